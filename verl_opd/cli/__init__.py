@@ -1,0 +1,1 @@
+"""The `verl-opd` command."""

@@ -1,0 +1,1 @@
+"""Clients of outside servers: teachers and OpenEnv environments. Nothing here imports verl."""

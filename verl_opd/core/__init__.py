@@ -1,0 +1,6 @@
+"""The maths of distillation. It needs torch and nothing else. The names in `__all__` are the public API."""
+
+from verl_opd.core.advantages import teacher_advantage
+from verl_opd.core.divergences import divergence
+
+__all__ = ["divergence", "teacher_advantage"]

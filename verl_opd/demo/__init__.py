@@ -1,0 +1,1 @@
+"""The data and the environment of the demo recipes."""

@@ -1,0 +1,1 @@
+"""Reward functions, in the form that `reward.custom_reward_function` takes."""

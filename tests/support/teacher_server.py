@@ -1,0 +1,197 @@
+"""A teacher server on loopback that speaks vLLM's or SGLang's protocol, and misbehaves on request."""
+
+import json
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+import numpy as np
+
+ScoreFn = Callable[[list[int]], np.ndarray]
+Misbehave = Callable[[list[int], int], str | None]
+
+_STATUS_FAULTS = ("307", "400", "429", "503")
+_FAULTS = (*_STATUS_FAULTS, "hang_up", "stall", "null", "empty", "short", "minus_9999", "uniform", "nan", "not_json")
+
+
+class TeacherServer(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, score_fn, model, kind, max_model_len, max_logprobs, misbehave, root, api_key) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.score_fn, self.misbehave = score_fn, misbehave
+        self.model, self.root, self.kind, self.api_key = model, root, kind, api_key
+        self.max_model_len, self.max_logprobs = max_model_len, max_logprobs
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.requests: list[list[int]] = []  # the ids of each scoring request, failed ones too
+        self.paths: list[str] = []  # of every request
+        self.in_flight = self.peak_in_flight = 0
+        self.attempts: Counter[tuple[int, ...]] = Counter()
+        self.counting, self.scoring = threading.Lock(), threading.Lock()
+        self.stopping = threading.Event()
+
+
+@contextmanager
+def serve_teacher(
+    score_fn: ScoreFn,
+    *,
+    model: str,
+    kind: str = "vllm",
+    max_model_len: int = 4096,
+    max_logprobs: int = 128,
+    misbehave: Misbehave | None = None,
+    root: str | None = None,
+    api_key: str | None = None,
+) -> Iterator[TeacherServer]:
+    """Serve `score_fn(ids) -> [len(ids), V]`, whose row i holds the log-probs of the token after ids[i].
+
+    `misbehave(ids, attempt)` names a fault, or None; attempts count from 0 for each distinct ids. It also sees the
+    launch probe, whose ids are `PROBE_IDS`. "null" and "minus_9999" strike the last token only, "uniform" and "nan"
+    every token. "stall" never answers.
+    """
+    server = TeacherServer(score_fn, model, kind, max_model_len, max_logprobs, misbehave, root or model, api_key)
+    thread = threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True)
+    thread.start()
+    try:
+        yield server
+    finally:
+        server.stopping.set()
+        server.shutdown()
+        server.server_close()
+        thread.join()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: TeacherServer
+
+    def log_message(self, *args: Any) -> None:
+        pass
+
+    def do_GET(self) -> None:
+        server = self.server
+        if not self._admit():
+            return
+        if self.path == "/v1/models":
+            root = server.root if server.kind == "vllm" else server.model
+            card = {"id": server.model, "root": root, "owned_by": server.kind, "max_model_len": server.max_model_len}
+            self._answer(200, {"object": "list", "data": [card]})
+        elif self.path == "/get_model_info" and server.kind == "sglang":
+            self._answer(200, {"model_path": server.root, "is_generation": True})
+        else:
+            self._refuse(404, "Not Found")
+
+    def do_POST(self) -> None:
+        server = self.server
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        if not self._admit():
+            return
+        if self.path != {"vllm": "/v1/completions", "sglang": "/generate"}[server.kind]:
+            return self._refuse(404, "Not Found")
+        ids = request["prompt" if server.kind == "vllm" else "input_ids"]
+        with server.counting:
+            server.requests.append(ids)
+            attempt = server.attempts[tuple(ids)]
+            server.attempts[tuple(ids)] += 1
+            server.in_flight += 1
+            server.peak_in_flight = max(server.peak_in_flight, server.in_flight)
+        try:
+            fault = server.misbehave(ids, attempt) if server.misbehave else None
+            assert fault is None or fault in _FAULTS, fault
+            answer = self._score(request, ids, fault)
+        finally:
+            # Before answering, or the client's next request could be counted together with this one.
+            with server.counting:
+                server.in_flight -= 1
+        if answer is not None:
+            self._answer(*answer)
+
+    def _score(self, request: dict, ids: list[int], fault: str | None) -> tuple[int, Any] | None:
+        server = self.server
+        if fault in _STATUS_FAULTS:
+            return _error(int(fault), f"told to answer {fault}")
+        if fault == "stall":
+            server.stopping.wait()
+        if fault in ("stall", "hang_up"):
+            return None
+        if fault == "not_json":
+            return 200, b"<html>"
+        if len(ids) >= server.max_model_len:
+            return _error(400, f"This model's maximum context length is {server.max_model_len} tokens.")
+        if server.kind == "vllm":
+            if request["model"] != server.model:
+                return _error(404, f"The model `{request['model']}` does not exist.")
+            if request["max_tokens"] < 1:
+                return _error(400, "max_tokens must be at least 1")
+            if request["prompt_logprobs"] > server.max_logprobs:
+                return _error(400, f"Requested prompt logprobs greater than max allowed: {server.max_logprobs}")
+
+        with server.scoring:
+            log_probs = np.array(server.score_fn(ids), dtype=np.float32)[:-1]  # row i scores ids[i + 1]
+        if fault == "uniform":
+            log_probs[:] = -np.log(log_probs.shape[1])
+        elif fault == "nan":
+            log_probs[:] = np.nan
+        elif fault == "minus_9999":
+            log_probs[-1, ids[-1]] = -np.inf
+        reply = _vllm_reply if server.kind == "vllm" else _sglang_reply
+        return 200, reply(request, ids, log_probs, fault)
+
+    def _admit(self) -> bool:
+        self.server.paths.append(self.path)
+        offered = self.headers.get("Authorization")
+        if self.server.api_key is None or offered == f"Bearer {self.server.api_key}":
+            return True
+        self._refuse(401, f"Incorrect key: {offered}")
+        return False
+
+    def _refuse(self, status: int, message: str) -> None:
+        self._answer(*_error(status, message))
+
+    def _answer(self, status: int, body: Any) -> None:
+        encoded = body if isinstance(body, bytes) else json.dumps(body).encode()
+        with suppress(ConnectionError):  # the client may have given up
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(encoded)))
+            if status == 307:
+                self.send_header("Location", f"{self.server.url}/moved")
+            self.end_headers()
+            self.wfile.write(encoded)
+
+
+def _error(status: int, message: str) -> tuple[int, dict]:
+    return status, {"error": {"message": message, "code": status}}
+
+
+def _likeliest(row: np.ndarray, count: int) -> list[int]:
+    return np.argsort(-row, kind="stable")[:count].tolist()
+
+
+def _damaged(entries: list, fault: str | None) -> list:
+    return {"null": [*entries[:-1], None], "empty": [], "short": entries[:-1]}.get(fault, entries)
+
+
+def _vllm_reply(request: dict, ids: list[int], log_probs: np.ndarray, fault: str | None) -> dict:
+    entries: list[Any] = [None]
+    for token, row in zip(ids[1:], np.maximum(log_probs, -9999.0), strict=True):
+        ranks = {token: int((row >= row[token]).sum())}
+        ranks.update({top: rank for rank, top in enumerate(_likeliest(row, request["prompt_logprobs"]), start=1)})
+        entries.append({str(id_): {"logprob": float(row[id_]), "rank": rank} for id_, rank in ranks.items()})
+    return {"choices": [{"index": 0, "text": "", "prompt_logprobs": _damaged(entries, fault)}]}
+
+
+def _sglang_reply(request: dict, ids: list[int], log_probs: np.ndarray, fault: str | None) -> dict:
+    def value(row: np.ndarray, token: int) -> float | None:
+        return float(row[token]) if np.isfinite(row[token]) else None
+
+    start = request["logprob_start_len"]
+    actuals: list[Any] = [[None, ids[start], None]]
+    tops: list[Any] = [None]
+    for token, row in zip(ids[start + 1 :], log_probs[start:], strict=True):
+        actuals.append([value(row, token), token if token < len(row) - 1 else 0, None])
+        tops.append([[value(row, top), top, None] for top in _likeliest(row, request["top_logprobs_num"])])
+    scores = {"input_token_logprobs": _damaged(actuals, fault), "input_top_logprobs": _damaged(tops, fault)}
+    return {"text": "", "meta_info": scores}

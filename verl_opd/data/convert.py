@@ -1,0 +1,86 @@
+"""The whole of `verl-opd prepare`: read, convert, split, write."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+from tqdm import tqdm
+
+from verl_opd.data.output import check_replaceable, validation_path, write_parquet
+from verl_opd.data.records import Columns
+from verl_opd.data.rows import RowBuilder
+from verl_opd.data.sources import read_records
+from verl_opd.data.spool import VERL_SCHEMA, Spool
+from verl_opd.errors import UserError
+
+DEFAULT_DATA_SOURCE = "default"
+
+
+@dataclass(frozen=True)
+class Summary:
+    rows: dict[Path, int]  # of each file written
+    answers: int  # rows that have one
+    notes: list[str]
+
+
+def prepare(
+    source: str,
+    output: Path,
+    columns: Columns,
+    *,
+    split: str | None = None,
+    subset: str | None = None,
+    template: str | None = None,
+    data_source: str | None = None,
+    val_size: float = 0,
+) -> Summary:
+    """Write `source` to `output` in verl's format. A `val_size` below 1 is a share of the rows."""
+    _check_request(output, columns, data_source)
+    records = read_records(source, columns, split, subset)
+    builder = RowBuilder(template, data_source or DEFAULT_DATA_SOURCE)
+    try:
+        for path in [output, validation_path(output)] if val_size else [output]:
+            check_replaceable(path, Path(source).expanduser())
+        output.parent.mkdir(parents=True, exist_ok=True)
+        # Beside the output, because /tmp is often small or in memory.
+        with tempfile.TemporaryFile(dir=output.parent) as scratch:
+            spool = Spool(scratch, list(dict.fromkeys(columns.keep)))
+            with tqdm(records, desc="Reading", unit=" rows", delay=1, leave=False, disable=None) as progress:
+                for record in progress:
+                    if (row := builder.build(record)) is not None:
+                        spool.add(row, record.where)
+            spool.flush()
+            if not builder.rows:
+                raise UserError(f"{source} holds no prompts. Check that it is not empty, and the --prompt column.")
+            held_out = _held_out(val_size, builder.rows)
+            write_parquet(spool, output, builder.rows, held_out)
+    except OSError as error:
+        raise UserError(f"Cannot write {output}: {error}. Choose a writable folder with enough room.") from error
+    except pa.ArrowException as error:
+        raise UserError(f"Parquet cannot hold a column of --keep: {error}. Write it as text, or drop it.") from error
+
+    rows = {output: builder.rows - held_out} | ({validation_path(output): held_out} if held_out else {})
+    notes = builder.notes.lines()
+    if not held_out and validation_path(output).exists():
+        notes.append(f"{validation_path(output)} is from an earlier call; its rows may now be in {output} too")
+    return Summary(rows, builder.answers, notes)
+
+
+def _check_request(output: Path, columns: Columns, data_source: str | None) -> None:
+    if output.suffix != ".parquet":
+        raise UserError(f"verl knows Parquet by its name, so the output must end in .parquet, and {output} does not.")
+    if "data_source" in columns.keep and data_source is not None:
+        raise UserError("--keep data_source and --data-source both set the same column. Drop one of them.")
+    for name in columns.keep:
+        if name in VERL_SCHEMA.names and name != "data_source":
+            raise UserError(f"--keep {name} would replace the {name} column that verl reads. Rename it in the input.")
+
+
+def _held_out(val_size: float, total: int) -> int:
+    count = max(1, round(val_size * total)) if 0 < val_size < 1 else int(val_size)
+    if count >= total:
+        raise UserError(
+            f"--val-size would hold out {count:,} of {total:,} row(s) and leave none to train on. Lower it."
+        )
+    return count

@@ -1,0 +1,151 @@
+"""Reads JSON and JSON Lines one record at a time. The content decides which it is, not the file's name."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from verl_opd.data.records import MAX_RECORD_SIZE, Columns, Layout, Record, too_large_error
+from verl_opd.data.text_file import check_decoded, open_text
+from verl_opd.errors import UserError
+
+_CHUNK_SIZE = 1 << 18
+_MAX_REMEMBERED_KEYS = 1000
+# What may lie between records: space, commas, byte-order marks, comment lines and a code fence.
+_GAP = re.compile(r"(?:[\s,\ufeff]+|(?://|```).*)*")
+
+
+class WrittenNumber(str):
+    """A JSON number as it was written, so that the answer 0.50 does not become 0.5."""
+
+
+_DECODER = json.JSONDecoder(parse_int=WrittenNumber, parse_float=WrittenNumber)
+
+
+def read_json(path: Path, columns: Columns) -> Iterator[Record]:
+    layouts: dict[tuple[str, ...], Layout] = {}
+    keys_seen: dict[str, None] = {}
+    for where, value in _records(path, columns):
+        if value is None or value == {}:
+            continue
+        if type(value) is str:
+            value = {columns.prompt or "prompt": value}
+        if not isinstance(value, dict):
+            raise UserError(
+                f'{where}: expected a record such as {{"prompt": "..."}}, found {value!s:.60}. '
+                "Write each row as an object."
+            )
+        keys = tuple(value)
+        if keys not in layouts:
+            if len(layouts) >= _MAX_REMEMBERED_KEYS:
+                layouts.clear()
+            layouts[keys] = columns.layout(keys, where)
+            keys_seen.update(dict.fromkeys(keys if len(keys_seen) < _MAX_REMEMBERED_KEYS else layouts[keys].names()))
+        yield layouts[keys].record(where, value)
+    if keys_seen:
+        columns.require_named(list(keys_seen), str(path))
+
+
+def _records(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
+    with open_text(path) as file:
+        for index, (where, value) in enumerate(_Scanner(file, path).values()):
+            key = _wrapped_list(value, columns) if index == 0 else None
+            if key is None:
+                yield where, value
+            else:
+                for number, item in enumerate(value[key], start=1):
+                    yield f"{path}, item {number} of {key!r}", item
+
+
+def _wrapped_list(value: Any, columns: Columns) -> str | None:
+    """The key under which a file like {"version": 1, "data": [...]} keeps its records."""
+    if not isinstance(value, dict) or columns.has_prompt(list(value)):
+        return None
+    keys = [
+        key
+        for key, items in value.items()
+        if isinstance(items, list) and items and isinstance(items[0], dict) and columns.has_prompt(list(items[0]))
+    ]
+    return keys[0] if len(keys) == 1 else None
+
+
+class _Scanner:
+    """Feeds the standard decoder a window of the file.
+
+    Streaming parsers such as ijson know neither the line of a record nor how its numbers were written.
+    """
+
+    def __init__(self, file: TextIO, path: Path) -> None:
+        self._file = file
+        self._path = path
+        self._window = ""
+        self._position = 0
+        self._line = 1  # of the position
+
+    def values(self) -> Iterator[tuple[str, Any]]:
+        """The values at the top level, with the items of an array in place of the array."""
+        in_array = False
+        while character := self._skip_gap():
+            if character == ("]" if in_array else "["):
+                in_array = not in_array
+                self._position += 1
+            else:
+                yield self._where(), self._decode()
+        if in_array:
+            raise UserError(f"{self._where()}: the file ends before its closing ]. It may be cut short; copy it again.")
+
+    def _skip_gap(self) -> str:
+        """Move to the next character that matters and return it, or nothing at the end of the file."""
+        while True:
+            if gap := _GAP.match(self._window, self._position):
+                self._move_to(gap.end())
+            if self._position < len(self._window) or not self._read_more():
+                return self._window[self._position : self._position + 1]
+
+    def _decode(self) -> Any:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._window, self._position)
+            except RecursionError:
+                raise UserError(f"{self._where()}: the record is nested too deeply. Flatten or remove it.") from None
+            except json.JSONDecodeError as error:
+                # The window may have ended inside a string, an escape or a word such as -Infinity.
+                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._window) - 16
+                if cut_short and len(self._window) - self._position > MAX_RECORD_SIZE:
+                    raise self._too_large_error() from error
+                if not (cut_short and self._read_more()):
+                    raise self._syntax_error(error) from error
+            else:
+                if end - self._position > MAX_RECORD_SIZE:
+                    raise self._too_large_error()
+                self._move_to(end)
+                return value
+
+    def _read_more(self) -> bool:
+        rest = self._window[self._position :]
+        # Doubling keeps a long record linear in time; finishing the line keeps a comment in one piece.
+        chunk = self._file.read(max(_CHUNK_SIZE, len(rest))) + self._file.readline(_CHUNK_SIZE)
+        if not chunk:
+            return False
+        self._window, self._position = rest + chunk, 0
+        check_decoded(self._window, self._path, self._line)
+        return True
+
+    def _move_to(self, position: int) -> None:
+        self._line += self._window.count("\n", self._position, position)
+        self._position = position
+
+    def _where(self) -> str:
+        return f"{self._path}, line {self._line}"
+
+    def _too_large_error(self) -> UserError:
+        return UserError(f"{too_large_error(self._where())} If it holds all the rows, save those as JSON Lines.")
+
+    def _syntax_error(self, error: json.JSONDecodeError) -> UserError:
+        line = self._line + self._window.count("\n", self._position, error.pos)
+        nearby = self._window[max(self._position, error.pos - 20) : error.pos + 20]
+        start = "" if line == self._line else f" in the record that starts on line {self._line}"
+        remedy = "Write each backslash twice." if "escape" in error.msg else "Correct or remove the record."
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        return UserError(f"{self._path}, line {line}: not valid JSON{start} ({cause} near {nearby!r}). {remedy}")

@@ -1,0 +1,60 @@
+"""Writes the Parquet files, whole or not at all."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from verl_opd.data.spool import Spool
+from verl_opd.data.whole_file import replace_when_whole
+from verl_opd.errors import UserError
+
+FORMAT_VERSION = 1
+FORMAT_VERSION_KEY = b"verl_opd.format_version"
+_SPLIT_SEED = 0
+
+
+def validation_path(output: Path) -> Path:
+    return output.with_name(f"{output.stem}.val.parquet")
+
+
+def check_replaceable(output: Path, source: Path) -> None:
+    """Only an earlier output may be replaced: swapped arguments must not cost anyone their data."""
+    if not output.exists():
+        return
+    if source.exists() and output.samefile(source):
+        raise UserError(f"{output} is both the input and an output. Choose another name for the output.")
+    try:
+        version = (pq.read_schema(output).metadata or {}).get(FORMAT_VERSION_KEY)
+    except (pa.ArrowException, OSError):
+        version = None
+    if version is None:
+        raise UserError(f"{output} exists and was not written by `verl-opd prepare`. Remove it or choose another name.")
+
+
+def write_parquet(spool: Spool, output: Path, total: int, held_out: int) -> None:
+    schema = spool.schema.with_metadata({FORMAT_VERSION_KEY: str(FORMAT_VERSION)})
+    paths = [output, validation_path(output)] if held_out else [output]
+    # The writers close before either file is renamed, so a full disk cannot leave a new file beside an old one.
+    with ExitStack() as renames, ExitStack() as closes:
+        drafts = [renames.enter_context(replace_when_whole(path)) for path in paths]
+        writers = [closes.enter_context(pq.ParquetWriter(draft, schema, compression="zstd")) for draft in drafts]
+        choices = _selection(total, held_out)
+        for table in spool.tables():
+            for_validation = [next(choices) for _ in range(len(table))]
+            for writer, wanted in zip(writers, (False, True), strict=False):
+                part = table.filter(pa.array([choice == wanted for choice in for_validation]))
+                if len(part):
+                    writer.write_table(part)
+
+
+def _selection(total: int, count: int) -> Iterator[bool]:
+    """Choose exactly `count` of `total` rows, each set equally likely, in constant memory (Knuth's Algorithm S)."""
+    generator = random.Random(_SPLIT_SEED)
+    for remaining in range(total, 0, -1):
+        chosen = generator.random() * remaining < count
+        count -= chosen
+        yield chosen

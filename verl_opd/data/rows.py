@@ -1,0 +1,167 @@
+"""Turns the values of one input record into a row of verl's format."""
+
+import ast
+import json
+import math
+import re
+import unicodedata
+import warnings
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from verl_opd.data.json_file import WrittenNumber
+from verl_opd.data.records import Record
+from verl_opd.data.templates import TEMPLATES, Message
+from verl_opd.errors import UserError
+
+_CONVERSATION_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+# With a single backslash, JSON reads \boxed and \frac as a control character and some letters.
+_SWALLOWED_LATEX = re.compile("\b[a-z]|\f(?:rac|orall)|\t(?:imes|ext|heta)\\b|\r(?:ight|ho)\\b")
+
+
+class Notes:
+    """What the user should hear about without the conversion stopping: each kind once, with a count."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+
+    def add(self, note: str, where: str) -> None:
+        self._counts[note] += 1
+        self._first.setdefault(note, where)
+
+    def lines(self) -> list[str]:
+        return [f"{count:,} {note} (first: {self._first[note]})" for note, count in self._counts.items()]
+
+
+class RowBuilder:
+    def __init__(self, template: str | None, data_source: str) -> None:
+        self.notes = Notes()
+        self.rows = 0
+        self.answers = 0
+        self._template = template
+        self._data_source = data_source
+
+    def build(self, record: Record) -> dict[str, Any] | None:
+        """The row, or None for a record with no prompt."""
+        try:
+            messages = self._messages(record.prompt, record.where)
+            answer = self._answer(record.answer, record.where)
+            kept = {name: _plain(value) for name, value in record.kept.items()}
+        except UnicodeError as error:
+            raise UserError(
+                f"{record.where}: the text has half of a character ({error.args[1][error.args[2]]!r}), "
+                "probably from a cut emoji. Remove it."
+            ) from error
+        if not messages:
+            self.notes.add("row(s) skipped for having no prompt", record.where)
+            return None
+        if "data_source" in kept:  # verl groups metrics by it, so it must be text in every row
+            kept["data_source"] = self._text(record.kept["data_source"], record.where) or self._data_source
+        row = {
+            "prompt": self._templated(messages, record.where),
+            "data_source": self._data_source,
+            "reward_model": {"style": "rule", "ground_truth": answer},
+            "extra_info": {"index": self.rows},
+        }
+        self.rows += 1
+        self.answers += answer is not None
+        return row | kept
+
+    def _messages(self, prompt: Any, where: str) -> list[Message]:
+        if isinstance(prompt, str) and _CONVERSATION_AS_TEXT.match(prompt):
+            prompt = _parsed_conversation(prompt, where)
+        if isinstance(prompt, dict) and "role" not in prompt:
+            raise UserError(
+                f"{where}: the prompt is an object ({prompt!s:.60}), not text or a list of messages. Choose another "
+                'column with --prompt. If pandas wrote the file, write it with orient="records".'
+            )
+        if not isinstance(prompt, list | dict):
+            text = self._text(prompt, where)
+            return [{"role": "user", "content": text}] if text else []
+        messages = [self._message(message, where) for message in (prompt if isinstance(prompt, list) else [prompt])]
+        if messages and messages[-1]["role"] == "assistant":
+            self.notes.add("conversation(s) lost their last assistant reply, which the student will write", where)
+            while messages and messages[-1]["role"] == "assistant":
+                messages.pop()
+        return messages if any(message["content"] for message in messages) else []
+
+    def _message(self, message: Any, where: str) -> Message:
+        if not isinstance(message, dict) or not isinstance(message.get("role"), str) or "content" not in message:
+            raise UserError(
+                f'{where}: a message needs a "role" and a "content", found {message!s:.60}. '
+                "Rename its keys, or choose another column with --prompt."
+            )
+        content = message["content"]
+        if isinstance(content, list) and all(_is_text_part(part) for part in content):
+            content = "".join(part["text"] for part in content)
+        if isinstance(content, list | dict) or message.get("tool_calls"):
+            raise UserError(
+                f"{where}: a message holds more than text, and the rest would be lost. Write it as text; "
+                "for a picture, put <image> in the text and carry the pictures with --keep images."
+            )
+        return {"role": _plain(message["role"]).strip().lower(), "content": self._text(content, where)}
+
+    def _answer(self, answer: Any, where: str) -> str | None:
+        if isinstance(answer, dict) and "ground_truth" in answer:
+            answer = answer["ground_truth"]
+        if isinstance(answer, list) and len(answer) <= 1:
+            answer = answer[0] if answer else None
+        if isinstance(answer, list | dict):
+            raise UserError(
+                f"{where}: the answer has several parts ({answer!s:.60}), which could mean any of them or all. "
+                "Write it as one text, or choose another column with --answer."
+            )
+        return self._text(answer, where) or None
+
+    def _text(self, value: Any, where: str) -> str:
+        if not isinstance(value, str):
+            if value is None or (isinstance(value, float) and math.isnan(value)):  # NaN is pandas' empty cell
+                return ""
+            if isinstance(value, bytes):
+                try:
+                    return self._text(value.decode(), where)
+                except UnicodeDecodeError as error:
+                    raise UserError(f"{where}: the value is binary, not UTF-8 text. Choose another column.") from error
+            return str(value).lower() if isinstance(value, bool) else str(value)
+        if _SWALLOWED_LATEX.search(value):
+            self.notes.add(r"value(s) have a control character where LaTeX was meant; in JSON write \\frac", where)
+        return unicodedata.normalize("NFC", _plain(str(value).replace("\r\n", "\n"))).strip()
+
+    def _templated(self, messages: list[Message], where: str) -> list[Message]:
+        if self._template is None:
+            return messages
+        try:
+            return TEMPLATES[self._template].apply(messages)
+        except ValueError as error:
+            raise UserError(f"{where}: --template {self._template} does not fit: {error}. Drop --template.") from error
+
+
+def _is_text_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _parsed_conversation(text: str, where: str) -> Any:
+    """A table cell holds a conversation as JSON or, when pandas wrote it, as a Python literal."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.literal_eval(text.strip())
+    raise UserError(f"{where}: the prompt starts like a list of messages, but is not valid JSON. Correct it.")
+
+
+def _plain(value: Any) -> Any:
+    """The value as Arrow can store it: numbers are numbers again, and text that is not valid Unicode raises."""
+    if isinstance(value, WrittenNumber):
+        return json.loads(value)
+    if isinstance(value, str):
+        if not value.isascii():
+            value.encode()
+        return value
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    return value

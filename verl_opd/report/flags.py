@@ -1,0 +1,75 @@
+"""Signs that a run went wrong. Each rule compares the run's first steps with its last."""
+
+import math
+from dataclasses import dataclass
+from statistics import fmean
+
+from verl_opd.report.formatting import short_number
+from verl_opd.report.runs import ENTROPY, LENGTH, LOSS, TRUNCATED, Run
+
+_LENGTH_GROWTH = 2.0
+_TRUNCATED_SHARE = 0.5
+_TRUNCATED_GROWTH = 0.25
+# Both must hold: a base model that learns from a confident teacher loses most of its entropy, and is well.
+_ENTROPY_SHARE_LEFT = 0.25
+_ENTROPY_NATS = 0.1
+
+
+@dataclass(frozen=True)
+class Flag:
+    title: str
+    detail: str
+
+
+def flags(run: Run) -> list[Flag]:
+    return [flag for rule in (_loss_not_finite, _length_explosion, _entropy_collapse) if (flag := rule(run))]
+
+
+def _loss_not_finite(run: Run) -> Flag | None:
+    steps = [step for step, loss in run.series(LOSS) if not math.isfinite(loss)]
+    if not steps:
+        return None
+    return Flag(
+        "Loss not finite",
+        f"It was NaN or infinite at {len(steps):,} step(s), first at step {steps[0]:,}. "
+        "Resume from an earlier checkpoint with a lower learning rate.",
+    )
+
+
+def _length_explosion(run: Run) -> Flag | None:
+    evidence = []
+    exploded = False
+    if (length := _start_and_end(run, LENGTH)) and length[1] >= _LENGTH_GROWTH * length[0] > 0:
+        evidence.append(f"Mean length went from {short_number(length[0])} to {short_number(length[1])} tokens.")
+        exploded = True
+    if (truncated := _start_and_end(run, TRUNCATED)) and truncated[1] >= _TRUNCATED_SHARE:
+        evidence.append(f"{truncated[1]:.0%} of answers hit the length limit, against {truncated[0]:.0%} at the start.")
+        exploded |= truncated[1] - truncated[0] >= _TRUNCATED_GROWTH
+    if not evidence:
+        return None
+    advice = (
+        "Read the samples: if they repeat or run on past the answer, check that the student learns to stop; "
+        "if they are still reasoning, they may need a higher data.max_response_length."
+    )
+    return Flag("Length explosion" if exploded else "Answers are cut off", " ".join([*evidence, advice]))
+
+
+def _entropy_collapse(run: Run) -> Flag | None:
+    entropy = _start_and_end(run, ENTROPY)
+    if entropy is None or entropy[1] >= min(_ENTROPY_NATS, _ENTROPY_SHARE_LEFT * entropy[0]):
+        return None
+    return Flag(
+        "Entropy collapse",
+        f"Entropy fell from {short_number(entropy[0])} to {short_number(entropy[1])} nats, so the student samples "
+        "almost the same answer every time. If the task has more than one good answer, lower the learning rate or "
+        "mix in forward KL.",
+    )
+
+
+def _start_and_end(run: Run, metric: str) -> tuple[float, float] | None:
+    """Means over the first and the last tenth of the run, within 3 to 50 steps, so that one odd batch is no alarm."""
+    values = run.finite_values(metric)
+    if len(values) < 2:
+        return None
+    window = min(max(len(values) // 10, 3), 50, len(values) // 2)
+    return fmean(values[:window]), fmean(values[-window:])

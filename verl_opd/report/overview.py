@@ -1,0 +1,46 @@
+"""The table that opens the report: a row for each run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from verl_opd.report.formatting import short_number
+from verl_opd.report.runs import GRADIENT_STEPS, TOKENS, Run
+
+
+@dataclass(frozen=True)
+class Overview:
+    headings: list[str]
+    rows: list[tuple[Run, list[str]]]
+
+
+def overview(runs: Sequence[Run]) -> Overview:
+    cells = [_cells(run) for run in runs]
+    headings = [heading for heading in cells[0] if any(row[heading] for row in cells)]
+    rows = [(run, [row[heading] for heading in headings]) for run, row in zip(runs, cells, strict=True)]
+    return Overview(headings, rows)
+
+
+def _cells(run: Run) -> dict[str, str]:
+    # Chosen settings only: a report gets passed around, and a whole config may hold a server's credentials.
+    distilled = run.setting("distillation.enabled") is not False
+    return {
+        "Student": _model_name(run.setting("actor_rollout_ref.model.path")),
+        "Teacher": _teachers(run) if distilled else "",
+        "Loss": str(run.setting("distillation.distillation_loss.loss_mode") or "") if distilled else "",
+        "Learning rate": str(run.setting("actor_rollout_ref.actor.optim.lr") or ""),
+        "Policy iterations": f"{run.steps[-1].step:,}",
+        "Gradient steps": "".join(f"{count:,.0f}" for count in run.finite_values(GRADIENT_STEPS)[-1:]),
+        "Tokens": "".join(map(short_number, run.finite_values(TOKENS)[-1:])),
+    }
+
+
+def _teachers(run: Run) -> str:
+    teachers = run.setting("distillation.teacher_models")
+    if not isinstance(teachers, dict):
+        return ""
+    names = [_model_name(teacher.get("model_path")) for teacher in teachers.values() if isinstance(teacher, dict)]
+    return ", ".join(name for name in names if name)
+
+
+def _model_name(path: object) -> str:
+    return "/".join(str(path or "").rstrip("/").split("/")[-2:])

@@ -1,0 +1,50 @@
+"""Fills the page's template and writes `report.html`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from verl_opd.data.whole_file import replace_when_whole
+from verl_opd.errors import UserError
+from verl_opd.report import charts, samples
+from verl_opd.report.flags import flags
+from verl_opd.report.formatting import short_number
+from verl_opd.report.overview import overview
+from verl_opd.report.panels import curve_panels, position_panel, x_axes
+from verl_opd.report.runs import Run, load_runs
+
+
+def write_report(folders: Sequence[Path]) -> Path:
+    """Write `report.html` about all the runs into the first one's folder, and return its path."""
+    page = _render(load_runs(folders))
+    path = Path(folders[0]) / "report.html"
+    try:
+        with replace_when_whole(path) as draft:
+            # A folder's name, or a token that is half a character, may not be valid Unicode.
+            draft.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Put a writable run folder first.") from error
+    return path
+
+
+def _render(runs: Sequence[Run]) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("verl_opd.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["short"] = short_number
+    environment.globals |= {"frame": charts, "shade_thresholds": samples.SHADE_THRESHOLDS}
+    axes = x_axes(runs)
+    examples = [(run, samples.validation_examples(run), samples.training_examples(run)) for run in runs]
+    return environment.get_template("report.html").render(
+        runs=runs,
+        overview=overview(runs),
+        flags=[(run, flag) for run in runs for flag in flags(run)],
+        axes=list(axes),
+        panels=[panel for panel in (*curve_panels(runs, axes), position_panel(runs)) if panel],
+        examples=[(run, validation, training) for run, validation, training in examples if validation or training],
+    )

@@ -1,0 +1,96 @@
+"""Chooses the charts of a report and fills them with the runs' metrics."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from verl_opd.report.charts import Chart, Line, draw
+from verl_opd.report.formatting import short_number
+from verl_opd.report.runs import ENTROPY, LENGTH, LOSS, REWARD, TEACHER_KL, TRUNCATED, VALIDATION_SCORE, Run
+
+# For each run, in order: the x of each of its steps.
+XAxis = Sequence[Mapping[int, float]]
+
+
+class LegendEntry(NamedTuple):
+    line: Line
+    text: str
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    caption: str
+    charts: list[Chart]  # one for each x-axis
+    legend: list[LegendEntry]
+
+
+def x_axes(runs: Sequence[Run]) -> dict[str, XAxis]:
+    axes: dict[str, XAxis] = {"policy iteration": [{step.step: step.step for step in run.steps} for run in runs]}
+    gradient_steps = [by_step for run in runs if (by_step := run.gradient_steps()) is not None]
+    if len(gradient_steps) == len(runs):
+        axes["gradient step"] = gradient_steps
+    return axes
+
+
+def curve_panels(runs: Sequence[Run], axes: Mapping[str, XAxis]) -> list[Panel]:
+    """A panel for each metric that some run has a finite value of."""
+    titles = {
+        LOSS: "Distillation loss",
+        REWARD: "Training reward",
+        **_validation_titles(runs),
+        TEACHER_KL: "Validation KL to the teacher",
+        LENGTH: "Answer length, in tokens",
+        TRUNCATED: "Share cut off at the length limit",
+        ENTROPY: "Entropy, in nats",
+    }
+    return [
+        _curve_panel(title, metric, runs, axes)
+        for metric, title in titles.items()
+        if any(run.finite_values(metric) for run in runs)
+    ]
+
+
+def position_panel(runs: Sequence[Run]) -> Panel | None:
+    """Each run's first and last KL along the answer."""
+    legend = []
+    for run in runs:
+        measured = [(step.step, step.position_kl) for step in run.steps if step.position_kl and step.position_kl.kl]
+        for step, bins in measured[:1] + measured[1:][-1:]:
+            points = list(zip(bins.starts, bins.kl, strict=False))
+            line = Line(run.index, f"{run.name}, step {step:,}", points, dashed=step != measured[-1][0])
+            legend.append(LegendEntry(line, f"step {step:,}"))
+    if not legend:
+        return None
+    lines = [entry.line for entry in legend]
+    chart = draw(lines, "token position", max((x for line in lines for x, _ in line.points), default=0))
+    return Panel("KL by position in the answer", "sampled reverse KL, first and last step", [chart], legend)
+
+
+def _validation_titles(runs: Sequence[Run]) -> dict[str, str]:
+    titles = {}
+    for metric in sorted({metric for run in runs for step in run.steps for metric in step.metrics}):
+        if match := VALIDATION_SCORE.fullmatch(metric):
+            source = "" if match["source"] == "default" else f": {match['source']}"
+            titles[metric] = f"Validation {'accuracy' if match['kind'] == 'acc' else 'reward'}{source}"
+    return titles
+
+
+def _curve_panel(title: str, metric: str, runs: Sequence[Run], axes: Mapping[str, XAxis]) -> Panel:
+    series = [run.series(metric) for run in runs]
+    charts = []
+    for label, axis in axes.items():
+        lines = [
+            Line(run.index, run.name, [(x_of[step], value) for step, value in values])
+            for run, values, x_of in zip(runs, series, axis, strict=True)
+            if values
+        ]
+        # Every panel spans the same steps, so that they can be read against each other.
+        charts.append(draw(lines, label, max(max(x_of.values()) for x_of in axis)))
+    legend = [LegendEntry(trace.line, _first_to_last(trace.line)) for trace in charts[0].traces]
+    return Panel(title, metric, charts, legend)
+
+
+def _first_to_last(line: Line) -> str:
+    ends = [line.points[0], line.points[-1]] if len(line.points) > 1 else line.points
+    return " → ".join(short_number(value) for _, value in ends)

@@ -18,6 +18,7 @@ from verl_opd.errors import UserError
 _CONVERSATION_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 # With a single backslash, JSON reads \boxed and \frac as a control character and some letters.
 _SWALLOWED_LATEX = re.compile("\b[a-z]|\f(?:rac|orall)|\t(?:imes|ext|heta)\\b|\r(?:ight|ho)\\b")
+_DECIMAL_COMMA = re.compile(r"-?\d[\d.\s]*,(?!\d{3}$)\d+")
 
 
 class Notes:
@@ -113,7 +114,10 @@ class RowBuilder:
                 f"{where}: the answer has several parts ({answer!s:.60}), which could mean any of them or all. "
                 "Write it as one text, or choose another column with --answer."
             )
-        return self._text(answer, where) or None
+        text = self._text(answer, where)
+        if _DECIMAL_COMMA.fullmatch(text):
+            self.notes.add("answer(s) such as 7,25 are kept as written; for a decimal, write 7.25", where)
+        return text or None
 
     def _text(self, value: Any, where: str) -> str:
         if not isinstance(value, str):
@@ -127,7 +131,10 @@ class RowBuilder:
             return str(value).lower() if isinstance(value, bool) else str(value)
         if _SWALLOWED_LATEX.search(value):
             self.notes.add(r"value(s) have a control character where LaTeX was meant; in JSON write \\frac", where)
-        return unicodedata.normalize("NFC", _plain(str(value).replace("\r\n", "\n"))).strip()
+        text = unicodedata.normalize("NFC", _plain(str(value))).replace("\r\n", "\n").replace("\0", "").strip()
+        if "\xa0" in text:
+            self.notes.add("value(s) keep no-break spaces, which tokenize differently from plain ones", where)
+        return text
 
     def _templated(self, messages: list[Message], where: str) -> list[Message]:
         if self._template is None:

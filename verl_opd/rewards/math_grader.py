@@ -14,6 +14,8 @@ from typing import Any
 from math_verify import parse, verify
 
 _MEMORY_LIMIT = 2 << 30
+# The typographic minus, the no-break space, and the full-width forms of ASCII.
+_PLAIN_CHARACTERS = {0x2212: "-", 0xA0: " "} | {code: chr(code - 0xFEE0) for code in range(0xFF01, 0xFF5F)}
 _E_NOTATION = re.compile(r"([+-]?\d+(?:\.\d+)?)[eE]([+-]?\d{1,4})")
 # Markdown's bold and a full stop, but not the dot of \right.
 _DECORATION = re.compile(r"^\*\*|\*\*\.?$|(?<!\\right)(?<!\.)\.$")
@@ -31,7 +33,7 @@ def equivalent(expected: str, answer: str) -> bool:
 
 
 def _parsed(text: str) -> list[Any]:
-    text = _DECORATION.sub("", text)
+    text = _DECORATION.sub("", text.translate(_PLAIN_CHARACTERS))
     if number := _E_NOTATION.fullmatch(text):  # as LaTeX, 4.5e33 would be 4.5 × e × 33
         text = rf"{number[1]} \times 10^{{{int(number[2])}}}"
     # Answer tags may hold a sentence, in which math-verify finds the result. Anything else is one formula.

@@ -1,0 +1,33 @@
+import pytest
+
+from verl_opd.cli.main import main
+from verl_opd.run_folder import RunFolder, Step
+
+
+def test_the_report_goes_into_the_first_folder(tmp_path, capsys):
+    for name in "ab":
+        RunFolder(tmp_path / name).add_step(Step(1, {"actor/distillation/loss": 1.0}, []))
+    assert main(["report", str(tmp_path / "b"), str(tmp_path / "a")]) == 0
+    assert capsys.readouterr().out == f"{tmp_path / 'b' / 'report.html'}\n"
+    assert list(tmp_path.glob("*/*.html")) == [tmp_path / "b" / "report.html"]
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"),
+    [
+        ("missing", "is not a folder"),
+        ("project", "such as project/run."),
+        ("starting", "has not finished a step"),
+        ("edited", "a record that verl-opd did not write"),
+        ("blocked", "Cannot write blocked/report.html"),
+    ],
+)
+def test_a_folder_that_gives_no_report(tmp_path, monkeypatch, capsys, folder, message):
+    monkeypatch.chdir(tmp_path)
+    for name in ("project/run", "edited", "blocked"):
+        RunFolder(name).add_step(Step(1, {}, []))
+    RunFolder("starting").add_launch(0, {}, {})
+    (tmp_path / "edited" / "steps.jsonl").write_text('{"version": 1}\n')
+    (tmp_path / "blocked" / "report.html").mkdir()
+    assert main(["report", folder]) == 1
+    assert message in capsys.readouterr().err

@@ -1,0 +1,77 @@
+import errno
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from verl_opd.data import spool
+from verl_opd.data.convert import prepare
+from verl_opd.data.records import Columns
+from verl_opd.errors import UserError
+
+HUNDRED_PROMPTS = "".join(f"Prompt {number}\n" for number in range(100))
+
+
+def indices(rows):
+    return [row["extra_info"]["index"] for row in rows]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(("val_size", "count"), [(10, 10), (0.25, 25), (0.001, 1), (99, 99)])
+def test_each_row_goes_to_exactly_one_split(convert, tmp_path, val_size, count):
+    train = indices(convert("a.txt", HUNDRED_PROMPTS, val_size=val_size))
+    validation = indices(pq.read_table(tmp_path / "out.val.parquet").to_pylist())
+    assert len(validation) == count
+    assert sorted(train + validation) == list(range(100))
+
+
+@pytest.mark.parametrize("batch_rows", [7, 1000])
+def test_the_split_is_the_same_every_time(convert, tmp_path, monkeypatch, batch_rows):
+    monkeypatch.setattr(spool, "_BATCH_ROWS", batch_rows)
+    convert("a.txt", HUNDRED_PROMPTS, val_size=4)
+    assert indices(pq.read_table(tmp_path / "out.val.parquet").to_pylist()) == [35, 40, 97, 99]
+
+
+def test_a_split_must_leave_something_to_train_on(convert):
+    with pytest.raises(UserError, match="100 of 100 row"):
+        convert("a.txt", HUNDRED_PROMPTS, val_size=100)
+
+
+def test_a_validation_file_left_from_before_is_pointed_out(convert):
+    convert("a.txt", HUNDRED_PROMPTS, val_size=4)
+    assert len(convert("a.txt")) == 100
+    assert "out.val.parquet is from an earlier call" in convert.summary.notes[0]
+
+
+def test_a_full_disk_leaves_the_earlier_files_as_they_were(convert, tmp_path, monkeypatch):
+    convert("a.txt", HUNDRED_PROMPTS, val_size=4)
+    before = contents(tmp_path)
+
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(pq.ParquetWriter, "write_table", fail)
+    with pytest.raises(UserError, match="No space left"):
+        convert("a.txt", val_size=8)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("source", "output", "message"),
+    [
+        ("a.txt", "theirs.parquet", "was not written by `verl-opd prepare`"),
+        ("theirs.parquet", "theirs.parquet", "both the input and an output"),
+        ("theirs.parquet", "a.txt", r"must end in \.parquet"),
+        ("a.txt", "a.txt/out.parquet", "Cannot write"),
+    ],
+)
+def test_the_user_s_own_files_are_never_replaced(tmp_path, source, output, message):
+    (tmp_path / "a.txt").write_text("Hi")
+    pq.write_table(pa.table({"prompt": ["Hi"]}), tmp_path / "theirs.parquet")
+    before = contents(tmp_path)
+    with pytest.raises(UserError, match=message):
+        prepare(str(tmp_path / source), tmp_path / output, Columns())
+    assert contents(tmp_path) == before

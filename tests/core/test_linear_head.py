@@ -167,3 +167,112 @@ def test_a_new_divergence_needs_only_its_function(monkeypatch, small_tiles):
     ids = torch.randint(97, (11, 3))
     assert_matches_naive(*layer(), ids, temperature=0.7, vocab_size=97, entropy=True, teacher=teacher)
     assert_matches_naive(*layer(0), ids[:0], vocab_size=97, teacher=replace(teacher, hidden=teacher.hidden[:0]))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_top_is_the_score_at_the_likeliest_ids(seed, use_tiles):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    shape = TileShape(draw.randint(2, 9), draw.randint(7, 90))
+    use_tiles(TileSizes(shape, shape, strip_rows=1))
+    positions, vocab_size = draw.choice([0, 1, 11, 11]), draw.choice([1, 4, 64, 301])
+    hidden, weight = layer(positions, vocab_size + 3)
+    k, options = min(vocab_size, draw.choice([0, 1, 2, 5, 64])), {"temperature": 0.6, "vocab_size": vocab_size}
+    also = torch.randint(NO_ID, vocab_size, (positions, draw.choice([0, 1, 9])))
+    scores = LinearHead(hidden, weight).top(k, also, **options)
+
+    assert torch.equal(scores.ids[:, k:], also)
+    assert_likeliest(scores.ids[:, :k], hidden, weight, k, vocab_size)
+    expected = naive_scores(hidden, weight, scores.ids, **options)
+    assert_within(scores.log_probs, expected.log_probs, 1e-6)
+    assert_within(scores.rest, expected.rest, 1e-6)
+    assert not scores.log_probs.requires_grad
+
+
+@pytest.mark.parametrize("logits", [range(301), range(301, 0, -1), [0] * 301], ids=["rising", "falling", "tied"])
+def test_top_ids_do_not_depend_on_the_order_of_the_vocabulary(logits, small_tiles):
+    hidden, weight = torch.ones(2, 1), torch.tensor(list(logits))[:, None] / 10
+    head, no_ids = LinearHead(hidden, weight), torch.zeros(2, 0, dtype=torch.int64)
+    assert_likeliest(head.top(3, no_ids).ids, hidden, weight, 3)
+    assert_likeliest(head.score(no_ids, topk=3).top_ids, hidden, weight, 3)
+
+
+@pytest.mark.parametrize("gap", [30.0, 300.0])
+def test_rest_is_exact_when_the_ids_hold_nearly_all_the_mass(gap, small_tiles):
+    hidden, weight = layer()
+    with torch.no_grad():
+        hidden[:, 0], weight[:, 0], weight[40, 0] = 1, 0, gap
+    head, ids = LinearHead(hidden, weight), torch.full((11, 2), 40)
+    expected = naive_scores(hidden, weight, ids).rest
+    assert (expected < 20 - gap).all()
+    assert_within(head.top(1, ids[:, :0]).rest, expected, 1e-6)
+    grads = (torch.autograd.grad(rest.sum(), weight)[0] for rest in (head.score(ids).rest, expected))
+    assert_within(*grads, 1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_models_far_apart_neither_overflow_nor_underflow(kind, small_tiles):
+    teacher = FullTeacher(*layer(spread=50), kind)
+    assert_matches_naive(*layer(spread=50), torch.randint(101, (11, 3)), bound=1e-4, entropy=True, teacher=teacher)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_model_does_not_diverge_from_itself(kind, small_tiles):
+    hidden, weight = layer()
+    teacher = FullTeacher(hidden, weight, kind, merged_ids=(3, 50))
+    value = LinearHead(hidden, weight).score(torch.randint(101, (11, 3)), teacher=teacher).divergence
+    for tensor in (value, *torch.autograd.grad(value.sum(), (hidden, weight))):
+        assert tensor.abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["mixed_kl", "jsd"])
+def test_a_real_vocabulary_matches_float64_at_the_real_tile_sizes(kind):
+    sizes = {"positions": 6, "vocab": 151_936, "width": 16}
+    teacher = FullTeacher(*layer(**sizes), kind, merged_ids=(151_643, 151_645))
+    assert_matches_naive(*layer(**sizes), torch.randint(151_936, (6, 67)), entropy=True, topk=66, teacher=teacher)
+
+
+@pytest.fixture(params=["as the device does", "without upcasting"])
+def products(request, device, monkeypatch):
+    """Also takes a GPU's route, 16-bit operands and an fp32 result, with a stand-in for the product on a CPU."""
+    if request.param == "as the device does" or device == "cuda":
+        return
+    mm = torch.mm
+
+    def widening_mm(left, right, *, out_dtype, out=None):
+        assert left.dtype == right.dtype != out_dtype
+        return mm(left.to(out_dtype), right.to(out_dtype), out=out)
+
+    monkeypatch.setattr(tiles, "_widens_in_products", lambda hidden, weight: True)
+    monkeypatch.setattr(torch, "mm", widening_mm)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_inputs_give_fp32_values_and_gradients_within_one_eps(dtype, kind, products, small_tiles):
+    """eps is 2^-7 for bf16. Logits rounded to bf16 would put the values out by a thousand times their bound."""
+    teacher = FullTeacher(*layer(70, width=5, dtype=dtype), kind, merged_ids=(0, 2))
+    options = {"entropy": True, "topk": 3, "teacher": teacher, "grad_bound": torch.finfo(dtype).eps}
+    assert_matches_naive(*layer(70, dtype=dtype), torch.randint(101, (70, 5)), **options)
+
+
+def test_inputs_may_differ_in_dtype_and_be_strided(small_tiles):
+    hidden = torch.randn(8, 11).T.requires_grad_()
+    teacher = FullTeacher(*layer(dtype=torch.float16), "jsd")
+    weight, ids = layer(dtype=torch.bfloat16)[1], torch.randint(101, (3, 11)).T
+    assert_matches_naive(hidden, weight, ids, grad_bound=2**-7, entropy=True, teacher=teacher)
+    assert_within(LinearHead(hidden, weight).top(2, ids).log_probs[:, 2:], head_log_probs(hidden, weight, ids), 1e-6)
+
+
+def test_rows_selects_positions():
+    (hidden, weight), ids, index = layer(), torch.randint(101, (3, 4)), torch.tensor([7, 0, 7])
+    ours = LinearHead(hidden, weight).rows(index).score(ids).log_probs
+    exact = naive_log_probs(hidden, weight, 1.0)[index].gather(1, ids)
+    assert_within(ours, exact, 1e-5)
+    assert_within(*(torch.autograd.grad(side.sum(), hidden)[0] for side in (ours, exact)), 1e-5)
+
+
+def test_head_log_probs_passes_gradcheck():
+    ids = torch.randint(7, (3, 9), dtype=torch.int32)
+    inputs = layer(3, 7, 2, torch.float64)
+    assert torch.autograd.gradcheck(lambda hidden, weight: head_log_probs(hidden, weight, ids, temperature=0.5), inputs)

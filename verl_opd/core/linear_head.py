@@ -11,8 +11,9 @@ from verl_opd.core.head import FullTeacher, Scores
 from verl_opd.core.log_probs import ABSENT, NO_ID
 from verl_opd.core.strip_divergence import StripDivergence
 from verl_opd.core.tile_divergences import HAND_DERIVED_KINDS
-from verl_opd.core.tile_passes import Request, TiledScores
-from verl_opd.core.tiles import first_copies
+from verl_opd.core.tile_forward import find_top
+from verl_opd.core.tile_passes import TiledScores
+from verl_opd.core.tiles import Request, first_copies
 
 
 class LinearHead:
@@ -61,9 +62,13 @@ class LinearHead:
 
     @torch.no_grad()
     def top(self, k: int, also: Tensor, *, temperature: float = 1.0, vocab_size: int | None = None) -> Scores:
-        top_ids = self.score(also[:, :0], temperature=temperature, vocab_size=vocab_size, topk=k).top_ids
-        ids = also if top_ids is None else torch.cat([top_ids, also], dim=1)
-        return self.score(ids, temperature=temperature, vocab_size=vocab_size)
+        if k == 0:
+            return self.score(also, temperature=temperature, vocab_size=vocab_size)
+        request = self._request(temperature, vocab_size, k)
+        also = _checked_ids(also, len(self._hidden), NO_ID, request.vocab_size)
+        with torch.autocast(self._hidden.device.type, enabled=False):
+            ids, picked, others = find_top(request.projection(self._hidden, self._weight), also, request)
+            return Scores(ids, *_normalize(ids, picked, others))
 
     def rows(self, index: Tensor) -> "LinearHead":
         return LinearHead(self._hidden[index], self._weight)
@@ -112,7 +117,7 @@ def _checked_ids(ids: Tensor, positions: int, lowest: int, vocab_size: int) -> T
         raise ValueError(f"ids must be [T, K] with T={positions}, as in hidden, but they are {list(ids.shape)}.")
     if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise ValueError(f"ids must be integers, but they are {ids.dtype}.")
-    ids = ids.long()
+    ids = ids.long().contiguous()
     if ids.numel():
         least, greatest = torch.stack(ids.aminmax()).tolist()
         if least < lowest or greatest >= vocab_size:

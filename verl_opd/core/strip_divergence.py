@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from verl_opd.core.divergences import DIVERGENCES
-from verl_opd.core.tile_passes import Request
-from verl_opd.core.tiles import Projection, spans, tile_sizes
+from verl_opd.core.tiles import Projection, Request, spans, tile_sizes
 
 
 def _log_probs(logits: Tensor, request: Request) -> Tensor:

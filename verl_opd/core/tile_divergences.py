@@ -11,17 +11,18 @@ import torch
 from torch import Tensor
 
 from verl_opd.core.tile_reductions import RunningSoftmax
-from verl_opd.core.tiles import LOG2_E, Projection
+from verl_opd.core.tiles import LOG2_E, Projection, Request
 
 
 class TiledDivergence(ABC):
-    """Forward: `start`, `add` each tile of a block of positions, `finish`. Backward: `gradient` of any tile."""
+    """Forward, for a block of positions: `add` each tile, then `finish`. Backward: `gradient` of any tile."""
 
     holds_strips = False  # whether the forward pass keeps both models' whole rows
 
-    def __init__(self, student: Projection, teacher: Projection, weight: float, merged_ids: tuple[int, ...]) -> None:
-        self._student, self._teacher, self._w, self._scale = student, teacher, weight, student.scale
-        self._scratch = [student.buffer() for _ in range(3)]
+    def __init__(self, student: Projection, teacher: Projection, w: float, merged_ids: tuple[int, ...]) -> None:
+        self._student, self._teacher, self._w, self._scale = student, teacher, w, student.scale
+        self._scratch = [student.buffer() for _ in range(2)]
+        self._p = RunningSoftmax(self._scale, self._scratch[0])
         self._merged_ids = merged_ids
         if merged_ids:
             # Splitting the teacher's merged mass in the student's proportions makes p/q the same at all these ids,
@@ -31,23 +32,24 @@ class TiledDivergence(ABC):
             mass = (theirs / temperature).logsumexp(dim=1, keepdim=True)
             self._merged_logits = ((ours / temperature).log_softmax(dim=1) + mass) * temperature
 
-    def start(self) -> None:
-        self._q, self._p = (RunningSoftmax(self._scale, self._scratch[0]) for _ in range(2))
+    @abstractmethod
+    def add(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor | None]:
+        """Makes and takes in both models' tiles. Returns the student's, and any tile whose mean under q it needs."""
 
     @abstractmethod
-    def add(self, logits: Tensor, rows: slice, columns: slice) -> None:
-        """Take in a tile of the student's raw logits, and leave it as it is."""
-
-    @abstractmethod
-    def finish(self) -> tuple[Tensor, Tensor]:
+    def finish(self, q: RunningSoftmax) -> tuple[Tensor, Tensor]:
         """The divergence [rows], and the notes [rows, 3] that `gradient` needs."""
 
     @abstractmethod
     def gradient(self, logits: Tensor, rows: slice, columns: slice, notes: Tensor, upstream: Tensor) -> Tensor:
         """`upstream` [rows, 1] times the divergence's gradient at z. It leaves `logits` as they are."""
 
-    def _teacher_logits(self, rows: slice, columns: slice) -> Tensor:
-        logits = self._teacher.logits(rows, columns)
+    def _finish_teacher(self) -> RunningSoftmax:
+        p, self._p = self._p, RunningSoftmax(self._scale, self._scratch[0])
+        return p
+
+    def _teacher_logits(self, rows: slice, columns: slice, out: Tensor | None = None) -> Tensor:
+        logits = self._teacher.logits(rows, columns, out)
         for place, merged_id in enumerate(self._merged_ids):
             if columns.start <= merged_id < columns.stop:
                 logits[:, merged_id - columns.start] = self._merged_logits[rows, place]
@@ -60,20 +62,21 @@ class TiledDivergence(ABC):
 class _MixedKL(TiledDivergence):
     """w KL(q‖p) + (1−w) KL(p‖q). Each KL is a mean gap between logits plus a gap between normalizers: one pass."""
 
-    def add(self, logits: Tensor, rows: slice, columns: slice) -> None:
-        teacher = self._teacher_logits(rows, columns)
+    def add(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor | None]:
+        teacher, logits = self._teacher_logits(rows, columns), self._student.logits(rows, columns)
         gap = torch.sub(logits, teacher, out=self._scratch[1].shaped(*logits.shape))
-        self._p.add(teacher, gap if self._w < 1 else None, overwrite=True)
-        self._q.add(logits, gap if self._w > 0 else None)
+        self._p.add(teacher, *([gap] if self._w < 1 else []), overwrite=True)
+        return logits, gap if self._w > 0 else None
 
-    def finish(self) -> tuple[Tensor, Tensor]:
-        q_mass, p_mass = self._q.log2_mass(), self._p.log2_mass()
+    def finish(self, q: RunningSoftmax) -> tuple[Tensor, Tensor]:
+        p = self._finish_teacher()
+        q_mass, p_mass = q.log2_mass(), p.log2_mass()
         value = mean_gap = torch.zeros_like(q_mass)
         if self._w > 0:
-            mean_gap = self._q.mean()
+            mean_gap = q.mean(0)
             value = value + self._w * (mean_gap * self._scale - (q_mass - p_mass))
         if self._w < 1:
-            value = value + (1 - self._w) * ((q_mass - p_mass) - self._p.mean() * self._scale)
+            value = value + (1 - self._w) * ((q_mass - p_mass) - p.mean(0) * self._scale)
         return value / LOG2_E, torch.stack([q_mass, p_mass, mean_gap], dim=1)
 
     def gradient(self, logits: Tensor, rows: slice, columns: slice, notes: Tensor, upstream: Tensor) -> Tensor:
@@ -98,21 +101,21 @@ class _JensenShannon(TiledDivergence):
 
     holds_strips = True
 
-    def __init__(self, student: Projection, teacher: Projection, weight: float, merged_ids: tuple[int, ...]) -> None:
-        super().__init__(student, teacher, weight, merged_ids)
+    def __init__(self, student: Projection, teacher: Projection, w: float, merged_ids: tuple[int, ...]) -> None:
+        super().__init__(student, teacher, w, merged_ids)
         self._strips = student.buffer()
         self._tiles: list[Tensor] = []
 
-    def add(self, logits: Tensor, rows: slice, columns: slice) -> None:
-        count, width = logits.shape
+    def add(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor | None]:
+        count = rows.stop - rows.start
         strips = self._strips.shaped(2 * count * len(self._teacher.weight))
-        pair = strips[2 * count * columns.start : 2 * count * columns.stop].view(2, count, width)
-        self._q.add(pair[0].copy_(logits))
-        self._p.add(pair[1].copy_(self._teacher_logits(rows, columns)))
+        pair = strips[2 * count * columns.start : 2 * count * columns.stop].view(2, count, -1)
         self._tiles.append(pair)
+        self._p.add(self._teacher_logits(rows, columns, pair[1]))
+        return self._student.logits(rows, columns, pair[0]), None
 
-    def finish(self) -> tuple[Tensor, Tensor]:
-        masses = torch.stack([self._q.log2_mass(), self._p.log2_mass()])
+    def finish(self, q: RunningSoftmax) -> tuple[Tensor, Tensor]:
+        masses = torch.stack([q.log2_mass(), self._finish_teacher().log2_mass()])
         to_mixture = torch.zeros_like(masses)
         for pair in self._tiles:
             logs = self._log2_probs(pair, masses[..., None], pair)
@@ -139,9 +142,8 @@ class _JensenShannon(TiledDivergence):
 HAND_DERIVED_KINDS = ("reverse_kl", "forward_kl", "mixed_kl", "jsd")
 
 
-def tiled_divergence(
-    student: Projection, teacher: Projection, kind: str, reverse_weight: float, merged_ids: tuple[int, ...]
-) -> TiledDivergence:
-    weight = {"reverse_kl": 1.0, "forward_kl": 0.0}.get(kind, reverse_weight)
-    form = _JensenShannon if kind == "jsd" and 0 < weight < 1 else _MixedKL
-    return form(student, teacher, weight, merged_ids)
+def tiled_divergence(student: Projection, hidden: Tensor, weight: Tensor, request: Request) -> TiledDivergence:
+    """The divergence that `request` names, from the teacher with these `hidden` states and this `weight`."""
+    w = {"reverse_kl": 1.0, "forward_kl": 0.0}.get(request.kind, request.reverse_weight)
+    form = _JensenShannon if request.kind == "jsd" and 0 < w < 1 else _MixedKL
+    return form(student, request.projection(hidden, weight), w, request.merged_ids)

@@ -1,47 +1,18 @@
-"""The forward and backward walks over the tiles of a linear head, as one autograd function."""
+"""The autograd function of a linear head, and its backward walk over the tiles."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from verl_opd.core.tile_divergences import TiledDivergence, tiled_divergence
-from verl_opd.core.tile_reductions import RunningSoftmax, RunningTop
-from verl_opd.core.tiles import LOG2_E, MASKED, IdsByTile, Projection, TileShape, first_copies, spans, tile_sizes
+from verl_opd.core.tile_divergences import tiled_divergence
+from verl_opd.core.tile_forward import summarize
+from verl_opd.core.tiles import LOG2_E, IdsByTile, Projection, Request, spans, tile_sizes
 
-
-@dataclass(frozen=True)
-class Request:
-    """Everything about one call that is not a tensor."""
-
-    temperature: float
-    vocab_size: int
-    dtype: torch.dtype
-    entropy: bool = False
-    topk: int = 0
-    kind: str = ""  # this and what follows describe the divergence, if there is a teacher
-    reverse_weight: float = 0.5
-    merged_ids: tuple[int, ...] = ()
-
-    def projection(self, hidden: Tensor, weight: Tensor) -> Projection:
-        return Projection(hidden, weight, self.temperature, self.dtype)
-
-    def divergence(self, student: Projection, hidden: Tensor, weight: Tensor) -> TiledDivergence:
-        teacher = self.projection(hidden, weight)
-        return tiled_divergence(student, teacher, self.kind, self.reverse_weight, self.merged_ids)
-
-
-def _forward_shape(request: Request, device: torch.device, holds_strips: bool, gradient_bytes: int) -> TileShape:
-    sizes = tile_sizes(device)
-    shape = sizes.ranking if request.topk else sizes.plain
-    if not holds_strips:
-        return shape
-    # Strips are gone before the weight's gradient is allocated, so up to its size they add nothing to the peak.
-    free_rows = gradient_bytes // (2 * request.vocab_size * request.dtype.itemsize)
-    rows = min(shape.rows, max(sizes.strip_rows, free_rows))
-    return TileShape(rows, shape.columns * max(1, sizes.plain.rows * sizes.plain.columns // (rows * shape.columns)))
+# One output's share of the gradient at a tile of raw logits.
+_Term = Callable[[Tensor, slice, slice], Tensor]
 
 
 class TiledScores(torch.autograd.Function):
@@ -61,60 +32,29 @@ class TiledScores(torch.autograd.Function):
         teacher_weight: Tensor | None,
         request: Request,
     ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        count = len(hidden)
         student = request.projection(hidden, weight)
         divergence = None
         if teacher_hidden is not None and teacher_weight is not None:
-            divergence = request.divergence(student, teacher_hidden, teacher_weight)
-        holds_strips = divergence is not None and divergence.holds_strips
-        shape = _forward_shape(request, hidden.device, holds_strips, weight.nbytes if ctx.needs_input_grad[1] else 0)
-        ids_by_tile = IdsByTile(ids, request.vocab_size, shape)
-        scratch = student.buffer()
-
-        picked = hidden.new_zeros(ids.shape, dtype=request.dtype)
-        log2_others = picked.new_empty(count)
-        softmax_notes = picked.new_empty(count, 2) if request.entropy else None  # log2 of the mass, the mean logit
-        values = picked.new_empty(count) if divergence else None
-        divergence_notes = picked.new_empty(count, 3) if divergence else None
-        top_ids = ids.new_empty(count, request.topk) if request.topk else None
-
-        for rows in spans(count, shape.rows):
-            softmax = RunningSoftmax(student.scale, scratch)
-            top = RunningTop(request.topk, shape.columns) if request.topk else None
-            if divergence:
-                divergence.start()
-            for columns in spans(request.vocab_size, shape.columns):
-                logits = student.logits(rows, columns)
-                if top:
-                    top.add(logits, columns.start)
-                if divergence:
-                    divergence.add(logits, rows, columns)
-                slots, cells = ids_by_tile.within(rows, columns)
-                picked.view(-1).index_copy_(0, slots, logits.view(-1).index_select(0, cells))
-                logits.view(-1).index_fill_(0, cells, MASKED)
-                softmax.add(logits, logits if request.entropy else None, overwrite=not request.entropy)
-            log2_others[rows] = softmax.log2_mass()
-            if softmax_notes is not None:
-                if ids.shape[1]:
-                    # The tokens that were masked above come back as one more tile.
-                    logits = picked[rows].masked_fill(~first_copies(ids[rows]), MASKED)
-                    softmax.add(logits, logits)
-                softmax_notes[rows] = torch.stack([softmax.log2_mass(), softmax.mean()], dim=1)
-            if top and top_ids is not None:
-                top_ids[rows] = top.ids()
-            if divergence and values is not None and divergence_notes is not None:
-                values[rows], divergence_notes[rows] = divergence.finish()
+            divergence = tiled_divergence(student, teacher_hidden, teacher_weight, request)
+        # What forward holds is gone before the weight's gradient is made, so up to that size it is free.
+        summary = summarize(student, ids, divergence, request, weight.nbytes if ctx.needs_input_grad[1] else 0)
 
         ctx.request = request
         ctx.set_materialize_grads(False)
         # FSDP frees the weight's storage now and refills it before backward, so nothing else may refer to it.
-        ctx.save_for_backward(
-            hidden, weight, ids, teacher_hidden, teacher_weight, log2_others, softmax_notes, divergence_notes
-        )
+        notes = summary.log2_others, summary.softmax_notes, summary.divergence_notes
+        ctx.save_for_backward(hidden, weight, ids, teacher_hidden, teacher_weight, *notes)
         entropy = None
-        if softmax_notes is not None:
-            entropy = (softmax_notes[:, 0] / LOG2_E - softmax_notes[:, 1] / request.temperature).clamp_(min=0)
-        return picked.div_(request.temperature), log2_others / LOG2_E, entropy, values, top_ids
+        if request.entropy:
+            log2_mass, mean_logit = summary.softmax_notes.unbind(dim=1)
+            entropy = (log2_mass / LOG2_E - mean_logit / request.temperature).clamp_(min=0)
+        return (
+            summary.picked.div_(request.temperature),
+            summary.log2_others / LOG2_E,
+            entropy,
+            summary.divergence if divergence else None,
+            summary.top_ids if request.topk else None,
+        )
 
     @staticmethod
     @once_differentiable
@@ -129,10 +69,8 @@ class TiledScores(torch.autograd.Function):
         hidden, weight, ids, teacher_hidden, teacher_weight, log2_others, softmax_notes, notes = ctx.saved_tensors
         request: Request = ctx.request
         student = request.projection(hidden, weight)
-        shape = tile_sizes(hidden.device).plain
         scale, temperature = student.scale, request.temperature
 
-        # Each term is one output's share of the gradient at the raw logits. The last may overwrite them.
         def divergence_term(logits: Tensor, rows: slice, columns: slice) -> Tensor:
             return divergence.gradient(logits, rows, columns, notes[rows], per_divergence[rows])
 
@@ -148,9 +86,10 @@ class TiledScores(torch.autograd.Function):
             grad.view(-1).index_fill_(0, cells, 0).index_add_(0, cells, per_picked.index_select(0, slots))
             return grad
 
-        terms = []
+        # An output without a gradient gets no term. scores_term overwrites the logits, so it comes last.
+        terms: list[_Term] = []
         if grad_divergence is not None:
-            divergence = request.divergence(student, teacher_hidden, teacher_weight)
+            divergence = tiled_divergence(student, teacher_hidden, teacher_weight, request)
             per_divergence = grad_divergence[:, None] / temperature
             terms.append(divergence_term)
         if grad_entropy is not None:
@@ -158,26 +97,37 @@ class TiledScores(torch.autograd.Function):
             per_entropy = grad_entropy[:, None] / temperature**2
             terms.append(entropy_term)
         if grad_picked is not None and grad_others is not None:  # the caller normalizes, so they come together
-            ids_by_tile = IdsByTile(ids, request.vocab_size, shape)
+            ids_by_tile = IdsByTile(ids, request.vocab_size, tile_sizes(hidden.device).plain)
             per_picked, per_others = grad_picked.flatten() / temperature, grad_others[:, None] / temperature
             others_shift = -log2_others[:, None]
             terms.append(scores_term)
 
-        wants_hidden, wants_weight = ctx.needs_input_grad[:2]
-        grad_hidden = hidden.new_zeros(hidden.shape, dtype=request.dtype) if wants_hidden else None
-        grad_weight = weight.new_zeros(weight.shape) if wants_weight else None
-        wide = student.buffer()
-        # The vocabulary is the outer loop, so that a 16-bit weight needs an fp32 sum of only one tile's rows.
-        for columns in spans(request.vocab_size if terms else 0, shape.columns):
-            total = None if grad_weight is None else grad_weight[columns]
-            if total is not None and total.dtype != request.dtype:
-                total = wide.shaped(*total.shape).zero_()
-            for rows in spans(len(hidden), shape.rows):
-                logits = student.logits(rows, columns)
-                grad = terms[0](logits, rows, columns)
-                for term in terms[1:]:
-                    grad += term(logits, rows, columns)
-                student.backpropagate(grad, rows, columns, grad_hidden, total)
-            if grad_weight is not None and total is not None and total.dtype != weight.dtype:
-                grad_weight[columns] = total
-        return None if grad_hidden is None else grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None
+        return *_sum_gradients(student, terms, request, *ctx.needs_input_grad[:2]), None, None, None, None
+
+
+def _sum_gradients(
+    student: Projection, terms: list[_Term], request: Request, wants_hidden: bool, wants_weight: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of the hidden states, which autograd casts to their dtype, and of the weight."""
+    shape, weight = tile_sizes(student.device).plain, student.weight
+    row_spans = spans(len(student.hidden) if terms else 0, shape.rows)
+    grad_hidden = weight.new_zeros(student.hidden.shape, dtype=request.dtype) if wants_hidden else None
+    grad_weight = weight.new_empty(weight.shape) if wants_weight else None
+    wide = student.buffer()
+    # The vocabulary is the outer loop, so that a 16-bit weight needs an fp32 sum of only one tile's ids.
+    for columns in spans(request.vocab_size, shape.columns):
+        total = None
+        if grad_weight is not None:
+            share = grad_weight[columns]
+            total = (share if share.dtype == request.dtype else wide.shaped(*share.shape)).zero_()
+        for rows in row_spans:
+            logits = student.logits(rows, columns)
+            grad = terms[0](logits, rows, columns)
+            for term in terms[1:]:
+                grad += term(logits, rows, columns)
+            student.backpropagate(grad, rows, columns, grad_hidden, total)
+        if total is not None and total is not share:
+            share.copy_(total)
+    if grad_weight is not None:
+        grad_weight[request.vocab_size :] = 0
+    return grad_hidden, grad_weight

@@ -25,7 +25,7 @@ class TileSizes:
     strip_rows: int  # positions whose whole rows of logits may be held at once
 
 
-_CPU_SIZES = TileSizes(plain=TileShape(512, 1024), ranking=TileShape(256, 8192), strip_rows=64)
+_CPU_SIZES = TileSizes(plain=TileShape(1024, 512), ranking=TileShape(256, 8192), strip_rows=64)
 # Reasoned, not measured: each kernel gets 32 MiB or more, which hides its launch, and 2,048 rows reuse each weight
 # often enough for the products to be bound by arithmetic.
 _ACCELERATOR_SIZES = TileSizes(plain=TileShape(2048, 4096), ranking=TileShape(1024, 8192), strip_rows=256)
@@ -82,9 +82,9 @@ class Projection:
     def buffer(self) -> TileBuffer:
         return TileBuffer(self.dtype, self.device)
 
-    def logits(self, rows: slice, columns: slice) -> Tensor:
-        """One tile, which the next overwrites."""
-        tile = self._tile.shaped(rows.stop - rows.start, columns.stop - columns.start)
+    def logits(self, rows: slice, columns: slice, out: Tensor | None = None) -> Tensor:
+        """One tile. Without `out`, the next one overwrites it."""
+        tile = self._tile.shaped(rows.stop - rows.start, columns.stop - columns.start) if out is None else out
         return self._product(self.hidden[rows], self._weight_at(columns).T, tile)
 
     def logits_at(self, ids: tuple[int, ...]) -> Tensor:
@@ -124,6 +124,23 @@ class Projection:
             total.add_(torch.mm(left, right, out_dtype=self.dtype))
 
 
+@dataclass(frozen=True)
+class Request:
+    """Everything about one call of a head that is not a tensor."""
+
+    temperature: float
+    vocab_size: int
+    dtype: torch.dtype
+    entropy: bool = False
+    topk: int = 0
+    kind: str = ""  # this and what follows describe the divergence, if there is a teacher
+    reverse_weight: float = 0.5
+    merged_ids: tuple[int, ...] = ()
+
+    def projection(self, hidden: Tensor, weight: Tensor) -> Projection:
+        return Projection(hidden, weight, self.temperature, self.dtype)
+
+
 class IdsByTile:
     """Where `ids` [T, K] lie in each tile. Sorting them once spares the tile loops a mask and a host sync per tile."""
 
@@ -147,6 +164,11 @@ class IdsByTile:
         tile = rows.start // self._shape.rows * self._tiles_across + columns.start // self._shape.columns
         span = slice(self._starts[tile], self._starts[tile + 1])
         return self._slots[span], self._cells[span]
+
+
+def copy_cells(tile: Tensor, cells: Tensor, picked: Tensor, slots: Tensor) -> None:
+    """From a tile into `picked` [T, K], at the indices of `IdsByTile.within`."""
+    picked.view(-1).index_copy_(0, slots, tile.view(-1).index_select(0, cells))
 
 
 def first_copies(ids: Tensor) -> Tensor:

@@ -84,6 +84,15 @@ def test_answers_stay_text_in_a_data_set_of_text_files(pairs, folder, name, cont
     assert pairs("set") == EXPECTED
 
 
+def test_values_of_mixed_types_in_a_data_set(pairs, folder):
+    (folder / "train.jsonl").write_text(
+        '{"messages": [{"role": "user", "content": "One?"}], "answer": "007"}\n'
+        '{"messages": [{"role": "user", "content": "Two?", "name": "me"}], "answer": 2}\n'
+        '{"messages": [{"role": "user", "content": "Three?"}], "answer": "x+1"}\n'
+    )
+    assert pairs("set") == [("One?", "007"), ("Two?", "2"), ("Three?", "x+1")]
+
+
 def test_a_folder_from_save_to_disk(pairs, folder):
     data_set = datasets.Dataset.from_dict(TABLE.to_pydict())
     datasets.DatasetDict({"aime": data_set, "amc": data_set.select([1])}).save_to_disk(folder)

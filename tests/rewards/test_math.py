@@ -45,6 +45,7 @@ def eventually(condition, seconds=20):
         (r"\boxed{(x-1)(x+1)}", "$x^2-1$"),
         (r"\boxed{4.5 \times 10^{33}}", "4.5e33"),
         (r"\boxed{-12}", "\u2212\uff11\uff12"),
+        (r"\boxed{12.50\%}", "12.5"),
         (r"\boxed{\text{monday}}", "Monday"),
         (r"\boxed{1234}", "Add them up.\n#### 1,234"),
         (r"\boxed{0.25}", r"Halve twice: $\boxed{\frac14}$."),

@@ -1,7 +1,10 @@
 """Reads Parquet and Arrow files, a batch at a time."""
 
+import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -41,10 +44,29 @@ def read_batches(batches: Iterable[pa.RecordBatch | pa.Table], columns: Columns,
     for batch in batches:
         layout = columns.table_layout(batch.schema.names, source)
         wanted = batch.select(layout.names())
+        encoded = [field for field in wanted.schema if "arrow.json" in str(field.type)]
         for start in range(0, len(wanted), BATCH_ROWS):
             for row in wanted.slice(start, BATCH_ROWS).to_pylist():
                 number += 1
+                row.update((field.name, _decoded(row[field.name], field.type)) for field in encoded)
                 yield layout.record(f"{source}, row {number}", row)
+
+
+def _decoded(value: Any, kind: pa.DataType) -> Any:
+    """`datasets` stores values of mixed types as JSON text; left so, the answer x+1 would keep its quotes."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        # Numbers stay as written, and so does text that `datasets` mistook for JSON.
+        with suppress(ValueError):
+            decoded = json.loads(value)
+            return value if isinstance(decoded, int | float) else decoded
+        return value
+    if pa.types.is_struct(kind):
+        return {field.name: _decoded(value[field.name], field.type) for field in kind}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(item, kind.value_type) for item in value]
+    return value
 
 
 def _unreadable_error(path: Path, kind: str, error: Exception) -> UserError:

@@ -19,6 +19,7 @@ _PLAIN_CHARACTERS = {0x2212: "-", 0xA0: " "} | {code: chr(code - 0xFEE0) for cod
 _E_NOTATION = re.compile(r"([+-]?\d+(?:\.\d+)?)[eE]([+-]?\d{1,4})")
 # Markdown's bold and a full stop, but not the dot of \right.
 _DECORATION = re.compile(r"^\*\*|\*\*\.?$|(?<!\\right)(?<!\.)\.$")
+_PERCENT_SIGN = re.compile(r"\\?%")
 _LATEX_COMMAND = re.compile(r"\\[A-Za-z]+(?:\{[A-Za-z\s]*\})?")
 _SENTENCE = re.compile(r"[A-Za-z]{2,}:?\s+(?:[A-Za-z]{2,}|\$|\\\(|-?\d)")
 _WORDS = re.compile(r"(?:\\text\w*\{)?\s*([A-Za-z][a-z]{3,}(?: [A-Za-z]+)*)\s*\}?\.?")
@@ -34,6 +35,8 @@ def equivalent(expected: str, answer: str) -> bool:
 
 def _parsed(text: str) -> list[Any]:
     text = _DECORATION.sub("", text.translate(_PLAIN_CHARACTERS))
+    # math-verify cannot parse a percent sign in a box, and data sets write the answer to "what percent" both ways.
+    text = _PERCENT_SIGN.sub("", text)
     if number := _E_NOTATION.fullmatch(text):  # as LaTeX, 4.5e33 would be 4.5 × e × 33
         text = rf"{number[1]} \times 10^{{{int(number[2])}}}"
     # Answer tags may hold a sentence, in which math-verify finds the result. Anything else is one formula.

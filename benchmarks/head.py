@@ -1,0 +1,177 @@
+"""Time and memory of the logit-free head, next to stock verl, TRL, Liger and the bare matrix products.
+
+    python benchmarks/head.py --sizes 1024x256 256x1024 --long-sizes 10240x256
+
+Every measurement runs in a fresh process, and the cases take turns. docs/performance.md has the method and results.
+"""
+
+import argparse
+import ctypes
+import gc
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from dataclasses import asdict, dataclass
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+
+import torch
+from head_cases import CASES, make_inputs
+
+MIB = 2**20
+_WARM_UP_POSITIONS, _WARM_UP_VOCAB = 128, 8192
+
+
+@dataclass(frozen=True)
+class Job:
+    case: str
+    positions: int
+    width: int
+    vocab: int
+    dtype: str
+    device: str
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    extra_mib: float  # the peak, above the inputs and the weight's gradient
+    loss: float | None
+
+
+def _resident_bytes(field: str) -> int:
+    match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert match
+    return int(match[1]) * 1024
+
+
+def _reset_peak(device: str) -> int:
+    """Forget the peak so far, and return the bytes in use."""
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        return torch.cuda.memory_allocated()
+    # Pages that the warm-up freed would otherwise be used again without being counted.
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    return _resident_bytes("VmRSS")
+
+
+def _clock(device: str) -> float:
+    if device == "cuda":
+        torch.cuda.synchronize()
+    # On one thread, CPU time is wall time without the waits for other programs.
+    return time.process_time() if device == "cpu" and torch.get_num_threads() == 1 else time.perf_counter()
+
+
+def measure(job: Job) -> Measurement:
+    case, dtype = CASES[job.case], getattr(torch, job.dtype)
+    inputs = make_inputs(job.positions, job.width, job.vocab, dtype, job.device)
+    run = case.prepare(inputs)
+    if case.compiles or job.device == "cuda":
+        run()
+        inputs.hidden.grad = inputs.weight.grad = None
+    else:
+        case.prepare(make_inputs(_WARM_UP_POSITIONS, job.width, _WARM_UP_VOCAB, dtype, job.device))()
+    before = _reset_peak(job.device)
+    start = _clock(job.device)
+    loss = run()
+    seconds = _clock(job.device) - start
+    peak = torch.cuda.max_memory_allocated() if job.device == "cuda" else _resident_bytes("VmHWM")
+    gradient = 0 if inputs.weight.grad is None else inputs.weight.grad.nbytes
+    return Measurement(seconds, (peak - before - gradient) / MIB, None if loss is None else loss.item())
+
+
+def measure_in_fresh_process(job: Job, threads: int) -> Measurement | str:
+    """The measurement, or why there is none."""
+    command = [sys.executable, __file__, "--job", json.dumps(asdict(job))]
+    child = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": str(threads)}, capture_output=True, text=True)
+    if child.returncode:
+        return f"exit status {child.returncode}: {child.stderr.strip().rpartition(chr(10))[2][:200]}"
+    return Measurement(**json.loads(child.stdout.splitlines()[-1]))
+
+
+def installed_cases(names: list[str]) -> list[str]:
+    """Prints the version of each package, and names the cases that must be skipped."""
+    for package in dict.fromkeys(CASES[name].package for name in names):
+        try:
+            print(f"{package} {metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            skipped = [name for name in names if CASES[name].package == package]
+            print(f"{package} is not installed: skipping {', '.join(skipped)}")
+            names = [name for name in names if name not in skipped]
+    return names
+
+
+def print_table(results: dict[str, list[Measurement]], failures: dict[str, str]) -> None:
+    """Other programs can only add time, so the least of the rounds counts; for memory it is the most."""
+    best = {name: min(run.seconds for run in runs) for name, runs in results.items() if runs}
+    print("| case | seconds | slowest round | time / floor | extra MiB | loss |\n|---|---|---|---|---|---|")
+    for name, seconds in best.items():
+        runs, floor = results[name], best.get(CASES[name].floor)
+        cells = [name, f"{seconds:.4g}", f"{max(run.seconds for run in runs):.4g}"]
+        cells.append(f"{seconds / floor:.2f}" if floor else "")
+        cells += ["", ""] if runs[0].loss is None else [f"{max(r.extra_mib for r in runs):.0f}", f"{runs[0].loss:.5f}"]
+        print(f"| {' | '.join(cells)} |", flush=True)
+    for name, reason in failures.items():
+        print(f"{name} failed with {reason}", flush=True)
+
+
+def compare(names: list[str], size: tuple[int, int], rounds: int, args: argparse.Namespace) -> bool:
+    """Prints one table, and returns whether every case ran."""
+    results: dict[str, list[Measurement]] = {name: [] for name in names}
+    failures: dict[str, str] = {}
+    for turn in range(rounds):
+        # Alternate rounds run backwards, so that a drift in the machine's speed favours no one.
+        for name in [name for name in (names[::-1] if turn % 2 else names) if name not in failures]:
+            outcome = measure_in_fresh_process(Job(name, *size, args.vocab, args.dtype, args.device), args.threads)
+            print(f"round {turn + 1}, {name}: {outcome}", file=sys.stderr, flush=True)
+            if isinstance(outcome, str):
+                failures[name] = outcome
+            else:
+                results[name].append(outcome)
+    print(f"\nT={size[0]}, H={size[1]}, V={args.vocab}, {args.dtype}, rounds={rounds}\n")
+    print_table(results, failures)
+    return not failures
+
+
+def size(text: str) -> tuple[int, int]:
+    positions, width = map(int, text.split("x"))
+    return positions, width
+
+
+def main() -> int:
+    gpu = torch.cuda.is_available()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add_sizes = partial(parser.add_argument, type=size, nargs="*", metavar="TxH")
+    add_sizes("--sizes", default=[(1024, 256), (256, 1024)], help="for every case")
+    add_sizes("--long-sizes", default=[(10240, 256)], help="for memory: ours alone, one round")
+    parser.add_argument("--vocab", type=int, default=151_936)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help=" ".join(CASES))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if gpu else "cpu")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="by default bfloat16 on cuda, float32 on cpu")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--job", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.job:
+        print(json.dumps(asdict(measure(Job(**json.loads(args.job))))))
+        return 0
+    if args.device == "cuda" and not gpu:
+        parser.error("--device cuda needs a GPU, and torch sees none.")
+    args.dtype = args.dtype or ("bfloat16" if args.device == "cuda" else "float32")
+
+    print(torch.cuda.get_device_name() if args.device == "cuda" else f"CPU, threads={args.threads}")
+    names = installed_cases(args.cases)
+    ours = [name for name in names if name.startswith("ours")]
+    complete = [compare(names, size, args.rounds, args) for size in args.sizes]
+    complete += [compare(ours, size, 1, args) for size in args.long_sizes]
+    return 0 if all(complete) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

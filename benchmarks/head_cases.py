@@ -1,0 +1,157 @@
+"""What `head.py` measures: one forward and backward pass from hidden states to a loss, in each implementation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from verl_opd.core import divergence
+from verl_opd.core.head import FullTeacher
+from verl_opd.core.linear_head import LinearHead
+
+TOPK = 64
+_STOP_IDS = 2
+
+
+@dataclass(frozen=True)
+class Inputs:
+    hidden: Tensor  # [T, H]
+    weight: Tensor  # [V, H]
+    teacher_hidden: Tensor  # [T, H]
+    teacher_weight: Tensor  # [V, H]
+    ids: Tensor  # [T, 67]: the teacher's top k, the stop ids, the sampled token
+    teacher_log_probs: Tensor  # [T, 64]
+
+
+def make_inputs(positions: int, width: int, vocab: int, dtype: torch.dtype, device: str) -> Inputs:
+    """Seeded, so that every process sees the same. Logits have a standard deviation of 3, much as a real model's."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        hidden, teacher_hidden = (torch.randn(positions, width, dtype=dtype) for _ in range(2))
+        weight, teacher_weight = (torch.empty(vocab, width, dtype=dtype).normal_(std=3 / width**0.5) for _ in range(2))
+        count = TOPK + _STOP_IDS + 1
+        ids = torch.randint(vocab // count, (positions, count)) + torch.arange(count) * (vocab // count)  # distinct
+        log_probs = torch.randn(positions, TOPK + 1).mul_(3).log_softmax(dim=1)[:, :TOPK].contiguous()
+    return Inputs(hidden.requires_grad_(), weight.requires_grad_(), teacher_hidden, teacher_weight, ids, log_probs)
+
+
+# Does its imports and set-up, and returns the pass to be timed, which returns the loss if there is one.
+Pass = Callable[[], Tensor | None]
+
+
+def _backward(loss: Tensor) -> Tensor:
+    loss.backward()
+    return loss.detach()
+
+
+def floor(inputs: Inputs, *, teacher: bool) -> Pass:
+    """Only the products that no method can avoid, into memory that is ready, in blocks that stay in cache."""
+    hidden, weight = inputs.hidden.detach(), inputs.weight.detach()
+    rows, columns = (1024, 1056) if hidden.device.type == "cpu" else (8192, 32768)
+    memory, grad_hidden, grad_weight = hidden.new_zeros(rows * columns), hidden.clone(), weight.clone()
+
+    def run() -> None:
+        for weights in zip(*(w.split(columns) for w in (weight, inputs.teacher_weight, grad_weight)), strict=True):
+            for states in zip(*(h.split(rows) for h in (hidden, inputs.teacher_hidden, grad_hidden)), strict=True):
+                logits = memory[: len(states[0]) * len(weights[0])].view(len(states[0]), -1)
+                if teacher:
+                    torch.mm(states[1], weights[1].T, out=logits)
+                torch.mm(states[0], weights[0].T, out=logits)
+                states[2].addmm_(logits, weights[0])
+                weights[2].addmm_(logits.T, states[0])
+
+    return run
+
+
+def ours_topk(inputs: Inputs, *, diagnostics: bool) -> Pass:
+    """With `diagnostics`, the call that training makes: it also finds the entropy and the student's own top k."""
+
+    def run() -> Tensor:
+        head = LinearHead(inputs.hidden, inputs.weight)
+        if diagnostics:
+            scores = head.score(inputs.ids, entropy=True, topk=TOPK + _STOP_IDS)
+        else:
+            scores = head.score(inputs.ids[:, :TOPK])
+        return _backward(divergence(scores.log_probs[:, :TOPK], inputs.teacher_log_probs, kind="reverse_kl").mean())
+
+    return run
+
+
+def ours_full(inputs: Inputs, *, kind: str, diagnostics: bool = False) -> Pass:
+    def run() -> Tensor:
+        head = LinearHead(inputs.hidden, inputs.weight)
+        teacher = FullTeacher(inputs.teacher_hidden, inputs.teacher_weight, kind)
+        if diagnostics:
+            scores = head.score(inputs.ids, entropy=True, topk=TOPK + _STOP_IDS, teacher=teacher)
+        else:
+            scores = head.score(inputs.ids[:, :0], teacher=teacher)
+        assert scores.divergence is not None
+        return _backward(scores.divergence.mean())
+
+    return run
+
+
+def verl_topk(inputs: Inputs) -> Pass:
+    """verl's only top-k loss: a truncated forward KL, which also finds the student's own top k."""
+    from verl.trainer.distillation.fsdp.losses import compute_forward_kl_topk
+
+    log_probs, ids = (
+        torch.nested.nested_tensor([field], layout=torch.jagged)
+        for field in (inputs.teacher_log_probs, inputs.ids[:, :TOPK])
+    )
+    config = SimpleNamespace(distillation_loss=SimpleNamespace(log_prob_min_clamp=None))
+
+    def run() -> Tensor:
+        outputs = compute_forward_kl_topk((inputs.hidden @ inputs.weight.T)[None], log_probs, ids, config, "thd")
+        return _backward(outputs["distillation_losses"].mean())
+
+    return run
+
+
+def trl_full(inputs: Inputs, *, beta: float) -> Pass:
+    """The loss of TRL's DistillationTrainer, which also works by tiles and also finds the entropy."""
+    from trl.trainer.distillation_trainer import _chunked_divergence_loss
+
+    live = torch.ones_like(inputs.ids[None, :, 0])
+
+    def run() -> Tensor:
+        states = inputs.hidden[None], inputs.teacher_hidden[None]
+        return _backward(_chunked_divergence_loss(*states, inputs.weight, inputs.teacher_weight, live, beta)[0])
+
+    return run
+
+
+def liger_full(inputs: Inputs, *, beta: float) -> Pass:
+    from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
+
+    loss = LigerFusedLinearJSDLoss(weight_hard_loss=0.0, weight_soft_loss=1.0, beta=beta, compiled=True)
+    layers = inputs.hidden, inputs.weight, inputs.teacher_hidden, inputs.teacher_weight
+    return lambda: _backward(loss(*layers, inputs.ids[:, -1].contiguous()))
+
+
+@dataclass(frozen=True)
+class Case:
+    prepare: Callable[[Inputs], Pass]
+    floor: str  # the case that its time is divided by
+    package: str = "torch"  # the distribution that it measures or needs
+    compiles: bool = False  # so it must warm up at the full size
+
+
+# In running order: each floor sits among the cases that it is compared with, and rivals are neighbours.
+CASES = {
+    "verl-top64": Case(verl_topk, "floor", "verl"),
+    "ours-top64": Case(partial(ours_topk, diagnostics=False), "floor"),
+    "floor": Case(partial(floor, teacher=False), "floor"),
+    "ours-top64-diagnostics": Case(partial(ours_topk, diagnostics=True), "floor"),
+    "trl-reverse-kl": Case(partial(trl_full, beta=1.0), "floor-teacher", "trl"),
+    "liger-reverse-kl": Case(partial(liger_full, beta=1.0), "floor-teacher", "liger-kernel", compiles=True),
+    "ours-reverse-kl": Case(partial(ours_full, kind="reverse_kl"), "floor-teacher"),
+    "floor-teacher": Case(partial(floor, teacher=True), "floor-teacher"),
+    "ours-jsd": Case(partial(ours_full, kind="jsd"), "floor-teacher"),
+    "liger-jsd": Case(partial(liger_full, beta=0.5), "floor-teacher", "liger-kernel", compiles=True),
+    "trl-jsd": Case(partial(trl_full, beta=0.5), "floor-teacher", "trl"),
+    "ours-jsd-diagnostics": Case(partial(ours_full, kind="jsd", diagnostics=True), "floor-teacher"),
+}

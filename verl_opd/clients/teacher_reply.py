@@ -53,7 +53,7 @@ def parse_vllm_reply(body: Any, prompt_ids: Sequence[int], response_ids: Sequenc
         top_ids.append(ids[extra:])
         top_log_probs.append(log_probs[extra:])
         token_log_probs.append(log_probs[0])
-    return _checked_reply(top_ids, top_log_probs, token_log_probs, topk)
+    return checked_reply(top_ids, top_log_probs, token_log_probs, topk)
 
 
 def parse_sglang_reply(body: Any, response_ids: Sequence[int], *, topk: int, vocab_size: int) -> TeacherReply:
@@ -83,7 +83,7 @@ def parse_sglang_reply(body: Any, response_ids: Sequence[int], *, topk: int, voc
         top_ids.append(ids[:topk])
         top_log_probs.append(log_probs[1 : topk + 1])
         token_log_probs.append(log_probs[0])
-    return _checked_reply(top_ids, top_log_probs, token_log_probs, topk)
+    return checked_reply(top_ids, top_log_probs, token_log_probs, topk)
 
 
 def _list_at(body: Any, *path: str | int, length: int) -> list[Any]:
@@ -105,7 +105,7 @@ def _number(value: Any, position: int) -> float:
     return value
 
 
-def _checked_reply(
+def checked_reply(
     top_ids: list[list[int]], top_log_probs: list[list[float]], token_log_probs: list[float], topk: int
 ) -> TeacherReply:
     shape = (len(token_log_probs), topk)

@@ -1,0 +1,65 @@
+"""The `verl.plugins` entry point. It runs inside `import verl` in every process, so it only sets up lazy hooks."""
+
+import importlib
+import logging
+import os
+from types import ModuleType
+
+# Once a module of verl has been imported, it is handed to the function of ours that is named beside it.
+_HOOKS = {
+    "verl.utils.config": "launch_hooks:wrap_validate_config",
+    "verl.trainer.main_ppo": "launch_hooks:wrap_run_ppo",
+    "verl.trainer.ppo.v1": "launch_hooks:wrap_get_trainer_cls",
+    "verl.trainer.ppo.core_algos": "estimators:register",
+    "verl.trainer.distillation.losses": "loss_modes:register",
+    "verl.workers.rollout": "cpu.registration:register_rollout",
+    "verl.workers.config.distillation": "cpu.registration:allow_transformers_teachers",
+}
+# Only in the processes of a run with a preset.
+_PRESET_HOOKS = {
+    "verl.workers.rollout.vllm_rollout.utils": "pool_replies:keep_sampled_tokens_vllm",
+    "verl.workers.rollout.sglang_rollout.async_sglang_server": "pool_replies:keep_sampled_tokens_sglang",
+}
+# Only in the processes of a run with `hardware=cpu`.
+_CPU_HOOKS = {
+    "verl.plugin.platform": "cpu.registration:register_platform",
+    "verl.utils.distributed": "cpu.registration:use_gloo",
+    "verl.workers.engine": "cpu.registration:register_engine",
+    "verl.checkpoint_engine": "cpu.registration:register_weight_transport",
+}
+PRESET_ENV = "VERL_OPD_PRESET"
+
+
+def _report_failure(what: str) -> None:
+    # verl logs a plugin's failure at DEBUG, where nobody sees it.
+    logging.getLogger("verl_opd").exception("verl-opd failed to load (%s), so its presets will not work.", what)
+
+
+def _on_import(module_name: str, target: str) -> None:
+    import wrapt
+
+    def hook(module: ModuleType) -> None:
+        try:
+            ours, function = target.split(":")
+            getattr(importlib.import_module(f"verl_opd.integration.{ours}"), function)(module)
+        except Exception:
+            _report_failure(target)
+
+    wrapt.register_post_import_hook(hook, module_name)
+
+
+def _install() -> None:
+    from omegaconf import OmegaConf
+
+    from verl_opd.paths import PACKAGE
+
+    OmegaConf.register_new_resolver("verl_opd.file", lambda name: str(PACKAGE / name), replace=True)
+    hooks = _HOOKS | (_PRESET_HOOKS if os.environ.get(PRESET_ENV) else {})
+    for module_name, target in (hooks | (_CPU_HOOKS if os.environ.get("VERL_PLATFORM") == "cpu" else {})).items():
+        _on_import(module_name, target)
+
+
+try:
+    _install()
+except Exception:
+    _report_failure("entry point")

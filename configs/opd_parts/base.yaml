@@ -1,0 +1,147 @@
+# @package _global_
+# What every `algorithm=` preset shares. The defaults are for GPUs.
+
+# Internal: how the plugin knows that it is selected, and what it learnt of the models at launch.
+verl_opd:
+  preset: ???
+  facts: null
+  strategies: {dp: fsdp2}
+  stale_rollouts: {colocate_async: token, separate_async: token}
+
+algorithm:
+  _target_: verl_opd.integration.config_classes.AlgorithmConfig
+
+  # The teacher term of the `opd` and `opd_grpo` advantages.
+  teacher_advantage:
+    # Its weight at the first step.
+    coef: 1.0
+    # If set, the weight moves linearly from coef to this value.
+    final_coef: null
+    # The step at which final_coef is reached; null is the last step.
+    schedule_steps: null
+    # How much of the later tokens' terms each token inherits.
+    discount: 0.0
+    # Each token's log-ratio is clipped to [-clip, clip].
+    clip: null
+
+  # Skip the old-log-prob pass: auto (whenever no result changes), true or false.
+  force_on_policy_ratio: auto
+
+  # Mask a sequence whose mean exp|log q_trainer - log q_sampler| exceeds this.
+  seq_logprob_error_threshold: null
+
+  rollout_correction:
+    # Importance weights correct the stale rollouts of the async modes.
+    rollout_is: ${oc.select:verl_opd.stale_rollouts.${trainer.v1.trainer_mode},null}
+
+distillation:
+  _target_: verl_opd.integration.config_classes.DistillationConfig
+
+  # All stop tokens of both models count as one symbol, and rollouts stop at any of them.
+  merge_stop_tokens: true
+
+  distillation_loss:
+    _target_: verl_opd.integration.config_classes.DistillationLossConfig
+    # reverse_kl, forward_kl, mixed_kl, jsd, one of verl's own modes, or null for no direct loss.
+    loss_mode: null
+    topk: 64
+    # The tokens that are compared: teacher_topk, student_topk or full.
+    support: teacher_topk
+    # What becomes of the other tokens: bucket or renormalize.
+    tail: bucket
+    # For mixed_kl and jsd: 0 is forward KL and 1 is reverse KL.
+    reverse_weight: 0.5
+    # Compute from hidden states and never build the logits: auto, true or false.
+    logit_free: auto
+    # null follows algorithm.adv_estimator: every estimator but `opd` uses task rewards.
+    use_task_rewards: null
+
+  teacher_models:
+    teacher_model:
+      _target_: verl_opd.integration.config_classes.TeacherConfig
+      # auto, colocated, pool, url or self.
+      placement: auto
+      # The base URL of a running vLLM or SGLang server.
+      url: null
+      # The data column with the teacher's own prompt.
+      prompt_key: null
+      # For placement=self: the share of the student's weights that the teacher takes on after each step.
+      ema: null
+
+  # Requests to teachers in the pool or behind a URL.
+  teacher_requests:
+    # Requests in flight to each URL, over all agent workers.
+    max_concurrency: 64
+    # Seconds for one attempt at a URL.
+    timeout: 300
+    retries: 4
+    # The run saves a checkpoint and stops when more than this share of a step's samples has failed.
+    max_failed_share: 0.1
+
+# Multi-turn episodes in an OpenEnv environment. Setting url or app turns it on.
+openenv:
+  # The base URL of a running server.
+  url: null
+  # Or `module:attribute` of an OpenEnv app, which the run serves on loopback.
+  app: null
+  # The data column with the arguments of `reset`.
+  reset_key: reset
+  # `module:function` or `file.py:function`, from the model's text to an action.
+  action_fn: null
+  # The same, from an observation to text.
+  observation_fn: null
+  max_turns: 8
+  # The most tokens of one turn; null is whatever data.max_response_length leaves.
+  max_turn_tokens: null
+  # Open sessions over all agent workers.
+  max_sessions: 16
+  # Seconds for one reset or step.
+  timeout: 60
+
+data:
+  train_files: null
+  # null: no validation.
+  val_files: null
+  train_batch_size: 128
+  max_prompt_length: 1024
+  max_response_length: 2048
+  # Otherwise verl cuts the start off a long prompt.
+  filter_overlong_prompts: true
+
+actor_rollout_ref:
+  model:
+    path: null
+  actor:
+    strategy: ${oc.select:verl_opd.strategies.${model_engine},${model_engine}}
+    # One update per batch.
+    ppo_mini_batch_size: ${data.train_batch_size}
+    use_dynamic_bsz: true
+    checkpoint:
+      # hf_model is the copy that transformers loads.
+      save_contents: [model, optimizer, extra, hf_model]
+  rollout:
+    name: vllm
+    tensor_model_parallel_size: 1
+    agent:
+      agent_loop_manager_class: verl_opd.integration.agent_worker.AgentManager
+
+trainer:
+  project_name: verl_opd
+  experiment_name: ${verl_opd.preset}
+  logger: [console]
+  # The last step is saved too.
+  save_freq: 100
+  v1:
+    separate_async:
+      parameter_sync_step: 1
+
+  # Show a progress bar and a summary instead of verl's log.
+  quiet: false
+
+  # Delete all checkpoints but the best few and the latest.
+  keep_best:
+    count: null
+    # The name of a validation metric.
+    metric: null
+    # max or min; auto is min for val-aux/teacher_kl and max for the others.
+    mode: auto

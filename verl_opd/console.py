@@ -1,0 +1,83 @@
+"""`trainer.quiet`: a progress bar while the run lasts and a summary after it, both read from the run folder."""
+
+import io
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+
+from tqdm import tqdm
+
+from verl_opd.checkpoint_ledger import CheckpointLedger
+from verl_opd.run_folder import RunFolder, Sample, Step
+from verl_opd.settings import TEACHER_KL_METRIC
+
+
+@contextmanager
+def quiet_console(run_folder: str, total_steps: int | None) -> Iterator[None]:
+    folder, finished = RunFolder(run_folder), threading.Event()
+    follower = threading.Thread(target=_show_progress, args=(folder, len(folder.launches()), total_steps, finished))
+    follower.start()
+    try:
+        with redirect_stdout(io.StringIO()), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        finished.set()
+        follower.join()
+    print(summary(folder))
+
+
+def _show_progress(folder: RunFolder, earlier_launches: int, total: int | None, finished: threading.Event) -> None:
+    with tqdm(total=total, desc="Starting Ray and loading the models", unit="step", smoothing=0) as bar:
+        last_look = False
+        while not last_look:
+            last_look = finished.wait(1.0)
+            steps = folder.steps() if len(folder.launches()) > earlier_launches else []
+            if steps:
+                bar.set_description("Training", refresh=False)
+                loss = steps[-1].metrics.get("actor/loss")
+                bar.set_postfix({} if loss is None else {"loss": f"{loss:.3f}"}, refresh=False)
+                if steps[-1].step != bar.n:
+                    bar.update(steps[-1].step - bar.n)
+            if bar.fp.isatty():
+                bar.refresh()
+
+
+def summary(folder: RunFolder) -> str:
+    from verl_opd.report import write_report
+
+    lines = []
+    validated = [step for step in folder.steps() if any(name.startswith("val-") for name in step.metrics)]
+    if validated:
+        lines += _before_and_after(validated[0], validated[-1])
+    ledger = CheckpointLedger(folder.path)
+    if ledger.latest is not None:
+        lines += [f"The student is saved in {path}" for path in ledger.path(ledger.latest).glob("**/huggingface")]
+    if folder.steps():
+        lines.append(f"The report is {write_report([Path(folder.path)])}")
+    return "\n".join(["", *lines])
+
+
+def _before_and_after(first: Step, last: Step) -> list[str]:
+    lines = []
+    after = {sample.prompt: sample for sample in last.samples if sample.split == "val"}
+    for before in first.samples:
+        if before.split == "val" and before.prompt in after:
+            # A chat ends with the question and the name of the role that answers.
+            question = [line for line in before.prompt.splitlines() if line.strip()][-2:][0]
+            lines += [_printable(question), _answer("before", before), _answer("after", after[before.prompt]), ""]
+    for name, value in last.metrics.items():
+        if name in first.metrics and (name.startswith("val-core/") or name == TEACHER_KL_METRIC):
+            lines.append(f"{name}: {first.metrics[name]:.2f} at step {first.step}, {value:.2f} at step {last.step}")
+    return lines
+
+
+def _answer(label: str, sample: Sample) -> str:
+    return f"  {label:6} (score {sample.reward:.2g})  {_printable(''.join(sample.tokens))}"
+
+
+def _printable(text: str) -> str:
+    """A model's text may hold line breaks and terminal escapes."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

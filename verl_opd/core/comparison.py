@@ -1,0 +1,165 @@
+"""Everything that the objectives need to know of a student at T positions, next to what its teacher said there."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from verl_opd.core.divergences import DIVERGENCES, divergence
+from verl_opd.core.head import FullTeacher, Head, Scores
+from verl_opd.core.linear_head import LinearHead
+from verl_opd.core.log_probs import NO_ID, bound_impossible, is_impossible
+from verl_opd.core.symbols import Alphabet, SymbolScores, at_symbols, is_among, top_symbols
+
+SUPPORTS = ("teacher_topk", "student_topk", "full")
+TRUNCATED_FORWARD_KL = "forward_kl_topk"  # verl's own top-k loss
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The distribution that rollouts sample from."""
+
+    temperature: float
+    vocab_size: int
+
+
+@dataclass(frozen=True)
+class DivergenceChoice:
+    kind: str
+    support: str = "teacher_topk"
+    tail: str = "bucket"
+    reverse_weight: float = 0.5
+    log_prob_min_clamp: float | None = None  # for TRUNCATED_FORWARD_KL alone
+
+
+@dataclass(frozen=True)
+class TeacherStates:
+    """A teacher's last hidden states [T, H] and its head [V, H]: its whole distribution, in little space."""
+
+    hidden: Tensor
+    weight: Tensor
+
+
+def score_policy(head: Head, sampled: Tensor, policy: Policy) -> dict[str, Tensor]:
+    """`log_probs` of the sampled tokens and the `entropy`, each [T]."""
+    scores = head.score(sampled[:, None], temperature=policy.temperature, vocab_size=policy.vocab_size, entropy=True)
+    return _policy_outputs(scores)
+
+
+def score_student(head: Head, sampled: Tensor, policy: Policy, alphabet: Alphabet) -> dict[str, Tensor]:
+    """`score_policy`, and the `symbol_log_probs` that are comparable with a teacher's."""
+    no_symbols = sampled.new_empty((len(sampled), 0))
+    return _score_both_views(head, no_symbols, sampled, policy, alphabet, None)[0]
+
+
+def compare(
+    head: Head,
+    sampled: Tensor,
+    teacher: SymbolScores,
+    policy: Policy,
+    alphabet: Alphabet,
+    choice: DivergenceChoice | None = None,
+    states: TeacherStates | None = None,
+) -> dict[str, Tensor]:
+    """`score_student`, the diagnostics and, given a `choice`, the `divergence`. Each is [T]."""
+    support = choice.support if choice else "teacher_topk"
+    full = None
+    if choice and states and support == "full":
+        weight = states.weight[: alphabet.size]
+        full = FullTeacher(states.hidden, weight, choice.kind, choice.reverse_weight, alphabet.merged_ids)
+    ids = teacher.ids
+    if states and support == "student_topk":
+        ids = torch.cat([ids, top_symbols(head, ids.shape[1], sampled, alphabet).ids], dim=1)
+
+    outputs, scores = _score_both_views(head, ids, sampled, policy, alphabet, full, topk=teacher.ids.shape[1])
+    student = at_symbols(scores, teacher.ids, sampled, alphabet)
+    outputs |= _diagnostics(student, teacher, scores, alphabet)
+    if choice is None:
+        return outputs
+    if choice.kind == TRUNCATED_FORWARD_KL:
+        outputs["divergence"], clamped = _truncated_forward_kl(student, teacher, choice.log_prob_min_clamp)
+        outputs["clamped"] = torch.maximum(outputs["clamped"], clamped)
+    elif support == "teacher_topk":
+        outputs["divergence"] = _topk_divergence(student, teacher, choice)
+    elif states is None:
+        raise ValueError(f"support={support} needs the teacher's hidden states.")
+    elif scores.divergence is not None:
+        outputs["divergence"] = scores.divergence
+    else:
+        own_symbols = ids[:, teacher.ids.shape[1] :]
+        there = _teacher_at(states, own_symbols, sampled, alphabet)
+        outputs["divergence"] = _topk_divergence(at_symbols(scores, own_symbols, sampled, alphabet), there, choice)
+    return outputs
+
+
+def _policy_outputs(scores: Scores) -> dict[str, Tensor]:
+    assert scores.entropy is not None
+    return {"log_probs": scores.log_probs[:, -1], "entropy": scores.entropy}
+
+
+def _score_both_views(
+    head: Head,
+    ids: Tensor,
+    sampled: Tensor,
+    policy: Policy,
+    alphabet: Alphabet,
+    full: FullTeacher | None,
+    topk: int = 0,
+) -> tuple[dict[str, Tensor], Scores]:
+    """One pass over the head, or two where the teacher's temperature or vocabulary is not the policy's."""
+    same_view = (policy.temperature, policy.vocab_size) == (alphabet.temperature, alphabet.size)
+    scores = head.score(
+        torch.cat([ids, alphabet.stops_and_sampled(sampled)], dim=1),
+        temperature=alphabet.temperature,
+        vocab_size=alphabet.size,
+        entropy=same_view,
+        topk=topk,
+        teacher=full,
+    )
+    outputs = _policy_outputs(scores) if same_view else score_policy(head, sampled, policy)
+    symbol_log_probs = at_symbols(scores, ids[:, :0], sampled, alphabet).sampled
+    # A padding id that only the student has is impossible for the teacher, and so is pushed down like any other.
+    outputs["symbol_log_probs"] = torch.where(sampled < alphabet.size, symbol_log_probs, outputs["log_probs"])
+    return outputs, scores
+
+
+@torch.no_grad()
+def _teacher_at(states: TeacherStates, symbols: Tensor, sampled: Tensor, alphabet: Alphabet) -> SymbolScores:
+    ids = torch.cat([symbols, alphabet.stops_and_sampled(sampled)], dim=1)
+    head = LinearHead(states.hidden, states.weight)
+    scores = head.score(ids, temperature=alphabet.temperature, vocab_size=alphabet.size)
+    return at_symbols(scores, symbols, sampled, alphabet)
+
+
+def _topk_divergence(student: SymbolScores, teacher: SymbolScores, choice: DivergenceChoice) -> Tensor:
+    # The heads sum each tail exactly, so the bucket is passed as one more symbol and not left to be inferred.
+    sides = (side.with_tail() if choice.tail == "bucket" else side.log_probs for side in (student, teacher))
+    return divergence(*sides, kind=choice.kind, tail="renormalize", reverse_weight=choice.reverse_weight)
+
+
+def _truncated_forward_kl(student: SymbolScores, teacher: SymbolScores, floor: float | None) -> tuple[Tensor, Tensor]:
+    """The values of verl's `forward_kl_topk`, and where a clamp touched them."""
+    used = teacher.ids != NO_ID
+    log_q, log_p = student.log_probs, bound_impossible(teacher.log_probs)
+    clamped = torch.zeros_like(used)
+    if floor is not None:
+        clamped = used & ((log_q < floor) | (log_p < floor))
+        # The gradient passes the clamp: a token that the student has all but lost is the one it most needs.
+        log_q = log_q + (log_q.clamp(min=floor) - log_q).detach()
+        log_p = log_p.clamp(min=floor)
+    value = DIVERGENCES["forward_kl"](log_q.masked_fill(~used, 0), log_p.masked_fill(~used, 0), 0.0)
+    return value.clamp(min=0), (clamped.any(dim=1) | (value < 0)).float()
+
+
+@torch.no_grad()
+def _diagnostics(student: SymbolScores, teacher: SymbolScores, scores: Scores, alphabet: Alphabet) -> dict[str, Tensor]:
+    assert scores.top_ids is not None
+    used = teacher.ids != NO_ID
+    impossible = is_impossible(teacher.sampled) | (used & is_impossible(teacher.log_probs)).any(dim=1)
+    return {
+        "topk_reverse_kl": _topk_divergence(student, teacher, DivergenceChoice("reverse_kl")),
+        "student_mass": student.log_probs.exp().sum(dim=1),
+        "teacher_mass": teacher.log_probs.exp().sum(dim=1),
+        "overlap_ratio": is_among(teacher.ids, alphabet.symbols(scores.top_ids)).sum(dim=1) / used.sum(1).clamp(min=1),
+        "clamped": impossible.float(),
+    }

@@ -1,0 +1,126 @@
+"""Distributions cut down to a few symbols and a tail. A symbol is a token, or all the stop tokens taken as one."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from verl_opd.core.head import Head, Scores
+from verl_opd.core.log_probs import ABSENT, NO_ID, log_remaining_mass
+
+
+@dataclass(frozen=True)
+class Alphabet:
+    """What student and teacher are compared on."""
+
+    size: int  # the ids that both models have; either may pad its vocabulary beyond them
+    stop_ids: tuple[int, ...]
+    merge_stops: bool
+    temperature: float = 1.0
+
+    @property
+    def merged_ids(self) -> tuple[int, ...]:
+        return self.stop_ids if self.merge_stops and len(self.stop_ids) > 1 else ()
+
+    def is_stop(self, ids: Tensor) -> Tensor:
+        return torch.isin(ids, ids.new_tensor(self.stop_ids))
+
+    def symbols(self, ids: Tensor) -> Tensor:
+        """The merged stop symbol goes by the first stop id. An id that one model lacks is no symbol."""
+        if self.merged_ids:
+            ids = ids.masked_fill(self.is_stop(ids), self.stop_ids[0])
+        return ids.masked_fill(ids >= self.size, NO_ID)
+
+    def stops_and_sampled(self, sampled: Tensor) -> Tensor:
+        """[T] -> [T, stop ids + 1]: the ids that every score needs beside its top k."""
+        stops = sampled.new_tensor(self.stop_ids).expand(len(sampled), len(self.stop_ids))
+        return torch.cat([stops, sampled.masked_fill(sampled >= self.size, NO_ID)[:, None]], dim=1)
+
+
+@dataclass(frozen=True)
+class SymbolScores:
+    """One model's log-probs at T positions."""
+
+    ids: Tensor  # [T, K] distinct symbols, or NO_ID
+    log_probs: Tensor  # [T, K]
+    tail: Tensor  # [T], of all other symbols together
+    sampled: Tensor  # [T], of the sampled token's symbol
+    stop: Tensor  # [T], of any stop token
+    peak: Tensor  # [T], of the likeliest token that was scored
+
+    def with_tail(self) -> Tensor:
+        return torch.cat([self.log_probs, self.tail[:, None]], dim=1)
+
+
+def is_among(ids: Tensor, candidates: Tensor) -> Tensor:
+    """[T, A], [T, B] -> [T, A], row by row and without an [T, A, B] comparison. NO_ID is among nothing."""
+    if candidates.shape[1] == 0:
+        return torch.zeros_like(ids, dtype=torch.bool)
+    ordered = candidates.sort(dim=1).values
+    place = torch.searchsorted(ordered, ids.contiguous()).clamp(max=ordered.shape[1] - 1)
+    return (ordered.gather(1, place) == ids) & (ids != NO_ID)
+
+
+def at_symbols(scores: Scores, symbols: Tensor, sampled: Tensor, alphabet: Alphabet) -> SymbolScores:
+    """Regroups token scores into `symbols` [T, K] and a tail. `scores` must cover those symbols and `sampled`."""
+    # Sorting puts repeats of an id side by side, so that each token counts once.
+    ids, order = scores.ids.sort(dim=1)
+    repeated = torch.zeros_like(ids, dtype=torch.bool)
+    repeated[:, 1:] = ids[:, 1:] == ids[:, :-1]
+    log_probs = scores.log_probs.gather(1, order).masked_fill(repeated | (ids == NO_ID), ABSENT)
+
+    def total(chosen: Tensor) -> Tensor:
+        return log_probs.masked_fill(~chosen, ABSENT).logsumexp(dim=1)
+
+    stop = total(alphabet.is_stop(ids))
+    place = torch.searchsorted(ids, symbols.contiguous()).clamp(max=ids.shape[1] - 1)
+    at = log_probs.gather(1, place).masked_fill(symbols == NO_ID, ABSENT)
+    if alphabet.merged_ids:
+        at = torch.where(alphabet.is_stop(symbols), stop[:, None], at)
+    token_symbols = alphabet.symbols(ids)
+    return SymbolScores(
+        ids=symbols,
+        log_probs=at,
+        tail=torch.logaddexp(scores.rest, total(~is_among(token_symbols, symbols))),
+        sampled=total((token_symbols == alphabet.symbols(sampled)[:, None]) & (token_symbols != NO_ID)),
+        stop=stop,
+        peak=log_probs.detach().amax(dim=1),
+    )
+
+
+def _likeliest_symbols(ids: Tensor, log_probs: Tensor, stop: Tensor, k: int, alphabet: Alphabet) -> Tensor:
+    """The top k symbols, from distinct tokens [T, >= k] and the log-prob of stopping [T]."""
+    ids = ids.masked_fill(ids >= alphabet.size, NO_ID)
+    if alphabet.merged_ids:
+        stop_symbol = torch.where(stop > ABSENT / 2, alphabet.stop_ids[0], NO_ID)
+        ids = torch.cat([ids.masked_fill(alphabet.is_stop(ids), NO_ID), stop_symbol[:, None]], dim=1)
+        log_probs = torch.cat([log_probs, stop[:, None]], dim=1)
+    return ids.gather(1, log_probs.masked_fill(ids == NO_ID, -math.inf).topk(k, dim=1).indices)
+
+
+def top_symbols(head: Head, k: int, sampled: Tensor, alphabet: Alphabet) -> SymbolScores:
+    """A model's own top k symbols, without gradient."""
+    tokens = min(k + len(alphabet.merged_ids), alphabet.size)  # merging can free that many places
+    also = alphabet.stops_and_sampled(sampled)
+    scores = head.top(tokens, also, temperature=alphabet.temperature, vocab_size=alphabet.size)
+    stop = scores.log_probs[:, tokens:-1].logsumexp(dim=1)
+    symbols = _likeliest_symbols(scores.ids[:, :tokens], scores.log_probs[:, :tokens], stop, k, alphabet)
+    return at_symbols(scores, symbols, sampled, alphabet)
+
+
+def from_server(
+    top_ids: Tensor, top_log_probs: Tensor, sampled: Tensor, sampled_log_probs: Tensor, alphabet: Alphabet
+) -> SymbolScores:
+    """The same from a server's top k tokens. A stop token outside them is unseen, and stays in the tail."""
+    stop = top_log_probs.masked_fill(~alphabet.is_stop(top_ids), ABSENT).logsumexp(dim=1)
+    symbols = _likeliest_symbols(top_ids, top_log_probs, stop, top_ids.shape[1], alphabet)
+    known = Scores(top_ids, top_log_probs, rest=log_remaining_mass(top_log_probs))
+    with_sampled = Scores(
+        ids=torch.cat([top_ids, sampled[:, None]], dim=1),
+        log_probs=torch.cat([top_log_probs, sampled_log_probs[:, None]], dim=1),
+        rest=known.rest,
+    )
+    # The sampled token must not change the support, or the divergence would depend on the draw.
+    top, drawn = (at_symbols(scores, symbols, sampled, alphabet) for scores in (known, with_sampled))
+    return SymbolScores(top.ids, top.log_probs, top.tail, drawn.sampled, drawn.stop, top.peak)

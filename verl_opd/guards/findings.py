@@ -1,0 +1,59 @@
+"""What a rule can say about a config."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from verl_opd.errors import UserError
+
+ACTOR = "actor_rollout_ref.actor"
+MODEL = "actor_rollout_ref.model"
+ROLLOUT = "actor_rollout_ref.rollout"
+LOSS = "distillation.distillation_loss"
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Names the key, why it cannot work, and the override that would."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Caution:
+    """Legal, but unwise."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    key: str
+    value: Any
+    why: str | None  # None for filling in a default, which the plan does not list
+
+
+Findings = Iterator[Refusal | Caution | Rewrite]
+
+
+class Refused(UserError):
+    def __init__(self, refusals: list[str]) -> None:
+        self.refusals = refusals
+        count = "1 problem" if len(refusals) == 1 else f"{len(refusals)} problems"
+        super().__init__("\n".join([f"verl-opd refuses this run ({count}):", *(f"- {text}" for text in refusals)]))
+
+
+def shown(value: Any) -> str:
+    """As one would type it on the command line."""
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def nearest(name: Any, choices: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(str(name), list(choices), n=1, cutoff=0.5)), None)
+
+
+def first_line(error: BaseException) -> str:
+    while error.__cause__ and type(error).__module__.startswith("hydra"):
+        error = error.__cause__
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

@@ -1,0 +1,188 @@
+"""Refuses layouts, batch sizes and checkpoint settings that would fail once the cluster is up."""
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+from verl_opd.guards.facts import Facts
+from verl_opd.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Findings, Refusal
+from verl_opd.settings import CPU_ROLLOUT, is_megatron, is_on_cpu
+from verl_opd.settings.passes import (
+    data_parallel_size,
+    model_parallel_size,
+    sequence_parallel_size,
+    trains_on_whole_batches,
+)
+from verl_opd.settings.teachers import teachers_of
+
+SUPPORTED_VERL = "0.9.1"
+_AGENT_MANAGER = "verl_opd.integration.agent_worker.AgentManager"
+
+
+def verl_is_supported(config: Any, facts: Facts) -> Findings:
+    if facts.inspector.verl_version != SUPPORTED_VERL:
+        yield Refusal(
+            f"verl {facts.inspector.verl_version} is installed, but verl-opd hooks into the internals of "
+            f"{SUPPORTED_VERL}. Run pip install verl=={SUPPORTED_VERL}."
+        )
+    if not config.trainer.use_v1:
+        yield Refusal(
+            "trainer.use_v1=false selects verl's deprecated trainer, which has no plugin. Set trainer.use_v1=true."
+        )
+    if config.actor_rollout_ref.rollout.agent.agent_loop_manager_class != _AGENT_MANAGER:
+        yield Refusal(
+            f"{ROLLOUT}.agent.agent_loop_manager_class replaces the manager that routes prompts to teachers. "
+            f"Remove it, and add your loop with {ROLLOUT}.agent.agent_loop_config_path."
+        )
+
+
+def backends_exist(config: Any, facts: Facts) -> Findings:
+    engines = {ROLLOUT: config.actor_rollout_ref.rollout}
+    for teacher in teachers_of(config):
+        if teacher.placement == "pool":
+            engines[teacher.setting("inference")] = config.distillation.teacher_models[teacher.name].inference
+    for key, engine in engines.items():
+        if engine.name == CPU_ROLLOUT and not is_on_cpu(config):
+            yield Refusal(f"{key}.name={CPU_ROLLOUT} runs only on a CPU. Add hardware=cpu, or set {key}.name=vllm.")
+        elif engine.name == CPU_ROLLOUT and engine.tensor_model_parallel_size * engine.data_parallel_size > 1:
+            yield Refusal(
+                f"{key}.name={CPU_ROLLOUT} runs each server in one process. Set {key}.tensor_model_parallel_size=1."
+            )
+        elif engine.name in ("vllm", "sglang") and not importlib.util.find_spec(engine.name):
+            yield facts.refusal_at_launch(
+                f'{key}.name={engine.name} is not installed here. Run pip install "verl[{engine.name}]", or add hardware=cpu.'
+            )
+    attention = config.actor_rollout_ref.model.override_config.get("attn_implementation", "flash_attention_2")
+    if not is_megatron(config) and attention == "flash_attention_2" and not importlib.util.find_spec("flash_attn"):
+        yield facts.refusal_at_launch(
+            f"flash-attn, verl's default attention, is not installed here. Install it, or set +{MODEL}.override_config.attn_implementation=sdpa."
+        )
+    if sequence_parallel_size(config) > 1 and not attention.startswith("flash_attention"):
+        yield Refusal(
+            f"{ACTOR}.ulysses_sequence_parallel_size>1 is silently wrong with attn_implementation={attention}, which verl "
+            f"does not patch. Set {ACTOR}.ulysses_sequence_parallel_size=1, or use flash_attention_2."
+        )
+
+
+def cpu_can_run_it(config: Any, facts: Facts) -> Findings:
+    if not is_on_cpu(config):
+        return
+    if config.actor_rollout_ref.actor.strategy != "fsdp2":
+        yield Refusal(f"hardware=cpu runs FSDP2 only. Set model_engine=dp and {ACTOR}.strategy=fsdp2.")
+    if config.trainer.nnodes > 1:
+        yield Refusal(
+            "hardware=cpu runs on one machine. Set trainer.nnodes=1; trainer.n_gpus_per_node is the number of ranks."
+        )
+    if config.algorithm.adv_estimator == "gae" or config.critic.enable or config.reward.reward_model.enable:
+        yield Refusal(
+            "hardware=cpu has no critic or reward model. Set algorithm.adv_estimator=grpo and reward.reward_model.enable=false."
+        )
+
+
+def head_can_be_reached(config: Any, facts: Facts) -> Findings:
+    actor = config.actor_rollout_ref.actor
+    if config.distillation.distillation_loss.logit_free is True:
+        obstacle = (
+            "Megatron has no seam at its head"
+            if is_megatron(config)
+            else facts.student and facts.student.summary.head_obstacle
+        )
+        if obstacle:
+            yield Refusal(
+                f"{LOSS}.logit_free=true cannot be exact for the student: {obstacle}. Set {LOSS}.logit_free=auto."
+            )
+    if actor.calculate_sum_pi_squared:
+        yield Refusal(f"{ACTOR}.calculate_sum_pi_squared=true is not computed under a preset. Set it to false.")
+    if is_megatron(config):
+        for key in ("pad_to_length", "dynamic_context_parallel"):
+            if actor.megatron[key]:
+                yield Refusal(
+                    f"{ACTOR}.megatron.{key}=true moves tokens away from their teacher scores. Set {ACTOR}.megatron.{key}=false."
+                )
+
+
+def batches_divide(config: Any, facts: Facts) -> Findings:
+    actor, rollout, trainer = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout, config.trainer
+    prompts, mini_batch, ranks = config.data.train_batch_size, actor.ppo_mini_batch_size, data_parallel_size(config)
+    devices = trainer.nnodes * trainer.n_gpus_per_node
+    server = rollout.tensor_model_parallel_size * rollout.data_parallel_size * rollout.pipeline_model_parallel_size
+    if devices % server:
+        yield Refusal(
+            f"{ROLLOUT}.tensor_model_parallel_size makes servers of {server} devices, which does not divide the trainer's {devices}. Set it to 1."
+        )
+    if devices % model_parallel_size(config):
+        yield Refusal(
+            f"trainer.n_gpus_per_node × trainer.nnodes is {devices}, and the parallel sizes under {ACTOR} need a multiple "
+            f"of {model_parallel_size(config)}. Lower them, or raise trainer.n_gpus_per_node."
+        )
+        return
+    if not actor.use_dynamic_bsz and not actor.ppo_micro_batch_size_per_gpu:
+        yield Refusal(f"{ACTOR}.use_dynamic_bsz=false needs a size. Set {ACTOR}.ppo_micro_batch_size_per_gpu=1.")
+    if trainer.v1.trainer_mode == "separate_async":
+        updates = trainer.v1.separate_async.parameter_sync_step
+        if prompts != updates * mini_batch:
+            yield Refusal(
+                f"separate_async needs data.train_batch_size={prompts} to be trainer.v1.separate_async.parameter_sync_step="
+                f"{updates} × {ACTOR}.ppo_mini_batch_size={mini_batch}. Set data.train_batch_size={updates * mini_batch}."
+            )
+        if rollout.nnodes < 1:
+            yield Refusal(
+                f"separate_async needs rollout GPUs of its own. Set {ROLLOUT}.nnodes=1 and {ROLLOUT}.n_gpus_per_node."
+            )
+    # One update is padded to whatever the ranks need. Several are not: padding would shift rows between them.
+    if trains_on_whole_batches(config):
+        return
+    micro_batch = 1 if actor.use_dynamic_bsz else actor.ppo_micro_batch_size_per_gpu or 1
+    if prompts % mini_batch:
+        yield Refusal(
+            f"{ACTOR}.ppo_mini_batch_size={mini_batch} does not divide data.train_batch_size={prompts}. Set it to {prompts}, or a divisor."
+        )
+    elif mini_batch * rollout.n % ranks:
+        yield Refusal(
+            f"{ACTOR}.ppo_mini_batch_size={mini_batch} × {rollout.n} samples cannot be shared by {ranks} ranks. Set it to a multiple of {ranks}."
+        )
+    elif mini_batch * rollout.n // ranks % micro_batch:
+        yield Refusal(
+            f"{ACTOR}.ppo_micro_batch_size_per_gpu={micro_batch} does not divide a rank's {mini_batch * rollout.n // ranks} "
+            f"sequences. Set it to a divisor, or {ACTOR}.use_dynamic_bsz=true."
+        )
+
+
+def checkpoints_can_be_kept(config: Any, facts: Facts) -> Findings:
+    trainer, keep = config.trainer, config.trainer.keep_best
+    folder = Path(trainer.default_local_dir).absolute()
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        yield facts.refusal_at_launch(
+            f"trainer.default_local_dir={folder} cannot be written. Set it to another folder."
+        )
+    resumed = str(trainer.resume_from_path)
+    if trainer.resume_mode == "resume_path" and not ("global_step_" in resumed and os.path.isdir(resumed)):
+        yield Refusal(f"trainer.resume_from_path={resumed} is no checkpoint. Set it to a folder named global_step_N.")
+    if bool(keep.count) != bool(keep.metric):
+        yield Refusal("trainer.keep_best.count and trainer.keep_best.metric work only together. Set both, or neither.")
+    if not keep.count:
+        return
+    if trainer.test_freq <= 0:
+        yield Refusal(
+            "trainer.keep_best chooses by validation, but trainer.test_freq turns it off. Set trainer.test_freq=20."
+        )
+    if trainer.max_actor_ckpt_to_keep:
+        yield Refusal(
+            "trainer.max_actor_ckpt_to_keep would delete what trainer.keep_best keeps. Set trainer.max_actor_ckpt_to_keep=null."
+        )
+    if config.actor_rollout_ref.actor.checkpoint.async_save:
+        yield Refusal(
+            f"trainer.keep_best must know when a checkpoint is whole. Set {ACTOR}.checkpoint.async_save=false."
+        )
+
+
+RULES = (
+    verl_is_supported,
+    backends_exist,
+    cpu_can_run_it,
+    head_can_be_reached,
+    batches_divide,
+    checkpoints_can_be_kept,
+)

@@ -1,0 +1,139 @@
+"""The one module that knows how verl lays out a batch: field names, nested or padded, and the one-token shift.
+
+B is the number of rows and R the longest response. A "live" token is a response token that the loss mask keeps; the
+N live tokens are numbered row by row. The model's output for a token sits one position before that token.
+"""
+
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from verl_opd.core.log_probs import NO_ID
+from verl_opd.core.symbols import SymbolScores
+
+# Fields that we add. Those of a teacher have one entry for each response token.
+ROW = "opd_row"  # [B, 1], the row's place in this rank's share of the batch
+TEACHER = "opd_teacher"  # [B, 1], the index of the row's teacher
+TEACHER_PROMPT = "opd_teacher_prompt"
+TEACHER_HIDDEN = "opd_teacher_hidden"
+TEACHER_SCORES = {field.name: f"opd_teacher_{field.name}" for field in fields(SymbolScores)}
+OLD_SYMBOL_LOG_PROBS = "opd_old_symbol_log_probs"
+
+
+def nested(rows: Sequence[Tensor]) -> Tensor:
+    return torch.nested.as_nested_tensor(list(rows), layout=torch.jagged)
+
+
+def teacher_fields(scores: SymbolScores) -> dict[str, Tensor]:
+    values = {field: getattr(scores, name) for name, field in TEACHER_SCORES.items()}
+    return {field: value.float() if value.is_floating_point() else value.int() for field, value in values.items()}
+
+
+def unscored_fields(topk: int) -> dict[str, Tensor]:
+    """For a row that has no scores yet, or no live token: every row of a batch must have every field.
+
+    NaN, so that using them by mistake stops the run.
+    """
+    nan = torch.full((1,), torch.nan)
+    return teacher_fields(SymbolScores(torch.full((1, topk), NO_ID), nan.repeat(1, topk), nan, nan, nan, nan))
+
+
+class ResponseLayout:
+    def __init__(self, data: TensorDict) -> None:
+        self.data = data
+        self._offsets = data["input_ids"].offsets()
+        self.response_lengths = data["responses"].offsets().diff()
+        mask = data["loss_mask"]
+        self.live = (pad_sequence(mask.unbind(), batch_first=True) if mask.is_nested else mask).bool()  # [B, R]
+        self.rows, self.columns = self.live.nonzero(as_tuple=True)  # [N]
+        self._positions = (self._offsets[1:] - self.response_lengths - 1)[self.rows] + self.columns
+
+    def slots(self) -> Tensor:
+        """For each position of the packed sequences, the number of the live token that it predicts, or -1."""
+        slots = torch.full_like(self.data["input_ids"].values(), -1)
+        slots[self._positions] = torch.arange(len(self._positions), device=slots.device)
+        return slots
+
+    def as_sequences(self, packed: Tensor) -> Tensor:
+        return torch.nested.nested_tensor_from_jagged(packed, self._offsets)
+
+    def at_live(self, field: str) -> Tensor:
+        """[N, ...] of a field with an entry for each response token. Nothing is read at other positions."""
+        values = self.data[field]
+        if values.is_nested:
+            return values.values()[values.offsets()[self.rows] + self.columns]
+        return values[self.rows, self.columns]
+
+    def teacher_scores(self, slots: Tensor) -> SymbolScores:
+        values = {name: self.at_live(field)[slots] for name, field in TEACHER_SCORES.items()}
+        return SymbolScores(**values | {"ids": values["ids"].long()})
+
+    def padded(self, field: str) -> Tensor:
+        """[B, R, ...] of such a field, with 0 wherever a token is not live."""
+        return self._spread(self.at_live(field))
+
+    def from_sequences(self, output: Tensor) -> Tensor:
+        """The same for a model's output, which has an entry for each position of prompt and response."""
+        return self._spread(output.values()[self._positions])
+
+    def by_row(self, padded: Tensor) -> dict[int, Tensor]:
+        """Each row's response positions, on the CPU, by its `ROW`."""
+        rows = zip(self.data[ROW].flatten().tolist(), padded.cpu(), self.response_lengths.tolist(), strict=True)
+        return {row: values[:length].clone() for row, values, length in rows}
+
+    def _spread(self, live_values: Tensor) -> Tensor:
+        padded = live_values.new_zeros((*self.live.shape, *live_values.shape[1:]))
+        return padded.index_put((self.rows, self.columns), live_values)
+
+
+def row_values(data: TensorDict, field: str) -> list[int]:
+    """A field with one number for each row, which TransferQueue may hand back nested."""
+    values = data[field]
+    return (values.values() if values.is_nested else values).flatten().tolist()
+
+
+def teacher_batch(data: TensorDict, rows: list[int], size: int, own_prompts: bool, vocab_size: int) -> TensorDict:
+    """What a teacher reads of `rows`, filled up to `size` with short rows that have no live token."""
+    from verl.trainer.ppo.padding_utils import build_padding_position_ids
+    from verl.utils.tensordict_utils import get_tensordict, nested_tensor_from_tensor_list
+
+    names = (TEACHER_PROMPT if own_prompts else "prompts", "responses", "loss_mask", "position_ids")
+    prompts, responses, masks, positions = (data[name].unbind() for name in names)
+    images = list(data["multi_modal_inputs"]) if "multi_modal_inputs" in data else [{}] * len(data)
+    filler = torch.zeros(1, dtype=torch.long)
+    columns: dict[str, list[Any]] = {name: [] for name in ("input_ids", "responses", "loss_mask", "position_ids")}
+    for row in rows + [-1] * (size - len(rows)):
+        prompt, response, mask = (prompts[row], responses[row], masks[row]) if row >= 0 else (filler,) * 3
+        # A student with a wider vocabulary can sample a padding id, for which the teacher has no embedding.
+        ids = torch.cat([prompt, response])
+        columns["input_ids"].append(ids.masked_fill(ids >= vocab_size, 0))
+        columns["responses"].append(response)
+        columns["loss_mask"].append(mask)
+        unchanged = row >= 0 and not own_prompts
+        columns["position_ids"].append(
+            positions[row] if unchanged else build_padding_position_ids(positions[0], torch.ones_like(ids))
+        )
+    batch: dict[str, Any] = {name: nested_tensor_from_tensor_list(values) for name, values in columns.items()}
+    batch[ROW] = torch.tensor(rows + [-1] * (size - len(rows)))[:, None]
+    batch["multi_modal_inputs"] = [images[row] for row in rows] + [{}] * (size - len(rows))
+    return get_tensordict(batch)
+
+
+def merged_teacher_fields(data: TensorDict, scored: dict[str, dict[int, Tensor]], topk: int) -> dict[str, Tensor]:
+    """Whole fields, from the rows that local teachers have `scored` and the rows that came with a server's scores."""
+    merged = {}
+    for field, blank in unscored_fields(topk).items():
+        arrived = data[field].unbind() if field in data else [blank] * len(data)
+        merged[field] = nested([scored.get(field, {}).get(row, arrived[row]) for row in range(len(data))])
+    if hidden := scored.get(TEACHER_HIDDEN):
+        # Teachers may differ in width.
+        width = max(states.shape[1] for states in hidden.values())
+        blank = next(iter(hidden.values()))[:1]
+        rows = [hidden.get(row, blank) for row in range(len(data))]
+        merged[TEACHER_HIDDEN] = nested([torch.nn.functional.pad(row, (0, width - row.shape[1])) for row in rows])
+    return merged

@@ -1,0 +1,57 @@
+"""verl's config dataclasses with our keys added. The presets point each `_target_` here."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from verl.trainer.config import AlgoConfig
+from verl.trainer.distillation.losses import DistillationLossSettings
+from verl.workers.config import distillation as stock
+
+from verl_opd.settings.teachers import configured_teachers, placement_of
+
+
+@dataclass
+class AlgorithmConfig(AlgoConfig):
+    teacher_advantage: dict[str, Any] = field(default_factory=dict)
+    force_on_policy_ratio: Any = "auto"
+    seq_logprob_error_threshold: float | None = None
+
+
+@dataclass
+class DistillationLossConfig(stock.DistillationLossConfig):
+    support: str = "teacher_topk"
+    tail: str = "bucket"
+    reverse_weight: float = 0.5
+    logit_free: Any = "auto"
+
+    def __post_init__(self) -> None:
+        # The guards have checked the mode. Teachers always give their top k, which the diagnostics read.
+        object.__setattr__(self, "loss_settings", DistillationLossSettings(names=[self.loss_mode], use_topk=True))
+
+
+@dataclass
+class TeacherConfig(stock.DistillationTeacherModelConfig):
+    placement: str = "auto"
+    url: str | None = None
+    prompt_key: str | None = None
+    ema: float | None = None
+
+
+@dataclass
+class DistillationConfig(stock.DistillationConfig):
+    """verl's code sees only the teachers in its pool, by name."""
+
+    merge_stop_tokens: bool = True
+    teacher_requests: dict[str, Any] = field(default_factory=dict)
+
+    def _resolve_teacher_models(self) -> dict[str, TeacherConfig]:
+        pool = {
+            name: teacher
+            for name, teacher in configured_teachers(self).items()
+            if placement_of(teacher, self.nnodes) == "pool"
+        }
+        for name, teacher in pool.items():
+            teacher.key = name
+            if len(pool) == 1:
+                teacher.num_replicas = self.nnodes * self.n_gpus_per_node // teacher.per_replica_world_size
+        return pool

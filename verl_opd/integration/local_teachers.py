@@ -1,0 +1,142 @@
+"""Teachers that run on the student's own devices: a second engine, or the student with its adapter off."""
+
+import copy
+import math
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from omegaconf import OmegaConf, open_dict
+from torch import Tensor
+from verl.utils import tensordict_utils
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.device import get_device_id
+from verl.workers.engine_workers import TrainingWorker, TrainingWorkerConfig
+
+from verl_opd.errors import UserError
+from verl_opd.integration import batch_layout
+from verl_opd.integration.head_access import HeadAccess, head_access_for
+from verl_opd.integration.token_passes import TeacherPass
+from verl_opd.run_folder import FORMAT_VERSION, check_format_version
+from verl_opd.settings.run import RunSettings
+from verl_opd.settings.teachers import Teacher
+
+# What a teacher takes over from the student's model config; the rest describes the student alone.
+_SHARED_MODEL_KEYS = ("_target_", "trust_remote_code", "use_shm", "external_lib", "use_remove_padding", "use_liger")
+
+
+class LocalTeacher:
+    def __init__(
+        self, settings: RunSettings, index: int, config: Any, student: Any, student_access: HeadAccess
+    ) -> None:
+        """`config` is `actor_rollout_ref`, and `student` is the student's engine."""
+        self._settings, self._index, self._config, self._student = settings, index, config, student
+        self.teacher = teacher = settings.teachers[index]
+        self._adapter_off = teacher.placement == "self" and teacher.ema is None and _has_adapter(config.model)
+        if self._adapter_off:
+            self._engine, self._access = student, student_access
+            return
+        self._engine = _forward_only_engine(teacher, config)
+        logit_free = settings.logit_free or settings.objective.needs_teacher_states
+        self._access = head_access_for(self._engine, logit_free and not settings.teacher_models[index].head_obstacle)
+        if teacher.ema is not None:
+            self.follow_student(1.0)  # a new adapter starts from random values
+
+    def score(self, data: Any, rows: list[int]) -> TeacherPass:
+        """Every rank must call this, even with no rows: the engine's collectives need them all."""
+        actor, scoring = self._config.actor, TeacherPass(self._settings)
+        most = torch.tensor(len(rows), device=get_device_id())
+        dist.all_reduce(most, op=dist.ReduceOp.MAX)
+        if not most:
+            return scoring
+        micro_batch_size = 1 if actor.use_dynamic_bsz else actor.ppo_micro_batch_size_per_gpu
+        size = math.ceil(int(most) / micro_batch_size) * micro_batch_size
+        vocab_size = self._settings.teacher_models[self._index].vocab_size
+        batch = batch_layout.teacher_batch(data, rows, size, self.teacher.prompt_key is not None, vocab_size)
+        tensordict_utils.assign_non_tensor(
+            batch,
+            use_remove_padding=self._config.model.use_remove_padding,
+            use_dynamic_bsz=actor.use_dynamic_bsz,
+            micro_batch_size_per_gpu=micro_batch_size,
+            max_token_len_per_gpu=max(
+                self._config.ref.log_prob_max_token_len_per_gpu, int(batch["input_ids"].offsets().diff().max())
+            ),
+        )
+        self._access.set_flags(batch)
+        with self._engine.eval_mode(), self._engine.disable_adapter() if self._adapter_off else nullcontext():
+            self._engine.infer_batch(batch, loss_function=self._access.loss_function(scoring))
+        return scoring
+
+    @torch.no_grad()
+    def follow_student(self, rate: float) -> None:
+        """teacher += rate × (student − teacher). Both are sharded alike, so each rank updates its own part."""
+        for own, students in zip(_shards(self._engine), _shards(self._student), strict=True):
+            own.lerp_(students.to(own), rate)
+
+    def save(self, folder: str) -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        torch.save({"version": FORMAT_VERSION, "shards": _shards(self._engine)}, self._file(folder))
+
+    @torch.no_grad()
+    def load(self, folder: str) -> None:
+        path = self._file(folder)
+        if not path.exists():
+            raise UserError(
+                f"{self.teacher.setting('ema')} is set, but the checkpoint has no averaged teacher ({path}). "
+                "Resume with the settings that wrote it, or start a new run from its huggingface folder."
+            )
+        saved = torch.load(path, weights_only=True)
+        check_format_version(saved["version"], path)
+        for own, shard in zip(_shards(self._engine), saved["shards"], strict=True):
+            own.copy_(shard)
+
+    def _file(self, folder: str) -> Path:
+        return Path(folder) / f"ema_{self.teacher.name}_world_size_{dist.get_world_size()}_rank_{dist.get_rank()}.pt"
+
+
+def _has_adapter(model: Any) -> bool:
+    return bool(model.lora_rank or model.lora.rank)
+
+
+def _shards(engine: Any) -> list[Tensor]:
+    from torch.distributed.fsdp import FSDPModule
+
+    if isinstance(engine.module, FSDPModule):
+        engine.module.reshard()  # after a forward pass, the root still holds its whole parameters
+    parameters = [parameter.detach() for parameter in engine.module.parameters()]
+    return [parameter.to_local() if hasattr(parameter, "to_local") else parameter for parameter in parameters]
+
+
+def _forward_only_engine(teacher: Teacher, config: Any) -> Any:
+    """Built from `actor_rollout_ref.ref`, but not in the reference model's slot: a run may need both."""
+    model = config.model
+    if teacher.placement != "self":
+        overrides = {name: value for name, value in model.override_config.items() if name == "attn_implementation"}
+        shared = {key: model[key] for key in _SHARED_MODEL_KEYS}
+        model = OmegaConf.create(shared | {"path": teacher.model_path, "override_config": overrides})
+    section = "megatron" if config.actor.strategy == "megatron" else "fsdp_config"
+    # A moving average is updated shard by shard, so it is laid out like the student.
+    engine = copy.deepcopy((config.ref if teacher.ema is None else config.actor)[section])
+    with open_dict(engine):
+        engine.forward_only, engine.strategy = True, config.actor.strategy
+        if section == "fsdp_config":
+            engine.ulysses_sequence_parallel_size = max(
+                config.actor.ulysses_sequence_parallel_size, config.actor.fsdp_config.ulysses_sequence_parallel_size
+            )
+            # Frozen weights need no fp32 master copy. An average does: its updates are below bf16's resolution.
+            computes_in = (engine.get("mixed_precision") or {}).get("param_dtype", "bf16")
+            engine.model_dtype = computes_in if teacher.ema is None else "fp32"
+    actor = omega_conf_to_dataclass(config.actor)
+    worker = TrainingWorker(
+        TrainingWorkerConfig(
+            model_type="language_model",
+            model_config=omega_conf_to_dataclass(model),
+            engine_config=omega_conf_to_dataclass(engine),
+            optimizer_config=actor.optim,
+            checkpoint_config=actor.checkpoint,
+        )
+    )
+    worker.reset()
+    return worker.engine

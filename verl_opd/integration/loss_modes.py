@@ -1,0 +1,24 @@
+"""Our divergences as entries of verl's registry of distillation losses."""
+
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor
+
+from verl_opd.core.divergences import DIVERGENCES
+from verl_opd.integration.batch_layout import ResponseLayout
+
+
+def register(losses: ModuleType) -> None:
+    settings = losses.DistillationLossSettings(names=list(DIVERGENCES), use_topk=True)
+    losses.register_distillation_loss(settings)(per_token_divergence)
+
+
+def per_token_divergence(
+    config: Any, distillation_config: Any, model_output: dict[str, Tensor], data: Any
+) -> tuple[Tensor, dict[str, Any]]:
+    """[B, R], from what was computed at the head."""
+    if "divergence" not in model_output:
+        # verl's own pass over the logits gives forward KL, whatever the mode is called.
+        raise ValueError(f"The loss modes {', '.join(DIVERGENCES)} need a preset. Launch with algorithm=opd.")
+    return ResponseLayout(data).from_sequences(model_output["divergence"]), {}

@@ -1,0 +1,72 @@
+"""The terms of the loss that a config asks for."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from verl_opd.core.comparison import TRUNCATED_FORWARD_KL, DivergenceChoice
+from verl_opd.core.divergences import DIVERGENCES
+
+# verl's losses on the sampled token alone.
+SIGNED_ESTIMATORS = ("k1", "kl")
+SAMPLED_ESTIMATORS = (*SIGNED_ESTIMATORS, "abs", "mse", "k2", "low_var_kl", "k3")
+VERL_LOSS_MODES = (TRUNCATED_FORWARD_KL, *SAMPLED_ESTIMATORS)
+OWN_ESTIMATORS = ("opd", "opd_grpo", "dr_grpo")
+
+
+@dataclass(frozen=True)
+class TeacherTerm:
+    coef: float = 1.0
+    final_coef: float | None = None
+    schedule_steps: int | None = None
+    discount: float = 0.0
+    clip: float | None = None
+
+    def coef_at(self, step: int, total_steps: int) -> float:
+        """`coef` at step 1, and `final_coef` from step `schedule_steps` on."""
+        if self.final_coef is None:
+            return self.coef
+        progress = min(1.0, (step - 1) / max(1, (self.schedule_steps or total_steps) - 1))
+        return self.coef + progress * (self.final_coef - self.coef)
+
+
+@dataclass(frozen=True)
+class Objective:
+    loss_mode: str | None  # None: no distillation loss
+    loss_coef: float
+    loss_max_clamp: float | None
+    loss_as_advantage: bool  # verl's `use_policy_gradient`, for k1
+    divergence: DivergenceChoice | None  # set where `loss_mode` needs more than the sampled token
+    topk: int
+    task_rewards: bool
+    teacher_term: TeacherTerm | None
+
+    @property
+    def has_policy_loss(self) -> bool:
+        return self.task_rewards or self.teacher_term is not None
+
+    @property
+    def needs_teacher_states(self) -> bool:
+        return self.divergence is not None and self.divergence.support != "teacher_topk"
+
+
+def objective_of(config: Any) -> Objective:
+    loss, estimator = config.distillation.distillation_loss, config.algorithm.adv_estimator
+    taught = config.distillation.enabled
+    mode = loss.loss_mode if taught else None
+    verls_own = mode in VERL_LOSS_MODES
+    has_term = estimator == "opd_grpo" or (estimator == "opd" and loss.use_policy_gradient and not verls_own)
+    divergence = None
+    if mode in DIVERGENCES:
+        divergence = DivergenceChoice(mode, loss.support, loss.tail, loss.reverse_weight)
+    elif mode == TRUNCATED_FORWARD_KL:
+        divergence = DivergenceChoice(mode, log_prob_min_clamp=loss.log_prob_min_clamp)
+    return Objective(
+        loss_mode=mode,
+        loss_coef=loss.distillation_loss_coef,
+        loss_max_clamp=loss.loss_max_clamp,
+        loss_as_advantage=verls_own and loss.use_policy_gradient,
+        divergence=divergence,
+        topk=loss.topk,
+        task_rewards=estimator != "opd" and not (taught and loss.use_task_rewards is False),
+        teacher_term=TeacherTerm(**config.algorithm.teacher_advantage) if taught and has_term else None,
+    )

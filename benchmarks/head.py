@@ -14,13 +14,16 @@ import re
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from statistics import median
 
 import torch
-from head_cases import CASES, make_inputs
+from head_cases import CASES, CPU_FLOOR_BLOCK, make_inputs
+from head_floor_probe import FloorProbe
 
 MIB = 2**20
 _WARM_UP_POSITIONS, _WARM_UP_VOCAB = 128, 8192
@@ -41,6 +44,7 @@ class Measurement:
     seconds: float
     extra_mib: float  # the peak, above the inputs and the weight's gradient
     loss: float | None
+    floor_seconds: float | None  # at the speed that the core had meanwhile; only on one CPU thread
 
 
 def _resident_bytes(field: str) -> int:
@@ -61,11 +65,15 @@ def _reset_peak(device: str) -> int:
     return _resident_bytes("VmRSS")
 
 
+def _on_one_thread(device: str) -> bool:
+    return device == "cpu" and torch.get_num_threads() == 1
+
+
 def _clock(device: str) -> float:
     if device == "cuda":
         torch.cuda.synchronize()
-    # On one thread, CPU time is wall time without the waits for other programs.
-    return time.process_time() if device == "cpu" and torch.get_num_threads() == 1 else time.perf_counter()
+    # On one thread, CPU time is wall time without the waits for the probe and for other programs.
+    return time.thread_time() if _on_one_thread(device) else time.perf_counter()
 
 
 def measure(job: Job) -> Measurement:
@@ -77,13 +85,19 @@ def measure(job: Job) -> Measurement:
         inputs.hidden.grad = inputs.weight.grad = None
     else:
         case.prepare(make_inputs(_WARM_UP_POSITIONS, job.width, _WARM_UP_VOCAB, dtype, job.device))()
+    probe, (rows, columns) = None, CPU_FLOOR_BLOCK
+    rows = min(rows, job.positions)
+    if _on_one_thread(job.device):
+        probe = FloorProbe(CASES[case.floor].prepare(make_inputs(rows, job.width, columns, dtype, job.device)))
     before = _reset_peak(job.device)
-    start = _clock(job.device)
-    loss = run()
-    seconds = _clock(job.device) - start
+    with probe or nullcontext():
+        start = _clock(job.device)
+        loss = run()
+        seconds = _clock(job.device) - start
     peak = torch.cuda.max_memory_allocated() if job.device == "cuda" else _resident_bytes("VmHWM")
     gradient = 0 if inputs.weight.grad is None else inputs.weight.grad.nbytes
-    return Measurement(seconds, (peak - before - gradient) / MIB, None if loss is None else loss.item())
+    floor = probe.seconds_per_block() * job.positions * job.vocab / (rows * columns) if probe else None
+    return Measurement(seconds, (peak - before - gradient) / MIB, None if loss is None else loss.item(), floor)
 
 
 def measure_in_fresh_process(job: Job, threads: int) -> Measurement | str:
@@ -108,13 +122,13 @@ def installed_cases(names: list[str]) -> list[str]:
 
 
 def print_table(results: dict[str, list[Measurement]], failures: dict[str, str]) -> None:
-    """Other programs can only add time, so the least of the rounds counts; for memory it is the most."""
-    best = {name: min(run.seconds for run in runs) for name, runs in results.items() if runs}
-    print("| case | seconds | slowest round | time / floor | extra MiB | loss |\n|---|---|---|---|---|---|")
-    for name, seconds in best.items():
-        runs, floor = results[name], best.get(CASES[name].floor)
-        cells = [name, f"{seconds:.4g}", f"{max(run.seconds for run in runs):.4g}"]
-        cells.append(f"{seconds / floor:.2f}" if floor else "")
+    """Times are medians over the rounds; memory is the most that any round took."""
+    seconds = {name: median(run.seconds for run in runs) for name, runs in results.items() if runs}
+    print("| case | seconds | time / floor | extra MiB | loss |\n|---|---|---|---|---|")
+    for name in seconds:
+        runs, floor = results[name], seconds.get(CASES[name].floor)
+        ratios = [run.seconds / divisor for run in runs if (divisor := run.floor_seconds or floor)]
+        cells = [name, f"{seconds[name]:.3g}", f"{median(ratios):.2f}" if ratios else ""]
         cells += ["", ""] if runs[0].loss is None else [f"{max(r.extra_mib for r in runs):.0f}", f"{runs[0].loss:.5f}"]
         print(f"| {' | '.join(cells)} |", flush=True)
     for name, reason in failures.items():

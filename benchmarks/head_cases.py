@@ -14,6 +14,7 @@ from verl_opd.core.linear_head import LinearHead
 
 TOPK = 64
 _STOP_IDS = 2
+CPU_FLOOR_BLOCK = 1024, 1056  # positions, ids
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ def _backward(loss: Tensor) -> Tensor:
 def floor(inputs: Inputs, *, teacher: bool) -> Pass:
     """Only the products that no method can avoid, into memory that is ready, in blocks that stay in cache."""
     hidden, weight = inputs.hidden.detach(), inputs.weight.detach()
-    rows, columns = (1024, 1056) if hidden.device.type == "cpu" else (8192, 32768)
+    rows, columns = CPU_FLOOR_BLOCK if hidden.device.type == "cpu" else (8192, 32768)
     memory, grad_hidden, grad_weight = hidden.new_zeros(rows * columns), hidden.clone(), weight.clone()
 
     def run() -> None:

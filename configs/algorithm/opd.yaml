@@ -14,8 +14,3 @@ distillation:
   enabled: true
   distillation_loss:
     loss_mode: reverse_kl
-
-actor_rollout_ref:
-  actor:
-    optim:
-      lr: 1.0e-5

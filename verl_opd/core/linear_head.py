@@ -31,7 +31,7 @@ class LinearHead:
             )
         if not (hidden.is_floating_point() and weight.is_floating_point()):
             raise ValueError(f"hidden and weight must be floating point, but are {hidden.dtype} and {weight.dtype}.")
-        self._hidden, self._weight = hidden, weight
+        self.hidden, self.weight = hidden, weight
 
     def score(
         self,
@@ -44,20 +44,20 @@ class LinearHead:
         teacher: FullTeacher | None = None,
     ) -> Scores:
         request = replace(self._request(temperature, vocab_size, topk), entropy=entropy)
-        ids = _checked_ids(ids, len(self._hidden), NO_ID, request.vocab_size)
+        ids = _checked_ids(ids, len(self.hidden), NO_ID, request.vocab_size)
         teacher_layer: tuple[Tensor, Tensor] | tuple[None, None] = None, None
         if teacher is not None:
-            _check_teacher(teacher, len(self._hidden), request.vocab_size)
+            _check_teacher(teacher, len(self.hidden), request.vocab_size)
             merged_ids = tuple(sorted(set(teacher.merged_ids)))
             request = replace(request, kind=teacher.kind, reverse_weight=teacher.reverse_weight, merged_ids=merged_ids)
             teacher_layer = teacher.hidden.detach(), teacher.weight.detach()
         fused = request.kind in HAND_DERIVED_KINDS
-        with torch.autocast(self._hidden.device.type, enabled=False):
+        with torch.autocast(self.hidden.device.type, enabled=False):
             picked, others, entropies, divergence, top_ids = TiledScores.apply(
-                self._hidden, self._weight, ids, *(teacher_layer if fused else (None, None)), request
+                self.hidden, self.weight, ids, *(teacher_layer if fused else (None, None)), request
             )
             if teacher is not None and not fused:
-                divergence = StripDivergence.apply(self._hidden, self._weight, *teacher_layer, request)
+                divergence = StripDivergence.apply(self.hidden, self.weight, *teacher_layer, request)
             return Scores(ids, *_normalize(ids, picked, others), entropies, top_ids, divergence)
 
     @torch.no_grad()
@@ -65,24 +65,24 @@ class LinearHead:
         if k == 0:
             return self.score(also, temperature=temperature, vocab_size=vocab_size)
         request = self._request(temperature, vocab_size, k)
-        also = _checked_ids(also, len(self._hidden), NO_ID, request.vocab_size)
-        with torch.autocast(self._hidden.device.type, enabled=False):
-            ids, picked, others = find_top(request.projection(self._hidden, self._weight), also, request)
+        also = _checked_ids(also, len(self.hidden), NO_ID, request.vocab_size)
+        with torch.autocast(self.hidden.device.type, enabled=False):
+            ids, picked, others = find_top(request.projection(self.hidden, self.weight), also, request)
             return Scores(ids, *_normalize(ids, picked, others))
 
     def rows(self, index: Tensor) -> "LinearHead":
-        return LinearHead(self._hidden[index], self._weight)
+        return LinearHead(self.hidden[index], self.weight)
 
     def _request(self, temperature: float, vocab_size: int | None, topk: int) -> Request:
         if vocab_size is None:
-            vocab_size = len(self._weight)
+            vocab_size = len(self.weight)
         if not 0 < temperature < math.inf:
             raise ValueError(f"temperature={temperature} must be positive and finite.")
-        if not 1 <= vocab_size <= len(self._weight):
-            raise ValueError(f"vocab_size={vocab_size} must lie between 1 and the head's {len(self._weight)} rows.")
+        if not 1 <= vocab_size <= len(self.weight):
+            raise ValueError(f"vocab_size={vocab_size} must lie between 1 and the head's {len(self.weight)} rows.")
         if not 0 <= topk <= vocab_size:
             raise ValueError(f"topk={topk} must lie between 0 and the vocabulary's {vocab_size} ids.")
-        dtype = torch.float64 if torch.float64 in (self._hidden.dtype, self._weight.dtype) else torch.float32
+        dtype = torch.float64 if torch.float64 in (self.hidden.dtype, self.weight.dtype) else torch.float32
         return Request(temperature, vocab_size, dtype, topk=topk)
 
 

@@ -64,6 +64,8 @@ class ActorWorker(ActorRolloutRefWorker):
         if not self.actor:
             return
         self._access = head_access_for(self.actor.engine, logit_free)
+        if config.actor.strategy != "megatron" and "pad_token_id" not in config.model.override_config:
+            _restore_padding_index(self.actor.engine)
         self._actor_config = omega_conf_to_dataclass(config.actor)
         self._loss_config = omega_conf_to_dataclass(self.distillation_config.distillation_loss)
         self._teachers = {
@@ -170,6 +172,18 @@ class ActorWorker(ActorRolloutRefWorker):
         for local in self._averaged:
             local.load(local_path)
         super().load_checkpoint(local_path, *arguments, **options)
+
+
+def _restore_padding_index(engine: Any) -> None:
+    """verl writes the tokenizer's pad token into the model's config, which freezes that token's input embedding."""
+    from transformers import AutoConfig
+
+    model, embedding = engine.model_config, engine.module.get_input_embeddings()
+    own = AutoConfig.from_pretrained(model.local_hf_config_path, trust_remote_code=model.trust_remote_code)
+    if embedding.padding_idx == model.tokenizer.pad_token_id:
+        getattr(embedding, "_fsdp_wrapped_module", embedding).padding_idx = getattr(
+            own.get_text_config(), "pad_token_id", None
+        )
 
 
 def _select_pass(worker: TrainingWorker, access: HeadAccess, token_pass: TokenPass, data: TensorDict) -> None:

@@ -59,9 +59,9 @@ class TeacherPass(TokenPass):
         outputs = batch_layout.teacher_fields(scores)
         if self._settings.objective.needs_teacher_states:
             assert isinstance(head, LinearHead), "the guards refuse this support for any other head"
-            outputs[batch_layout.TEACHER_HIDDEN] = head._hidden
+            outputs[batch_layout.TEACHER_HIDDEN] = head.hidden
             if self.head_weight is None:
-                self.head_weight = head._weight.detach().clone()  # FSDP frees the original after this pass
+                self.head_weight = head.weight.detach().clone()  # FSDP frees the original after this pass
         return outputs
 
     def __call__(self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None) -> tuple[Tensor, dict]:

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+STACK_VENV ?= .venv-stack
+# The release that CI tests. Any torch that pyproject.toml admits will do: make install TORCH=torch==2.11.0
+TORCH ?= torch==2.13.0
+
+BIN := $(VENV)/bin
+ISOLATED := scripts/isolated
+
+.PHONY: install demo demo-openenv demo-models test lint patches test-slow test-stack test-gpu
+
+install: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install "$(TORCH)"
+	$(BIN)/pip install -e ".[dev]"
+	touch $@
+
+demo-models: install
+	$(BIN)/python scripts/download_demo_models.py
+
+demo: demo-models
+	$(ISOLATED) $(BIN)/python -m verl.trainer.main_ppo recipe=demo
+
+demo-openenv: demo-models
+	$(ISOLATED) $(BIN)/python -m verl.trainer.main_ppo recipe=demo_openenv
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+patches: install
+	$(ISOLATED) $(BIN)/python scripts/check_patches.py
+
+test: lint patches
+	$(ISOLATED) $(BIN)/python -m pytest
+
+test-slow: install
+	$(ISOLATED) $(BIN)/python -m pytest -m slow
+
+test-stack:
+	scripts/install-stack.sh $(STACK_VENV)
+	$(ISOLATED) $(STACK_VENV)/bin/python -m pytest -m "not slow and not gpu"
+
+# Uses the active environment, which is the one with your vLLM and flash-attn.
+test-gpu:
+	$(ISOLATED) $(PYTHON) -m pytest -m gpu -rs

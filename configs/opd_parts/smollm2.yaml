@@ -1,0 +1,28 @@
+# @package _global_
+# What the two demos share: SmolLM2-135M, a base model, learns from SmolLM2-360M-Instruct.
+actor_rollout_ref:
+  model:
+    path: HuggingFaceTB/SmolLM2-135M
+  actor:
+    optim:
+      lr: 1.0e-4
+    checkpoint:
+      save_contents: [hf_model]
+
+distillation:
+  distillation_loss:
+    # The forward half teaches the student to stop, which reverse KL alone does not.
+    loss_mode: mixed_kl
+  teacher_models:
+    teacher_model:
+      model_path: HuggingFaceTB/SmolLM2-360M-Instruct
+
+data:
+  train_batch_size: 8
+  max_prompt_length: 64
+  seed: 0
+
+trainer:
+  resume_mode: disable
+  test_freq: 5
+  quiet: true

@@ -1,0 +1,52 @@
+from types import SimpleNamespace
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Folders of tiny models, and a file of eight prompts."""
+    from tests.support import tiny_models as make
+
+    root = tmp_path_factory.mktemp("tiny")
+    prompts = make.make_prompts(8)
+    return SimpleNamespace(
+        student=make.save_model(root / "student", seed=1),
+        tied_student=make.save_model(root / "tied_student", seed=2, tie_word_embeddings=True),
+        base_student=make.save_model(root / "base_student", seed=1, stop=make.BASE_STOP, chat_template=None),
+        teacher=make.save_model(root / "teacher", seed=3, hidden_size=96),
+        padded_teacher=make.save_model(root / "padded_teacher", seed=4, vocab_size=make.VOCAB_SIZE + 32),
+        prompts=prompts,
+        data=make.save_prompts(root / "prompts.parquet", prompts),
+    )
+
+
+@pytest.fixture(scope="session")
+def warm(tmp_path_factory):
+    from tests.support.runs import warm_python
+
+    with warm_python(tmp_path_factory.mktemp("warm")) as python:
+        yield python
+
+
+@pytest.fixture(scope="session")
+def start(tmp_path_factory, tiny, warm):
+    """Starts main_ppo on the CPU with the tiny student, teacher and prompts, unless overridden."""
+    from tests.support.runs import TEACHER, TINY, Run
+
+    runs = []
+
+    def start_run(*overrides, folder=None, cold=False, env=None):
+        paths = [f"actor_rollout_ref.model.path={tiny.student}", f"{TEACHER}.model_path={tiny.teacher}"]
+        overrides = ["hardware=cpu", *TINY, *paths, f"data.train_files={tiny.data}", *overrides]
+        runs.append(Run(folder or tmp_path_factory.mktemp("run"), overrides, None if cold else warm, env))
+        return runs[-1]
+
+    yield start_run
+    for run in runs:
+        run.kill()
+
+
+@pytest.fixture(scope="session")
+def train(start):
+    return lambda *overrides, **options: start(*overrides, **options).wait()

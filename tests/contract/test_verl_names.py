@@ -1,0 +1,83 @@
+"""The private names and habits of verl that the plugin relies on. A failure here names what a new verl has changed."""
+
+import importlib.util
+import inspect
+import pkgutil
+
+import pytest
+
+from verl_opd.integration import plugin
+
+TRAINER = "verl.trainer.ppo.v1.trainer_base:PPOTrainer"
+AGENT = "verl.trainer.ppo.v1.agent_loop_tq:AgentLoopWorkerTQ.__ray_actor_class__"
+FSDP = "verl.workers.engine.fsdp.transformer_impl:FSDPEngineWithLMHead"
+TEACHER = "verl.workers.config.distillation"
+PARAMETERS = {
+    "verl.utils.config:validate_config": "config use_reference_policy use_critic",
+    "verl.trainer.main_ppo:run_ppo": "config task_runner_class",
+    "verl.utils.distributed:initialize_global_process_group_ray": "timeout_second backend",
+    **{
+        f"{TRAINER}.{name}": "self"
+        for name in ("_setup", "_init_resource_pool_mgr", "_validate", "_load_checkpoint", "_save_checkpoint")
+    },
+    **{
+        f"{TRAINER}.{name}": "self batch metrics"
+        for name in ("_compute_old_log_prob", "_compute_advantage", "_update_actor")
+    },
+    f"{TRAINER}._step_once": "self metrics timing_raw sample_batch_size",
+    f"{TRAINER}._compute_metrics": "self batch metrics timing_raw global_steps epoch",
+    f"{TRAINER}._get_required_batch_multiple": "self dp_size",
+    "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer._wait_for_next_poll": "self partition_id last_debug_time",
+    f"{AGENT}._run_agent_loop": "self sampling_params trajectory agent_name trace kwargs",
+    f"{AGENT}._agent_loop_postprocess": "self output validate kwargs",
+    f"{AGENT}._compute_score": "self outputs kwargs",
+    f"{FSDP}._build_fsdp_module": "self module",
+    f"{FSDP}._gather_and_unpad_packed": "self tensor pad_size",
+    f"{FSDP}.prepare_model_inputs": "self micro_batch",
+    f"{FSDP}.prepare_model_outputs": "self output output_args micro_batch logits_processor_func",
+    "verl.workers.engine.megatron.transformer_impl:MegatronEngine._get_context_parallel_layout": "unwrapped_model",
+    f"{TEACHER}:DistillationConfig._resolve_teacher_models": "self",
+    f"{TEACHER}:DistillationTeacherModelConfig._validate_topk_logprobs": "self use_topk topk",
+}
+# Read as text, since importing the servers needs vLLM and SGLang.
+SOURCE = {
+    "trainer/main_ppo.py": [
+        "from verl.utils.config import validate_config",
+        "run_ppo(config, task_runner_class=TaskRunnerV1)",
+        "from verl.trainer.ppo.v1 import get_trainer_cls",
+    ],
+    "trainer/ppo/v1/trainer_base.py": [
+        "self.replay_buffer.sample(",
+        '"latest_checkpointed_iteration.txt"',
+        '"data.pt"',
+    ],
+    "trainer/ppo/v1/agent_loop_tq.py": ['f"{uid}_{session_id}_{i}"', "output.as_dict()"],
+    "workers/rollout/base.py": ["_ROLLOUT_REGISTRY = {"],
+    "workers/rollout/vllm_rollout/utils.py": ["def extract_prompt_logprobs(output: RequestOutput, num_prompt_logprobs"],
+    "workers/rollout/sglang_rollout/async_sglang_server.py": [
+        "_extract_prompt_logprobs_sglang(\n                meta_info=meta_info,"
+    ],
+}
+
+
+@pytest.mark.parametrize("name", PARAMETERS)
+def test_signature(name):
+    assert list(inspect.signature(pkgutil.resolve_name(name)).parameters) == PARAMETERS[name].split()
+
+
+def verl_file(name):
+    from pathlib import Path
+
+    return Path(importlib.util.find_spec("verl").origin).parent / name
+
+
+@pytest.mark.parametrize("file", SOURCE)
+def test_source(file):
+    assert [text for text in SOURCE[file] if text not in verl_file(file).read_text()] == []
+
+
+@pytest.mark.parametrize(("module", "target"), (plugin._HOOKS | plugin._PRESET_HOOKS | plugin._CPU_HOOKS).items())
+def test_each_hook_has_both_its_ends(module, target):
+    path = verl_file(module.removeprefix("verl.").replace(".", "/"))
+    assert path.is_dir() or path.with_suffix(".py").exists()
+    assert callable(pkgutil.resolve_name(f"verl_opd.integration.{target}"))

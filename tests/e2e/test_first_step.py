@@ -1,0 +1,131 @@
+"""The first step of a real run against plain transformers and torch."""
+
+import json
+
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support import reference
+from tests.support.runs import ACTOR, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, TEACHER
+from tests.support.tiny_models import BASE_STOP, CHAT_STOP, CHAT_TEMPLATE, load_model
+from verl_opd.run_folder import RunFolder
+
+pytestmark = pytest.mark.e2e
+slow = pytest.mark.slow
+
+
+def expected(student, teacher, prompts, stops=(CHAT_STOP,), **options):
+    student = load_model(student)
+    episodes = reference.greedy_episodes(student, prompts, RESPONSE_LENGTH, stops)
+    return reference.distillation_step(student, load_model(teacher), episodes, merged=stops, **options)
+
+
+@pytest.fixture(scope="module")
+def base_run(train, tiny):
+    """A student with another stop token and no chat template, at temperature 0.7, on one rank."""
+    return train(
+        "algorithm=opd",
+        f"actor_rollout_ref.model.path={tiny.base_student}",
+        f"data.val_files={tiny.data}",
+        GREEDY,
+        f"{ROLLOUT}.temperature=0.7",
+        f"{ACTOR}.optim.lr=2e-3",
+        f"{ACTOR}.use_kl_loss=true",
+        f"{ACTOR}.kl_loss_coef=0",
+        "trainer.total_training_steps=6",
+        "trainer.val_before_train=true",
+        "trainer.test_freq=1",
+        "trainer.keep_best.count=2",
+        "trainer.keep_best.metric=val-aux/teacher_kl",
+    )
+
+
+def test_loss_and_gradient_norm_on_one_rank(base_run, tiny):
+    right = expected(tiny.base_student, tiny.teacher, tiny.prompts, (BASE_STOP, CHAT_STOP), temperature=0.7)
+    assert base_run.first_step == pytest.approx(right, rel=1e-4)
+    assert base_run.curve("val-aux/teacher_kl")[0] == pytest.approx(right[0], rel=1e-4)
+
+
+def test_the_student_nears_the_teacher_on_the_answers_that_it_began_with(base_run, tiny):
+    stops = (BASE_STOP, CHAT_STOP)
+    episodes = reference.greedy_episodes(load_model(tiny.base_student), tiny.prompts, RESPONSE_LENGTH, stops)
+    trained = load_model(base_run.folder / "global_step_6" / "actor" / "huggingface")
+    loss, _ = reference.distillation_step(trained, load_model(tiny.teacher), episodes, temperature=0.7, merged=stops)
+    assert loss < 0.9 * base_run.first_step[0]
+
+
+def test_no_pass_is_wasted_and_no_reference_is_built(base_run):
+    validation = [("infer", "teacher"), ("infer", "base_student")]
+    step = [("infer", "teacher"), ("update", "base_student"), *validation]
+    assert base_run.events == [("build", "base_student"), ("build", "teacher"), *validation, *step * 6]
+
+
+def test_the_plan_says_what_was_changed(base_run):
+    assert "the student has no chat template, so it uses the teacher's" in base_run.log
+    assert "use_kl_loss=false: its coefficient is 0" in base_run.log
+    assert base_run.log.count("verl-opd plan") == 1
+
+
+def test_the_best_and_the_latest_checkpoints_are_kept(base_run):
+    kl = {step: record.metrics["val-aux/teacher_kl"] for step, record in base_run.steps.items() if step}
+    kept = {int(path.name.split("_")[-1]) for path in base_run.folder.glob("global_step_*")}
+    assert kept == {*sorted(kl, key=kl.get)[:2], 6}
+
+
+def test_the_saved_student_loads_and_stops_at_both_tokens(base_run, tiny):
+    folder = base_run.folder / "global_step_6" / "actor" / "huggingface"
+    student = AutoModelForCausalLM.from_pretrained(folder)
+    assert student.generation_config.eos_token_id == [BASE_STOP, CHAT_STOP]
+    assert AutoTokenizer.from_pretrained(folder).chat_template == CHAT_TEMPLATE
+    loss, _ = expected(folder, tiny.teacher, tiny.prompts, (BASE_STOP, CHAT_STOP), temperature=0.7)
+    # The rollouts of the last validation came from these weights too, so this also shows that they were synced.
+    assert base_run.curve("val-aux/teacher_kl")[-1] == pytest.approx(loss, rel=1e-3)
+
+
+def test_the_run_folder_tells_the_whole_story(base_run):
+    (launch,) = RunFolder(base_run.folder).launches()
+    assert launch.versions["verl"] == "0.9.1" and launch.config["trainer"]["v1"]["trainer_mode"] == "sync"
+    assert (base_run.folder / "config.yaml").exists()
+    assert base_run.curve("training/gradient_steps") == [1, 2, 3, 4, 5, 6]
+    assert base_run.curve("training/tokens")[-1] == pytest.approx(8 * sum(base_run.curve("response_length/mean")))
+    last = base_run.steps[6]
+    assert {sample.split for sample in last.samples} == {"train", "val"} and last.position_kl.starts[0] == 0
+    assert all(len(sample.tokens) == len(sample.disagreement) > 0 for sample in last.samples)
+    assert json.loads((base_run.folder / "checkpoints.json").read_text())["version"] == 1
+
+
+@pytest.mark.parametrize(
+    ("ranks", "student", "logit_free"),
+    [
+        (2, "tied_student", "true"),
+        pytest.param(2, "student", "true", marks=slow),
+        pytest.param(2, "tied_student", "false", marks=slow),
+        pytest.param(2, "student", "false", marks=slow),
+        pytest.param(1, "tied_student", "true", marks=slow),
+    ],
+)
+def test_loss_and_gradient_norm(train, tiny, ranks, student, logit_free):
+    student = getattr(tiny, student)
+    run = train(
+        "algorithm=opd",
+        f"actor_rollout_ref.model.path={student}",
+        f"trainer.n_gpus_per_node={ranks}",
+        f"{LOSS}.logit_free={logit_free}",
+        f"{ACTOR}.ppo_max_token_len_per_gpu=42",
+        GREEDY,
+    )
+    assert run.first_step == pytest.approx(expected(student, tiny.teacher, tiny.prompts), rel=1e-4)
+
+
+def test_full_vocabulary_on_two_ranks_with_a_padded_teacher_and_a_padding_row(train, tiny):
+    run = train(
+        "algorithm=opd",
+        f"{TEACHER}.model_path={tiny.padded_teacher}",
+        f"{LOSS}.support=full",
+        f"{LOSS}.loss_mode=jsd",
+        "trainer.n_gpus_per_node=2",
+        "data.train_batch_size=7",
+        GREEDY,
+    )
+    right = expected(tiny.student, tiny.padded_teacher, tiny.prompts[:7], kind="jsd", support="full")
+    assert run.first_step == pytest.approx(right, rel=1e-4)

@@ -1,0 +1,104 @@
+"""The presets that learn through advantages, and the old-log-prob pass that they can do without."""
+
+from statistics import mean
+
+import pytest
+import torch
+
+from tests.support.runs import ACTOR, GREEDY, LOSS, ROLLOUT, SUPPORT
+from tests.support.tiny_models import save_prompts
+
+pytestmark = pytest.mark.e2e
+
+REWARD = (f"reward.custom_reward_function.path={SUPPORT}/run_extras.py", "reward.custom_reward_function.name=low_words")
+WEIGHTS = "algorithm.rollout_correction.rollout_is=token"
+WITH_PASS = "algorithm.force_on_policy_ratio=false"
+STEPS = 12
+LEARN = (f"{ROLLOUT}.n=4", f"{ACTOR}.optim.lr=3e-3", f"trainer.total_training_steps={STEPS}")
+
+
+def change(curve):
+    return mean(curve[-3:]) - mean(curve[:3])
+
+
+def assert_same_gradient(skipped, forced_on):
+    assert ("infer", "student") not in skipped.events and ("infer", "student") in forced_on.events
+    difference = (skipped.first_gradient - forced_on.first_gradient).norm() / forced_on.first_gradient.norm()
+    assert difference < 1e-5
+
+
+@pytest.fixture(scope="module")
+def sampled_token_run(train, tiny):
+    # top_k makes the sampler differ from the trainer, so the weights are far from 1.
+    overrides = ("algorithm=opd_pg", f"actor_rollout_ref.model.path={tiny.student}", WEIGHTS, f"{ROLLOUT}.top_k=60")
+    overrides += ("algorithm.teacher_advantage.discount=0.3", "algorithm.seq_logprob_error_threshold=5", *LEARN)
+    return overrides, train(*overrides)
+
+
+def test_opd_pg_with_importance_weights_nears_the_teacher(sampled_token_run):
+    _, run = sampled_token_run
+    assert change(run.curve("actor/distillation/topk_reverse_kl")) < -0.1
+    assert run.curve("actor/distillation/loss") == run.curve("actor/distillation/sampled_reverse_kl")
+    assert 0.5 < run.curve("rollout_corr/rollout_is_mean")[0] < 0.999
+
+
+def test_skipping_the_old_pass_changes_neither_gradient_nor_metrics(sampled_token_run, train):
+    overrides, skipped = sampled_token_run
+    forced_on = train(*overrides, WITH_PASS, "trainer.total_training_steps=1")
+    assert_same_gradient(skipped, forced_on)
+    for metric in (
+        "actor/entropy",
+        "training/rollout_probs_diff_mean",
+        "rollout_corr/kl",
+        "rollout_corr/rollout_is_mean",
+    ):
+        assert skipped.curve(metric)[0] == pytest.approx(forced_on.curve(metric)[0], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["colocate_async", "separate_async"])
+def test_skipping_the_old_pass_in_async_modes(train, tiny, tmp_path, mode):
+    # Which prompts finish first varies, so all are the same.
+    data = save_prompts(tmp_path / "same.parquet", tiny.prompts[:1] * 8)
+    overrides = ("algorithm=opd_pg", f"trainer.v1.trainer_mode={mode}", f"data.train_files={data}", GREEDY)
+    overrides += (f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_coef=0")
+    skipped = train(*overrides)
+    assert_same_gradient(skipped, train(*overrides, WITH_PASS))
+    assert [name for event, name in skipped.events if event == "build"] == ["student", "teacher"]
+
+
+def test_opd_grpo_gains_reward_and_nears_the_teacher(train):
+    schedule = ("algorithm.teacher_advantage.coef=0.5", "algorithm.teacher_advantage.final_coef=0.28")
+    run = train("algorithm=opd_grpo", *REWARD, *LEARN, *schedule, f"{ACTOR}.use_kl_loss=true")
+    assert change(run.curve("critic/score/mean")) > 0.03
+    assert change(run.curve("actor/distillation/sampled_reverse_kl")) < -0.1
+    assert run.curve("actor/distillation/teacher_coef") == pytest.approx(torch.linspace(0.5, 0.28, STEPS).tolist())
+    # The reference has a slot of its own beside the teacher, and starts as the student.
+    assert [name for event, name in run.events if event == "build"] == ["student", "student", "teacher"]
+    assert run.curve("actor/kl_loss")[0] == pytest.approx(0, abs=1e-7) and run.curve("actor/kl_loss")[-1] > 0.01
+
+
+def test_dr_grpo_gains_reward_with_several_updates_per_batch(train):
+    run = train("algorithm=dr_grpo", *REWARD, *LEARN, f"{ACTOR}.ppo_mini_batch_size=4")
+    assert change(run.curve("critic/score/mean")) > 0.1
+    assert run.curve("training/gradient_steps")[-1] == 2 * STEPS == run.events.count(("update", "student"))
+    assert not any(name == "teacher" for _, name in run.events)
+    assert max(run.curve("training/rollout_probs_diff_max")) < 1e-4  # the rollouts follow the weights
+
+
+@pytest.mark.parametrize("mode", ["colocate_async", "separate_async"])
+def test_async_modes_learn_from_stale_rollouts(train, tiny, mode):
+    run = train(
+        "algorithm=opd",
+        f"trainer.v1.trainer_mode={mode}",
+        f"{LOSS}.loss_mode=forward_kl",
+        *LEARN,
+        f"data.val_files={tiny.data}",
+        "trainer.val_before_train=true",
+        "trainer.test_freq=6",
+    )
+    assert change(run.curve("actor/distillation/loss")) < -0.1
+    assert max(run.curve("training/off_policy/trajectory_staleness_worst/max")) >= 1
+    assert max(run.curve("rollout_corr/rollout_is_std")) > 0.05
+    kl = run.curve("val-aux/teacher_kl")
+    assert len(kl) == 3 and kl[-1] < kl[0]

@@ -1,0 +1,122 @@
+"""The transformers rollout server, against one sequence at a time without a cache."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+import torch
+from verl.workers.config import HFModelConfig, RolloutConfig
+
+from tests.support import reference
+from tests.support.tiny_models import CHAT_STOP, load_model, prompt_ids
+from verl_opd.integration.cpu.sampling import Sampling
+from verl_opd.integration.cpu.server import TransformersServer
+
+
+def make_server(folder, **options):
+    config = RolloutConfig(name="transformers", dtype="float32", prompt_length=32, response_length=12, **options)
+    return TransformersServer(config, HFModelConfig(path=folder, override_config={"attn_implementation": "sdpa"}), 0)
+
+
+def generate(server, prompts, **params):
+    async def all_at_once():
+        return await asyncio.gather(*(server.generate(prompt, params, "id") for prompt in prompts))
+
+    return asyncio.run(all_at_once())
+
+
+def test_a_batch_of_unequal_prompts_decodes_like_each_alone(tiny):
+    server, model, prompts = (
+        make_server(tiny.student),
+        load_model(tiny.student),
+        [prompt_ids(text) for text in tiny.prompts],
+    )
+    widths, stops = [], [CHAT_STOP, *range(20, 30)]
+    server._model.register_forward_pre_hook(
+        lambda _, args, kwargs: widths.append(kwargs["input_ids"].shape), with_kwargs=True
+    )
+    outputs = generate(server, prompts, temperature=0, stop_token_ids=stops[1:])
+    assert [output.token_ids for output in outputs] == [
+        reference.greedy(model, prompt, 12, stops) for prompt in prompts
+    ]
+    assert len({len(output.token_ids) for output in outputs}) > 2
+    assert widths[0][0] == 8 and {width for _, width in widths[1:]} == {1} and widths[-1][0] < 8
+
+
+@pytest.mark.parametrize(("mode", "temperature"), [("processed_logprobs", 0.7), ("raw_logprobs", 1.0)])
+def test_log_probs_follow_logprobs_mode(tiny, mode, temperature):
+    prompt = prompt_ids(tiny.prompts[0])
+    (output,) = generate(make_server(tiny.student, logprobs_mode=mode), [prompt], temperature=0.7, logprobs=True)
+    log_probs = (
+        reference.response_logits(load_model(tiny.student), prompt, output.token_ids) / temperature
+    ).log_softmax(1)
+    assert output.log_probs == pytest.approx(log_probs[range(len(log_probs)), output.token_ids].tolist(), abs=1e-4)
+
+
+def test_seeds_repeat_a_run_but_not_a_sample(tiny):
+    prompts = [prompt_ids(tiny.prompts[0])] * 3 + [prompt_ids(tiny.prompts[1])]
+
+    def sampled(prompts, **options):
+        return sorted(tuple(output.token_ids) for output in generate(make_server(tiny.student, **options), prompts))
+
+    first = sampled(prompts)
+    assert len(set(first)) == 4 and first == sampled(prompts[::-1], max_num_seqs=1) != sampled(prompts, seed=7)
+    assert len({tuple(output.token_ids) for output in generate(make_server(tiny.student), prompts[:3], seed=5)}) == 1
+
+
+def test_length_limits(tiny):
+    server = make_server(tiny.student, ignore_eos=True, max_model_len=46)
+    lengths = [len(output.token_ids) for output in generate(server, [[5] * 3, [5] * 40])]
+    assert lengths == [12, 4] and len(generate(server, [[5] * 40], max_tokens=30)[0].token_ids) == 6
+    with pytest.raises(ValueError, match="no room"):
+        generate(server, [[5] * 46])
+    with pytest.raises(TypeError, match="min_p"):
+        generate(server, [[5]], min_p=0.1)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "expected"),
+    [
+        (Sampling(top_k=2), [0.625, 0.375, 0, 0]),
+        (Sampling(top_p=0.85), [0.5 / 0.95, 0.3 / 0.95, 0.15 / 0.95, 0]),
+        (Sampling(temperature=0.5), [x / 0.365 for x in (0.25, 0.09, 0.0225, 0.0025)]),
+        (Sampling(repetition_penalty=2.0), [x / 0.75 for x in (0.25, 0.3, 0.15, 0.05)]),
+    ],
+)
+def test_tokens_are_drawn_with_the_probabilities_that_are_reported(sampling, expected):
+    generator, logits = torch.Generator().manual_seed(0), torch.tensor([0.5, 0.3, 0.15, 0.05]).log()
+    draws = Counter(sampling.draw(logits, [0], generator) for _ in range(2000))
+    assert len(draws) == sum(share > 0 for share in expected)
+    for (token, log_prob), count in draws.items():
+        assert torch.tensor(log_prob).exp() == pytest.approx(expected[token], abs=1e-5)
+        assert count / 2000 == pytest.approx(expected[token], abs=0.035)
+
+
+def test_abort_returns_what_there_is_and_new_weights_take_over_on_resume(tiny):
+    server, prompt, params = (
+        make_server(tiny.student, ignore_eos=True),
+        [5, 6, 7],
+        {"temperature": 0, "max_tokens": 200},
+    )
+    other = load_model(tiny.tied_student)
+
+    async def interrupted():
+        loop, begun = asyncio.get_running_loop(), asyncio.Event()
+        hook = server._model.register_forward_hook(lambda *_: loop.call_soon_threadsafe(begun.set) and None)
+        running = asyncio.create_task(server.generate(prompt, params, "a"))
+        await begun.wait()
+        await server.abort_all_requests()
+        hook.remove()
+        waiting = asyncio.create_task(server.generate(prompt, params | {"max_tokens": 5}, "b"))
+        await server.load_weights(other.state_dict())
+        await server.set_version(3)
+        await server.resume_generation()
+        outputs = await running, await waiting
+        await server.abort_all_requests(reject_request=True)
+        return *outputs, await server.generate(prompt, params, "c")
+
+    aborted, resumed, rejected = asyncio.run(interrupted())
+    assert aborted.stop_reason == "aborted" and 0 < len(aborted.token_ids) < 200
+    assert aborted.token_ids == reference.greedy(load_model(tiny.student), prompt, len(aborted.token_ids), [])
+    assert resumed.token_ids == reference.greedy(other, prompt, 5, []) and resumed.extra_fields["global_steps"] == 3
+    assert (rejected.stop_reason, rejected.token_ids) == ("aborted", [])

@@ -1,0 +1,141 @@
+"""Small batches in verl's layout, with a table of logits in place of each model."""
+
+from dataclasses import dataclass
+
+import torch
+from verl.utils import tensordict_utils
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.metric import Metric
+from verl.workers.engine.utils import prepare_micro_batches
+
+from tests.support.configs import config_with
+from tests.support.runs import LOSS
+from verl_opd.core.logits_head import LogitsHead
+from verl_opd.core.symbols import top_symbols
+from verl_opd.integration import batch_layout
+from verl_opd.integration.batch_layout import ResponseLayout, nested
+from verl_opd.integration.loss import TrainingLoss
+from verl_opd.settings.run import settings_of
+
+VOCAB, TOPK, LONGEST, STOP = 12, 4, 7, 0
+
+
+def training_loss(*overrides, vocab_size=VOCAB):
+    config = config_with("algorithm=opd", f"{LOSS}.topk={TOPK}", f"data.max_response_length={LONGEST}", *overrides)
+    model = {"vocab_size": vocab_size, "stop_ids": [STOP]}
+    config.verl_opd.facts = {"student": model, "teachers": {"teacher_model": model}}
+    sections = (config.actor_rollout_ref.actor, config.distillation.distillation_loss)
+    return TrainingLoss(
+        settings_of(config), *map(omega_conf_to_dataclass, sections), config.algorithm.teacher_advantage.coef
+    )
+
+
+@dataclass
+class DenseBatch:
+    """Everything is [B, LONGEST, ...], and means nothing where `mask` is false."""
+
+    prompt_lengths: list[int]
+    lengths: list[int]
+    mask: torch.Tensor
+    responses: torch.Tensor
+    student_logits: torch.Tensor
+    teacher_logits: torch.Tensor
+    fields: dict[str, torch.Tensor]
+
+    @classmethod
+    def random(cls, seed, rows=8):
+        """Unequal lengths, holes in the mask, and one row with no live token."""
+        generator = torch.Generator().manual_seed(seed)
+        lengths = [LONGEST, *torch.randint(1, LONGEST + 1, (rows - 1,), generator=generator).tolist()]
+        mask = (torch.rand(rows, LONGEST, generator=generator) < 0.8) & (
+            torch.arange(LONGEST) < torch.tensor(lengths)[:, None]
+        )
+        mask[0, 0], mask[-1] = True, False
+        student, teacher = 1.5 * torch.randn(2, rows, LONGEST, VOCAB, generator=generator)
+        responses = torch.randint(VOCAB, (rows, LONGEST), generator=generator)
+        log_probs = student.log_softmax(-1).gather(-1, responses[..., None])[..., 0]
+        noise = 0.3 * torch.randn(4, rows, LONGEST, generator=generator)
+        fields = {
+            "advantages": torch.randn(rows, 1, generator=generator).expand(-1, LONGEST),
+            "old_log_probs": log_probs + noise[0],
+            "ref_log_prob": log_probs + noise[1],
+            "rollout_log_probs": log_probs + noise[2],
+            "rollout_is_weights": (1 + 4 * noise[3]).clamp(min=0),
+        }
+        prompts = torch.randint(1, 5, (rows,), generator=generator).tolist()
+        return cls(prompts, lengths, mask, responses, student.requires_grad_(), teacher.requires_grad_(), fields)
+
+    def as_nested(self, settings, fields, filler=None):
+        """With `filler`, every masked position of every field holds it."""
+
+        def rows(values):
+            if filler is not None and values.is_floating_point():
+                values = values.masked_fill(~self.mask.reshape(*self.mask.shape, *[1] * (values.dim() - 2)), filler)
+            return nested([row[:length] for row, length in zip(values, self.lengths, strict=True)])
+
+        prompts = [torch.ones(length, dtype=torch.long) for length in self.prompt_lengths]
+        responses = rows(self.responses)
+        scores = top_symbols(
+            LogitsHead(self.teacher_logits.flatten(0, 1)), TOPK, self.responses.flatten(), settings.alphabet
+        )
+        dense = {
+            name: values.unflatten(0, self.mask.shape) for name, values in batch_layout.teacher_fields(scores).items()
+        }
+        dense |= {name: self.fields[name] for name in fields} | {
+            "response_mask": self.mask.long(),
+            "loss_mask": self.mask.long(),
+        }
+        data = {name: rows(values) for name, values in dense.items()} | {
+            "prompts": nested(prompts),
+            "responses": responses,
+            "input_ids": nested([torch.cat(pair) for pair in zip(prompts, responses.unbind(), strict=True)]),
+            batch_layout.ROW: torch.arange(len(prompts))[:, None],
+        }
+        if "old_log_probs" in fields and settings.objective.teacher_term:
+            data[batch_layout.OLD_SYMBOL_LOG_PROBS] = self.as_sequences(self.fields["old_log_probs"])
+        totals = {
+            "batch_num_tokens": int(self.mask.sum()),
+            "global_batch_size": int(self.mask.any(1).sum()),
+            "dp_size": 1,
+        }
+        return tensordict_utils.get_tensordict(data, totals)
+
+    def as_sequences(self, values):
+        """A model's output: each response token's entry sits one position before it."""
+        rows = zip(values, self.prompt_lengths, self.lengths, strict=True)
+        padding = [0, 0] * (values.dim() - 2)
+        return nested(
+            [torch.nn.functional.pad(row[:length], [*padding, prompt - 1, 1]) for row, prompt, length in rows]
+        )
+
+
+def micro_batch_loss(loss, batch, data):
+    layout = ResponseLayout(data)
+    live_logits = batch.student_logits[data[batch_layout.ROW][layout.rows, 0], layout.columns]
+    outputs = loss.at_tokens(LogitsHead(live_logits), layout, torch.arange(len(live_logits)))
+    slots = layout.slots()
+    model_output = {
+        name: layout.as_sequences(torch.cat([values, values.new_zeros(1)])[slots]) for name, values in outputs.items()
+    }
+    return loss(model_output=model_output, data=data)
+
+
+def run_loss(loss, batch, data, ranks=1, micro_batch_size=None):
+    """The loss, its gradient and its metrics, split and put together again by verl's own functions."""
+    total, metrics = 0, {}
+    for share in tensordict_utils.chunk_tensordict(data, ranks):
+        sizes = {"dp_size": ranks, "use_dynamic_bsz": False, "micro_batch_size_per_gpu": micro_batch_size or len(share)}
+        tensordict_utils.assign_non_tensor(share, **sizes)
+        own = {}
+        for micro_batch in prepare_micro_batches(share)[0]:
+            value, found = micro_batch_loss(loss, batch, micro_batch)
+            total = total + value / ranks
+            assert not own or found.keys() == own.keys()
+            for name, metric in found.items():
+                own.setdefault(name, metric.init_list()).append(metric)
+        assert not metrics or own.keys() == metrics.keys()
+        for name, metric in own.items():
+            metrics.setdefault(name, []).append(metric)
+    gradient, teachers = torch.autograd.grad(total, (batch.student_logits, batch.teacher_logits), allow_unused=True)
+    assert teachers is None
+    return total.detach(), gradient, {name: Metric.aggregate_dp(each) for name, each in metrics.items()}

@@ -1,0 +1,57 @@
+"""Loaded into a run through `model.external_lib`: notes what verl's engines do, and pauses in a save on request."""
+
+import json
+import os
+import signal
+from pathlib import Path
+
+import torch
+from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
+
+FOLDER = Path(os.environ["SPY_FOLDER"])
+
+
+def note(event, engine):
+    if engine.rank == 0:
+        with open(FOLDER / "events.jsonl", "a") as file:
+            file.write(json.dumps([event, Path(engine.model_config.path).name]) + "\n")
+
+
+def spy_on(name):
+    def replace(spy):
+        stock = getattr(FSDPEngine, name)
+        setattr(FSDPEngine, name, lambda engine, *args, **kwargs: spy(engine, lambda: stock(engine, *args, **kwargs)))
+
+    return replace
+
+
+@spy_on("initialize")
+def _(engine, proceed):
+    note("build", engine)
+    return proceed()
+
+
+@spy_on("infer_batch")
+def _(engine, proceed):
+    note("infer", engine)
+    return proceed()
+
+
+@spy_on("optimizer_step")
+def _(engine, proceed):
+    note("update", engine)
+    engine.updates = getattr(engine, "updates", 0) + 1
+    if engine.updates == 1:
+        gradient = [p.grad.full_tensor().flatten() for p in engine.module.parameters() if p.grad is not None]
+        if engine.rank == 0:
+            torch.save(torch.cat(gradient), FOLDER / "first_gradient.pt")
+    return proceed()
+
+
+@spy_on("save_checkpoint")
+def _(engine, proceed):
+    engine.saves = getattr(engine, "saves", 0) + 1
+    proceed()
+    if str(engine.saves) == os.environ.get("SPY_PAUSE_IN_SAVE"):
+        (FOLDER / "paused").touch()
+        signal.sigwait([signal.SIGUSR2])

@@ -1,0 +1,26 @@
+"""Code that a user would bring to a run: a reward, a tool, and an agent loop with several outputs."""
+
+from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
+
+
+def low_words(solution_str, **_):
+    """The share of an answer's words that are among w0 to w41, half of the vocabulary."""
+    words = solution_str.split()
+    return sum(word[1:].isdigit() and int(word[1:]) < 42 for word in words) / max(1, len(words))
+
+
+class SeveralOutputs(SingleTurnAgentLoop):
+    """Cuts the answer in two. The row's `outputs` may ask for only the first half, or for an empty answer."""
+
+    async def run(self, sampling_params, **row):
+        whole = await super().run(sampling_params, **row)
+        half = (len(whole.response_ids) + 1) // 2
+
+        def part(start, end):
+            cut = {
+                name: getattr(whole, name)[start:end] for name in ("response_ids", "response_mask", "response_logprobs")
+            }
+            prompt = whole.prompt_ids + whole.response_ids[:start]
+            return whole.model_copy(update=cut | {"prompt_ids": prompt, "reward_score": 1.0}, deep=True)
+
+        return [part(0, half), part(half, None)][: row["outputs"]] or [part(0, 0)]

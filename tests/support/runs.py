@@ -1,0 +1,132 @@
+"""Launches the real `python -m verl.trainer.main_ppo` on tiny models, and reads what it left."""
+
+import json
+import os
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from verl_opd.run_folder import RunFolder
+
+SUPPORT = Path(__file__).parent
+TEACHER = "distillation.teacher_models.teacher_model"
+LOSS = "distillation.distillation_loss"
+ACTOR = "actor_rollout_ref.actor"
+ROLLOUT = "actor_rollout_ref.rollout"
+GREEDY = f"{ROLLOUT}.top_k=1"
+RESPONSE_LENGTH = 10
+TINY = (
+    "data.train_batch_size=8",
+    "data.max_prompt_length=32",
+    f"data.max_response_length={RESPONSE_LENGTH}",
+    "data.shuffle=false",
+    f"{LOSS}.topk=8",
+    "trainer.total_training_steps=1",
+    "trainer.val_before_train=false",
+)
+
+
+def require_isolation():
+    """Ray asks cloud metadata addresses on every start."""
+    if [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] != ["lo"]:
+        assert os.environ.get("VERL_OPD_TESTS_USE_NETWORK"), "Run these tests through scripts/isolated, as make does."
+
+
+@contextmanager
+def warm_python(folder):
+    script, address = str(SUPPORT / "warm_python.py"), str(folder / "socket")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    with subprocess.Popen([sys.executable, script, "--serve", address], env=environment, **pipes) as server:
+        assert server.stdout.readline() == b"ready\n"
+        yield [sys.executable, "-S", script, address]
+
+
+class Run:
+    def __init__(self, folder, overrides, python=None, env=None):
+        require_isolation()
+        self.folder, self._mark = Path(folder), uuid.uuid4().hex
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self._log = self.folder / f"{self._mark}.log"
+        settings = [
+            f"trainer.default_local_dir={self.folder}",
+            f"hydra.run.dir={self.folder}/hydra",
+            "actor_rollout_ref.model.external_lib=engine_spy",
+        ]
+        if python:
+            settings.append(f"ray_kwargs.ray_init.runtime_env.py_executable='{shlex.join(python)}'")
+        path = os.pathsep.join([str(SUPPORT), *filter(None, [os.environ.get("PYTHONPATH")])])
+        variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": path, "SPY_FOLDER": str(self.folder)}
+        with open(self._log, "w") as log:
+            self.process = subprocess.Popen(
+                [*(python or [sys.executable]), "-m", "verl.trainer.main_ppo", *settings, *overrides],
+                env=os.environ | variables | (env or {}),
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                # A shell's background jobs, and so their children, ignore Ctrl-C.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+
+    def wait(self, expect_success=True, timeout=900):
+        try:
+            status = self.process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            self.kill()
+            raise AssertionError(f"The run hangs:\n{self.log[-4000:]}") from None
+        assert (status == 0) == expect_success, f"Exit status {status}:\n{self.log[-6000:]}"
+        return self
+
+    def wait_until(self, condition, timeout=600):
+        deadline = time.monotonic() + timeout
+        while not condition():
+            assert self.process.poll() is None and time.monotonic() < deadline, self.log[-4000:]
+            time.sleep(0.1)
+
+    def processes(self):
+        """Those of this run, which alone work in its folder."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.status() != psutil.STATUS_ZOMBIE and Path(process.cwd()) == self.folder:
+                    found.append(process)
+        return found
+
+    def kill(self):
+        for process in self.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    @property
+    def steps(self):
+        return {step.step: step for step in RunFolder(self.folder).steps()}
+
+    def curve(self, metric):
+        return [step.metrics[metric] for step in self.steps.values() if metric in step.metrics]
+
+    @property
+    def first_step(self):
+        return self.curve("actor/distillation/loss")[0], self.curve("actor/grad_norm")[0]
+
+    @property
+    def first_gradient(self):
+        return torch.load(self.folder / "first_gradient.pt")
+
+    @property
+    def events(self):
+        return [tuple(json.loads(line)) for line in (self.folder / "events.jsonl").read_text().splitlines()]

@@ -15,6 +15,7 @@ def tiny(tmp_path_factory):
         tied_student=make.save_model(root / "tied_student", seed=2, tie_word_embeddings=True),
         base_student=make.save_model(root / "base_student", seed=1, stop=make.BASE_STOP, chat_template=None),
         teacher=make.save_model(root / "teacher", seed=3, hidden_size=96),
+        steady_teacher=make.save_steady_model(root / "steady_teacher", seed=5),
         padded_teacher=make.save_model(root / "padded_teacher", seed=4, vocab_size=make.VOCAB_SIZE + 32),
         prompts=prompts,
         data=make.save_prompts(root / "prompts.parquet", prompts),

@@ -11,7 +11,8 @@ from verl_opd.run_folder import PositionKL, RunFolder, Sample, Step
 
 def test_version_1_opens(tmp_path):
     (tmp_path / "steps.jsonl").write_text(
-        '{"version": 1, "step": 1, "metrics": {"loss": 0.5, "norm": "inf"}, "position_kl": {"starts": [0], "kl": [1.0]},'
+        '{"version": 1, "step": 1, "metrics": {"loss": 0.5, "norm": "inf"},'
+        ' "position_kl": {"starts": [0], "kl": [1.0]},'
         ' "samples": [{"split": "val", "prompt": "q", "tokens": ["a"], "disagreement": [null], "reward": 1.0}]}\n'
     )
     (tmp_path / "launches.jsonl").write_text(

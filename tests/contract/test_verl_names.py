@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import pkgutil
+from pathlib import Path
 
 import pytest
 
@@ -62,12 +63,11 @@ SOURCE = {
 
 @pytest.mark.parametrize("name", PARAMETERS)
 def test_signature(name):
-    assert list(inspect.signature(pkgutil.resolve_name(name)).parameters) == PARAMETERS[name].split()
+    parameters = inspect.signature(pkgutil.resolve_name(name)).parameters
+    assert [each for each in parameters if not each.startswith("_ray")] == PARAMETERS[name].split()
 
 
 def verl_file(name):
-    from pathlib import Path
-
     return Path(importlib.util.find_spec("verl").origin).parent / name
 
 

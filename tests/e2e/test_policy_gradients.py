@@ -5,7 +5,7 @@ from statistics import mean
 import pytest
 import torch
 
-from tests.support.runs import ACTOR, GREEDY, LOSS, ROLLOUT, SUPPORT
+from tests.support.runs import ACTOR, GREEDY, ROLLOUT, SUPPORT, TEACHER
 from tests.support.tiny_models import save_prompts
 
 pytestmark = pytest.mark.e2e
@@ -30,7 +30,7 @@ def assert_same_gradient(skipped, forced_on):
 @pytest.fixture(scope="module")
 def sampled_token_run(train, tiny):
     # top_k makes the sampler differ from the trainer, so the weights are far from 1.
-    overrides = ("algorithm=opd_pg", f"actor_rollout_ref.model.path={tiny.student}", WEIGHTS, f"{ROLLOUT}.top_k=60")
+    overrides = ("algorithm=opd_pg", f"{TEACHER}.model_path={tiny.steady_teacher}", WEIGHTS, f"{ROLLOUT}.top_k=60")
     overrides += ("algorithm.teacher_advantage.discount=0.3", "algorithm.seq_logprob_error_threshold=5", *LEARN)
     return overrides, train(*overrides)
 
@@ -67,14 +67,15 @@ def test_skipping_the_old_pass_in_async_modes(train, tiny, tmp_path, mode):
     assert [name for event, name in skipped.events if event == "build"] == ["student", "teacher"]
 
 
-def test_opd_grpo_gains_reward_and_nears_the_teacher(train):
+def test_opd_grpo_gains_reward_and_nears_the_teacher(train, tiny):
     schedule = ("algorithm.teacher_advantage.coef=0.5", "algorithm.teacher_advantage.final_coef=0.28")
-    run = train("algorithm=opd_grpo", *REWARD, *LEARN, *schedule, f"{ACTOR}.use_kl_loss=true")
+    teacher = f"{TEACHER}.model_path={tiny.steady_teacher}"
+    run = train("algorithm=opd_grpo", teacher, *REWARD, *LEARN, *schedule, f"{ACTOR}.use_kl_loss=true")
     assert change(run.curve("critic/score/mean")) > 0.03
     assert change(run.curve("actor/distillation/sampled_reverse_kl")) < -0.1
     assert run.curve("actor/distillation/teacher_coef") == pytest.approx(torch.linspace(0.5, 0.28, STEPS).tolist())
     # The reference has a slot of its own beside the teacher, and starts as the student.
-    assert [name for event, name in run.events if event == "build"] == ["student", "student", "teacher"]
+    assert [name for event, name in run.events if event == "build"] == ["student", "student", "steady_teacher"]
     assert run.curve("actor/kl_loss")[0] == pytest.approx(0, abs=1e-7) and run.curve("actor/kl_loss")[-1] > 0.01
 
 
@@ -91,7 +92,7 @@ def test_async_modes_learn_from_stale_rollouts(train, tiny, mode):
     run = train(
         "algorithm=opd",
         f"trainer.v1.trainer_mode={mode}",
-        f"{LOSS}.loss_mode=forward_kl",
+        f"{TEACHER}.model_path={tiny.steady_teacher}",
         *LEARN,
         f"data.val_files={tiny.data}",
         "trainer.val_before_train=true",

@@ -121,7 +121,7 @@ def test_async_modes_take_every_placement(train, tiny, tmp_path, mode):
             f"trainer.v1.trainer_mode={mode}",
             f"data.train_files={data}",
             f"{TEACHER}.key=near",
-            *added("pooled", model_path=tiny.teacher, placement="pool"),
+            *added("pooled", model_path=tiny.steady_teacher, placement="pool"),
             *added("far", model_path=tiny.teacher, url=server.url),
             *added("own", placement="self", ema=0.5),
             f"{LOSS}.loss_mode=forward_kl",

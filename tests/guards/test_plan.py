@@ -16,7 +16,9 @@ from verl_opd.settings.run import settings_of
 MODEL = "actor_rollout_ref.model"
 CORRECTION = "algorithm.rollout_correction"
 SAID = {
-    f"algorithm=dr_grpo {ACTOR}.ppo_mini_batch_size=1": "8 prompts × 8 samples = 64 sequences; 8 gradient steps per policy iteration",
+    f"algorithm=dr_grpo {ACTOR}.ppo_mini_batch_size=1": (
+        "8 prompts × 8 samples = 64 sequences; 8 gradient steps per policy iteration"
+    ),
     f"{LOSS}.loss_mode=k3": "whose gradient follows FORWARD KL",
     f"{ACTOR}.ppo_mini_batch_size=2": "skipped: a direct loss never reads it",
     "algorithm=opd_pg": "skipped: with one update per batch the ratio is exactly 1",

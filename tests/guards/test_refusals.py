@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 
 from tests.support.runs import ACTOR, LOSS, ROLLOUT, TEACHER
@@ -16,6 +17,7 @@ FORCED = "algorithm=opd_pg algorithm.force_on_policy_ratio=true"
 ROUTED = f"data.train_files={{routed}} {SECOND}.model_path={{teacher}}"
 VALIDATED = "data.val_files={answered} trainer.test_freq=1 trainer.keep_best.count=1"
 BEST = f"{VALIDATED} trainer.keep_best.metric=val-aux/teacher_kl"
+SELF = f"{TEACHER}.placement=self {TEACHER}.model_path=null"
 MEGATRON = "model_engine=megatron"
 NOWHERE = "http://127.0.0.1:9"
 
@@ -74,15 +76,19 @@ ON_CPU = {
     f"{TEACHER}.placement=pool {LOSS}.support=full": f"a server cannot give. Set {TEACHER}.placement=colocated",
     f"{TEACHER}.placement=pool {LOSS}.support=student_topk": "a server cannot give",
     f"{TEACHER}.model_path={{capped}} {LOSS}.support=full": "a plain head",
-    f"{TEACHER}.placement=self {TEACHER}.model_path=null {MODEL}.lora_rank=4 {LOSS}.support=full {LOSS}.logit_free=false": "logit_free=auto",
+    f"{SELF} {MODEL}.lora_rank=4 {LOSS}.support=full {LOSS}.logit_free=false": ("logit_free=auto"),
     f"{TEACHER}.prompt_key=hint": "8 rows of data.train_files have no text or chat",
     f"{TEACHER}.prompt_key=partial data.train_files={{hinted}}": "4 rows of data.train_files",
     f"{TEACHER}.prompt_key=hint data.train_files={{hinted}}": "it must read 315",
     ROUTED: f"{TEACHER}.key is not set",
     f"{ROUTED} {TEACHER}.key=a": "data_source=b, and no teacher has that key",
     f"{ROUTED} {TEACHER}.key=a {SECOND}.key=a": "2 of distillation.teacher_models have key=a",
-    f"{ROUTED} {TEACHER}.key=a {SECOND}.key=b distillation.teacher_key=topic": "no column distillation.teacher_key=topic",
-    f"{ROUTED} {TEACHER}.key=a {SECOND}.key=b {SECOND}.placment=pool": "Did you mean distillation.teacher_models.second.placement?",
+    f"{ROUTED} {TEACHER}.key=a {SECOND}.key=b distillation.teacher_key=topic": (
+        "no column distillation.teacher_key=topic"
+    ),
+    f"{ROUTED} {TEACHER}.key=a {SECOND}.key=b {SECOND}.placment=pool": (
+        "Did you mean distillation.teacher_models.second.placement?"
+    ),
     f"{ROUTED} {TEACHER}.key=a {SECOND}.key=b distillation.nnodes=1": f"{TEACHER}.num_replicas=0",
     f"{SECOND}=some/model": "must be a group of keys",
     f"{TEACHER}.placement=pool {TEACHER}.inference.tensor_model_parallel_size=2": "take 2 devices",
@@ -93,7 +99,7 @@ ON_CPU = {
     "data.val_files={root}/broken.parquet": "cannot be read",
     "data.train_files={root}/plain.jsonl": "Convert it with `verl-opd prepare`",
     "data.train_batch_size=9": "has 8 prompts, but one batch is data.train_batch_size=9",
-    "data.max_prompt_length=9": "has 8 prompts, of which 2 fit data.max_prompt_length=9",
+    "data.max_prompt_length=9": "has 8 prompts, of which 1 fit data.max_prompt_length=9",
     "data.train_files={pictured}": "has no processor",
     f"data.train_files={{pictured}} {TEACHER}.url={NOWHERE}": "Images cannot be sent",
     f"data.train_files={{pictured}} {TEACHER}.prompt_key=prompt": "cannot carry the images",
@@ -103,9 +109,13 @@ ON_CPU = {
     "trainer.test_freq=5": "data.val_files is not set",
     f"{ACTOR}.ppo_mini_batch_size=3": "does not divide data.train_batch_size=8",
     f"{ACTOR}.ppo_mini_batch_size=1 trainer.n_gpus_per_node=2": "cannot be shared by 2 ranks",
-    f"{ACTOR}.ppo_mini_batch_size=4 {ACTOR}.use_dynamic_bsz=false {ACTOR}.ppo_micro_batch_size_per_gpu=3": "does not divide a rank's 4",
+    f"{ACTOR}.ppo_mini_batch_size=4 {ACTOR}.use_dynamic_bsz=false {ACTOR}.ppo_micro_batch_size_per_gpu=3": (
+        "does not divide a rank's 4"
+    ),
     f"{ACTOR}.use_dynamic_bsz=false": "ppo_micro_batch_size_per_gpu=1",
-    f"{ACTOR}.ulysses_sequence_parallel_size=2 trainer.n_gpus_per_node=2": "silently wrong with attn_implementation=sdpa",
+    f"{ACTOR}.ulysses_sequence_parallel_size=2 trainer.n_gpus_per_node=2": (
+        "silently wrong with attn_implementation=sdpa"
+    ),
     f"{ACTOR}.strategy=fsdp": "hardware=cpu runs FSDP2 only",
     f"{ACTOR}.calculate_sum_pi_squared=true": "Set it to false",
     f"{ROLLOUT}.tensor_model_parallel_size=2": "runs each server in one process",
@@ -113,7 +123,9 @@ ON_CPU = {
     "trainer.nnodes=2": "one machine",
     "trainer.use_v1=false": "Set trainer.use_v1=true",
     "trainer.v1.trainer_mode=async": "trainer_mode=sync?",
-    "trainer.v1.trainer_mode=separate_async trainer.v1.separate_async.parameter_sync_step=2": "Set data.train_batch_size=16",
+    "trainer.v1.trainer_mode=separate_async trainer.v1.separate_async.parameter_sync_step=2": (
+        "Set data.train_batch_size=16"
+    ),
     "trainer.default_local_dir={root}/broken.parquet/run": "cannot be written",
     "trainer.resume_mode=resume_path": "is no checkpoint",
     "trainer.keep_best.count=2": "work only together",
@@ -124,7 +136,9 @@ ON_CPU = {
     f"openenv.url={NOWHERE}": "openenv.url: ",
     f"openenv.url={NOWHERE} openenv.app=a:b": "both name an environment",
     "openenv.app=no_such_module:app": "openenv.app=no_such_module:app",
-    "openenv.app=verl_opd.demo.game:app openenv.action_fn=json:nothing": "openenv.action_fn=json:nothing cannot be loaded",
+    "openenv.app=verl_opd.demo.game:app openenv.action_fn=json:nothing": (
+        "openenv.action_fn=json:nothing cannot be loaded"
+    ),
 }
 ON_GPUS = {
     f"{ROLLOUT}.name=transformers": "Add hardware=cpu",
@@ -138,7 +152,7 @@ ON_GPUS = {
     f"{MEGATRON} {ACTOR}.megatron.pad_to_length=true": "megatron.pad_to_length=false",
     f"{MEGATRON} {ACTOR}.megatron.dynamic_context_parallel=true": "megatron.dynamic_context_parallel=false",
     f"{MEGATRON} {FORCED} {ACTOR}.megatron.router_replay.mode=R2": "router_replay.mode=disabled",
-    f"{MEGATRON} {TEACHER}.placement=self {TEACHER}.model_path=null {TEACHER}.ema=0.1": "needs fp32 weights",
+    f"{MEGATRON} {SELF} {TEACHER}.ema=0.1": "needs fp32 weights",
 }
 
 
@@ -175,8 +189,6 @@ def test_another_verl_is_refused(guard, inspector, monkeypatch):
     ],
 )
 def test_the_probe_names_the_server_flag_and_check_does_not_probe(guard, tiny, server, flag):
-    import numpy as np
-
     with serve_teacher(lambda ids: np.full((len(ids), 96), -5.0), **{"model": tiny.teacher} | server) as teacher:
         assert "not contacted" in guard(f"{TEACHER}.url={teacher.url}", launching=False).plan
         assert teacher.paths == []

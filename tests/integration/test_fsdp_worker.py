@@ -9,7 +9,7 @@ from tests.support import reference
 from tests.support.configs import config_with
 from tests.support.ranks import on_two_ranks
 from tests.support.runs import ACTOR, LOSS, TEACHER, TINY
-from tests.support.tiny_models import VOCAB_SIZE, load_model, make_tokenizer, save_model
+from tests.support.tiny_models import VOCAB_SIZE, load_model, make_tokenizer, save_model, save_prompts
 
 MODEL = "actor_rollout_ref.model"
 SECOND = "+distillation.teacher_models.second"
@@ -145,8 +145,6 @@ def folders(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def results(warm, folders, tiny, tmp_path_factory):
-    from tests.support.tiny_models import save_prompts
-
     folder = tmp_path_factory.mktemp("fsdp")
     data = save_prompts(folder / "data.parquet", tiny.prompts, data_source=["a", "second"] * 4)
     return on_two_ranks(warm, compute_on_rank, folder, folders, data)[0]

@@ -40,6 +40,14 @@ def save_model(folder, seed, *, stop=CHAT_STOP, chat_template=CHAT_TEMPLATE, wor
     return str(folder)
 
 
+def save_steady_model(folder, seed):
+    """Its predictions barely depend on the context, so that a student can learn them in a few steps."""
+    model = load_model(save_model(folder, seed))
+    model.model.embed_tokens.weight.data += 20 * torch.randn(model.config.hidden_size)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
 def load_model(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 

@@ -1,5 +1,6 @@
 """Refuses data and rewards on which a run would fail, or learn nothing."""
 
+import importlib.util
 from typing import Any
 
 from verl_opd.guards.facts import Facts
@@ -36,7 +37,8 @@ def prompts_are_chats_and_enough(config: Any, facts: Facts) -> Findings:
             wanted = f"one batch is data.train_batch_size={needed}" if is_train else "validation needs one"
             remedy = f"Set data.train_batch_size={kept}" if kept else "Add prompts"
             yield Refusal(
-                f"{key} has {count} prompts{short}, but {wanted}. {remedy}{', or raise data.max_prompt_length' if short else ''}."
+                f"{key} has {count} prompts{short}, but {wanted}. "
+                f"{remedy}{', or raise data.max_prompt_length' if short else ''}."
             )
         elif is_train and (config.trainer.total_training_steps or 0) > count // needed * config.trainer.total_epochs:
             yield Caution(
@@ -52,7 +54,8 @@ def every_prompt_has_a_teacher(config: Any, facts: Facts) -> Findings:
         if len(teachers) > 1:
             if column not in table.column_names:
                 yield Refusal(
-                    f"{key} has no column distillation.teacher_key={column}. Set it to one of {', '.join(table.column_names)}."
+                    f"{key} has no column distillation.teacher_key={column}. "
+                    f"Set it to one of {', '.join(table.column_names)}."
                 )
                 continue
             routes = [str(value) for value in table[column]]
@@ -70,8 +73,10 @@ def every_prompt_has_a_teacher(config: Any, facts: Facts) -> Findings:
                 route == teacher.key and not (prompt and isinstance(prompt, str | list)) for route, prompt in rows
             ):
                 yield Refusal(
-                    f"{teacher.setting('prompt_key')}={teacher.prompt_key}, but {lacking} rows of {key} have no text or chat "
-                    f"in that column. Fill it in (`verl-opd prepare --keep {teacher.prompt_key}`), or set the key to null."
+                    f"{teacher.setting('prompt_key')}={teacher.prompt_key}, "
+                    f"but {lacking} rows of {key} have no text or chat "
+                    f"in that column. Fill it in (`verl-opd prepare --keep {teacher.prompt_key}`), "
+                    "or set the key to null."
                 )
 
 
@@ -82,7 +87,8 @@ def rewards_can_be_computed(config: Any, facts: Facts) -> Findings:
             facts.inspector.load_reward_function(config)
         except Exception as error:
             yield Refusal(
-                f"reward.custom_reward_function.path={path} cannot be loaded: {first_line(error)}. Correct it, or its .name."
+                f"reward.custom_reward_function.path={path} cannot be loaded: {first_line(error)}. Correct it, "
+                "or its .name."
             )
         return
     scored_elsewhere = (
@@ -136,8 +142,11 @@ def environment_is_usable(config: Any, facts: Facts) -> Findings:
                 load_function(env[key])
         except Exception as error:
             yield Refusal(
-                f"openenv.{key}={env[key]} cannot be loaded ({first_line(error)}). Set it to module:function or file.py:function."
+                f"openenv.{key}={env[key]} cannot be loaded ({first_line(error)}). "
+                "Set it to module:function or file.py:function."
             )
+    if env.app and not _module_exists(str(env.app).partition(":")[0]):
+        yield Refusal(f"openenv.app={env.app} cannot be found. Set it to module:attribute, on the Python path.")
     try:
         from verl_opd.clients.openenv_sessions import check_health
 
@@ -145,6 +154,13 @@ def environment_is_usable(config: Any, facts: Facts) -> Findings:
             check_health(env.url, min(env.timeout, 10))
     except Exception as error:
         yield Refusal(f"openenv.{'url' if env.url else 'app'}: {error}")
+
+
+def _module_exists(name: str) -> bool:
+    try:
+        return importlib.util.find_spec(name) is not None
+    except (ImportError, ValueError):
+        return False
 
 
 RULES = (

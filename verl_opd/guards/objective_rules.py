@@ -47,13 +47,13 @@ def gradient_follows_the_teacher(config: Any, facts: Facts) -> Findings:
             f"{LOSS}.loss_mode={mode} as a direct loss has a gradient that ignores the teacher. "
             f"Set {LOSS}.use_policy_gradient=true, or {LOSS}.loss_mode=reverse_kl."
         )
-    if mode and mode not in SIGNED_ESTIMATORS and loss.use_policy_gradient and not objective.teacher_term:
+    # Beside a teacher term, use_policy_gradient is about that term, and our divergences stay direct.
+    as_advantage = objective.loss_as_advantage or (mode and loss.use_policy_gradient and not objective.teacher_term)
+    if as_advantage and mode not in SIGNED_ESTIMATORS:
         yield Refusal(
             f"{LOSS}.loss_mode={mode} is never negative, so with use_policy_gradient=true it would lower even the "
             f"tokens that the teacher prefers. Set {LOSS}.use_policy_gradient=false, or {LOSS}.loss_mode=k1."
         )
-    elif objective.loss_as_advantage and mode not in SIGNED_ESTIMATORS:
-        yield Refusal(f"{LOSS}.loss_mode={mode} cannot be an advantage. Set {LOSS}.use_policy_gradient=false.")
     elif mode in ("k3", "low_var_kl"):
         yield Caution(f"{LOSS}.loss_mode={mode} estimates reverse KL but does not descend it; reverse_kl does.")
     if mode and loss.policy_loss_mode != "vanilla":

@@ -45,7 +45,8 @@ def describe_plan(config: Any, rewrites: list[Rewrite], cautions: list[Caution])
         rows.append(
             (
                 "rewrote",
-                f"{rewrite.key}={value if len(value) <= _LONGEST_VALUE and value.isprintable() else '…'}: {rewrite.why}",
+                f"{rewrite.key}={value if len(value) <= _LONGEST_VALUE and value.isprintable() else '…'}: "
+                f"{rewrite.why}",
             )
         )
     rows += [("warning", caution.text) for caution in cautions]
@@ -106,7 +107,10 @@ def _teacher(config: Any, settings: RunSettings, teacher: Teacher, model: ModelS
     frozen = "with its adapter off" if uses_lora(config) else "frozen at the start"
     text = {
         "colocated": f"{teacher.model_path}, on the student's devices",
-        "pool": f"{teacher.model_path}, in a pool of {_counted(distillation.nnodes * distillation.n_gpus_per_node, 'device')}",
+        "pool": (
+            f"{teacher.model_path}, in a pool of "
+            f"{_counted(distillation.nnodes * distillation.n_gpus_per_node, 'device')}"
+        ),
         "url": f"{teacher.model_path}, at {teacher.url} ({model.server['kind'] if model.server else 'not contacted'})",
         "self": f"the student, {frozen if teacher.ema is None else f'as a moving average at rate {teacher.ema:g}'}",
     }[teacher.placement]
@@ -119,7 +123,8 @@ def _teacher(config: Any, settings: RunSettings, teacher: Teacher, model: ModelS
 
 def _rollouts(config: Any) -> str:
     rollout, correction = config.actor_rollout_ref.rollout, config.algorithm.rollout_correction
-    text = f"{rollout.name}, {config.trainer.v1.trainer_mode}, temperature {rollout.temperature:g}, up to {rollout.response_length:,} tokens"
+    text = f"{rollout.name}, {config.trainer.v1.trainer_mode}, temperature {rollout.temperature:g}"
+    text += f", up to {rollout.response_length:,} tokens"
     if uses_openenv(config):
         text += f", up to {config.openenv.max_turns} turns in {config.openenv.url or config.openenv.app}"
     return text + (f"; {correction.rollout_is} importance weights" if correction.rollout_is else "")
@@ -135,7 +140,8 @@ def _batch(config: Any) -> str:
     prompts, samples = config.data.train_batch_size, config.actor_rollout_ref.rollout.n
     steps = mini_batches_per_step(config) * config.actor_rollout_ref.actor.ppo_epochs
     text = f"{_counted(prompts, 'prompt')} × {_counted(samples, 'sample')} = {_counted(prompts * samples, 'sequence')}"
-    return f"{text}; {_counted(steps, 'gradient step')} per policy iteration, over {_counted(data_parallel_size(config), 'data-parallel rank')}"
+    ranks = _counted(data_parallel_size(config), "data-parallel rank")
+    return f"{text}; {_counted(steps, 'gradient step')} per policy iteration, over {ranks}"
 
 
 def _counted(count: int, noun: str) -> str:

@@ -51,16 +51,19 @@ def backends_exist(config: Any, facts: Facts) -> Findings:
             )
         elif engine.name in ("vllm", "sglang") and not importlib.util.find_spec(engine.name):
             yield facts.refusal_at_launch(
-                f'{key}.name={engine.name} is not installed here. Run pip install "verl[{engine.name}]", or add hardware=cpu.'
+                f"{key}.name={engine.name} is not installed here. "
+                f'Run pip install "verl[{engine.name}]", or add hardware=cpu.'
             )
     attention = config.actor_rollout_ref.model.override_config.get("attn_implementation", "flash_attention_2")
     if not is_megatron(config) and attention == "flash_attention_2" and not importlib.util.find_spec("flash_attn"):
         yield facts.refusal_at_launch(
-            f"flash-attn, verl's default attention, is not installed here. Install it, or set +{MODEL}.override_config.attn_implementation=sdpa."
+            "flash-attn, verl's default attention, is not installed here. Install it, "
+            f"or set +{MODEL}.override_config.attn_implementation=sdpa."
         )
     if sequence_parallel_size(config) > 1 and not attention.startswith("flash_attention"):
         yield Refusal(
-            f"{ACTOR}.ulysses_sequence_parallel_size>1 is silently wrong with attn_implementation={attention}, which verl "
+            f"{ACTOR}.ulysses_sequence_parallel_size>1 is silently wrong with attn_implementation={attention}, "
+            "which verl "
             f"does not patch. Set {ACTOR}.ulysses_sequence_parallel_size=1, or use flash_attention_2."
         )
 
@@ -76,7 +79,8 @@ def cpu_can_run_it(config: Any, facts: Facts) -> Findings:
         )
     if config.algorithm.adv_estimator == "gae" or config.critic.enable or config.reward.reward_model.enable:
         yield Refusal(
-            "hardware=cpu has no critic or reward model. Set algorithm.adv_estimator=grpo and reward.reward_model.enable=false."
+            "hardware=cpu has no critic or reward model. Set algorithm.adv_estimator=grpo and "
+            "reward.reward_model.enable=false."
         )
 
 
@@ -98,7 +102,8 @@ def head_can_be_reached(config: Any, facts: Facts) -> Findings:
         for key in ("pad_to_length", "dynamic_context_parallel"):
             if actor.megatron[key]:
                 yield Refusal(
-                    f"{ACTOR}.megatron.{key}=true moves tokens away from their teacher scores. Set {ACTOR}.megatron.{key}=false."
+                    f"{ACTOR}.megatron.{key}=true moves tokens away from their teacher scores. "
+                    f"Set {ACTOR}.megatron.{key}=false."
                 )
 
 
@@ -109,11 +114,13 @@ def batches_divide(config: Any, facts: Facts) -> Findings:
     server = rollout.tensor_model_parallel_size * rollout.data_parallel_size * rollout.pipeline_model_parallel_size
     if devices % server:
         yield Refusal(
-            f"{ROLLOUT}.tensor_model_parallel_size makes servers of {server} devices, which does not divide the trainer's {devices}. Set it to 1."
+            f"{ROLLOUT}.tensor_model_parallel_size makes servers of {server} devices, "
+            f"which does not divide the trainer's {devices}. Set it to 1."
         )
     if devices % model_parallel_size(config):
         yield Refusal(
-            f"trainer.n_gpus_per_node × trainer.nnodes is {devices}, and the parallel sizes under {ACTOR} need a multiple "
+            f"trainer.n_gpus_per_node × trainer.nnodes is {devices}, "
+            f"and the parallel sizes under {ACTOR} need a multiple "
             f"of {model_parallel_size(config)}. Lower them, or raise trainer.n_gpus_per_node."
         )
         return
@@ -123,8 +130,10 @@ def batches_divide(config: Any, facts: Facts) -> Findings:
         updates = trainer.v1.separate_async.parameter_sync_step
         if prompts != updates * mini_batch:
             yield Refusal(
-                f"separate_async needs data.train_batch_size={prompts} to be trainer.v1.separate_async.parameter_sync_step="
-                f"{updates} × {ACTOR}.ppo_mini_batch_size={mini_batch}. Set data.train_batch_size={updates * mini_batch}."
+                f"separate_async needs data.train_batch_size={prompts} to be "
+                "trainer.v1.separate_async.parameter_sync_step="
+                f"{updates} × {ACTOR}.ppo_mini_batch_size={mini_batch}. "
+                f"Set data.train_batch_size={updates * mini_batch}."
             )
         if rollout.nnodes < 1:
             yield Refusal(
@@ -136,15 +145,18 @@ def batches_divide(config: Any, facts: Facts) -> Findings:
     micro_batch = 1 if actor.use_dynamic_bsz else actor.ppo_micro_batch_size_per_gpu or 1
     if prompts % mini_batch:
         yield Refusal(
-            f"{ACTOR}.ppo_mini_batch_size={mini_batch} does not divide data.train_batch_size={prompts}. Set it to {prompts}, or a divisor."
+            f"{ACTOR}.ppo_mini_batch_size={mini_batch} does not divide data.train_batch_size={prompts}. "
+            f"Set it to {prompts}, or a divisor."
         )
     elif mini_batch * rollout.n % ranks:
         yield Refusal(
-            f"{ACTOR}.ppo_mini_batch_size={mini_batch} × {rollout.n} samples cannot be shared by {ranks} ranks. Set it to a multiple of {ranks}."
+            f"{ACTOR}.ppo_mini_batch_size={mini_batch} × {rollout.n} samples cannot be shared by {ranks} ranks. "
+            f"Set it to a multiple of {ranks}."
         )
     elif mini_batch * rollout.n // ranks % micro_batch:
         yield Refusal(
-            f"{ACTOR}.ppo_micro_batch_size_per_gpu={micro_batch} does not divide a rank's {mini_batch * rollout.n // ranks} "
+            f"{ACTOR}.ppo_micro_batch_size_per_gpu={micro_batch} does not divide a rank's "
+            f"{mini_batch * rollout.n // ranks} "
             f"sequences. Set it to a divisor, or {ACTOR}.use_dynamic_bsz=true."
         )
 
@@ -170,7 +182,8 @@ def checkpoints_can_be_kept(config: Any, facts: Facts) -> Findings:
         )
     if trainer.max_actor_ckpt_to_keep:
         yield Refusal(
-            "trainer.max_actor_ckpt_to_keep would delete what trainer.keep_best keeps. Set trainer.max_actor_ckpt_to_keep=null."
+            "trainer.max_actor_ckpt_to_keep would delete what trainer.keep_best keeps. "
+            "Set trainer.max_actor_ckpt_to_keep=null."
         )
     if config.actor_rollout_ref.actor.checkpoint.async_save:
         yield Refusal(

@@ -141,7 +141,7 @@ def habits_match(config: Any, facts: Facts) -> Findings:
     )
     for teacher, its, student in _pairs(config, facts):
         if its.summary.stop_ids != student.summary.stop_ids:
-            stops = f"The student stops at ids {student.summary.stop_ids} and {teacher.model_path} at {its.summary.stop_ids}"
+            stops = f"The student stops at ids {student.summary.stop_ids} and its teacher at {its.summary.stop_ids}"
             if not config.distillation.merge_stop_tokens:
                 yield Caution(
                     f"{stops}, so the student is punished for stopping. Set distillation.merge_stop_tokens=true."
@@ -214,12 +214,14 @@ def images_look_the_same(config: Any, facts: Facts) -> Findings:
     has_media = any(media & set(table.column_names) for table in facts.tables.values())
     if has_media and facts.student and not facts.student.processor:
         yield Refusal(
-            f"The data holds images, but {MODEL}.path has no processor that verl can load. Set it to a vision model, and install torchvision."
+            f"The data holds images, but {MODEL}.path has no processor that verl can load. Set it to a vision model, "
+            "and install torchvision."
         )
     for teacher, its, student in _pairs(config, facts):
         if has_media and teacher.placement == "url":
             yield Refusal(
-                f"Images cannot be sent to {teacher.setting('url')}. Set {teacher.setting('placement')}=colocated or pool."
+                f"Images cannot be sent to {teacher.setting('url')}. "
+                f"Set {teacher.setting('placement')}=colocated or pool."
             )
         if has_media and teacher.prompt_key:
             yield Refusal(
@@ -230,8 +232,10 @@ def images_look_the_same(config: Any, facts: Facts) -> Findings:
         compared = ours.keys() | theirs.keys() if has_media else {"class"} if teacher.in_trainer else set()
         if differing := sorted(name for name in compared if ours.get(name) != theirs.get(name)):
             yield Refusal(
-                f"The processors of {MODEL}.path and {teacher.setting('model_path')} disagree on {', '.join(differing)}, "
-                f"so they would not see the same input. Set {teacher.setting('model_path')} to a model of the student's family."
+                f"The processors of {MODEL}.path and {teacher.setting('model_path')} disagree on "
+                f"{', '.join(differing)}, "
+                f"so they would not see the same input. Set {teacher.setting('model_path')} to a model of the "
+                "student's family."
             )
 
 

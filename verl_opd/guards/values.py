@@ -167,7 +167,8 @@ def added_teachers_get_defaults(config: Any, facts: Facts) -> Findings:
         given: Any = OmegaConf.to_container(teachers[name])
         for unknown in sorted(set(given) - set(_TEACHER_KEYS)):
             yield Refusal(
-                f"{key}.{unknown} is not a teacher's key. Did you mean {key}.{nearest(unknown, _TEACHER_KEYS) or 'model_path'}?"
+                f"{key}.{unknown} is not a teacher's key. Did you mean "
+                f"{key}.{nearest(unknown, _TEACHER_KEYS) or 'model_path'}?"
             )
         inference: Any = OmegaConf.to_container(template.inference)
         complete = dict.fromkeys(_TEACHER_KEYS) | {"placement": "auto", "num_replicas": 1} | given

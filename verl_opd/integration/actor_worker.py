@@ -92,7 +92,7 @@ class ActorWorker(ActorRolloutRefWorker):
 
     @register(dispatch_mode=_ON_ACTOR_RANKS)
     def score_with_teachers(self, data: TensorDict) -> TensorDict:
-        """The scores stay on this rank for the next call, which gets the same rows: they can be gigabytes."""
+        """The scores stay on this rank for the update, which gets the same rows: they can be gigabytes."""
         tensordict_utils.maybe_fix_3d_position_ids(data)
         teacher_of_row = batch_layout.row_values(data, batch_layout.TEACHER)
         is_live = ResponseLayout(data).live.any(dim=1).tolist()
@@ -105,6 +105,7 @@ class ActorWorker(ActorRolloutRefWorker):
                 scored.setdefault(name, {}).update(rows)
             if scoring.head_weight is not None:
                 self._teacher_heads[index] = scoring.head_weight
+        self._scored_ids = data["input_ids"].values().clone()
         self._teacher_fields = batch_layout.merged_teacher_fields(data, scored, self.settings.objective.topk)
         if self.actor.engine.is_mp_src_rank_with_outputs():
             self._report.broken_teachers = self._broken_teachers(data.update(self._teacher_fields), teacher_of_row)
@@ -123,6 +124,8 @@ class ActorWorker(ActorRolloutRefWorker):
 
     def _take_teacher_scores(self, data: TensorDict) -> dict[int, Tensor]:
         """Adds the fields to `data`, and returns the teachers' heads."""
+        if self._teacher_fields and not torch.equal(self._scored_ids, data["input_ids"].values()):
+            raise RuntimeError("The rows were reordered after the teachers had scored them.")
         data.update(self._teacher_fields | {batch_layout.ROW: torch.arange(len(data))[:, None]})
         heads, self._teacher_fields, self._teacher_heads = self._teacher_heads, {}, {}
         return heads

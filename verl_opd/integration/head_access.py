@@ -36,7 +36,7 @@ def head_access_for(engine: Any, logit_free: bool) -> HeadAccess:
 def _at_live_positions(
     token_pass: TokenPass, layout: ResponseLayout, slots: Tensor, values: Tensor, as_head: Callable[[Tensor], Head]
 ) -> dict[str, Tensor]:
-    """Runs the pass on the live rows of `values` [b, s, width], and returns outputs [b, s, ...] that are 0 elsewhere."""
+    """Runs the pass on the live rows of `values` [b, s, width]. The outputs, [b, s, ...], are 0 elsewhere."""
     live = (slots >= 0).nonzero(as_tuple=True)
     # The engines run the loss under autocast, which would lower some of the maths to bf16.
     with torch.autocast(values.device.type, enabled=False):

@@ -144,6 +144,14 @@ class Distilling(RecordKeeping, _VerlTrainer):
             return self._rows_multiple()
         return math.lcm(super()._get_required_batch_multiple(dp_size), self._rows_multiple())
 
+    def _balance_batch(self, *arguments: Any, **options: Any) -> Any:
+        batch = super()._balance_batch(*arguments, **options)
+        # The first moment at which each row has its rank, and outside verl's own timers.
+        if self.settings.teachers:
+            with marked_timer("teacher", self.timing_raw):
+                self._score_with_teachers(batch)
+        return batch
+
     def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
         if self.settings.runs_old_log_prob_pass or self.settings.bypass_mode:
             return super()._compute_old_log_prob(batch, metrics)
@@ -167,9 +175,6 @@ class Distilling(RecordKeeping, _VerlTrainer):
         return batch
 
     def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
-        if self.settings.teachers:
-            with marked_timer("teacher", self.timing_raw):
-                self._score_with_teachers(batch)
         if term := self.settings.objective.teacher_term:
             coef = term.coef_at(self.global_steps, self.total_training_steps)
             batch.extra_info[TEACHER_COEF] = metrics["actor/distillation/teacher_coef"] = coef

@@ -1,0 +1,66 @@
+"""Real vLLM, on a CPU: as a teacher behind a URL, as verl's rollout server, and in verl's teacher pool."""
+
+import pytest
+
+from tests.e2e.test_policy_gradients import LEARN, REWARD, change
+from tests.e2e.test_teachers import added, greedy_episodes
+from tests.support import reference
+from tests.support.runs import GREEDY, ROLLOUT, TEACHER
+from tests.support.tiny_models import load_model, save_prompts
+from tests.support.vllm_server import CPU_ENVIRONMENT, serve_vllm
+
+pytestmark = pytest.mark.stack
+ENGINE = {"enforce_eager": "true", "max_model_len": 128, "max_num_batched_tokens": 512, "max_num_seqs": 32}
+
+
+@pytest.fixture
+def vllm_everywhere(tiny, tmp_path):
+    """vLLM rollouts. Half of the prompts go to a colocated teacher, and half to the same model in a vLLM pool."""
+    data = save_prompts(tmp_path / "routed.parquet", tiny.prompts, data_source=["near", "pooled"] * 4)
+    pool = ENGINE | {"enable_sleep_mode": "false", "free_cache_engine": "false"}
+
+    def overrides(teacher):
+        return (
+            f"data.train_files={data}",
+            f"data.val_files={data}",
+            f"{ROLLOUT}.name=vllm",
+            f"{ROLLOUT}.load_format=dummy",  # so that the weights can only have come from the trainer
+            *(f"{ROLLOUT}.{key}={value}" for key, value in ENGINE.items()),
+            f"+{ROLLOUT}.enable_sleep_mode=false",
+            f"{ROLLOUT}.free_cache_engine=false",
+            f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=16",
+            f"{TEACHER}.model_path={teacher}",
+            f"{TEACHER}.key=near",
+            *added("pooled", model_path=teacher, placement="pool"),
+            *added("pooled.inference", **pool),
+        )
+
+    return overrides
+
+
+def right_first_step(tiny, teacher):
+    student = load_model(tiny.student)
+    return reference.distillation_step(student, load_model(teacher), greedy_episodes(student, tiny.prompts))
+
+
+def test_a_teacher_behind_vllm_serve(train, tiny):
+    with serve_vllm(tiny.teacher) as url:
+        run = train("algorithm=opd", f"{TEACHER}.url={url}", GREEDY)
+    assert run.first_step == pytest.approx(right_first_step(tiny, tiny.teacher), rel=1e-4)
+
+
+def test_opd_with_vllm_rollouts_and_both_teachers(train, tiny, vllm_everywhere):
+    overrides = (*vllm_everywhere(tiny.steady_teacher), *LEARN, f"{ROLLOUT}.n=1", GREEDY)
+    run = train(
+        "algorithm=opd", *overrides, "trainer.val_before_train=true", "trainer.test_freq=6", env=CPU_ENVIRONMENT
+    )
+    assert run.first_step == pytest.approx(right_first_step(tiny, tiny.steady_teacher), rel=1e-4)
+    assert all(change(run.curve(f"teacher/{name}/topk_reverse_kl")) < 0 for name in ("teacher_model", "pooled"))
+    assert run.curve("val-aux/teacher_kl")[0] == pytest.approx(run.first_step[0], rel=1e-4)
+
+
+def test_opd_grpo_with_vllm_rollouts_and_both_teachers(train, tiny, vllm_everywhere):
+    run = train("algorithm=opd_grpo", *vllm_everywhere(tiny.steady_teacher), *REWARD, *LEARN, env=CPU_ENVIRONMENT)
+    assert all(change(run.curve(f"teacher/{name}/sampled_reverse_kl")) < -0.1 for name in ("teacher_model", "pooled"))
+    assert max(run.curve("training/rollout_probs_diff_max")) < 1e-3  # the rollouts follow the weights
+    assert sum(run.curve("training/teacher_failures")) == 0

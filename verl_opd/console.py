@@ -75,7 +75,8 @@ def _before_and_after(first: Step, last: Step) -> list[str]:
 
 
 def _answer(label: str, sample: Sample) -> str:
-    return f"  {label:6} (score {sample.reward:.2g})  {_printable(''.join(sample.tokens))}"
+    score = "" if sample.reward is None else f"(score {sample.reward:.2g})  "
+    return f"  {label:6} {score}{_printable(''.join(sample.tokens))}"
 
 
 def _printable(text: str) -> str:

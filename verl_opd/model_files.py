@@ -16,6 +16,7 @@ class ModelFiles:
     tokenizer: Any
     processor: Any  # None for a text model
     context_length: int | None
+    text_config: Any
 
     @property
     def chat_template(self) -> str | None:
@@ -39,7 +40,7 @@ def describe_model(hf_config: Any, generation_config: Any, tokenizer: Any, proce
         dropout=any(getattr(text_config, name, 0) for name in dropouts),
         head_obstacle=_head_obstacle(hf_config),
     )
-    return ModelFiles(summary, tokenizer, processor, _context_length(text_config))
+    return ModelFiles(summary, tokenizer, processor, _context_length(text_config), text_config)
 
 
 def _context_length(text_config: Any) -> int | None:
@@ -78,7 +79,7 @@ def _head_obstacle(hf_config: Any) -> str | None:
     if type(head) is not torch.nn.Linear or head.bias is not None:
         return "its head has a bias, or is not one linear layer"
     marker: dict[str, torch.Tensor] = {}
-    head.forward = lambda hidden: marker  # type: ignore[method-assign,assignment]
+    head.forward = lambda hidden: marker
     body = getattr(model.base_model, "decoder", model.base_model)
     body.forward = lambda *arguments, **options: _BodyOutput(torch.zeros(1, 1, head.in_features, device="meta"))
     with suppress(Exception):

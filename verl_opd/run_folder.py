@@ -23,7 +23,7 @@ class Sample:
     tokens: list[str]
     # log student - log teacher for each token; None where it was not scored (an observation, a run with no teacher).
     disagreement: list[float | None]
-    reward: float
+    reward: float | None
 
 
 @dataclass(frozen=True)

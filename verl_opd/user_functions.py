@@ -14,4 +14,4 @@ def load_function(name: str) -> Callable[..., Any]:
     function = runpy.run_path(source)[attribute] if source.endswith(".py") else pkgutil.resolve_name(name)
     if not callable(function):
         raise TypeError(f"{name} is not a function")
-    return function  # type: ignore[no-any-return]
+    return function

@@ -41,7 +41,7 @@ class PrimaryWithPresetSlots(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         result = super().load_config(config_path)
-        result.config["defaults"].extend(_SLOTS)  # type: ignore[index]
+        result.config["defaults"].extend(_SLOTS)
         return result
 
 

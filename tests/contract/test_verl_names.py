@@ -27,6 +27,8 @@ PARAMETERS = {
     },
     f"{TRAINER}._step_once": "self metrics timing_raw sample_batch_size",
     f"{TRAINER}._compute_metrics": "self batch metrics timing_raw global_steps epoch",
+    f"{TRAINER}._reissue_inflight_prompts": "self partition_id",
+    f"{TRAINER}._balance_batch": "self batch metrics logging_prefix keep_minibatch",
     f"{TRAINER}._get_required_batch_multiple": "self dp_size",
     "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer._wait_for_next_poll": "self partition_id last_debug_time",
     f"{AGENT}._run_agent_loop": "self sampling_params trajectory agent_name trace kwargs",

@@ -134,6 +134,27 @@ def test_async_modes_take_every_placement(train, tiny, tmp_path, mode):
     assert pooled[-1] < pooled[0] and sum(run.curve("training/teacher_failures")) == 0
 
 
+@pytest.mark.slow
+def test_an_async_run_that_its_teacher_stopped_resumes_with_fresh_scores(start, train, tiny):
+    def misbehave(ids, attempt):
+        scored = sum(request != PROBE_IDS for request in server.requests)
+        return "400" if broken and ids != PROBE_IDS and scored > 16 else None
+
+    with served(tiny.teacher, misbehave=misbehave) as server:
+        overrides = ("algorithm=opd", "trainer.v1.trainer_mode=separate_async", "actor_rollout_ref.hybrid_engine=false")
+        overrides += (f"{TEACHER}.url={server.url}", f"{ACTOR}.ppo_mini_batch_size=4", "trainer.total_training_steps=4")
+        broken = True
+        stopped = start(*overrides).wait(expect_success=False)
+        assert "is saved in" in stopped.log
+        broken = False
+        resumed = train(*overrides, folder=stopped.folder)
+    assert resumed.curve("training/teacher_failures")[-1] == 0
+    # No masked row of the first launch is trained on.
+    assert resumed.curve("training/tokens")[-1] - resumed.curve("training/tokens")[-3] == pytest.approx(
+        8 * sum(resumed.curve("response_length/mean")[-2:])
+    )
+
+
 SELF = ("algorithm=opd", f"{TEACHER}.placement=self", f"{TEACHER}.model_path=null")
 
 

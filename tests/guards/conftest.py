@@ -23,6 +23,7 @@ def files(tiny, tmp_path_factory):
     paths = {
         "other_words": make.save_model(root / "other_words", 1, words=make.WORDS[::-1]),
         "short": make.save_model(root / "short", 1, max_position_embeddings=40),
+        "deep": make.save_model(root / "deep", 1, num_hidden_layers=3),
         "capped": make.save_model(root / "capped", 1, model_type="gemma2", final_logit_softcapping=2.0),
         "scaled": make.save_model(root / "scaled", 1, model_type="granite", logits_scaling=2.0),
         "biased": make.save_model(root / "biased", 1, model_type="phi"),

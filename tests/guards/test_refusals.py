@@ -19,6 +19,9 @@ VALIDATED = "data.val_files={answered} trainer.test_freq=1 trainer.keep_best.cou
 BEST = f"{VALIDATED} trainer.keep_best.metric=val-aux/teacher_kl"
 SELF = f"{TEACHER}.placement=self {TEACHER}.model_path=null"
 MEGATRON = "model_engine=megatron"
+SEPARATE = f"trainer.v1.trainer_mode=separate_async {ROLLOUT}.nnodes=1"
+INTERLEAVED = " ".join([MEGATRON, *(f"{ACTOR}.megatron.{v}pipeline_model_parallel_size=2" for v in ("", "virtual_"))])
+STAGES = f"{ACTOR}.megatron.override_transformer_config"
 NOWHERE = "http://127.0.0.1:9"
 
 ON_CPU = {
@@ -124,7 +127,10 @@ ON_CPU = {
     "trainer.use_v1=false": "Set trainer.use_v1=true",
     "trainer.v1.trainer_mode=async": "trainer_mode=sync?",
     "trainer.v1.trainer_mode=separate_async trainer.v1.separate_async.parameter_sync_step=2": (
-        "Set data.train_batch_size=16"
+        f"Set {ACTOR}.ppo_mini_batch_size=4"
+    ),
+    "trainer.v1.trainer_mode=separate_async trainer.v1.separate_async.parameter_sync_step=3": (
+        "Set data.train_batch_size=24"
     ),
     "trainer.default_local_dir={root}/broken.parquet/run": "cannot be written",
     "trainer.resume_mode=resume_path": "is no checkpoint",
@@ -153,6 +159,13 @@ ON_GPUS = {
     f"{MEGATRON} {ACTOR}.megatron.dynamic_context_parallel=true": "megatron.dynamic_context_parallel=false",
     f"{MEGATRON} {FORCED} {ACTOR}.megatron.router_replay.mode=R2": "router_replay.mode=disabled",
     f"{MEGATRON} {SELF} {TEACHER}.ema=0.1": "needs fp32 weights",
+    f"{ACTOR}.strategy=fsdp {SELF} {TEACHER}.ema=0.1": f"Set {ACTOR}.strategy=fsdp2",
+    f"{SEPARATE} {ROLLOUT}.n_gpus_per_node=3 {ROLLOUT}.tensor_model_parallel_size=2": "the rollout pool's 3",
+    f"{MEGATRON} {ACTOR}.megatron.tensor_model_parallel_size=4": "4 does not divide its 2 heads",
+    f"{MEGATRON} {ACTOR}.megatron.expert_model_parallel_size=2": "2 does not divide its 1 MLP",
+    INTERLEAVED: "4 does not divide its 2 layers",
+    f"{INTERLEAVED} {ACTOR}.ppo_mini_batch_size=4": "ppo_mini_batch_size to a multiple of 8",
+    f"{MEGATRON} {TEACHER}.model_path={{deep}} +{STAGES}.num_layers_in_last_pipeline_stage=1": "Split them evenly",
 }
 
 

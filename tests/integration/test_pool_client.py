@@ -23,7 +23,7 @@ class Unreliable:
 
 
 def score(server, retries=1):
-    reply = asyncio.run(PoolClient(server, topk=4, retries=retries).score([5, 6, 7], [8, 9]))
+    reply = asyncio.run(PoolClient(server, "vllm", topk=4, retries=retries).score([5, 6, 7], [8, 9]))
     return reply.top_ids.tolist(), reply.top_log_probs.tolist(), reply.token_log_probs.tolist()
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from verl_opd.guards import data_rules, objective_rules, rewrites, run_rules, teacher_rules, values
+from verl_opd.guards import data_rules, layout_rules, objective_rules, rewrites, run_rules, teacher_rules, values
 from verl_opd.guards.facts import Facts, Inspector, read_data, read_models, store_model_summaries
 from verl_opd.guards.findings import Caution, Refusal, Refused, Rewrite, first_line
 from verl_opd.guards.plan import describe_plan
@@ -24,6 +24,7 @@ _RULES = (
     *objective_rules.RULES,
     *teacher_rules.RULES,
     *data_rules.RULES,
+    *layout_rules.RULES,
     *run_rules.RULES,
 )
 

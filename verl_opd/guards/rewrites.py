@@ -7,7 +7,7 @@ from verl_opd.guards.facts import Facts
 from verl_opd.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Findings, Refusal, Rewrite
 from verl_opd.settings import OPENENV_LOOP, is_on_cpu, uses_openenv
 from verl_opd.settings.objective import VERL_LOSS_MODES, objective_of
-from verl_opd.settings.passes import corrects_rollouts, sequence_parallel_size
+from verl_opd.settings.passes import corrects_rollouts, sequence_shards
 from verl_opd.settings.teachers import teachers_of
 
 
@@ -45,7 +45,7 @@ def micro_batches_fit(config: Any, facts: Facts) -> Findings:
     section = config.actor_rollout_ref
     actor, longest = section.actor, section.rollout.prompt_length + section.rollout.response_length
     if actor.use_dynamic_bsz:
-        width = actor.megatron.context_parallel_size if "megatron" in actor else sequence_parallel_size(config)
+        width = sequence_shards(actor)
         for name, key in (("actor", "ppo"), ("rollout", "log_prob"), ("ref", "log_prob")):
             if section[name][f"{key}_max_token_len_per_gpu"] * width < longest:
                 why = "the longest sequence must fit one micro-batch"
@@ -70,6 +70,9 @@ def standalone_rollouts(config: Any, facts: Facts) -> Findings:
     rollout = config.actor_rollout_ref.rollout
     if config.trainer.v1.trainer_mode != "separate_async":
         return
+    updates, rest = divmod(config.data.train_batch_size, config.actor_rollout_ref.actor.ppo_mini_batch_size)
+    if config.trainer.v1.separate_async.parameter_sync_step == 1 and updates and not rest:
+        yield Rewrite("trainer.v1.separate_async.parameter_sync_step", updates, "one update for each mini-batch")
     if is_on_cpu(config) and rollout.nnodes == 0:
         yield Rewrite(f"{ROLLOUT}.nnodes", 1, "separate_async needs rollout servers of their own")
     if not is_on_cpu(config) and rollout.checkpoint_engine.backend == "naive":

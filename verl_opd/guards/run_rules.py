@@ -1,4 +1,4 @@
-"""Refuses layouts, batch sizes and checkpoint settings that would fail once the cluster is up."""
+"""Refuses backends and checkpoint settings that would fail once the cluster is up."""
 
 import importlib.util
 import os
@@ -9,10 +9,7 @@ from verl_opd.guards.facts import Facts
 from verl_opd.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Findings, Refusal
 from verl_opd.settings import CPU_ROLLOUT, is_megatron, is_on_cpu
 from verl_opd.settings.passes import (
-    data_parallel_size,
-    model_parallel_size,
     sequence_parallel_size,
-    trains_on_whole_batches,
 )
 from verl_opd.settings.teachers import teachers_of
 
@@ -107,60 +104,6 @@ def head_can_be_reached(config: Any, facts: Facts) -> Findings:
                 )
 
 
-def batches_divide(config: Any, facts: Facts) -> Findings:
-    actor, rollout, trainer = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout, config.trainer
-    prompts, mini_batch, ranks = config.data.train_batch_size, actor.ppo_mini_batch_size, data_parallel_size(config)
-    devices = trainer.nnodes * trainer.n_gpus_per_node
-    server = rollout.tensor_model_parallel_size * rollout.data_parallel_size * rollout.pipeline_model_parallel_size
-    if devices % server:
-        yield Refusal(
-            f"{ROLLOUT}.tensor_model_parallel_size makes servers of {server} devices, "
-            f"which does not divide the trainer's {devices}. Set it to 1."
-        )
-    if devices % model_parallel_size(config):
-        yield Refusal(
-            f"trainer.n_gpus_per_node × trainer.nnodes is {devices}, "
-            f"and the parallel sizes under {ACTOR} need a multiple "
-            f"of {model_parallel_size(config)}. Lower them, or raise trainer.n_gpus_per_node."
-        )
-        return
-    if not actor.use_dynamic_bsz and not actor.ppo_micro_batch_size_per_gpu:
-        yield Refusal(f"{ACTOR}.use_dynamic_bsz=false needs a size. Set {ACTOR}.ppo_micro_batch_size_per_gpu=1.")
-    if trainer.v1.trainer_mode == "separate_async":
-        updates = trainer.v1.separate_async.parameter_sync_step
-        if prompts != updates * mini_batch:
-            yield Refusal(
-                f"separate_async needs data.train_batch_size={prompts} to be "
-                "trainer.v1.separate_async.parameter_sync_step="
-                f"{updates} × {ACTOR}.ppo_mini_batch_size={mini_batch}. "
-                f"Set data.train_batch_size={updates * mini_batch}."
-            )
-        if rollout.nnodes < 1:
-            yield Refusal(
-                f"separate_async needs rollout GPUs of its own. Set {ROLLOUT}.nnodes=1 and {ROLLOUT}.n_gpus_per_node."
-            )
-    # One update is padded to whatever the ranks need. Several are not: padding would shift rows between them.
-    if trains_on_whole_batches(config):
-        return
-    micro_batch = 1 if actor.use_dynamic_bsz else actor.ppo_micro_batch_size_per_gpu or 1
-    if prompts % mini_batch:
-        yield Refusal(
-            f"{ACTOR}.ppo_mini_batch_size={mini_batch} does not divide data.train_batch_size={prompts}. "
-            f"Set it to {prompts}, or a divisor."
-        )
-    elif mini_batch * rollout.n % ranks:
-        yield Refusal(
-            f"{ACTOR}.ppo_mini_batch_size={mini_batch} × {rollout.n} samples cannot be shared by {ranks} ranks. "
-            f"Set it to a multiple of {ranks}."
-        )
-    elif mini_batch * rollout.n // ranks % micro_batch:
-        yield Refusal(
-            f"{ACTOR}.ppo_micro_batch_size_per_gpu={micro_batch} does not divide a rank's "
-            f"{mini_batch * rollout.n // ranks} "
-            f"sequences. Set it to a divisor, or {ACTOR}.use_dynamic_bsz=true."
-        )
-
-
 def checkpoints_can_be_kept(config: Any, facts: Facts) -> Findings:
     trainer, keep = config.trainer, config.trainer.keep_best
     folder = Path(trainer.default_local_dir).absolute()
@@ -196,6 +139,5 @@ RULES = (
     backends_exist,
     cpu_can_run_it,
     head_can_be_reached,
-    batches_divide,
     checkpoints_can_be_kept,
 )

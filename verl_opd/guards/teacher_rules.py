@@ -7,7 +7,7 @@ from typing import Any
 
 from verl_opd.clients.teacher_reply import TeacherError
 from verl_opd.guards.facts import Facts
-from verl_opd.guards.findings import LOSS, MODEL, Caution, Findings, Refusal, Rewrite
+from verl_opd.guards.findings import ACTOR, LOSS, MODEL, Caution, Findings, Refusal, Rewrite
 from verl_opd.model_files import ModelFiles
 from verl_opd.prompts import as_messages, token_ids
 from verl_opd.settings import is_megatron, uses_lora
@@ -41,6 +41,8 @@ def placement_is_complete(config: Any, facts: Facts) -> Findings:
             yield Refusal(
                 f"{teacher.setting('ema')} needs fp32 weights, which Megatron's lack. Set it to null, or use FSDP."
             )
+        elif teacher.ema is not None and config.actor_rollout_ref.actor.strategy != "fsdp2":
+            yield Refusal(f"{teacher.setting('ema')} averages FSDP2's shards. Set {ACTOR}.strategy=fsdp2.")
         named = config.distillation.teacher_models[teacher.name].model_path
         if teacher.placement == "self" and named and named != teacher.model_path:
             yield Refusal(

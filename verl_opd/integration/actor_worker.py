@@ -14,6 +14,7 @@ from verl.single_controller.base.decorator import Dispatch, make_nd_compute_data
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.device import get_device_id
+from verl.utils.memory_utils import aggressive_empty_cache
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from verl_opd.integration import batch_layout
@@ -77,6 +78,7 @@ class ActorWorker(ActorRolloutRefWorker):
         self._teacher_fields: dict[str, Tensor] = {}
         self._teacher_heads: dict[int, Tensor] = {}
         self._report = RankReport(self.actor.engine.get_data_parallel_rank())
+        aggressive_empty_cache(force_sync=True)  # vLLM sizes its cache by what is free once the teachers are built
 
     @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="ref"))
     def compute_ref_log_prob(self, data: TensorDict) -> TensorDict:

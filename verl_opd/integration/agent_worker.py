@@ -46,7 +46,7 @@ class _OutputWithFields(AgentLoopOutput):
 
 
 # verl offers only the finished Ray actor, which cannot be subclassed.
-class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[name-defined]
+class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
     def __init__(self, config: Any, llm_client: Any, teacher_client: Any, reward_workers: Any) -> None:
         super().__init__(config, llm_client, teacher_client or {}, reward_workers)
         self.distillation_enabled = False  # verl would score only an episode's last output
@@ -140,10 +140,10 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):  # type: ignore[name-d
     async def _compute_score(self, outputs: list[AgentLoopOutput], kwargs: dict[str, Any]) -> None:
         """Prompts without answers get 0, where verl would raise. The guards refuse them if rewards are trained on."""
         reward = self.config.reward
-        row = kwargs | {"data_source": kwargs.get("data_source"), "reward_model": kwargs.get("reward_model") or {}}
-        row["reward_model"] = {"ground_truth": None} | row["reward_model"]
+        answer = {"ground_truth": None} | (kwargs.get("reward_model") or {})
+        row = kwargs | {"data_source": kwargs.get("data_source"), "reward_model": answer}
         own_scorer = reward.custom_reward_function.path or reward.reward_model.enable
-        has_answer = row["reward_model"]["ground_truth"] is not None
+        has_answer = answer["ground_truth"] is not None
         if reward.num_workers and (own_scorer or has_answer or self._settings.objective.task_rewards):
             try:
                 return await super()._compute_score(outputs, row)

@@ -50,7 +50,8 @@ class ResponseLayout:
         self.response_lengths = data["responses"].offsets().diff()
         mask = data["loss_mask"]
         self.live = (pad_sequence(mask.unbind(), batch_first=True) if mask.is_nested else mask).bool()  # [B, R]
-        self.rows, self.columns = self.live.nonzero(as_tuple=True)  # [N]
+        places: Tensor = self.live.nonzero()
+        self.rows, self.columns = places[:, 0], places[:, 1]  # [N]
         self._positions = (self._offsets[1:] - self.response_lengths - 1)[self.rows] + self.columns
 
     def slots(self) -> Tensor:

@@ -65,7 +65,7 @@ class FsdpHeadAccess(HeadAccess):
                     f"The head is a {type(self._head).__name__}, not a plain linear layer. "
                     "Set distillation.distillation_loss.logit_free=false."
                 )
-            self._head.forward = self._from_hidden  # type: ignore[method-assign,assignment]
+            self._head.forward = self._from_hidden
 
     def loss_function(self, token_pass: TokenPass) -> Callable[..., Any]:
         self._pass = token_pass

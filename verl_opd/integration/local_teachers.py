@@ -12,7 +12,7 @@ from omegaconf import OmegaConf, open_dict
 from torch import Tensor
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
-from verl.utils.device import get_device_id
+from verl.utils.device import get_device_id, get_torch_device
 from verl.workers.engine_workers import TrainingWorker, TrainingWorkerConfig
 
 from verl_opd.errors import UserError
@@ -20,11 +20,20 @@ from verl_opd.integration import batch_layout
 from verl_opd.integration.head_access import HeadAccess, head_access_for
 from verl_opd.integration.token_passes import TeacherPass
 from verl_opd.run_folder import FORMAT_VERSION, check_format_version
+from verl_opd.settings.passes import micro_batch_group, sequence_shards
 from verl_opd.settings.run import RunSettings
 from verl_opd.settings.teachers import Teacher
 
 # What a teacher takes over from the student's model config; the rest describes the student alone.
 _SHARED_MODEL_KEYS = ("_target_", "trust_remote_code", "use_shm", "external_lib", "use_remove_padding", "use_liger")
+
+# Megatron's process groups are global, so every model in a process is laid out alike.
+_MEGATRON_LAYOUT = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "virtual_pipeline_model_parallel_size",
+    "context_parallel_size",
+)
 
 
 class LocalTeacher:
@@ -47,21 +56,23 @@ class LocalTeacher:
     def score(self, data: Any, rows: list[int]) -> TeacherPass:
         """Every rank must call this, even with no rows: the engine's collectives need them all."""
         actor, scoring = self._config.actor, TeacherPass(self._settings)
-        most = torch.tensor(len(rows), device=get_device_id())
-        dist.all_reduce(most, op=dist.ReduceOp.MAX)
+        most = _largest_of_all_ranks(len(rows))
         if not most:
             return scoring
         micro_batch_size = 1 if actor.use_dynamic_bsz else actor.ppo_micro_batch_size_per_gpu
-        size = math.ceil(int(most) / micro_batch_size) * micro_batch_size
+        multiple = micro_batch_size * micro_batch_group(actor)
+        size = math.ceil(most / multiple) * multiple
         vocab_size = self._settings.teacher_models[self._index].vocab_size
         batch = batch_layout.teacher_batch(data, rows, size, self.teacher.prompt_key is not None, vocab_size)
+        # The teacher's own prompts may be longer than any that the configured budget allows for.
+        longest = _largest_of_all_ranks(int(batch["input_ids"].offsets().diff().max()))
         tensordict_utils.assign_non_tensor(
             batch,
             use_remove_padding=self._config.model.use_remove_padding,
             use_dynamic_bsz=actor.use_dynamic_bsz,
             micro_batch_size_per_gpu=micro_batch_size,
             max_token_len_per_gpu=max(
-                self._config.ref.log_prob_max_token_len_per_gpu, int(batch["input_ids"].offsets().diff().max())
+                self._config.ref.log_prob_max_token_len_per_gpu, math.ceil(longest / sequence_shards(actor))
             ),
         )
         self._access.set_flags(batch)
@@ -72,6 +83,7 @@ class LocalTeacher:
     @torch.no_grad()
     def follow_student(self, rate: float) -> None:
         """teacher += rate × (student − teacher). Both are sharded alike, so each rank updates its own part."""
+        get_torch_device().synchronize()  # verl offloads the student without waiting for the copy
         for own, students in zip(_shards(self._engine), _shards(self._student), strict=True):
             own.lerp_(students.to(own), rate)
 
@@ -96,15 +108,18 @@ class LocalTeacher:
         return Path(folder) / f"ema_{self.teacher.name}_world_size_{dist.get_world_size()}_rank_{dist.get_rank()}.pt"
 
 
+def _largest_of_all_ranks(number: int) -> int:
+    largest = torch.tensor(number, device=get_device_id())
+    dist.all_reduce(largest, op=dist.ReduceOp.MAX)
+    return int(largest)
+
+
 def _has_adapter(model: Any) -> bool:
     return bool(model.lora_rank or model.lora.rank)
 
 
 def _shards(engine: Any) -> list[Tensor]:
-    from torch.distributed.fsdp import FSDPModule
-
-    if isinstance(engine.module, FSDPModule):
-        engine.module.reshard()  # after a forward pass, the root still holds its whole parameters
+    engine.module.reshard()  # after a forward pass, the root still holds its whole parameters
     parameters = [parameter.detach() for parameter in engine.module.parameters()]
     return [parameter.to_local() if hasattr(parameter, "to_local") else parameter for parameter in parameters]
 
@@ -116,27 +131,35 @@ def _forward_only_engine(teacher: Teacher, config: Any) -> Any:
         overrides = {name: value for name, value in model.override_config.items() if name == "attn_implementation"}
         shared = {key: model[key] for key in _SHARED_MODEL_KEYS}
         model = OmegaConf.create(shared | {"path": teacher.model_path, "override_config": overrides})
-    section = "megatron" if config.actor.strategy == "megatron" else "fsdp_config"
-    # A moving average is updated shard by shard, so it is laid out like the student.
-    engine = copy.deepcopy((config.ref if teacher.ema is None else config.actor)[section])
-    with open_dict(engine):
-        engine.forward_only, engine.strategy = True, config.actor.strategy
-        if section == "fsdp_config":
-            engine.ulysses_sequence_parallel_size = max(
-                config.actor.ulysses_sequence_parallel_size, config.actor.fsdp_config.ulysses_sequence_parallel_size
-            )
-            # Frozen weights need no fp32 master copy. An average does: its updates are below bf16's resolution.
-            computes_in = (engine.get("mixed_precision") or {}).get("param_dtype", "bf16")
-            engine.model_dtype = computes_in if teacher.ema is None else "fp32"
     actor = omega_conf_to_dataclass(config.actor)
     worker = TrainingWorker(
         TrainingWorkerConfig(
             model_type="language_model",
             model_config=omega_conf_to_dataclass(model),
-            engine_config=omega_conf_to_dataclass(engine),
+            engine_config=omega_conf_to_dataclass(engine_config_of(teacher, config)),
             optimizer_config=actor.optim,
             checkpoint_config=actor.checkpoint,
         )
     )
     worker.reset()
     return worker.engine
+
+
+def engine_config_of(teacher: Teacher, config: Any) -> Any:
+    actor = config.actor
+    section = "megatron" if actor.strategy == "megatron" else "fsdp_config"
+    # A moving average is updated shard by shard, so it is laid out like the student.
+    engine = copy.deepcopy((config.ref if teacher.ema is None else actor)[section])
+    with open_dict(engine):
+        engine.forward_only, engine.strategy = True, actor.strategy
+        if section == "megatron":
+            # Megatron's own checkpoint format holds the student, whose weights would be loaded as the teacher's.
+            engine.use_dist_checkpointing = teacher.placement == "self" and actor.megatron.use_dist_checkpointing
+            for key in (*_MEGATRON_LAYOUT, "dist_checkpointing_path"):
+                engine[key] = actor.megatron[key]
+        else:
+            engine.ulysses_sequence_parallel_size = sequence_shards(actor)
+            # Frozen weights need no fp32 master copy. An average does: its updates are below bf16's resolution.
+            computes_in = (engine.get("mixed_precision") or {}).get("param_dtype", "bf16")
+            engine.model_dtype = computes_in if teacher.ema is None else "fp32"
+    return engine

@@ -17,8 +17,7 @@ def keep_sampled_tokens_vllm(utils: ModuleType) -> None:
     def extract_with_sampled(output: Any, num_prompt_logprobs: int | None, result_dict: dict[str, list]) -> None:
         if not num_prompt_logprobs:
             return extract(output, num_prompt_logprobs, result_dict)
-        # The actual token comes first, as an extra item if it is outside the top k. verl places items by their rank,
-        # which leaves gaps when two of them tie.
+        # The actual token comes first, as an extra item if it is outside the top k.
         entries = [list(entry.items()) for entry in output.prompt_logprobs[1:]]
         tops = [entry[-num_prompt_logprobs:] for entry in entries]
         result_dict["prompt_ids"] = [[token for token, _ in top] for top in tops] + [[0] * num_prompt_logprobs]

@@ -80,7 +80,9 @@ class ScoredBatch:
 
     def samples(self, split: str, count: int, tokenizer: Any) -> list[Sample]:
         """Chosen by prompt and not by order of arrival, so that every validation shows the same questions."""
-        prompts, responses, rewards = (self._data[name].unbind() for name in ("prompts", "responses", "rm_scores"))
+        prompts, responses = (self._data[name].unbind() for name in ("prompts", "responses"))
+        # A colocated reward model scores a validation batch only after we have seen it.
+        rewards = self._padded("rm_scores").sum(dim=1).tolist() if "rm_scores" in self._data else [None] * len(prompts)
         rows = {tuple(prompts[row].tolist()): row for row in self._live.any(dim=1).nonzero()[:, 0].tolist()}
         samples = []
         for prompt in sorted(rows, key=hash)[:count]:
@@ -91,7 +93,7 @@ class ScoredBatch:
                 scored = zip(self._columns["disagreement"][row].tolist(), self._live[row].tolist(), ids, strict=False)
                 disagreement = [round(value, 3) if live else None for value, live, _ in scored]
             text = tokenizer.decode(prompt, skip_special_tokens=True)
-            samples.append(Sample(split, text, _token_texts(tokenizer, ids), disagreement, float(rewards[row].sum())))
+            samples.append(Sample(split, text, _token_texts(tokenizer, ids), disagreement, rewards[row]))
         return samples
 
 

@@ -20,8 +20,9 @@ from verl_opd.settings.run import RunSettings
 class PoolClient:
     """`TeacherClient`'s interface on one of verl's own server clients."""
 
-    def __init__(self, server: Any, topk: int, retries: int) -> None:
+    def __init__(self, server: Any, engine: str, topk: int, retries: int) -> None:
         self._server, self._topk, self._retries = server, topk, retries
+        self._engine_options = {"detokenize": False} if engine == "vllm" else {}  # SGLang has no such option
         self.retried = 0
 
     async def score(self, prompt_ids: list[int], response_ids: list[int], **media: Any) -> TeacherReply:
@@ -40,7 +41,7 @@ class PoolClient:
 
     async def _score_once(self, prompt_ids: list[int], response_ids: list[int], media: dict[str, Any]) -> TeacherReply:
         async def ask(topk: int) -> dict[str, list]:
-            params = {"max_tokens": 1, "temperature": 1.0, "prompt_logprobs": topk, "detokenize": False}
+            params = {"max_tokens": 1, "temperature": 1.0, "prompt_logprobs": topk} | self._engine_options
             ids = prompt_ids + response_ids
             output = await self._server.generate(uuid4().hex, prompt_ids=ids, sampling_params=params, **media)
             # A server that expands image placeholders differently would shift every score.
@@ -67,7 +68,8 @@ class ServerTeachers:
         self._clients: dict[int, Any] = {}
         for index, (teacher, model) in enumerate(zip(settings.teachers, settings.teacher_models, strict=True)):
             if teacher.placement == "pool":
-                self._clients[index] = PoolClient(pool_servers[teacher.name], topk, requests.retries)
+                engine = config.distillation.teacher_models[teacher.name].inference.name
+                self._clients[index] = PoolClient(pool_servers[teacher.name], engine, topk, requests.retries)
             elif teacher.url and model.server:
                 self._clients[index] = TeacherClient(
                     teacher.url,

@@ -1,6 +1,8 @@
 """One mixin over verl's three trainers. verl keeps the loop; this adds the teacher and skips what is not needed."""
 
+import logging
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -22,7 +24,7 @@ from verl_opd.integration.scored_batch import ScoredBatch
 from verl_opd.integration.trainer_records import RecordKeeping
 from verl_opd.run_folder import PositionKL, Sample
 from verl_opd.settings import TEACHER_KL_METRIC, TRAINER_MODES
-from verl_opd.settings.passes import data_parallel_size
+from verl_opd.settings.passes import data_parallel_size, micro_batch_group
 from verl_opd.settings.run import settings_of
 
 _POLL_SECONDS = 0.25  # verl's 2 s would dominate a short step
@@ -56,6 +58,8 @@ class Distilling(RecordKeeping, _VerlTrainer):
                 self.role_worker_mapping[role] = ray.remote(type("ActorWorker", bases, {"settings": self.settings}))
 
     def _setup(self) -> None:
+        # With hybrid_engine=false, verl passes this logger an argument that raises at level INFO.
+        logging.getLogger("verl.trainer.ppo.v1.trainer_separate_async").setLevel(logging.WARNING)
         super()._setup()
         self.distillation_config = omega_conf_to_dataclass(self.config.distillation)
 
@@ -78,7 +82,9 @@ class Distilling(RecordKeeping, _VerlTrainer):
                 self._watch.look(self.agent_loop_manager)  # names the cause when no rollout came back at all
             if partition_id == "val":
                 self._compare_validation_batch(batch)
-            return batch, metrics | dict(self._watch.counts)
+            else:
+                self._step_counts.update(self._watch.counts)
+            return batch, metrics
 
         buffer.sample, buffer._wait_for_next_poll = watched_sample, watched_wait
 
@@ -98,7 +104,9 @@ class Distilling(RecordKeeping, _VerlTrainer):
 
     def step(self, metrics: dict[str, Any], timing_raw: dict[str, float]) -> Any:
         self._in_step = True
+        self._step_counts: Counter[str] = Counter()  # verl would average them over a step's mini-batches
         batch = super().step(metrics, timing_raw)
+        metrics.update(self._step_counts)
         self._in_step = False
         return batch
 
@@ -133,11 +141,12 @@ class Distilling(RecordKeeping, _VerlTrainer):
 
     def _rows_multiple(self) -> int:
         actor = self.config.actor_rollout_ref.actor
+        micro_batches = data_parallel_size(self.config) * micro_batch_group(actor)
         if actor.use_dynamic_bsz:
-            return data_parallel_size(self.config)
+            return micro_batches
         scoring = self.config.actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu
         reference = self.config.actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu or 1
-        return data_parallel_size(self.config) * math.lcm(actor.ppo_micro_batch_size_per_gpu, scoring, reference)
+        return micro_batches * math.lcm(actor.ppo_micro_batch_size_per_gpu, scoring, reference)
 
     def _get_required_batch_multiple(self, dp_size: int) -> int:
         if self.settings.whole_batches and not self.use_critic:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import transfer_queue as tq
 from omegaconf import OmegaConf
 
 from verl_opd.checkpoint_ledger import CheckpointLedger, Progress
@@ -46,6 +47,13 @@ class RecordKeeping:
         config: Any = OmegaConf.to_container(self.config, resolve=True)
         self._run_folder.add_launch(self.global_steps, _versions(), config)
         OmegaConf.save(self.config, self._run_folder.path / "config.yaml", resolve=True)
+
+    def _reissue_inflight_prompts(self, partition_id: str = "train") -> int:
+        """Also the finished ones: their saved scores may come from a teacher that was failing, or from another k."""
+        saved = (tq.kv_list(partition_id) or {}).get(partition_id, {})
+        if prompts := {key: tag | {"status": "pending"} for key, tag in saved.items() if tag.get("is_prompt")}:
+            tq.kv_batch_put(keys=list(prompts), partition_id=partition_id, tags=list(prompts.values()))
+        return super()._reissue_inflight_prompts(partition_id)  # type: ignore[misc]
 
     def _save_checkpoint(self) -> None:
         self.progress.save(self._ledger.path(self.global_steps))

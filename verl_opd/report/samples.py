@@ -30,7 +30,7 @@ class Token(NamedTuple):
 @dataclass(frozen=True)
 class Answer:
     step: int
-    reward: float
+    reward: float | None
     length: int
     mean_disagreement: float | None
     head: list[Token]

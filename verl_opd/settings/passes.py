@@ -28,10 +28,22 @@ def data_parallel_size(config: Any) -> int:
 
 
 def sequence_parallel_size(config: Any) -> int:
-    actor = config.actor_rollout_ref.actor
-    if "fsdp_config" not in actor:
-        return 1
+    return 1 if is_megatron(config) else sequence_shards(config.actor_rollout_ref.actor)
+
+
+def sequence_shards(actor: Any) -> int:
+    """How many devices share the tokens of one sequence."""
+    if "megatron" in actor:
+        return int(actor.megatron.context_parallel_size)
     return int(max(actor.ulysses_sequence_parallel_size, actor.fsdp_config.ulysses_sequence_parallel_size))
+
+
+def micro_batch_group(actor: Any) -> int:
+    """Megatron's interleaved pipeline takes its micro-batches in whole groups of this size."""
+    if "megatron" not in actor or (actor.megatron.virtual_pipeline_model_parallel_size or 1) == 1:
+        return 1
+    chosen = actor.megatron.override_transformer_config.get("microbatch_group_size_per_vp_stage")
+    return int(chosen or actor.megatron.pipeline_model_parallel_size)
 
 
 def mini_batches_per_step(config: Any) -> int:

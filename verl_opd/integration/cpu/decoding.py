@@ -35,7 +35,7 @@ class Request:
 
 @torch.inference_mode()
 def decode(
-    model: Any, requests: Sequence[Request], on_finish: Callable[[Request], None], should_abort: Callable[[], bool]
+    model: Any, requests: Sequence[Request], on_finish: Callable[[Request], object], should_abort: Callable[[], bool]
 ) -> None:
     """Extends every request until it finishes, or until `should_abort`. Finished rows leave the batch."""
     inputs = _prefill_inputs(requests)

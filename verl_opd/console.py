@@ -2,6 +2,7 @@
 
 import io
 import threading
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -31,12 +32,15 @@ def quiet_console(run_folder: str, total_steps: int | None) -> Iterator[None]:
 
 def _show_progress(folder: RunFolder, earlier_launches: int, total: int | None, finished: threading.Event) -> None:
     with tqdm(total=total, desc="Starting Ray and loading the models", unit="step", smoothing=0) as bar:
-        last_look = False
+        last_look = training = False
         while not last_look:
             last_look = finished.wait(1.0)
             steps = folder.steps() if len(folder.launches()) > earlier_launches else []
             if steps:
-                bar.set_description("Training", refresh=False)
+                if not training:  # start-up would otherwise count towards the time that is left
+                    training, bar.desc, bar.initial, bar.n = True, "Training", steps[-1].step, steps[-1].step
+                    bar.start_t = time.time()
+                    bar.refresh()
                 loss = steps[-1].metrics.get("actor/loss")
                 bar.set_postfix({} if loss is None else {"loss": f"{loss:.3f}"}, refresh=False)
                 if steps[-1].step != bar.n:

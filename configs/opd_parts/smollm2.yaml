@@ -22,6 +22,10 @@ data:
   max_prompt_length: 64
   seed: 0
 
+# Said outright, or verl warns that it has turned the critic off.
+critic:
+  enable: false
+
 trainer:
   resume_mode: disable
   test_freq: 5

@@ -68,6 +68,7 @@ DR_GRPO = {
     f"{ACTOR}.loss_agg_mode": "seq-mean-token-sum-norm",
     f"{ACTOR}.loss_scale_factor": 3000,
     "trainer.test_freq": 16,
+    "trainer.total_epochs": 20,
     f"{VAL}.temperature": 0,
     f"{VAL}.n": 1,
     "reward.custom_reward_function.reward_kwargs.zero_if_truncated": True,

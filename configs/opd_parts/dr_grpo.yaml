@@ -24,4 +24,5 @@ actor_rollout_ref:
       weight_decay: 0.0
 
 trainer:
+  total_epochs: 20
   test_freq: 16

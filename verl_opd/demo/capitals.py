@@ -1,4 +1,7 @@
-"""The score of `recipe=demo`. Its questions, in `capitals_*.jsonl`, are model-written."""
+"""The score of `recipe=demo`. Its questions, in `capitals_*.jsonl`, are model-written.
+
+Each has a system message, because under its default one the teacher often declines to answer.
+"""
 
 from typing import Any
 

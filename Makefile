@@ -6,6 +6,8 @@ TORCH ?= torch==2.13.0
 
 BIN := $(VENV)/bin
 ISOLATED := scripts/isolated
+# The second worker has the other tests while the first waits for training runs.
+PYTEST := -m pytest -n 2 --dist loadgroup
 
 .PHONY: install demo demo-openenv demo-models test lint patches test-slow test-stack test-gpu
 
@@ -35,14 +37,14 @@ patches: install
 	$(ISOLATED) $(BIN)/python scripts/check_patches.py
 
 test: lint patches
-	$(ISOLATED) $(BIN)/python -m pytest
+	$(ISOLATED) env OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
 test-slow: install
 	$(ISOLATED) $(BIN)/python -m pytest -m slow
 
 test-stack:
 	scripts/install-stack.sh $(STACK_VENV)
-	$(ISOLATED) $(STACK_VENV)/bin/python -m pytest -m "not slow and not gpu"
+	$(ISOLATED) env OMP_NUM_THREADS=1 $(STACK_VENV)/bin/python $(PYTEST) -m "not slow and not gpu"
 
 # Uses the active environment, which is the one with your vLLM and flash-attn.
 test-gpu:

@@ -3,6 +3,14 @@ from types import SimpleNamespace
 import pytest
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Training runs take turns on one of xdist's workers. Other files stay whole, to share their fixtures."""
+    for item in items:
+        trains = item.get_closest_marker("e2e") or item.get_closest_marker("stack")
+        item.add_marker(pytest.mark.xdist_group("training" if trains else item.module.__name__))
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Folders of tiny models, and a file of eight prompts."""

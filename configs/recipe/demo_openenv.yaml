@@ -18,4 +18,4 @@ data:
 
 trainer:
   experiment_name: demo_openenv
-  total_training_steps: 15
+  total_training_steps: 10

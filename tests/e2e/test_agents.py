@@ -82,7 +82,8 @@ def test_a_dead_environment_is_a_named_stop(episodes_run):
     assert "Step 2 is saved" in log
 
 
-@pytest.mark.parametrize("placement", ["pool", pytest.param("colocated", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("placement", ["pool", "colocated"])
 def test_every_output_of_an_episode_is_scored_in_one_update(train, tiny, tmp_path, placement):
     outputs = [2, 2, 1, 0, 2, 2, 2, 2]  # 0: an empty answer that has a reward
     loops = tmp_path / "loops.yaml"

@@ -11,7 +11,6 @@ from tests.support.tiny_models import BASE_STOP, CHAT_STOP, CHAT_TEMPLATE, load_
 from verl_opd.run_folder import RunFolder
 
 pytestmark = pytest.mark.e2e
-slow = pytest.mark.slow
 
 
 def expected(student, teacher, prompts, stops=(CHAT_STOP,), **options):
@@ -94,14 +93,15 @@ def test_the_run_folder_tells_the_whole_story(base_run):
     assert json.loads((base_run.folder / "checkpoints.json").read_text())["version"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "student", "logit_free"),
     [
         (2, "tied_student", "true"),
-        pytest.param(2, "student", "true", marks=slow),
-        pytest.param(2, "tied_student", "false", marks=slow),
-        pytest.param(2, "student", "false", marks=slow),
-        pytest.param(1, "tied_student", "true", marks=slow),
+        (2, "student", "true"),
+        (2, "tied_student", "false"),
+        (2, "student", "false"),
+        (1, "tied_student", "true"),
     ],
 )
 def test_loss_and_gradient_norm(train, tiny, ranks, student, logit_free):

@@ -39,7 +39,8 @@ def test_a_crash_of_one_rank_ends_every_process(start):
     assert_no_process_is_left(run)
 
 
-@pytest.mark.parametrize("actor", ["AgentWorker", pytest.param("TransformersServer", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("actor", ["AgentWorker", "TransformersServer"])
 def test_a_crash_on_the_rollout_side_is_no_hang(start, actor):
     run = start(*LONG, "trainer.v1.trainer_mode=colocate_async")
     run.wait_until(lambda: run.steps)
@@ -49,6 +50,7 @@ def test_a_crash_on_the_rollout_side_is_no_hang(start, actor):
     assert_no_process_is_left(run)
 
 
+@pytest.mark.slow
 def test_a_run_killed_during_a_save_resumes_as_if_nothing_had_happened(start, train, tmp_path):
     data = save_prompts(tmp_path / "hinted.parquet", make_prompts(24), hint=make_prompts(24, seed=1))
     # The moving average is state too.

@@ -79,6 +79,7 @@ def test_opd_grpo_gains_reward_and_nears_the_teacher(train, tiny):
     assert run.curve("actor/kl_loss")[0] == pytest.approx(0, abs=1e-7) and run.curve("actor/kl_loss")[-1] > 0.01
 
 
+@pytest.mark.slow
 def test_dr_grpo_gains_reward_with_several_updates_per_batch(train):
     run = train("algorithm=dr_grpo", *REWARD, *LEARN, f"{ACTOR}.ppo_mini_batch_size=4")
     assert change(run.curve("critic/score/mean")) > 0.1
@@ -87,7 +88,7 @@ def test_dr_grpo_gains_reward_with_several_updates_per_batch(train):
     assert max(run.curve("training/rollout_probs_diff_max")) < 1e-4  # the rollouts follow the weights
 
 
-@pytest.mark.parametrize("mode", ["colocate_async", "separate_async"])
+@pytest.mark.parametrize("mode", [pytest.param("colocate_async", marks=pytest.mark.slow), "separate_async"])
 def test_async_modes_learn_from_stale_rollouts(train, tiny, mode):
     run = train(
         "algorithm=opd",

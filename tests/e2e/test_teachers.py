@@ -158,12 +158,14 @@ def test_an_async_run_that_its_teacher_stopped_resumes_with_fresh_scores(start, 
 SELF = ("algorithm=opd", f"{TEACHER}.placement=self", f"{TEACHER}.model_path=null")
 
 
-@pytest.mark.parametrize("temperature", [0.7, pytest.param(1.0, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("temperature", [0.7, 1.0])
 def test_a_student_has_nothing_to_learn_from_itself(train, temperature):
     run = train(*SELF, f"{ROLLOUT}.temperature={temperature}")
     assert abs(run.first_step[0]) < 1e-5 and abs(run.curve("actor/distillation/sampled_reverse_kl")[0]) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_lora_student_learns_from_itself_with_a_hint_and_the_adapter_off(train, tiny, tmp_path):
     hints = make_prompts(8, seed=5)
     data = save_prompts(tmp_path / "hinted.parquet", tiny.prompts, hint=hints)

@@ -1,6 +1,5 @@
 """Answers the guards' questions with verl's own code, so that they see models and data as the run will."""
 
-import copy
 import inspect
 import io
 import warnings
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 import verl
+from omegaconf import OmegaConf
 from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.utils import create_rl_dataset, need_critic, need_reference_policy
 from verl.utils import config as verl_config
@@ -43,7 +43,8 @@ class VerlInspector:
             return describe_model(loaded.hf_config, loaded.generation_config, loaded.tokenizer, loaded.processor)
 
     def read_prompts(self, files: Any, data_config: Any, student: ModelFiles, is_train: bool) -> Any:
-        unfiltered = copy.deepcopy(data_config)
+        # Detached from the whole config, which `datasets` would otherwise hash for each filter.
+        unfiltered = OmegaConf.create(OmegaConf.to_container(data_config, resolve=True))
         unfiltered.filter_overlong_prompts = False
         limit = data_config.train_max_samples if is_train else data_config.val_max_samples
         with _silenced():

@@ -1,0 +1,100 @@
+"""The manual's commands, on stand-ins for its models and data sets. A launch goes through `verl-opd check`."""
+
+import json
+import re
+import subprocess
+
+import datasets
+import pytest
+
+from tests.support.tiny_models import make_prompts, save_model, save_prompts
+from verl_opd.cli.main import main
+from verl_opd.paths import CONFIGS
+
+ROOT = CONFIGS.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LAUNCH = ["python", "-m", "verl.trainer.main_ppo"]
+MODELS = [
+    *(f"Qwen/Qwen3-{size}" for size in ("1.7B-Base", "4B", "4B-Base", "8B", "32B")),
+    *(f"Qwen/Qwen2.5-{size}" for size in ("1.5B", "Math-1.5B", "Math-7B")),
+    *(f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "135M-Instruct", "360M-Instruct")),
+    "checkpoints/verl_opd/nemo_qwen3_4b/global_step_60/actor/huggingface",
+]
+HUB_SETS = ["agentica-org/DeepScaleR-Preview-Dataset", "HuggingFaceH4/aime_2024", "HuggingFaceH4/MATH-500"]
+
+
+def blocks(page):
+    return re.findall(r"```bash\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def commands(script):
+    """Bash expands them, and prints them instead of running them."""
+    echo = "".join(
+        f'{name}() {{ printf "%s\\0" {name} "$@"; echo; }}\n' for name in ("python", "verl-opd", "pip", "make")
+    )
+    printed = subprocess.run(["bash", "-euc", echo + script], capture_output=True, text=True, check=True).stdout
+    return [line.split("\0")[:-1] for line in printed.splitlines()]
+
+
+def run(script, capsys):
+    plans = []
+    for command in commands(script):
+        if command[:3] == LAUNCH:
+            main(["check", *command[3:]])
+            plans.append(capsys.readouterr().out)
+        elif command[:2] == ["verl-opd", "prepare"]:
+            main(command[1:])
+    assert plans and all("verl-opd plan" in plan for plan in plans)
+    return plans
+
+
+@pytest.fixture(scope="module", autouse=True)
+def stand_ins(tmp_path_factory):
+    root, prompts = tmp_path_factory.mktemp("manual"), make_prompts(512)
+    rows = [{"problem": prompt, "answer": "1"} for prompt in prompts]
+    for name in MODELS:
+        save_model(root / name, seed=0, max_position_embeddings=32768)
+    for name in HUB_SETS:
+        (root / name).mkdir(parents=True)
+        (root / name / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    for name in ("math_12k", "math_lvl3to5_8k"):
+        saved = datasets.DatasetDict(train=datasets.Dataset.from_list(rows))
+        saved.save_to_disk(root / "understand-r1-zero/datasets/train" / name)
+    for name in ("train", "val"):
+        save_prompts(root / f"{name}.parquet", prompts, hint=prompts, data_source=["math", "code"] * 256)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(root)
+        yield root
+
+
+def test_the_readme(capsys):
+    run("".join(blocks("README.md")), capsys)
+
+
+def test_the_quick_start(capsys, stand_ins, tmp_path, monkeypatch):
+    (tmp_path / "HuggingFaceTB").symlink_to(stand_ins / "HuggingFaceTB")
+    monkeypatch.chdir(tmp_path)
+    run("".join(blocks("docs/quickstart.md")), capsys)
+
+
+def test_the_recipes(capsys):
+    plans = run("".join(blocks("docs/recipes.md")), capsys)
+    assert len(plans) == len(list((CONFIGS / "recipe").glob("*.yaml"))) + 1
+    assert "\n  teacher " not in plans[-1]  # evaluation loads none
+
+
+def test_the_teachers(capsys):
+    launch, *others = blocks("docs/teachers.md")
+    expected = ["in a pool of 2 devices", "at http://localhost:8000", "a moving average", "for data_source=code"]
+    for more, words in zip([block for block in others if block.startswith("$")], expected, strict=True):
+        assert words in run(f"{launch.rstrip()} {more}", capsys)[0]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]

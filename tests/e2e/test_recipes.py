@@ -4,7 +4,8 @@ import math
 
 import pytest
 
-from tests.support.runs import ACTOR, ROLLOUT
+from tests.rewards.test_math import ENDLESS
+from tests.support.runs import ACTOR, ROLLOUT, SUPPORT
 from tests.support.tiny_models import save_prompts
 from verl_opd.paths import CONFIGS
 
@@ -29,3 +30,14 @@ def test_a_step(train, tiny, tmp_path, recipe):
         assert "TaskRunner" not in run.log and len(run.log.splitlines()) < 70
         assert all(text in run.log for text in ("before (score", "at step 0", "The student is saved in", "1/1"))
         assert (run.folder / "report.html").exists()
+
+
+@pytest.mark.slow
+def test_the_math_reward_and_its_time_limit_in_verls_reward_workers(train, tiny, tmp_path):
+    answers = [{"answer": f"<answer>{answer}</answer>"} for answer in ["1+1"] * 5 + ["3", ENDLESS, ENDLESS]]
+    columns = {"data_source": ["sums"] * 8, "reward_model": [{"ground_truth": "2"}] * 8, "extra_info": answers}
+    data = save_prompts(tmp_path / "data.parquet", tiny.prompts, **columns)
+    reward = "reward.custom_reward_function"
+    scorer = (f"{reward}.path={SUPPORT}/run_extras.py", f"{reward}.name=math_of_the_row")
+    run = train("algorithm=dr_grpo", f"data.train_files={data}", f"{ROLLOUT}.n=1", *scorer)
+    assert run.curve("critic/score/mean") == [5 / 8] and run.curve("training/rollout_failures") == [0]

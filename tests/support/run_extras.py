@@ -2,11 +2,18 @@
 
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
 
+from verl_opd.rewards.math import compute_score
+
 
 def low_words(solution_str, **_):
     """The share of an answer's words that are among w0 to w41, half of the vocabulary."""
     words = solution_str.split()
     return sum(word[1:].isdigit() and int(word[1:]) < 42 for word in words) / max(1, len(words))
+
+
+def math_of_the_row(solution_str, extra_info, **arguments):
+    """A tiny model cannot write maths, so the row says what it would have answered."""
+    return compute_score(solution_str=extra_info["answer"], extra_info=extra_info, timeout=1, **arguments)
 
 
 class SeveralOutputs(SingleTurnAgentLoop):

@@ -73,9 +73,8 @@ def every_prompt_has_a_teacher(config: Any, facts: Facts) -> Findings:
                 route == teacher.key and not (prompt and isinstance(prompt, str | list)) for route, prompt in rows
             ):
                 yield Refusal(
-                    f"{teacher.setting('prompt_key')}={teacher.prompt_key}, "
-                    f"but {lacking} rows of {key} have no text or chat "
-                    f"in that column. Fill it in (`verl-opd prepare --keep {teacher.prompt_key}`), "
+                    f"{teacher.setting('prompt_key')}={teacher.prompt_key}, but {lacking} rows of {key} have no text "
+                    f"or chat in that column. Fill it in (`verl-opd prepare --keep {teacher.prompt_key}`), "
                     "or set the key to null."
                 )
 

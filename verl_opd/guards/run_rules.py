@@ -60,8 +60,7 @@ def backends_exist(config: Any, facts: Facts) -> Findings:
     if sequence_parallel_size(config) > 1 and not attention.startswith("flash_attention"):
         yield Refusal(
             f"{ACTOR}.ulysses_sequence_parallel_size>1 is silently wrong with attn_implementation={attention}, "
-            "which verl "
-            f"does not patch. Set {ACTOR}.ulysses_sequence_parallel_size=1, or use flash_attention_2."
+            f"which verl does not patch. Set {ACTOR}.ulysses_sequence_parallel_size=1, or use flash_attention_2."
         )
 
 

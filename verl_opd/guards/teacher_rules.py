@@ -235,9 +235,8 @@ def images_look_the_same(config: Any, facts: Facts) -> Findings:
         if differing := sorted(name for name in compared if ours.get(name) != theirs.get(name)):
             yield Refusal(
                 f"The processors of {MODEL}.path and {teacher.setting('model_path')} disagree on "
-                f"{', '.join(differing)}, "
-                f"so they would not see the same input. Set {teacher.setting('model_path')} to a model of the "
-                "student's family."
+                f"{', '.join(differing)}, so they would not see the same input. "
+                f"Set {teacher.setting('model_path')} to a model of the student's family."
             )
 
 

@@ -10,7 +10,6 @@ from verl_opd.core.divergences import DIVERGENCES
 SIGNED_ESTIMATORS = ("k1", "kl")
 SAMPLED_ESTIMATORS = (*SIGNED_ESTIMATORS, "abs", "mse", "k2", "low_var_kl", "k3")
 VERL_LOSS_MODES = (TRUNCATED_FORWARD_KL, *SAMPLED_ESTIMATORS)
-OWN_ESTIMATORS = ("opd", "opd_grpo", "dr_grpo")
 
 
 @dataclass(frozen=True)

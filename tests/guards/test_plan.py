@@ -93,17 +93,20 @@ def test_any_combination_is_refused_by_name_or_consistent_and_settled(guard, ins
         assert all(any(key in text for key in CHOICES if "." in key) for text in refused.refusals), refused
         return
     settings, algorithm, actor = settings_of(config), config.algorithm, config.actor_rollout_ref.actor
-    objective, correction = settings.objective, algorithm.rollout_correction
+    correction, loss = algorithm.rollout_correction, config.distillation.distillation_loss
+    taught = config.distillation.enabled
     reference_counts = (actor.use_kl_loss and actor.kl_loss_coef) or (
         algorithm.use_kl_in_reward and algorithm.kl_ctrl.kl_coef
     )
     assert bool(need_reference_policy(config)) == bool(reference_counts)
-    assert objective.loss_mode or objective.has_policy_loss
-    assert bool(settings.teachers) == bool(objective.loss_mode or objective.teacher_term)
+    rewarded = algorithm.adv_estimator != "opd" and not (taught and loss.use_task_rewards is False)
+    teacher_in_advantage = taught and (algorithm.adv_estimator == "opd_grpo" or loss.use_policy_gradient)
+    assert rewarded or taught
+    assert bool(settings.teachers) == bool(teacher_in_advantage or (taught and loss.loss_mode))
 
     corrected = bool(correction.rollout_is or algorithm.seq_logprob_error_threshold)
     one_update = actor.ppo_mini_batch_size == 8 and actor.ppo_epochs == 1
-    read_in_loss = objective.has_policy_loss or objective.loss_mode == "k1" or corrected
+    read_in_loss = rewarded or teacher_in_advantage or corrected
     read_before_loss = algorithm.use_kl_in_reward or (correction.rollout_is and correction.rollout_is_batch_normalize)
     needed = read_before_loss or (read_in_loss and not one_update) or algorithm.force_on_policy_ratio is False
     assert settings.runs_old_log_prob_pass == bool(needed and not correction.bypass_mode)

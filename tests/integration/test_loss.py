@@ -8,87 +8,14 @@ import torch
 from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
 
-from tests.support import reference
-from tests.support.batches import LONGEST, STOP, TOPK, DenseBatch, run_loss, training_loss
-from tests.support.runs import ACTOR, LOSS
+from tests.support.batches import STOP, TOPK, DenseBatch, run_loss, training_loss
+from tests.support.dense_objectives import OBJECTIVES, dense_loss
+from tests.support.runs import ACTOR
 from verl_opd.integration import batch_layout
 
 AGGREGATIONS = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 WITH_PASS = "algorithm.force_on_policy_ratio=false"
-EXTRAS = (f"{ACTOR}.entropy_coeff=0.1", f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_coef=0.2")
-TERM = (
-    "algorithm.teacher_advantage.coef=0.5",
-    "algorithm.teacher_advantage.discount=0.5",
-    "algorithm.teacher_advantage.clip=2",
-)
-OBJECTIVES = {
-    "reverse_kl": (),
-    "forward_kl renormalized": (f"{LOSS}.loss_mode=forward_kl", f"{LOSS}.tail=renormalize"),
-    "mixed_kl with entropy and reference": (f"{LOSS}.loss_mode=mixed_kl", *EXTRAS),
-    "jsd with rewards": (f"{LOSS}.loss_mode=jsd", "algorithm.adv_estimator=grpo", f"{LOSS}.distillation_loss_coef=0.3"),
-    "forward_kl_topk": (f"{LOSS}.loss_mode=forward_kl_topk",),
-    "k1": (f"{LOSS}.loss_mode=k1", f"{LOSS}.use_policy_gradient=true", f"{LOSS}.loss_max_clamp=2"),
-    "k2": (f"{LOSS}.loss_mode=k2",),
-    "k3": (f"{LOSS}.loss_mode=k3",),
-    "opd_pg": ("algorithm=opd_pg", *TERM),
-    "opd_grpo with everything": ("algorithm=opd_grpo", f"{LOSS}.loss_mode=reverse_kl", *TERM, *EXTRAS),
-    "dr_grpo": ("algorithm=dr_grpo",),
-}
 cached_loss = functools.cache(training_loss)
-
-
-def aggregate(values, mask, mode):
-    sums, counts = (values * mask).sum(1), mask.sum(1)
-    rows = (counts > 0).sum()
-    return {
-        "token-mean": sums.sum() / counts.sum(),
-        "token-sum": sums.sum(),
-        "seq-mean-token-sum": sums.sum() / rows,
-        "seq-mean-token-mean": (sums / counts.clamp(min=1)).sum() / rows,
-        "seq-mean-token-sum-norm": sums.sum() / rows / LONGEST,
-    }[mode]
-
-
-def dense_loss(loss, batch, fields):
-    objective, actor, mask = loss.settings.objective, loss.actor_config, batch.mask
-    q, p = batch.student_logits.double().softmax(-1), batch.teacher_logits.detach().double().softmax(-1)
-    log_q, log_p = (x.gather(-1, batch.responses[..., None])[..., 0].log() for x in (q, p))
-    old = batch.fields["old_log_probs"] if "old_log_probs" in fields else log_q.detach()
-    weights = batch.fields["rollout_is_weights"] if "rollout_is_weights" in fields else 1
-
-    def clipped_surrogate(advantages):
-        ratio = (log_q - old).exp()
-        worst = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2))
-        return weights * torch.where(advantages < 0, torch.minimum(worst, -3 * advantages), worst)
-
-    per_token = -actor.entropy_coeff * -(q * q.log()).sum(-1)
-    if actor.use_kl_loss:
-        to_reference = batch.fields["ref_log_prob"] - log_q
-        per_token = per_token + actor.kl_loss_coef * (to_reference.exp() - to_reference - 1)
-    if objective.has_policy_loss:
-        advantages = batch.fields["advantages"].double().clone()
-        if term := objective.teacher_term:
-            later = torch.zeros(len(mask), dtype=torch.float64)
-            for column in reversed(range(LONGEST)):
-                here = (log_p - old)[:, column].clamp(-term.clip, term.clip) + term.discount * later
-                later = torch.where(mask[:, column], here, later)
-                advantages[:, column] += term.coef * later
-        per_token = per_token + clipped_surrogate(advantages)
-    d, top = log_p - log_q, p.topk(TOPK).indices
-    if objective.loss_mode == "k1":
-        per_token = per_token + clipped_surrogate(d.detach().clamp(-2, 2))
-    elif objective.loss_mode:
-        direct = {
-            "k2": lambda: d.square() / 2,
-            "k3": lambda: (d.exp() - d - 1).clamp(max=10),
-            "forward_kl_topk": lambda: reference.kl(p.gather(-1, top), q.gather(-1, top)).clamp(min=0),
-        }.get(
-            objective.loss_mode,
-            lambda: reference.divergence(q, p, objective.loss_mode, topk=TOPK, tail=objective.divergence.tail),
-        )
-        per_token = per_token + objective.loss_coef * weights * direct()
-    value = aggregate(per_token, mask, actor.loss_agg_mode)
-    return value.detach().float(), torch.autograd.grad(value, batch.student_logits)[0]
 
 
 def assert_same(got, expected):
@@ -102,7 +29,7 @@ def test_nested_equals_dense_however_it_is_split_and_whatever_is_masked(name, mo
     for seed, stored in enumerate([(), ("old_log_probs",), ("old_log_probs", "rollout_is_weights")]):
         batch, fields = DenseBatch.random(seed + len(name) + len(mode)), ("advantages", "ref_log_prob", *stored)
         whole = run_loss(loss, batch, batch.as_nested(loss.settings, fields))
-        assert_same(whole, dense_loss(loss, batch, fields))
+        assert_same(whole, dense_loss(name, batch, fields, mode))
         spoilt = batch.as_nested(loss.settings, fields, filler=[math.nan, -math.inf, 1e30][seed])
         split = run_loss(loss, batch, spoilt, *[(1, 4), (2, 2), (4, 1)][seed])
         assert_same(split, whole)

@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.integration.test_loss import OBJECTIVES, dense_loss
 from tests.support.batches import VOCAB, DenseBatch, training_loss
+from tests.support.dense_objectives import OBJECTIVES, dense_loss
 from tests.support.ranks import on_two_ranks
 from verl_opd.integration.batch_layout import nested
 
@@ -94,6 +94,6 @@ def results(warm, tmp_path_factory):
 def test_two_ranks_match_plain_torch(results, split, layout, name):
     batch = DenseBatch.random(len(name))
     assert batch.student_logits.shape[-1] == VOCAB and len(set(batch.lengths)) > 2
-    expected = dense_loss(training_loss(*OBJECTIVES[name]), batch, FIELDS)
+    expected = dense_loss(name, batch, FIELDS)
     for rank in results:
         torch.testing.assert_close(rank[split, layout, name], expected, atol=1e-5, rtol=0)

@@ -25,6 +25,11 @@ def tiny(tmp_path_factory):
         teacher=make.save_model(root / "teacher", seed=3, hidden_size=96),
         steady_teacher=make.save_steady_model(root / "steady_teacher", seed=5),
         padded_teacher=make.save_model(root / "padded_teacher", seed=4, vocab_size=make.VOCAB_SIZE + 32),
+        # Deep enough for two virtual stages on each of two ranks.
+        deep_student=make.save_model(root / "deep_student", seed=6, num_hidden_layers=4),
+        deep_tied=make.save_model(root / "deep_tied", seed=7, num_hidden_layers=4, tie_word_embeddings=True),
+        deep_teacher=make.save_model(root / "deep_teacher", seed=8, num_hidden_layers=4, hidden_size=96),
+        moe_student=make.save_moe_model(root / "moe_student", seed=9),
         prompts=prompts,
         data=make.save_prompts(root / "prompts.parquet", prompts),
     )
@@ -39,16 +44,28 @@ def warm(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def start(tmp_path_factory, tiny, warm):
+def warm_megatron(tmp_path_factory):
+    """Has the stand-ins' release of Megatron loaded."""
+    from tests.simulation.stand_ins import environment
+    from tests.support.runs import warm_python
+
+    with warm_python(tmp_path_factory.mktemp("warm"), environment.variables(megatron=True)) as python:
+        yield python
+
+
+@pytest.fixture(scope="session")
+def start(tmp_path_factory, tiny, request):
     """Starts main_ppo on the CPU with the tiny student, teacher and prompts, unless overridden."""
     from tests.support.runs import TEACHER, TINY, Run
 
     runs = []
 
-    def start_run(*overrides, folder=None, cold=False, env=None):
+    def start_run(*overrides, folder=None, cold=False, env=None, simulate=None):
         paths = [f"actor_rollout_ref.model.path={tiny.student}", f"{TEACHER}.model_path={tiny.teacher}"]
         overrides = ["hardware=cpu", *TINY, *paths, f"data.train_files={tiny.data}", *overrides]
-        runs.append(Run(folder or tmp_path_factory.mktemp("run"), overrides, None if cold else warm, env))
+        warm = "warm_megatron" if "model_engine=megatron" in overrides else "warm"
+        python = None if cold else request.getfixturevalue(warm)
+        runs.append(Run(folder or tmp_path_factory.mktemp("run"), overrides, python, env, simulate))
         return runs[-1]
 
     yield start_run

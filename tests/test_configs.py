@@ -114,7 +114,11 @@ PINNED = {
     },
     "recipe=qwen3_1p7b": ONE_GPU,
     "recipe=qwen3_1p7b_megatron": ONE_GPU
-    | {f"{ACTOR}.strategy": "megatron", "actor_rollout_ref.ref.megatron.param_offload": True},
+    | {f"{ACTOR}.strategy": "megatron", "actor_rollout_ref.ref.megatron.param_offload": True}
+    | {
+        f"{ACTOR}.megatron.override_transformer_config.recompute_{key}": value
+        for key, value in {"granularity": "full", "method": "uniform", "num_layers": 1}.items()
+    },
     "recipe=qwen3_1p7b_grpo": ONE_GPU
     | {
         "algorithm.adv_estimator": "opd_grpo",

@@ -58,10 +58,22 @@ def summary(folder: RunFolder) -> str:
         lines += _before_and_after(validated[0], validated[-1])
     ledger = CheckpointLedger(folder.path)
     if ledger.latest is not None:
-        lines += [f"The student is saved in {path}" for path in ledger.path(ledger.latest).glob("**/huggingface")]
+        lines += _what_is_saved(ledger.path(ledger.latest))
     if folder.steps():
         lines.append(f"The report is {write_report([Path(folder.path)])}")
     return "\n".join(["", *lines])
+
+
+def _what_is_saved(checkpoint: Path) -> list[str]:
+    """verl writes a `huggingface` folder even when it puts no weights there."""
+    actor = checkpoint / "actor"
+    for name, what in (("model*.safetensors", "The student"), ("adapter/adapter_model.*", "The student's adapter")):
+        if weights := next(actor.glob(f"**/huggingface/{name}"), None):
+            return [f"{what} is saved in {weights.parent}"]
+    return [
+        f"verl's checkpoint is in {checkpoint}. For a student that transformers loads, add hf_model to "
+        "actor_rollout_ref.actor.checkpoint.save_contents."
+    ]
 
 
 def _before_and_after(first: Step, last: Step) -> list[str]:

@@ -9,6 +9,9 @@ import torch
 
 from verl_opd.settings.run import ModelSummary
 
+DROPOUTS = ("attention_dropout", "hidden_dropout", "dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+
 
 @dataclass(frozen=True)
 class ModelFiles:
@@ -33,12 +36,13 @@ def stop_ids_of(tokenizer: Any, generation_config: Any) -> list[int]:
 
 def describe_model(hf_config: Any, generation_config: Any, tokenizer: Any, processor: Any) -> ModelFiles:
     text_config = hf_config.get_text_config()
-    dropouts = ("attention_dropout", "hidden_dropout", "dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop")
     summary = ModelSummary(
         vocab_size=text_config.vocab_size,
         stop_ids=stop_ids_of(tokenizer, generation_config),
-        dropout=any(getattr(text_config, name, 0) for name in dropouts),
+        dropout=any(getattr(text_config, name, 0) for name in DROPOUTS),
         head_obstacle=_head_obstacle(hf_config),
+        layers=getattr(text_config, "num_hidden_layers", 0),
+        experts=max(getattr(text_config, name, 0) or 0 for name in _EXPERT_COUNTS),
     )
     return ModelFiles(summary, tokenizer, processor, _context_length(text_config), text_config)
 

@@ -5,6 +5,7 @@
 verl_opd:
   preset: ???
   facts: null
+  launch_marker: null
   strategies: {dp: fsdp2}
   stale_rollouts: {colocate_async: token, separate_async: token}
 
@@ -67,6 +68,8 @@ distillation:
       prompt_key: null
       # For placement=self: the share of the student's weights that the teacher takes on after each step.
       ema: null
+      # For placement=colocated or self: the tokens of one micro-batch. null chooses; see docs/teachers.md.
+      max_token_len_per_gpu: null
 
   # Requests to teachers in the pool or behind a URL.
   teacher_requests:

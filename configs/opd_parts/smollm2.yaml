@@ -16,6 +16,8 @@ distillation:
   teacher_models:
     teacher_model:
       model_path: HuggingFaceTB/SmolLM2-360M-Instruct
+      # On a CPU its weights stay where they are, and short micro-batches are faster.
+      max_token_len_per_gpu: 1024
 
 data:
   train_batch_size: 8

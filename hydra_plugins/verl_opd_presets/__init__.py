@@ -20,6 +20,7 @@ _SLOTS = [
     {"hardware": None},
     # Keys that only one engine has. Hydra resolves `model_engine` in this list, and in no list below it.
     {"optional opd_parts/engine@_global_": "${hardware}_${model_engine}"},
+    {"optional opd_parts/taught@_global_": "${algorithm}_${model_engine}"},
     {"recipe": None},
 ]
 

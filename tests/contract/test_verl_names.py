@@ -55,6 +55,7 @@ SOURCE = {
         '"data.pt"',
     ],
     "trainer/ppo/v1/agent_loop_tq.py": ['f"{uid}_{session_id}_{i}"', "output.as_dict()"],
+    "workers/engine/fsdp/transformer_impl.py": ["module.to(torch_dtype)"],
     "workers/rollout/base.py": ["_ROLLOUT_REGISTRY = {"],
     "workers/rollout/vllm_rollout/utils.py": ["def extract_prompt_logprobs(output: RequestOutput, num_prompt_logprobs"],
     "workers/rollout/sglang_rollout/async_sglang_server.py": [

@@ -21,7 +21,6 @@ SELF = f"{TEACHER}.placement=self {TEACHER}.model_path=null"
 MEGATRON = "model_engine=megatron"
 SEPARATE = f"trainer.v1.trainer_mode=separate_async {ROLLOUT}.nnodes=1"
 INTERLEAVED = " ".join([MEGATRON, *(f"{ACTOR}.megatron.{v}pipeline_model_parallel_size=2" for v in ("", "virtual_"))])
-STAGES = f"{ACTOR}.megatron.override_transformer_config"
 NOWHERE = "http://127.0.0.1:9"
 
 ON_CPU = {
@@ -161,11 +160,17 @@ ON_GPUS = {
     f"{MEGATRON} {SELF} {TEACHER}.ema=0.1": "needs fp32 weights",
     f"{ACTOR}.strategy=fsdp {SELF} {TEACHER}.ema=0.1": f"Set {ACTOR}.strategy=fsdp2",
     f"{SEPARATE} {ROLLOUT}.n_gpus_per_node=3 {ROLLOUT}.tensor_model_parallel_size=2": "the rollout pool's 3",
-    f"{MEGATRON} {ACTOR}.megatron.tensor_model_parallel_size=4": "4 does not divide its 2 heads",
-    f"{MEGATRON} {ACTOR}.megatron.expert_model_parallel_size=2": "2 does not divide its 1 MLP",
-    INTERLEAVED: "4 does not divide its 2 layers",
     f"{INTERLEAVED} {ACTOR}.ppo_mini_batch_size=4": "ppo_mini_batch_size to a multiple of 8",
-    f"{MEGATRON} {TEACHER}.model_path={{deep}} +{STAGES}.num_layers_in_last_pipeline_stage=1": "Split them evenly",
+    f"{MODEL}.lora.rank=8": f"Set {MODEL}.lora.rank=0 and {MODEL}.lora_rank=8",
+    f"{MEGATRON} {MODEL}.lora_rank=8": f"Set {MODEL}.lora_rank=0 and {MODEL}.lora.rank=8",
+    f"{MEGATRON} {MODEL}.lora_adapter_path=a": f"{MODEL}.lora.adapter_path=a",
+    "trainer.nnodes=2 openenv.app=verl_opd.demo.game:app": "which other nodes of trainer.nnodes=2 cannot reach",
+    f"trainer.nnodes=2 openenv.url={NOWHERE}": f"openenv.url={NOWHERE} means another machine on each node",
+    f"trainer.nnodes=2 {TEACHER}.url=http://localhost:9": f"Set {TEACHER}.url to a host name",
+    f"trainer.nnodes=2 {TEACHER}.url=http://[::1]:9": f"Set {TEACHER}.url to a host name",
+    f"{SEPARATE} {ROLLOUT}.nnodes=2 {TEACHER}.url={NOWHERE}": f"on each node of {ROLLOUT}.nnodes=2",
+    "trainer.default_local_dir={root}/working_dir_files/_ray_pkg_0/run": "which Ray deletes afterwards",
+    f"{TEACHER}.max_token_len_per_gpu=0": f"Try {TEACHER}.max_token_len_per_gpu=65536",
 }
 
 

@@ -7,6 +7,8 @@ from omegaconf import OmegaConf
 
 from verl_opd.integration.launch import compose
 
+REFS_OVERRIDES = "actor_rollout_ref.ref.megatron.override_transformer_config"
+
 
 @functools.cache
 def _composed(groups):
@@ -21,5 +23,9 @@ def config_with(*overrides):
     for key, override in keys.items():
         if not is_group(key):
             value = OmegaConf.from_dotlist([f"value={override.split('=', 1)[1]}"]).value
+            if REFS_OVERRIDES in key and OmegaConf.is_interpolation(
+                reference := config.actor_rollout_ref.ref.megatron, "override_transformer_config"
+            ):
+                reference.override_transformer_config = {}  # as Hydra does; OmegaConf would write into the actor's
             OmegaConf.update(config, key.lstrip("+"), value, merge=False, force_add=key.startswith("+"))
     return config

@@ -5,7 +5,16 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from verl_opd.guards import data_rules, layout_rules, objective_rules, rewrites, run_rules, teacher_rules, values
+from verl_opd.guards import (
+    data_rules,
+    layout_rules,
+    megatron_rules,
+    objective_rules,
+    rewrites,
+    run_rules,
+    teacher_rules,
+    values,
+)
 from verl_opd.guards.facts import Facts, Inspector, read_data, read_models, store_model_summaries
 from verl_opd.guards.findings import Caution, Refusal, Refused, Rewrite, first_line
 from verl_opd.guards.plan import describe_plan
@@ -16,6 +25,7 @@ _RULES = (
     values.values_in_range,
     *rewrites.BEFORE_READING,
     read_models,
+    megatron_rules.dropout_is_the_engines,
     store_model_summaries,
     rewrites.student_gets_a_chat_template,
     rewrites.vision_models_pad_on_cpu,
@@ -25,6 +35,7 @@ _RULES = (
     *teacher_rules.RULES,
     *data_rules.RULES,
     *layout_rules.RULES,
+    *megatron_rules.RULES,
     *run_rules.RULES,
 )
 

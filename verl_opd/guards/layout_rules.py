@@ -1,21 +1,10 @@
-"""Refuses batches and models that cannot be divided among the devices."""
+"""Refuses batches and rollout servers that cannot be divided among the devices."""
 
 from typing import Any
 
 from verl_opd.guards.facts import Facts
 from verl_opd.guards.findings import ACTOR, ROLLOUT, Findings, Refusal
-from verl_opd.settings import is_megatron
 from verl_opd.settings.passes import data_parallel_size, micro_batch_group, model_parallel_size, trains_on_whole_batches
-from verl_opd.settings.teachers import teachers_of
-
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-_UNEVEN_STAGES = (
-    "num_layers_in_first_pipeline_stage",
-    "num_layers_in_last_pipeline_stage",
-    "pipeline_model_parallel_layout",
-    "account_for_embedding_in_pipeline_split",
-    "account_for_loss_in_pipeline_split",
-)
 
 
 def rollout_servers_fit(config: Any, facts: Facts) -> Findings:
@@ -84,40 +73,4 @@ def batches_divide(config: Any, facts: Facts) -> Findings:
         )
 
 
-def teachers_fit_megatron(config: Any, facts: Facts) -> Findings:
-    """A colocated teacher shares the student's process groups."""
-    if not is_megatron(config):
-        return
-    layout = config.actor_rollout_ref.actor.megatron
-    for teacher in teachers_of(config):
-        if teacher.placement != "colocated" or teacher.name not in facts.teachers:
-            continue
-        model, remedy = facts.teachers[teacher.name].text_config, f"or set {teacher.setting('placement')}=pool."
-        stages = layout.pipeline_model_parallel_size * (layout.virtual_pipeline_model_parallel_size or 1)
-        experts = max(getattr(model, name, 0) or 0 for name in _EXPERT_COUNTS)
-        splits = [
-            ("tensor_model_parallel_size", layout.tensor_model_parallel_size, model.num_attention_heads, "heads"),
-            (
-                "expert_model_parallel_size",
-                layout.expert_model_parallel_size,
-                experts or 1,
-                "experts" if experts else "MLP",
-            ),
-        ]
-        overrides = config.actor_rollout_ref.ref.megatron.override_transformer_config
-        if not any(overrides.get(key) for key in _UNEVEN_STAGES):
-            splits.append(("pipeline_model_parallel_size", stages, model.num_hidden_layers, "layers"))
-        elif facts.student and facts.student.text_config.num_hidden_layers != model.num_hidden_layers:
-            yield Refusal(
-                f"{ACTOR}.megatron.override_transformer_config divides the student's layers among the stages, and "
-                f"{teacher.model_path} has {model.num_hidden_layers}. Split them evenly, {remedy}"
-            )
-        for key, parts, count, what in splits:
-            if count % parts:
-                yield Refusal(
-                    f"{ACTOR}.megatron.{key} splits the teacher {teacher.model_path} too, but {parts} does not divide "
-                    f"its {count} {what}. Lower it, {remedy}"
-                )
-
-
-RULES = (rollout_servers_fit, batches_divide, teachers_fit_megatron)
+RULES = (rollout_servers_fit, batches_divide)

@@ -2,15 +2,16 @@
 
 import importlib.util
 import os
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from verl_opd.guards.facts import Facts
 from verl_opd.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Findings, Refusal
+from verl_opd.launch_folder import is_rays_copy
 from verl_opd.settings import CPU_ROLLOUT, is_megatron, is_on_cpu
-from verl_opd.settings.passes import (
-    sequence_parallel_size,
-)
+from verl_opd.settings.passes import sequence_parallel_size
 from verl_opd.settings.teachers import teachers_of
 
 SUPPORTED_VERL = "0.9.1"
@@ -64,7 +65,7 @@ def backends_exist(config: Any, facts: Facts) -> Findings:
         )
 
 
-def cpu_can_run_it(config: Any, facts: Facts) -> Findings:
+def cpu_is_one_fsdp2_host(config: Any, facts: Facts) -> Findings:
     if not is_on_cpu(config):
         return
     if config.actor_rollout_ref.actor.strategy != "fsdp2":
@@ -73,11 +74,65 @@ def cpu_can_run_it(config: Any, facts: Facts) -> Findings:
         yield Refusal(
             "hardware=cpu runs on one machine. Set trainer.nnodes=1; trainer.n_gpus_per_node is the number of ranks."
         )
-    if config.algorithm.adv_estimator == "gae" or config.critic.enable or config.reward.reward_model.enable:
+
+
+def cpu_has_no_other_models(config: Any, facts: Facts) -> Findings:
+    has_critic = config.algorithm.adv_estimator == "gae" or config.critic.enable
+    if is_on_cpu(config) and (has_critic or config.reward.reward_model.enable):
         yield Refusal(
             "hardware=cpu has no critic or reward model. Set algorithm.adv_estimator=grpo and "
             "reward.reward_model.enable=false."
         )
+
+
+def adapter_is_the_engines(config: Any, facts: Facts) -> Findings:
+    """verl takes either engine's keys for LoRA, and so skips the reference model, but trains every weight."""
+    model = config.actor_rollout_ref.model
+    if is_megatron(config):
+        for key, unset, megatrons in (
+            ("lora_rank", 0, "lora.rank"),
+            ("lora_adapter_path", "null", "lora.adapter_path"),
+        ):
+            if model[key]:
+                yield Refusal(
+                    f"{MODEL}.{key} is for FSDP, and Megatron would train every weight. "
+                    f"Set {MODEL}.{key}={unset} and {MODEL}.{megatrons}={model[key]}."
+                )
+    elif model.lora.rank and not (model.lora_rank or model.lora_adapter_path):
+        yield Refusal(
+            f"{MODEL}.lora.rank is for Megatron, and FSDP would train every weight. "
+            f"Set {MODEL}.lora.rank=0 and {MODEL}.lora_rank={model.lora.rank}."
+        )
+
+
+def every_node_reaches_the_servers(config: Any, facts: Facts) -> Findings:
+    """verl spreads its agent workers, which call teachers and environments, over all nodes."""
+    pools = {"trainer": config.trainer, ROLLOUT: config.actor_rollout_ref.rollout, "distillation": config.distillation}
+    spread = next((f"{name}.nnodes={pool.nnodes}" for name, pool in pools.items() if pool.nnodes > 1), None)
+    if not spread:
+        return
+    if config.openenv.app:
+        yield Refusal(
+            f"openenv.app is served on this machine's loopback, which other nodes of {spread} cannot reach. "
+            "Start the server yourself, and set openenv.app=null and openenv.url to its address."
+        )
+    urls = {teacher.setting("url"): teacher.url for teacher in teachers_of(config)} | {
+        "openenv.url": config.openenv.url
+    }
+    for key, url in urls.items():
+        if url and _names_own_machine(url):
+            yield Refusal(
+                f"{key}={url} means another machine on each node of {spread}. "
+                f"Set {key} to a host name or address that all nodes reach."
+            )
+
+
+def _names_own_machine(url: str) -> bool:
+    try:
+        host = urlsplit(url).hostname or ""
+        return host.split(".")[-1] == "localhost" or (address := ip_address(host)).is_loopback or address.is_unspecified
+    except ValueError:
+        return False
 
 
 def head_can_be_reached(config: Any, facts: Facts) -> Findings:
@@ -111,6 +166,11 @@ def checkpoints_can_be_kept(config: Any, facts: Facts) -> Findings:
         yield facts.refusal_at_launch(
             f"trainer.default_local_dir={folder} cannot be written. Set it to another folder."
         )
+    if is_rays_copy(folder):
+        yield Refusal(
+            f"trainer.default_local_dir={folder} lies in the job's working_dir, which Ray deletes afterwards. "
+            "Set it to an absolute path that all nodes share."
+        )
     resumed = str(trainer.resume_from_path)
     if trainer.resume_mode == "resume_path" and not ("global_step_" in resumed and os.path.isdir(resumed)):
         yield Refusal(f"trainer.resume_from_path={resumed} is no checkpoint. Set it to a folder named global_step_N.")
@@ -136,7 +196,10 @@ def checkpoints_can_be_kept(config: Any, facts: Facts) -> Findings:
 RULES = (
     verl_is_supported,
     backends_exist,
-    cpu_can_run_it,
+    cpu_is_one_fsdp2_host,
+    cpu_has_no_other_models,
+    adapter_is_the_engines,
+    every_node_reaches_the_servers,
     head_can_be_reached,
     checkpoints_can_be_kept,
 )

@@ -18,7 +18,18 @@ from verl_opd.settings.teachers import DEFAULT_NAME, PLACEMENTS
 _AGGREGATIONS = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 # verl's trainer does not give these the inputs that they need.
 _UNFED_ESTIMATORS = ("remax", "gdpo", "optimal_token_baseline", "tir_optimal_token_baseline")
-_TEACHER_KEYS = ("_target_", "key", "model_path", "num_replicas", "inference", "placement", "url", "prompt_key", "ema")
+_TEACHER_KEYS = (
+    "_target_",
+    "key",
+    "model_path",
+    "num_replicas",
+    "inference",
+    "placement",
+    "url",
+    "prompt_key",
+    "ema",
+    "max_token_len_per_gpu",
+)
 
 
 @dataclass(frozen=True)
@@ -152,6 +163,7 @@ def _ranges(config: Any, facts: Facts) -> dict[str, _Range]:
         ranges[f"{teacher}.url"] = url.or_null()
         ranges[f"{teacher}.prompt_key"] = _text("teacher_prompt").or_null()
         ranges[f"{teacher}.ema"] = _number("above 0 and at most 1", lambda v: 0 < v <= 1, 0.01).or_null()
+        ranges[f"{teacher}.max_token_len_per_gpu"] = _count(65536).or_null()
     return ranges
 
 

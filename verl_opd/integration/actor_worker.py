@@ -19,11 +19,13 @@ from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from verl_opd.integration import batch_layout
 from verl_opd.integration.batch_layout import ResponseLayout
+from verl_opd.integration.engine_repairs import building_engines, settle_trainable_dtypes
 from verl_opd.integration.head_access import HeadAccess, head_access_for
 from verl_opd.integration.local_teachers import LocalTeacher
 from verl_opd.integration.loss import TrainingLoss
 from verl_opd.integration.saved_student import finish_saved_student
 from verl_opd.integration.token_passes import ComparisonPass, LogProbPass, TokenPass
+from verl_opd.launch_folder import require_marker
 from verl_opd.settings.run import RunSettings
 
 TEACHER_COEF = "opd_teacher_coef"
@@ -52,10 +54,17 @@ class ActorWorker(ActorRolloutRefWorker):
     """The trainer makes a subclass that sets `settings`, since verl hands a worker only part of the config."""
 
     settings: RunSettings
+    launch_marker: Path | None = None
     actor_worker_cls = StudentWorker
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def init_model(self) -> None:
+        if self.launch_marker:
+            require_marker(self.launch_marker)
+        with building_engines():
+            self._build_models()
+
+    def _build_models(self) -> None:
         config = copy.deepcopy(self.config)  # verl renames keys of `ref` as it builds the reference model
         super().init_model()
         settings = self.settings
@@ -67,6 +76,8 @@ class ActorWorker(ActorRolloutRefWorker):
         self._access = head_access_for(self.actor.engine, logit_free)
         if config.actor.strategy != "megatron" and "pad_token_id" not in config.model.override_config:
             _restore_padding_index(self.actor.engine)
+        if config.model.lora_rank or config.model.lora_adapter_path:
+            settle_trainable_dtypes(self.actor.engine)
         self._actor_config = omega_conf_to_dataclass(config.actor)
         self._loss_config = omega_conf_to_dataclass(self.distillation_config.distillation_loss)
         self._teachers = {

@@ -35,6 +35,7 @@ class TeacherConfig(stock.DistillationTeacherModelConfig):
     url: str | None = None
     prompt_key: str | None = None
     ema: float | None = None
+    max_token_len_per_gpu: int | None = None
 
 
 @dataclass

@@ -16,6 +16,7 @@ from verl_opd.guards import apply_guards
 from verl_opd.integration.launch_hooks import TRAINER_PREFIX
 from verl_opd.integration.plugin import PRESET_ENV
 from verl_opd.integration.verl_inspector import VerlInspector
+from verl_opd.launch_folder import anchor_paths, marked
 from verl_opd.settings import CPU_WEIGHT_TRANSPORT, has_preset, is_on_cpu
 
 # `main_ppo` validates and then runs; reading the data once is enough.
@@ -68,7 +69,10 @@ def launched(config: Any) -> Iterator[Any]:
             yield config
     except UserError as error:
         # Ray's copy of an exception has the remote traceback for its message.
-        raise SystemExit(f"verl-opd stopped: {getattr(error, 'cause', error)}") from None
+        cause: Any = error
+        while hasattr(cause, "cause"):
+            cause = cause.cause
+        raise SystemExit(f"verl-opd stopped: {cause}") from None
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         raise SystemExit(130) from None
@@ -79,6 +83,9 @@ def _start_preset(config: Any, stack: ExitStack) -> None:
     correction.rollout_is = correction.rollout_is  # resolved now, since its default follows the mode's name
     config.trainer.v1.trainer_mode = TRAINER_PREFIX + config.trainer.v1.trainer_mode
     _set_worker_env(config, PRESET_ENV, "1")
+    anchor_paths(config)
+    marker = stack.enter_context(marked(config.trainer.default_local_dir))
+    OmegaConf.update(config, "verl_opd.launch_marker", marker, force_add=True)
     if config.trainer.quiet:
         OmegaConf.update(config, "ray_kwargs.ray_init.log_to_driver", False, force_add=True)
         OmegaConf.update(config, "ray_kwargs.ray_init.logging_level", "error", force_add=True)
@@ -101,8 +108,12 @@ def _fit_ray_to_cpu(config: Any) -> None:
     if trainer.v1.trainer_mode == "separate_async":
         rollout.checkpoint_engine.backend = CPU_WEIGHT_TRANSPORT
     devices = sum(pool.nnodes * pool.n_gpus_per_node for pool in (trainer, rollout, config.distillation, reward_model))
-    OmegaConf.update(config, "ray_kwargs.ray_init.num_gpus", devices, force_add=True)
-    config.ray_kwargs.ray_init.num_cpus = max(config.ray_kwargs.ray_init.num_cpus or 0, 4 * devices + 16)
+    ray_init = config.ray_kwargs.ray_init
+    if ray_init.get("address") in ("local", None):
+        OmegaConf.update(config, "ray_kwargs.ray_init.num_gpus", devices, force_add=True)
+        ray_init.num_cpus = max(ray_init.num_cpus or 0, 4 * devices + 16)
+    else:
+        ray_init.num_cpus = None  # a running cluster has counted its own
     # Ray would start one idle process for each logical CPU, and give each actor a single thread.
     os.environ.setdefault("RAY_enable_worker_prestart", "0")
     os.environ.setdefault("RAY_prestart_worker_first_driver", "0")

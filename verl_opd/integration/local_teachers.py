@@ -20,9 +20,10 @@ from verl_opd.integration import batch_layout
 from verl_opd.integration.head_access import HeadAccess, head_access_for
 from verl_opd.integration.token_passes import TeacherPass
 from verl_opd.run_folder import FORMAT_VERSION, check_format_version
+from verl_opd.settings.megatron import teacher_overrides
 from verl_opd.settings.passes import micro_batch_group, sequence_shards
-from verl_opd.settings.run import RunSettings
-from verl_opd.settings.teachers import Teacher
+from verl_opd.settings.run import ModelSummary, RunSettings
+from verl_opd.settings.teachers import Teacher, token_budget
 
 # What a teacher takes over from the student's model config; the rest describes the student alone.
 _SHARED_MODEL_KEYS = ("_target_", "trust_remote_code", "use_shm", "external_lib", "use_remove_padding", "use_liger")
@@ -33,7 +34,10 @@ _MEGATRON_LAYOUT = (
     "pipeline_model_parallel_size",
     "virtual_pipeline_model_parallel_size",
     "context_parallel_size",
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
 )
+_UNREAD = ModelSummary(vocab_size=0, stop_ids=[])
 
 
 class LocalTeacher:
@@ -43,13 +47,15 @@ class LocalTeacher:
         """`config` is `actor_rollout_ref`, and `student` is the student's engine."""
         self._settings, self._index, self._config, self._student = settings, index, config, student
         self.teacher = teacher = settings.teachers[index]
+        self._streams_without_logits = False
         self._adapter_off = teacher.placement == "self" and teacher.ema is None and _has_adapter(config.model)
         if self._adapter_off:
             self._engine, self._access = student, student_access
             return
-        self._engine = _forward_only_engine(teacher, config)
+        self._engine = _forward_only_engine(teacher, config, settings.teacher_models[index], settings.student)
         logit_free = settings.logit_free or settings.objective.needs_teacher_states
-        self._access = head_access_for(self._engine, logit_free and not settings.teacher_models[index].head_obstacle)
+        self._streams_without_logits = logit_free and not settings.teacher_models[index].head_obstacle
+        self._access = head_access_for(self._engine, self._streams_without_logits)
         if teacher.ema is not None:
             self.follow_student(1.0)  # a new adapter starts from random values
 
@@ -66,14 +72,13 @@ class LocalTeacher:
         batch = batch_layout.teacher_batch(data, rows, size, self.teacher.prompt_key is not None, vocab_size)
         # The teacher's own prompts may be longer than any that the configured budget allows for.
         longest = _largest_of_all_ranks(int(batch["input_ids"].offsets().diff().max()))
+        budget = token_budget(self.teacher, self._config, self._streams_without_logits)
         tensordict_utils.assign_non_tensor(
             batch,
             use_remove_padding=self._config.model.use_remove_padding,
-            use_dynamic_bsz=actor.use_dynamic_bsz,
+            use_dynamic_bsz=budget is not None,
             micro_batch_size_per_gpu=micro_batch_size,
-            max_token_len_per_gpu=max(
-                self._config.ref.log_prob_max_token_len_per_gpu, math.ceil(longest / sequence_shards(actor))
-            ),
+            max_token_len_per_gpu=max(budget or 0, math.ceil(longest / sequence_shards(actor))),
         )
         self._access.set_flags(batch)
         with self._engine.eval_mode(), self._engine.disable_adapter() if self._adapter_off else nullcontext():
@@ -124,19 +129,14 @@ def _shards(engine: Any) -> list[Tensor]:
     return [parameter.to_local() if hasattr(parameter, "to_local") else parameter for parameter in parameters]
 
 
-def _forward_only_engine(teacher: Teacher, config: Any) -> Any:
+def _forward_only_engine(teacher: Teacher, config: Any, its: ModelSummary, student: ModelSummary) -> Any:
     """Built from `actor_rollout_ref.ref`, but not in the reference model's slot: a run may need both."""
-    model = config.model
-    if teacher.placement != "self":
-        overrides = {name: value for name, value in model.override_config.items() if name == "attn_implementation"}
-        shared = {key: model[key] for key in _SHARED_MODEL_KEYS}
-        model = OmegaConf.create(shared | {"path": teacher.model_path, "override_config": overrides})
     actor = omega_conf_to_dataclass(config.actor)
     worker = TrainingWorker(
         TrainingWorkerConfig(
             model_type="language_model",
-            model_config=omega_conf_to_dataclass(model),
-            engine_config=omega_conf_to_dataclass(engine_config_of(teacher, config)),
+            model_config=omega_conf_to_dataclass(model_config_of(teacher, config)),
+            engine_config=omega_conf_to_dataclass(engine_config_of(teacher, config, its, student)),
             optimizer_config=actor.optim,
             checkpoint_config=actor.checkpoint,
         )
@@ -145,7 +145,19 @@ def _forward_only_engine(teacher: Teacher, config: Any) -> Any:
     return worker.engine
 
 
-def engine_config_of(teacher: Teacher, config: Any) -> Any:
+def model_config_of(teacher: Teacher, config: Any) -> Any:
+    model = copy.deepcopy(config.model)
+    if teacher.placement == "self":
+        model.mtp.enable = model.mtp.enable_train = False  # its extra heads would run and never be read
+        return model
+    overrides = {name: value for name, value in model.override_config.items() if name == "attn_implementation"}
+    shared = {key: model[key] for key in _SHARED_MODEL_KEYS}
+    return OmegaConf.create(shared | {"path": teacher.model_path, "override_config": overrides})
+
+
+def engine_config_of(
+    teacher: Teacher, config: Any, its: ModelSummary = _UNREAD, student: ModelSummary = _UNREAD
+) -> Any:
     actor = config.actor
     section = "megatron" if actor.strategy == "megatron" else "fsdp_config"
     # A moving average is updated shard by shard, so it is laid out like the student.
@@ -157,9 +169,11 @@ def engine_config_of(teacher: Teacher, config: Any) -> Any:
             engine.use_dist_checkpointing = teacher.placement == "self" and actor.megatron.use_dist_checkpointing
             for key in (*_MEGATRON_LAYOUT, "dist_checkpointing_path"):
                 engine[key] = actor.megatron[key]
+            if not its.experts:
+                engine.expert_model_parallel_size = 1
+            engine.override_transformer_config = teacher_overrides(config, its, student)
         else:
             engine.ulysses_sequence_parallel_size = sequence_shards(actor)
-            # Frozen weights need no fp32 master copy. An average does: its updates are below bf16's resolution.
-            computes_in = (engine.get("mixed_precision") or {}).get("param_dtype", "bf16")
-            engine.model_dtype = computes_in if teacher.ema is None else "fp32"
+            if teacher.ema is not None:
+                engine.model_dtype = "fp32"  # its updates are below bf16's resolution
     return engine

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -22,6 +23,7 @@ from verl_opd.integration.launch_hooks import TRAINER_PREFIX
 from verl_opd.integration.rollout_watch import RolloutWatch
 from verl_opd.integration.scored_batch import ScoredBatch
 from verl_opd.integration.trainer_records import RecordKeeping
+from verl_opd.launch_folder import require_marker
 from verl_opd.run_folder import PositionKL, Sample
 from verl_opd.settings import TEACHER_KL_METRIC, TRAINER_MODES
 from verl_opd.settings.passes import data_parallel_size, micro_batch_group
@@ -37,6 +39,9 @@ class Distilling(RecordKeeping, _VerlTrainer):
     def __init__(self, config: Any) -> None:
         # verl branches on the literal name of the mode.
         config.trainer.v1.trainer_mode = config.trainer.v1.trainer_mode.removeprefix(TRAINER_PREFIX)
+        self._launch_marker = Path(config.trainer.default_local_dir) / config.verl_opd.launch_marker
+        require_marker(self._launch_marker)
+        _require_one_node_for_own_environment(config)
         super().__init__(config)
         self.settings = settings_of(config)
         self.use_teacher_policy = any(teacher.placement == "pool" for teacher in self.settings.teachers)
@@ -55,7 +60,8 @@ class Distilling(RecordKeeping, _VerlTrainer):
         for role, stock in self.role_worker_mapping.items():
             if role != Role.Critic:
                 bases = (ActorWorker, stock.__ray_actor_class__)
-                self.role_worker_mapping[role] = ray.remote(type("ActorWorker", bases, {"settings": self.settings}))
+                known = {"settings": self.settings, "launch_marker": self._launch_marker}
+                self.role_worker_mapping[role] = ray.remote(type("ActorWorker", bases, known))
 
     def _setup(self) -> None:
         # With hybrid_engine=false, verl passes this logger an argument that raises at level INFO.
@@ -244,6 +250,16 @@ class Distilling(RecordKeeping, _VerlTrainer):
         self._validation.append(self._scored(padded))
         if len(padded) > len(batch):
             tq.kv_clear(keys=padded.keys[len(batch) :], partition_id=batch.partition_id)
+
+
+def _require_one_node_for_own_environment(config: Any) -> None:
+    """A cluster may have more nodes than the config asks for, and verl puts agent workers on all of them."""
+    nodes = sum(node["Alive"] and node["Resources"].get("CPU", 0) > 0 for node in ray.nodes())
+    if config.openenv.app and nodes > 1:
+        raise UserError(
+            f"openenv.app is served on one machine's loopback, and this Ray cluster has {nodes} nodes. "
+            "Start the server yourself, and set openenv.app=null and openenv.url to its address."
+        )
 
 
 def _fetch(batch: Any, fields: list[str]) -> Any:

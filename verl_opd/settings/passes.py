@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from verl_opd.settings import is_megatron
+from verl_opd.settings import is_megatron, uses_lora
 from verl_opd.settings.objective import objective_of
 
 
@@ -88,7 +88,9 @@ def reasons_ratio_is_not_one(config: Any, dropout: bool) -> list[Need]:
         needs.append(Need(f"{key}={actor.ppo_epochs} makes several updates per batch", f"{key}=1"))
     if dropout:
         reason = "the student (actor_rollout_ref.model.path) has dropout, so two passes differ"
-        needs.append(Need(reason, "its dropout to 0 in actor_rollout_ref.model.override_config"))
+        where = "actor.megatron.override_transformer_config" if is_megatron(config) else "model.override_config"
+        adapter = " and model.lora.dropout" if is_megatron(config) and uses_lora(config) else ""
+        needs.append(Need(reason, f"its dropout to 0 in actor_rollout_ref.{where}{adapter}"))
     return needs
 
 

@@ -24,6 +24,8 @@ class ModelSummary:
     dropout: bool = False
     head_obstacle: str | None = None  # why the logits are more than hidden states times a weight
     server: dict[str, str] | None = None  # what the probe of a URL found
+    layers: int = 0
+    experts: int = 0
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,9 @@ from typing import Any
 
 PLACEMENTS = ("colocated", "pool", "url", "self")
 DEFAULT_NAME = "teacher_model"
+# A pass that keeps neither activations nor logits has room for this many of the update's micro-batches at once.
+_ROOM = 8
+_MOST_TOKENS, _MOST_TOKENS_UNDER_A_MASK = 65536, 16384
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class Teacher:
     url: str | None
     prompt_key: str | None
     ema: float | None
+    max_token_len_per_gpu: int | None = None
 
     @property
     def in_trainer(self) -> bool:
@@ -51,5 +55,31 @@ def teachers_of(config: Any) -> tuple[Teacher, ...]:
         placement = placement_of(entry, distillation.nnodes)
         path = config.actor_rollout_ref.model.path if placement == "self" else entry.model_path
         key = name if entry.key is None else str(entry.key)
-        teachers.append(Teacher(name, key, placement, path, entry.url, entry.prompt_key, entry.ema))
+        budget = entry.get("max_token_len_per_gpu")
+        teachers.append(Teacher(name, key, placement, path, entry.url, entry.prompt_key, entry.ema, budget))
     return tuple(teachers)
+
+
+def token_budget(teacher: Teacher, section: Any, streams_without_logits: bool) -> int | None:
+    """The tokens of one of its micro-batches, or None for the student's fixed rows. `section` is `actor_rollout_ref`.
+
+    On FSDP, a teacher with an engine of its own streams all its weights to the GPU for each micro-batch.
+    """
+    if teacher.max_token_len_per_gpu:
+        return teacher.max_token_len_per_gpu
+    actor, model, references = section.actor, section.model, section.ref.log_prob_max_token_len_per_gpu
+    # In bf16, only equal micro-batches make a copy of the student agree with it exactly.
+    has_room = streams_without_logits and bool(teacher.placement != "self" or teacher.prompt_key)
+    if actor.use_dynamic_bsz:
+        if not has_room or references != actor.ppo_max_token_len_per_gpu:
+            return int(references)
+        students = references
+    elif has_room:
+        students = actor.ppo_micro_batch_size_per_gpu * (
+            section.rollout.prompt_length + section.rollout.response_length
+        )
+    else:
+        return None
+    is_flash = model.override_config.get("attn_implementation", "flash_attention_2").startswith("flash_attention")
+    most = _MOST_TOKENS if is_flash and model.use_remove_padding else _MOST_TOKENS_UNDER_A_MASK
+    return int(max(students, min(_ROOM * students, most)))

@@ -1,0 +1,3 @@
+# @package _global_
+defaults:
+  - opd_dp@_global_

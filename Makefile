@@ -13,10 +13,11 @@ PYTEST := -m pytest -n 2 --dist loadgroup
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml tests/simulation/requirements.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install "$(TORCH)"
 	$(BIN)/pip install -e ".[dev]"
+	scripts/install-megatron.sh $(VENV)
 	touch $@
 
 demo-models: install

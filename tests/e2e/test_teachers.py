@@ -7,22 +7,12 @@ import torch
 
 from tests.support import reference
 from tests.support.runs import ACTOR, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, TEACHER
-from tests.support.teacher_server import serve_teacher
+from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import CHAT_STOP, load_model, make_prompts, prompt_ids, save_prompts
 from verl_opd.clients.teacher_server import PROBE_IDS
 
 pytestmark = pytest.mark.e2e
 REQUESTS = "distillation.teacher_requests"
-
-
-def served(folder, **options):
-    model = load_model(folder)
-
-    @torch.no_grad()
-    def score(ids):
-        return model(torch.tensor([ids])).logits[0].log_softmax(-1).numpy()
-
-    return serve_teacher(score, model=folder, **options)
 
 
 def greedy_episodes(student, prompts):
@@ -42,7 +32,7 @@ def test_mixed_placements_are_routed_retried_and_agree_with_the_reference(train,
     def misbehave(ids, attempt):
         return next(faults, None) if ids != PROBE_IDS and attempt == 0 else None
 
-    with served(tiny.teacher, misbehave=misbehave) as server:
+    with serve_model(tiny.teacher, misbehave=misbehave) as server:
         run = train(
             "algorithm=opd",
             f"data.train_files={data}",
@@ -81,7 +71,7 @@ def test_failed_samples_are_masked_and_too_many_stop_the_run_with_a_checkpoint(s
             None,
         )
 
-    with served(tiny.teacher, misbehave=misbehave, kind="sglang") as server:
+    with serve_model(tiny.teacher, misbehave=misbehave, kind="sglang") as server:
         limits = (f"{REQUESTS}.retries=1", f"{REQUESTS}.timeout=3", f"{REQUESTS}.max_failed_share=0.8")
         overrides = ("algorithm=opd", f"data.train_files={data}", f"{TEACHER}.url={server.url}", *limits, GREEDY)
         run = start(*overrides, "trainer.total_training_steps=2").wait(expect_success=False)
@@ -101,7 +91,7 @@ def test_impossible_tokens_are_bounded_and_a_uniform_teacher_stops_the_run(start
         scored = sum(request != PROBE_IDS for request in server.requests)
         return None if ids == PROBE_IDS else "minus_9999" if scored <= 8 else "uniform"
 
-    with served(tiny.teacher, misbehave=misbehave) as server:
+    with serve_model(tiny.teacher, misbehave=misbehave) as server:
         overrides = ("algorithm=opd_pg", f"{TEACHER}.url={server.url}", "trainer.total_training_steps=2")
         run = start(*overrides).wait(expect_success=False)
     assert run.curve("actor/distillation/clamped_share")[0] == pytest.approx(8 / run.curve("training/tokens")[0])
@@ -113,7 +103,7 @@ def test_impossible_tokens_are_bounded_and_a_uniform_teacher_stops_the_run(start
 @pytest.mark.parametrize("mode", ["colocate_async", "separate_async"])
 def test_async_modes_take_every_placement(train, tiny, tmp_path, mode):
     data = save_prompts(tmp_path / "routed.parquet", tiny.prompts, data_source=["near", "pooled", "far", "own"] * 2)
-    with served(
+    with serve_model(
         tiny.teacher, misbehave=lambda ids, attempt: "503" if not attempt and zlib.crc32(bytes(ids)) % 3 == 0 else None
     ) as server:
         run = train(
@@ -140,7 +130,7 @@ def test_an_async_run_that_its_teacher_stopped_resumes_with_fresh_scores(start, 
         scored = sum(request != PROBE_IDS for request in server.requests)
         return "400" if broken and ids != PROBE_IDS and scored > 16 else None
 
-    with served(tiny.teacher, misbehave=misbehave) as server:
+    with serve_model(tiny.teacher, misbehave=misbehave) as server:
         overrides = ("algorithm=opd", "trainer.v1.trainer_mode=separate_async", "actor_rollout_ref.hybrid_engine=false")
         overrides += (f"{TEACHER}.url={server.url}", f"{ACTOR}.ppo_mini_batch_size=4", "trainer.total_training_steps=4")
         broken = True

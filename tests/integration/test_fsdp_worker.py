@@ -1,15 +1,11 @@
 """The real actor worker on two FSDP2 ranks, without Ray, in the layouts that end-to-end runs have no time for."""
 
-import random
-
 import pytest
-import torch
 
-from tests.support import reference
-from tests.support.configs import config_with
+from tests.support import reference, workers
 from tests.support.ranks import on_two_ranks
-from tests.support.runs import ACTOR, LOSS, TEACHER, TINY
-from tests.support.tiny_models import VOCAB_SIZE, load_model, make_tokenizer, save_model, save_prompts
+from tests.support.runs import ACTOR, LOSS, TEACHER
+from tests.support.tiny_models import load_model, make_tokenizer, save_model, save_prompts
 
 MODEL = "actor_rollout_ref.model"
 SECOND = "+distillation.teacher_models.second"
@@ -55,76 +51,27 @@ CASES = {
 
 def episodes():
     """Rank 1's last row has no live token. All of the second teacher's rows are on rank 0."""
-    rng = random.Random(0)
-    rows = []
-    for prompt, response in [(3, 9), (6, 2), (2, 5), (4, 7), (7, 8), (3, 1)]:
-        mask = [int(len(rows) < 5 and (column == 0 or rng.random() < 0.8)) for column in range(response)]
-        rows.append(
-            reference.Episode(
-                rng.choices(range(VOCAB_SIZE), k=prompt), rng.choices(range(VOCAB_SIZE), k=response), mask
-            )
-        )
+    rows = workers.random_episodes()
     rows[0].prompt[0] = make_tokenizer().pad_token_id  # its embedding must learn like any other
     return rows, [1, 0, 1, 0, 0, 0]
 
 
 def compute_on_rank(folders, data_file):
-    from verl.utils.tensordict_utils import get, get_tensordict
-
-    from verl_opd.guards import apply_guards
-    from verl_opd.integration import batch_layout
-    from verl_opd.integration.actor_worker import ActorWorker
-    from verl_opd.integration.verl_inspector import VerlInspector
-    from verl_opd.settings.run import settings_of
-
     results = {}
     for name, (student, teachers, overrides, _) in CASES.items():
         first, *second = (folders[teacher] for teacher in teachers.split())
-        config = config_with(
-            "algorithm=opd",
-            "hardware=cpu",
-            *TINY,
-            f"{MODEL}.path={folders[student]}",
-            f"{TEACHER}.model_path={first}",
-            f"data.train_files={data_file}",
-            "data.filter_overlong_prompts=false",
+        config = workers.guarded_config(
+            folders[student],
+            first,
+            data_file,
             *(override for override in overrides if "ulysses" not in override),
             *([f"{TEACHER}.key=a", f"{SECOND}.model_path={second[0]}"] if second else []),
         )
-        apply_guards(config, VerlInspector(), launching=False)
         # The guards refuse Ulysses without flash attention; these models have no attention that could go wrong.
-        ulysses = config.actor_rollout_ref.actor.ulysses_sequence_parallel_size = 2 if "ulysses" in name else 1
+        config.actor_rollout_ref.actor.ulysses_sequence_parallel_size = 2 if "ulysses" in name else 1
         config.actor_rollout_ref.actor.ppo_max_token_len_per_gpu = 16
-        config.actor_rollout_ref.actor.optim.clip_grad = 1e9
-        worker = type("Worker", (ActorWorker,), {"settings": settings_of(config)})(
-            config.actor_rollout_ref, "actor", config.distillation
-        )
-        worker.init_model()
-
-        rows, routes = episodes()
-        share = slice(None) if ulysses == 2 else slice(3 * worker.rank, 3 * worker.rank + 3)
-        columns = {
-            "prompts": [row.prompt for row in rows],
-            "responses": [row.response for row in rows],
-            "input_ids": [row.prompt + row.response for row in rows],
-            "position_ids": [list(range(len(row.prompt + row.response))) for row in rows],
-            "loss_mask": [row.mask for row in rows],
-            "response_mask": [row.mask for row in rows],
-        }
-        fields = {
-            key: batch_layout.nested([torch.tensor(row) for row in values[share]]) for key, values in columns.items()
-        }
-        fields[batch_layout.TEACHER] = torch.tensor(routes[share])[:, None] * len(second)
-        gradients, engine = {}, worker.actor.engine
-
-        def keep_gradients(step=engine.optimizer_step, module=engine.module, gradients=gradients):
-            gradients.update({key: parameter.grad.full_tensor() for key, parameter in module.named_parameters()})
-            return step()
-
-        engine.optimizer_step = keep_gradients
-        worker.score_with_teachers(get_tensordict(fields))
-        output = worker.update_actor(get_tensordict(fields))
-        results[name] = output is not None and get(output, "metrics")["distillation/loss"][0], gradients
+        worker, (rows, routes) = workers.build_worker(config), episodes()
+        results[name] = workers.take_step(worker, workers.share_of(worker, rows, routes if second else None))
     return results
 
 

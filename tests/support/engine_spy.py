@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import torch
+from verl.workers.engine.base import BaseEngine
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
 
 FOLDER = Path(os.environ["SPY_FOLDER"])
@@ -25,6 +26,17 @@ def spy_on(name):
     return replace
 
 
+def keep_first_batch(engine, data, *args, stock=BaseEngine.train_batch, **kwargs):
+    file = FOLDER / f"first_batch_{engine.get_data_parallel_rank()}.json"
+    if engine.is_mp_src_rank_with_outputs() and not file.exists():
+        columns = ([row.tolist() for row in data[name].unbind()] for name in ("prompts", "responses", "response_mask"))
+        file.write_text(json.dumps([row for row in zip(*columns, strict=True) if any(row[2])]))
+    return stock(engine, data, *args, **kwargs)
+
+
+BaseEngine.train_batch = keep_first_batch
+
+
 @spy_on("initialize")
 def _(engine, proceed):
     note("build", engine)
@@ -41,10 +53,10 @@ def _(engine, proceed):
 def _(engine, proceed):
     note("update", engine)
     engine.updates = getattr(engine, "updates", 0) + 1
-    if engine.updates == 1:
+    if engine.updates == 1 and engine.engine_config.strategy == "fsdp2":
         gradient = [p.grad.full_tensor().flatten() for p in engine.module.parameters() if p.grad is not None]
         if engine.rank == 0:
-            torch.save(torch.cat(gradient), FOLDER / "first_gradient.pt")
+            torch.save(torch.cat(gradient).cpu(), FOLDER / "first_gradient.pt")
     return proceed()
 
 

@@ -9,22 +9,28 @@ import runpy
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 
-def on_two_ranks(python, function, folder, *arguments):
+def on_two_ranks(python, function, folder, *arguments, variables=None):
     """What each rank returned."""
     (folder / "arguments").write_bytes(pickle.dumps(arguments))
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
-    path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])])
-    variables = address | {
-        "VERL_PLATFORM": "cpu",
-        "TORCHDYNAMO_DISABLE": "1",
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": path,
-    }
+    inherited = (variables or os.environ).get("PYTHONPATH")
+    path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, [inherited])])
+    variables = (
+        (variables or {})
+        | address
+        | {
+            "VERL_PLATFORM": "cpu",
+            "TORCHDYNAMO_DISABLE": "1",
+            "OMP_NUM_THREADS": "1",
+            "PYTHONPATH": path,
+        }
+    )
     command = [*python, __file__, function.__code__.co_filename, function.__name__, str(folder)]
     with open(folder / "log", "w") as log:
         ranks = [
@@ -32,11 +38,21 @@ def on_two_ranks(python, function, folder, *arguments):
             for rank in "01"
         ]
     try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0], (folder / "log").read_text()[-5000:]
+        deadline = time.monotonic() + 600
+        # The other rank of one that has failed would wait in a collective.
+        while None in (ended := [rank.poll() for rank in ranks]) and not any(ended) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        assert ended == [0, 0], (folder / "log").read_text()[-5000:]
     finally:
         for rank in ranks:
             rank.kill()
     return [pickle.loads((folder / rank).read_bytes()) for rank in "01"]
+
+
+def selected_cases(request):
+    """The `name` parameters of this file's tests that are to run, so that `-k` spares the other cases."""
+    tests = [item for item in request.session.items if item.module is request.module and hasattr(item, "callspec")]
+    return list(dict.fromkeys(test.callspec.params["name"] for test in tests if "name" in test.callspec.params))
 
 
 if __name__ == "__main__":

@@ -76,6 +76,24 @@ def distillation_step(student, teachers, episodes, *, temperature=1.0, merged=()
     return loss_and_gradient_norm(torch.cat(per_token).mean(), student)
 
 
+def advantage_step(student, teacher, episodes, rewards):
+    """GRPO plus the teacher term, on policy: the token-mean loss and the gradient's norm."""
+    per_token = []
+    for episode, reward in zip(episodes, rewards, strict=True):
+        group = torch.tensor(
+            [its for other, its in zip(episodes, rewards, strict=True) if other.prompt == episode.prompt]
+        )
+        log_q, log_p = (
+            symbol_probs(response_logits(model, episode.prompt, episode.response)).log()[
+                range(len(episode.response)), episode.response
+            ]
+            for model in (student, teacher)
+        )
+        advantage = (reward - group.mean()) / (group.std() + 1e-6) + (log_p - log_q).detach()
+        per_token.append((-advantage * (log_q - log_q.detach()).exp())[torch.tensor(episode.mask).bool()])
+    return loss_and_gradient_norm(torch.cat(per_token).mean(), student)
+
+
 def loss_and_gradient_norm(loss, model):
     model.zero_grad()
     loss.backward()

@@ -15,9 +15,11 @@ from pathlib import Path
 import psutil
 import torch
 
+from tests.support.reference import Episode
 from verl_opd.run_folder import RunFolder
 
 SUPPORT = Path(__file__).parent
+SIMULATE = SUPPORT.parents[1] / "scripts" / "simulate.py"
 TEACHER = "distillation.teacher_models.teacher_model"
 LOSS = "distillation.distillation_loss"
 ACTOR = "actor_rollout_ref.actor"
@@ -42,33 +44,38 @@ def require_isolation():
 
 
 @contextmanager
-def warm_python(folder):
+def warm_python(folder, variables=None):
     script, address = str(SUPPORT / "warm_python.py"), str(folder / "socket")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"OMP_NUM_THREADS": "1"} | (variables or {})
     with subprocess.Popen([sys.executable, script, "--serve", address], env=environment, **pipes) as server:
         assert server.stdout.readline() == b"ready\n"
         yield [sys.executable, "-S", script, address]
 
 
 class Run:
-    def __init__(self, folder, overrides, python=None, env=None):
+    def __init__(self, folder, overrides, python=None, env=None, simulate=None):
+        """`simulate` holds the flags for scripts/simulate.py, to launch through it."""
         require_isolation()
         self.folder, self._mark = Path(folder), uuid.uuid4().hex
         self.folder.mkdir(parents=True, exist_ok=True)
+        self.records = self.folder
         self._log = self.folder / f"{self._mark}.log"
         settings = [
             f"trainer.default_local_dir={self.folder}",
             f"hydra.run.dir={self.folder}/hydra",
             "actor_rollout_ref.model.external_lib=engine_spy",
         ]
-        if python:
+        command = [*(python or [sys.executable]), "-m", "verl.trainer.main_ppo"]
+        if simulate is not None:
+            command = [sys.executable, str(SIMULATE), *simulate, *(["--python", shlex.join(python)] if python else [])]
+        elif python:
             settings.append(f"ray_kwargs.ray_init.runtime_env.py_executable='{shlex.join(python)}'")
         path = os.pathsep.join([str(SUPPORT), *filter(None, [os.environ.get("PYTHONPATH")])])
         variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": path, "SPY_FOLDER": str(self.folder)}
         with open(self._log, "w") as log:
             self.process = subprocess.Popen(
-                [*(python or [sys.executable]), "-m", "verl.trainer.main_ppo", *settings, *overrides],
+                [*command, *settings, *overrides],
                 env=os.environ | variables | (env or {}),
                 cwd=self.folder,
                 stdin=subprocess.DEVNULL,
@@ -86,6 +93,11 @@ class Run:
             self.kill()
             raise AssertionError(f"The run hangs:\n{self.log[-4000:]}") from None
         assert (status == 0) == expect_success, f"Exit status {status}:\n{self.log[-6000:]}"
+        return self
+
+    def in_subfolder(self, name):
+        """For a run that was given a folder of its own."""
+        self.records = self.folder / name
         return self
 
     def wait_until(self, condition, timeout=600):
@@ -114,7 +126,7 @@ class Run:
 
     @property
     def steps(self):
-        return {step.step: step for step in RunFolder(self.folder).steps()}
+        return {step.step: step for step in RunFolder(self.records).steps()}
 
     def curve(self, metric):
         return [step.metrics[metric] for step in self.steps.values() if metric in step.metrics]
@@ -122,6 +134,12 @@ class Run:
     @property
     def first_step(self):
         return self.curve("actor/distillation/loss")[0], self.curve("actor/grad_norm")[0]
+
+    @property
+    def first_episodes(self):
+        """The rows of the first update."""
+        files = self.folder.glob("first_batch_*.json")
+        return [Episode(*row) for file in files for row in json.loads(file.read_text())]
 
     @property
     def first_gradient(self):

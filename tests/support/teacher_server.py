@@ -9,6 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
 import numpy as np
+import torch
+
+from tests.support.tiny_models import load_model
 
 ScoreFn = Callable[[list[int]], np.ndarray]
 Misbehave = Callable[[list[int], int], str | None]
@@ -195,3 +198,13 @@ def _sglang_reply(request: dict, ids: list[int], log_probs: np.ndarray, fault: s
         tops.append([[value(row, top), top, None] for top in _likeliest(row, request["top_logprobs_num"])])
     scores = {"input_token_logprobs": _damaged(actuals, fault), "input_top_logprobs": _damaged(tops, fault)}
     return {"text": "", "meta_info": scores}
+
+
+def serve_model(folder, **options):
+    model = load_model(folder)
+
+    @torch.no_grad()
+    def score(ids):
+        return model(torch.tensor([ids])).logits[0].log_softmax(-1).numpy()
+
+    return serve_teacher(score, model=folder, **options)

@@ -1,0 +1,178 @@
+"""The real actor worker on two FSDP ranks as on GPUs: in bf16, on the second device, with verl's own offloading."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.simulation.stand_ins import environment
+from tests.support import reference, workers
+from tests.support.ranks import on_two_ranks, selected_cases
+from tests.support.runs import ACTOR, LOSS, TEACHER
+from tests.support.tiny_models import load_model, save_gentle_model, save_model
+
+MODEL = "actor_rollout_ref.model"
+BF16 = [f"actor_rollout_ref.{side}.fsdp_config.mixed_precision.param_dtype=bf16" for side in ("actor", "ref")]
+OFFLOAD = f"{ACTOR}.fsdp_config.param_offload=true {ACTOR}.fsdp_config.optimizer_offload=true"
+FSDP1 = f"{ACTOR}.strategy=fsdp"
+LORA = f"{MODEL}.lora_rank=4"
+SELF = f"{TEACHER}.placement=self {TEACHER}.model_path=null"
+KL = f"{ACTOR}.use_kl_loss=true {ACTOR}.kl_loss_coef=0.1"
+# bf16 keeps 8 bits. That makes 2% of a gradient, and 5% where it changes which tokens are among the top k.
+LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.005, 0.1
+
+
+@dataclass
+class Case:
+    overrides: str = ""
+    options: dict = field(default_factory=dict)
+    student: str = "student"
+
+
+CASES = {
+    "offloaded": Case(OFFLOAD),
+    "tied, logits": Case(f"{LOSS}.logit_free=false", student="tied_student"),
+    "padded rows": Case(f"{MODEL}.use_remove_padding=false"),
+    "fixed micro-batches": Case(f"{ACTOR}.use_dynamic_bsz=false {ACTOR}.ppo_micro_batch_size_per_gpu=1"),
+    "full": Case(f"{LOSS}.support=full {OFFLOAD}", {"support": "full"}),
+    "full, jsd": Case(f"{LOSS}.support=full {LOSS}.loss_mode=jsd", {"support": "full", "kind": "jsd"}),
+    "student's top k": Case(f"{LOSS}.support=student_topk", {"support": "student_topk"}),
+    "reference": Case(KL),
+    "fsdp1": Case(f"{FSDP1} {OFFLOAD} {ACTOR}.fsdp_config.use_orig_params=true"),
+    "lora, reference": Case(f"{LORA} {KL} {OFFLOAD}"),
+    "lora, reference, fsdp1": Case(f"{LORA} {KL} {FSDP1} {ACTOR}.fsdp_config.use_orig_params=true"),
+}
+SELF_TAUGHT = {
+    "frozen": Case(SELF, student="long"),
+    "averaged": Case(f"{SELF} {TEACHER}.ema=0.1 {OFFLOAD}"),
+    "adapter off": Case(f"{SELF} {LORA}"),
+    "adapter off, full": Case(f"{SELF} {LORA} {LOSS}.support=full"),
+}
+MANY_ROWS = [(10, 6)] * 32
+BUDGETS = {"own budget": Case(), "student's budget": Case(f"{TEACHER}.max_token_len_per_gpu=16")}
+
+
+def episodes(name):
+    if name == "frozen":
+        return workers.random_episodes([(8, 2040)] * 2 + [(1, 1)] * 2)
+    return workers.random_episodes(MANY_ROWS) if name in BUDGETS else workers.random_episodes()
+
+
+def with_reference_scores(worker, rows):
+    """As verl's trainer gets them: from a second engine, or from the student with its adapter off."""
+    from verl.utils.tensordict_utils import assign_non_tensor
+
+    from verl_opd.integration.batch_layout import nested
+
+    batch = workers.share_of(worker, rows)
+    if not worker.config.actor.use_kl_loss:
+        return batch
+    asked = batch.copy()
+    assign_non_tensor(asked, no_lora_adapter=not worker.ref)
+    scores = (worker.compute_ref_log_prob if worker.ref else worker.compute_log_prob)(asked)["log_probs"]
+    pairs = zip(scores.unbind(), batch["responses"].unbind(), strict=True)
+    batch["ref_log_prob"] = nested([row[-len(response) - 1 : -1] for row, response in pairs])
+    return batch
+
+
+def compute_on_rank(names, folders):
+    results = {}
+    for name in names:
+        case = (CASES | SELF_TAUGHT | BUDGETS)[name]
+        overrides = case.overrides.split()
+        config = workers.guarded_config(folders[case.student], folders["teacher"], folders["data"], *BF16, *overrides)
+        section = config.actor_rollout_ref
+        section.actor.ppo_max_token_len_per_gpu = section.ref.log_prob_max_token_len_per_gpu = (
+            2048 if name == "frozen" else 16
+        )
+        counts = Path(folders["counts"]) / f"{name} {os.environ['RANK']}"
+        os.environ[environment.COUNTS] = str(counts)
+        worker = workers.build_worker(config, needs_reference=KL in case.overrides and LORA not in case.overrides)
+        loss, gradients = workers.take_step(worker, with_reference_scores(worker, episodes(name)))
+        passes = [json.loads(line) for line in counts.read_text().splitlines()]
+        results[name] = loss, gradients, passes
+    return results | {"mistakes": mistakes_that_raise()}
+
+
+def mistakes_that_raise():
+    host = torch.ones(3)
+    device = host.to("cpu:1")
+    attempts = {
+        "host operand": lambda: device + host,
+        "factory without a device": lambda: device * torch.arange(3),
+        "device index": lambda: host[device.long() - 1],
+        "numpy": device.numpy,
+        "host scalar": lambda: device * host.sum(),
+        "host index": lambda: device[host.long()] + device.new_ones(3),
+    }
+    raised = set(attempts)
+    for name, attempt in attempts.items():
+        with suppress(RuntimeError):
+            attempt()
+            raised.remove(name)
+    return raised
+
+
+@pytest.fixture(scope="module")
+def folders(tiny, tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    return {
+        "student": save_gentle_model(root / "student", seed=1),
+        "tied_student": save_gentle_model(root / "tied_student", seed=2, tie_word_embeddings=True),
+        "teacher": save_gentle_model(root / "teacher", seed=3, hidden_size=96),
+        "long": save_model(root / "long", seed=1, max_position_embeddings=4096),
+        "data": tiny.data,
+        "counts": root,
+    }
+
+
+@pytest.fixture(scope="module")
+def results(request, warm, folders, tmp_path_factory):
+    folder, variables = tmp_path_factory.mktemp("device"), environment.variables(megatron=False, bf16=True)
+    return on_two_ranks(warm, compute_on_rank, folder, selected_cases(request), folders, variables=variables)
+
+
+@pytest.mark.parametrize("name", CASES | BUDGETS)
+def test_loss_and_every_gradient_are_near_those_of_fp32(results, folders, name):
+    case = (CASES | BUDGETS)[name]
+    student, teacher = load_model(folders[case.student]), load_model(folders["teacher"])
+    expected, _ = reference.distillation_step(student, teacher, episodes(name), **case.options)
+    loss, gradients, _ = results[0][name]
+    assert loss == pytest.approx(expected, rel=LOSS_TOLERANCE)
+    if LORA not in case.overrides:
+        workers.assert_gradients(gradients, student, GRADIENT_TOLERANCE)
+        return
+    # With B = 0, B's gradient is alpha / rank × the base weight's, times Aᵀ.
+    ups = [key for key in gradients if "lora_B" in key]
+    assert len(ups) == 14
+    for key in ups:
+        base = student.get_parameter(key.removeprefix("base_model.model.").replace("lora_B.default.", ""))
+        right = 16 / 4 * base.grad @ gradients[key.replace("lora_B", "lora_A")].T
+        assert (gradients[key] - right).norm() <= GRADIENT_TOLERANCE * right.norm(), key
+
+
+@pytest.mark.parametrize("name", SELF_TAUGHT)
+def test_a_student_has_nothing_to_learn_from_itself(results, name):
+    loss, gradients, _ = results[0][name]
+    norm = torch.cat([gradient.flatten() for key, gradient in gradients.items() if "lora_A" not in key]).norm()
+    assert abs(loss) < 1e-7 and norm < 1e-5
+
+
+@pytest.mark.parametrize("name", BUDGETS)
+def test_a_teachers_weights_cross_once_for_each_of_its_micro_batches(results, folders, name):
+    weights = 2 * load_model(folders["teacher"]).num_parameters()
+    (scoring,) = [each for each in results[0][name][2] if not each["trains"]]
+    # A rank holds half of the weights, and has 16 rows of 16 tokens.
+    assert round(scoring["bytes_to_device"] / (weights / 2)) == {"own budget": 2, "student's budget": 16}[name]
+    assert scoring["launches"] > scoring["syncs"] > 0
+    (update,) = [each for each in results[0][name][2] if each["trains"]]
+    assert 0 < update["bytes_to_device"] < weights / 2  # only its rows: the student stays on the device
+
+
+@pytest.mark.parametrize("name", ["offloaded"])
+def test_the_second_device_refuses_what_a_gpu_would(results, name):
+    assert results[0]["mistakes"] == {"host operand", "factory without a device", "device index", "numpy"}

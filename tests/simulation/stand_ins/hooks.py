@@ -1,0 +1,20 @@
+"""Imported inside `import verl` in every process, so it only sets up lazy hooks."""
+
+import importlib
+from types import ModuleType
+
+import wrapt
+
+
+@wrapt.when_imported("verl_opd.guards")
+def _allow_clusters(guards: ModuleType) -> None:
+    """Stands for a launch on GPUs, which may use any engine and several nodes."""
+    lifted = guards.run_rules.cpu_is_one_fsdp2_host
+    guards._RULES = tuple(rule for rule in guards._RULES if rule is not lifted)  # type: ignore[attr-defined]
+
+
+@wrapt.when_imported("verl.workers.engine")
+def _register_engines(engines: ModuleType) -> None:
+    importlib.import_module("stand_ins.fsdp")
+    if engines.MegatronEngine:
+        importlib.import_module("stand_ins.megatron.engine")

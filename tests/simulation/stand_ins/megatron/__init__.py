@@ -1,0 +1,1 @@
+"""verl's Megatron engine without CUDA, TransformerEngine, Apex or ModelOpt."""

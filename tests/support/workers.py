@@ -1,0 +1,124 @@
+"""The real actor worker without Ray, for code that runs on the ranks of `on_two_ranks`."""
+
+import random
+from contextlib import nullcontext
+
+import torch
+
+from tests.support import reference
+from tests.support.configs import config_with
+from tests.support.runs import ACTOR, TEACHER, TINY
+from tests.support.tiny_models import VOCAB_SIZE
+
+
+def random_episodes(lengths=((3, 9), (6, 2), (2, 5), (4, 7), (7, 8), (3, 1))):
+    """With holes in the masks. The last of several rows has no live token."""
+    rng, rows = random.Random(0), []
+    for prompt, response in lengths:
+        is_live = not rows or len(rows) < len(lengths) - 1
+        mask = [int(is_live and (column == 0 or rng.random() < 0.8)) for column in range(response)]
+        ids = (rng.choices(range(VOCAB_SIZE), k=length) for length in (prompt, response))
+        rows.append(reference.Episode(*ids, mask))
+    return rows
+
+
+def guarded_config(student, teacher, data_file, *overrides):
+    from verl_opd.guards import apply_guards
+    from verl_opd.integration.verl_inspector import VerlInspector
+
+    paths = (f"actor_rollout_ref.model.path={student}", f"{TEACHER}.model_path={teacher}")
+    data = (f"data.train_files={data_file}", "data.filter_overlong_prompts=false")
+    settings = ("algorithm=opd", "hardware=cpu", "trainer.n_gpus_per_node=2", f"{ACTOR}.optim.clip_grad=1e9")
+    config = config_with(*settings, *TINY, *paths, *data, *overrides)
+    config.actor_rollout_ref.actor.optim.total_training_steps = 10  # the trainer's job
+    apply_guards(config, VerlInspector(), launching=False)
+    return config
+
+
+def build_worker(config, needs_reference=False):
+    from verl_opd.integration.actor_worker import ActorWorker
+    from verl_opd.settings.run import settings_of
+
+    worker_class = type("Worker", (ActorWorker,), {"settings": settings_of(config)})
+    worker = worker_class(config.actor_rollout_ref, "actor", config.distillation)
+    if needs_reference:
+        worker.role = "actor_ref"  # verl has no such role without a rollout
+    worker.init_model()
+    return worker
+
+
+def share_of(worker, rows, routes=None, **per_token):
+    """A new batch with this data-parallel rank's rows."""
+    from verl.utils.tensordict_utils import get_tensordict
+
+    from verl_opd.integration import batch_layout
+
+    engine = worker.actor.engine
+    size = len(rows) // engine.get_data_parallel_size()
+    share = slice(size * engine.get_data_parallel_rank(), size * (engine.get_data_parallel_rank() + 1))
+    columns = per_token | {
+        "prompts": [row.prompt for row in rows],
+        "responses": [row.response for row in rows],
+        "input_ids": [row.prompt + row.response for row in rows],
+        "position_ids": [list(range(len(row.prompt + row.response))) for row in rows],
+        "loss_mask": [row.mask for row in rows],
+        "response_mask": [row.mask for row in rows],
+    }
+    fields = {key: batch_layout.nested([torch.tensor(row) for row in values[share]]) for key, values in columns.items()}
+    return get_tensordict(fields | {batch_layout.TEACHER: torch.tensor((routes or [0] * len(rows))[share])[:, None]})
+
+
+def take_step(worker, batch):
+    """The loss (None on a rank that reports none), and the whole gradient under transformers' names."""
+    from verl.utils.tensordict_utils import get
+
+    gradients, engine = {}, worker.actor.engine
+
+    def keep_gradients(step=engine.optimizer_step):
+        read = _megatron_gradients if engine.engine_config.strategy == "megatron" else _fsdp_gradients
+        gradients.update(read(engine))
+        return step()
+
+    engine.optimizer_step = keep_gradients
+    worker.score_with_teachers(batch.copy())
+    output = worker.update_actor(batch)
+    del engine.optimizer_step
+    return None if output is None else get(output, "metrics")["distillation/loss"][0], gradients
+
+
+def _fsdp_gradients(engine):
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    def whole(tensor):
+        return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu().clone()
+
+    is_first = engine.engine_config.strategy == "fsdp"
+    gathered = FullyShardedDataParallel.summon_full_params(engine.module, writeback=False, with_grads=True)
+    with gathered if is_first else nullcontext():
+        trained = {name: parameter for name, parameter in engine.module.named_parameters() if parameter.requires_grad}
+        # While an adapter's B is 0, A has no gradient. Its random values come instead, since B's depends on them.
+        return {name: whole(parameter if "lora_A" in name else parameter.grad) for name, parameter in trained.items()}
+
+
+@torch.no_grad()
+def _megatron_gradients(engine):
+    """The bridge gathers and renames weights, so the gradients take their place for a moment."""
+    for buffer in (buffer for chunk in engine.module for buffer in chunk.buffers + chunk.expert_parallel_buffers):
+        for bucket in buffer.buckets if engine.engine_config.use_distributed_optimizer else ():
+            group = buffer.data_parallel_group
+            shards = list(bucket.grad_data.chunk(group.size()))
+            torch.distributed.all_gather(shards, shards[group.rank()].clone(), group)
+    parameters = [parameter for chunk in engine.module for parameter in chunk.parameters()]
+    weights = [parameter.clone() for parameter in parameters]
+    for parameter in parameters:
+        parameter.copy_(parameter.main_grad)
+    # As arrays: this Megatron changes how tensors are pickled.
+    gradients = {name: gradient.float().numpy().copy() for name, gradient in engine.get_per_tensor_param()[0]}
+    for parameter, weight in zip(parameters, weights, strict=True):
+        parameter.copy_(weight)
+    return gradients
+
+
+def assert_gradients(gradients, model, tolerance):
+    for name, parameter in model.named_parameters():
+        assert (gradients[name] - parameter.grad).norm() <= tolerance * parameter.grad.norm(), name

@@ -5,7 +5,7 @@ import pytest
 from tests.support import reference
 from tests.support.run_extras import low_words
 from tests.support.runs import ACTOR, GREEDY, ROLLOUT, SUPPORT, TEACHER
-from tests.support.tiny_models import load_model, make_tokenizer
+from tests.support.tiny_models import QWEN_WORDS, load_model, make_tokenizer, save_model, save_moe_model
 
 pytestmark = pytest.mark.e2e
 
@@ -60,8 +60,8 @@ def test_first_step_on_megatron(train, tiny, layout, student, algorithm):
 
 
 @pytest.mark.slow
-def test_first_step_of_a_mixture_of_experts(train, tiny):
-    pair = tiny.moe_student, tiny.teacher
+def test_first_step_of_a_mixture_of_experts(train, tmp_path):
+    pair = save_moe_model(tmp_path / "moe", 1, words=QWEN_WORDS), save_model(tmp_path / "dense", 2, words=QWEN_WORDS)
     experts = f"{ACTOR}.megatron.expert_model_parallel_size=2"
     assert_first_step(train("algorithm=opd", *MEGATRON, experts, *models(*pair), simulate=[]), *pair)
 

@@ -6,9 +6,10 @@ from collections import Counter
 import pytest
 import torch
 from verl.workers.config import HFModelConfig, RolloutConfig
+from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
 from tests.support import reference
-from tests.support.tiny_models import CHAT_STOP, load_model, prompt_ids
+from tests.support.tiny_models import CHAT_STOP, load_model, prompt_ids, save_moe_model
 from verl_opd.integration.cpu.sampling import Sampling
 from verl_opd.integration.cpu.server import TransformersServer
 
@@ -120,3 +121,9 @@ def test_abort_returns_what_there_is_and_new_weights_take_over_on_resume(tiny):
     assert aborted.token_ids == reference.greedy(load_model(tiny.student), prompt, len(aborted.token_ids), [])
     assert resumed.token_ids == reference.greedy(other, prompt, 5, []) and resumed.extra_fields["global_steps"] == 3
     assert (rejected.stop_reason, rejected.token_ids) == ("aborted", [])
+
+
+def test_experts_that_arrive_one_by_one_take_over(tiny, tmp_path):
+    server, other = make_server(tiny.moe_student, ignore_eos=True), load_model(save_moe_model(tmp_path, seed=1))
+    asyncio.run(server.load_weights(dict(unfuse_moe_params(other.state_dict().items()))))
+    torch.testing.assert_close(server._model.state_dict(), other.state_dict(), atol=0, rtol=0)

@@ -12,6 +12,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 SPECIAL = ["<eos>", "<start>", "<end>", "<unk>"]
 BASE_STOP, CHAT_STOP = 0, 2
 WORDS = ["user", "assistant", "system", "tool", "begin", "turn", "1", "2", *(f"w{number}" for number in range(84))]
+# verl's agent loop for the Qwen family insists on these two tokens.
+QWEN_WORDS = [*WORDS[:-2], "\n", "<|im_end|>"]
 VOCAB_SIZE = len(SPECIAL) + len(WORDS)
 CHAT_TEMPLATE = (
     "{% for message in messages %}<start> {{ message['role'] }} {{ message['content'] }} <end> {% endfor %}"
@@ -23,6 +25,7 @@ def make_tokenizer(stop=CHAT_STOP, chat_template=CHAT_TEMPLATE, words=WORDS):
     backend = Tokenizer(models.WordLevel({word: i for i, word in enumerate(SPECIAL + words)}, unk_token="<unk>"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend.add_special_tokens(SPECIAL)
+    backend.add_tokens([word for word in words if word.isspace()])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=SPECIAL[stop], pad_token="<unk>")
     tokenizer.chat_template = chat_template
     return tokenizer
@@ -55,9 +58,9 @@ def save_gentle_model(folder, seed, **config):
     return str(folder)
 
 
-def save_moe_model(folder, seed):
+def save_moe_model(folder, seed, **options):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
-    return save_model(folder, seed, model_type="qwen3_moe", **experts)
+    return save_model(folder, seed, model_type="qwen3_moe", **experts, **options)
 
 
 def load_model(folder):

@@ -156,6 +156,7 @@ class TransformersServer:
 
     async def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
         own = self._model.state_dict()
+        own |= _single_experts(own)
         for name, weight in normalize_peft_param_name(weights).items():
             own[name].copy_(weight)
 
@@ -175,3 +176,15 @@ class TransformersServer:
 
     async def ready(self) -> None:
         """Returns once the model is loaded."""
+
+
+def _single_experts(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """verl sends experts one by one, and transformers stacks them. These are views into the stacks."""
+    views = {}
+    for name, stack in weights.items():
+        experts, _, matrix = name.rpartition(".")
+        if experts.endswith(".experts") and matrix in ("gate_up_proj", "down_proj"):
+            parts = ("gate_proj", "up_proj") if matrix == "gate_up_proj" else ("down_proj",)
+            for part, halves in zip(parts, stack.chunk(len(parts), dim=1), strict=True):
+                views |= {f"{experts}.{index}.{part}.weight": view for index, view in enumerate(halves)}
+    return views

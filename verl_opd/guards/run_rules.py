@@ -1,4 +1,4 @@
-"""Refuses backends and checkpoint settings that would fail once the cluster is up."""
+"""Refuses backends, addresses and checkpoint settings that would fail once the cluster is up."""
 
 import importlib.util
 import os

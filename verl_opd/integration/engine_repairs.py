@@ -1,4 +1,4 @@
-"""Repairs faults of verl's engines and Megatron's bridges that show only with a second model or without an adapter."""
+"""Repairs of verl's FSDP engine and of Megatron's two bridges, made as the models are built."""
 
 import functools
 from collections.abc import Iterator

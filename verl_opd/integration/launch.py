@@ -83,13 +83,13 @@ def _start_preset(config: Any, stack: ExitStack) -> None:
     correction.rollout_is = correction.rollout_is  # resolved now, since its default follows the mode's name
     config.trainer.v1.trainer_mode = TRAINER_PREFIX + config.trainer.v1.trainer_mode
     _set_worker_env(config, PRESET_ENV, "1")
-    anchor_paths(config)
-    marker = stack.enter_context(marked(config.trainer.default_local_dir))
-    OmegaConf.update(config, "verl_opd.launch_marker", marker, force_add=True)
     if config.trainer.quiet:
         OmegaConf.update(config, "ray_kwargs.ray_init.log_to_driver", False, force_add=True)
         OmegaConf.update(config, "ray_kwargs.ray_init.logging_level", "error", force_add=True)
         stack.enter_context(quiet_console(config.trainer.default_local_dir, config.trainer.total_training_steps))
+    anchor_paths(config)
+    marker = stack.enter_context(marked(config.trainer.default_local_dir))
+    OmegaConf.update(config, "verl_opd.launch_marker", marker, force_add=True)
     if config.openenv.app:
         from verl_opd.clients.openenv_server import serve
 

@@ -180,7 +180,7 @@ class TransformersServer:
 
 def _single_experts(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """verl sends experts one by one, and transformers stacks them. These are views into the stacks."""
-    views = {}
+    views: dict[str, torch.Tensor] = {}
     for name, stack in weights.items():
         experts, _, matrix = name.rpartition(".")
         if experts.endswith(".experts") and matrix in ("gate_up_proj", "down_proj"):

@@ -12,10 +12,10 @@ from tests.support.tiny_models import VOCAB_SIZE
 
 
 def random_episodes(lengths=((3, 9), (6, 2), (2, 5), (4, 7), (7, 8), (3, 1))):
-    """With holes in the masks. The last of several rows has no live token."""
+    """With holes in the masks. The last row has no live token."""
     rng, rows = random.Random(0), []
     for prompt, response in lengths:
-        is_live = not rows or len(rows) < len(lengths) - 1
+        is_live = len(rows) < len(lengths) - 1
         mask = [int(is_live and (column == 0 or rng.random() < 0.8)) for column in range(response)]
         ids = (rng.choices(range(VOCAB_SIZE), k=length) for length in (prompt, response))
         rows.append(reference.Episode(*ids, mask))
@@ -47,7 +47,7 @@ def build_worker(config, needs_reference=False):
     return worker
 
 
-def share_of(worker, rows, routes=None, **per_token):
+def share_of(worker, rows, routes=None):
     """A new batch with this data-parallel rank's rows."""
     from verl.utils.tensordict_utils import get_tensordict
 
@@ -56,7 +56,7 @@ def share_of(worker, rows, routes=None, **per_token):
     engine = worker.actor.engine
     size = len(rows) // engine.get_data_parallel_size()
     share = slice(size * engine.get_data_parallel_rank(), size * (engine.get_data_parallel_rank() + 1))
-    columns = per_token | {
+    columns = {
         "prompts": [row.prompt for row in rows],
         "responses": [row.response for row in rows],
         "input_ids": [row.prompt + row.response for row in rows],
@@ -104,7 +104,7 @@ def _fsdp_gradients(engine):
 def _megatron_gradients(engine):
     """The bridge gathers and renames weights, so the gradients take their place for a moment."""
     for buffer in (buffer for chunk in engine.module for buffer in chunk.buffers + chunk.expert_parallel_buffers):
-        for bucket in buffer.buckets if engine.engine_config.use_distributed_optimizer else ():
+        for bucket in buffer.buckets:
             group = buffer.data_parallel_group
             shards = list(bucket.grad_data.chunk(group.size()))
             torch.distributed.all_gather(shards, shards[group.rank()].clone(), group)

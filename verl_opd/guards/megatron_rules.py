@@ -28,8 +28,6 @@ def _config_overrides(config: Any) -> Any:
 
 
 def betas_are_applied(config: Any, facts: Facts) -> Findings:
-    if not is_megatron(config):
-        return
     optim = config.actor_rollout_ref.actor.optim
     for key, beta, megatrons in zip(("adam_beta1", "adam_beta2"), optim.betas, (0.9, 0.999), strict=False):
         if beta != megatrons and key not in (optim.override_optimizer_config or {}):
@@ -147,8 +145,8 @@ def _misfits(files: ModelFiles, layout: Any, overrides: dict[str, Any], where: s
 
 def megatron_can_run_it(config: Any, facts: Facts) -> Findings:
     if is_megatron(config):
-        for rule in (engine_can_start, model_overrides_are_read, models_can_be_divided):
+        for rule in (betas_are_applied, engine_can_start, model_overrides_are_read, models_can_be_divided):
             yield from rule(config, facts)
 
 
-RULES = (betas_are_applied, megatron_can_run_it)
+RULES = (megatron_can_run_it,)

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from verl_opd.guards.facts import Facts
 from verl_opd.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Findings, Refusal
 from verl_opd.launch_folder import is_rays_copy
-from verl_opd.settings import CPU_ROLLOUT, is_megatron, is_on_cpu
+from verl_opd.settings import CPU_ROLLOUT, attention_of, is_megatron, is_on_cpu
 from verl_opd.settings.passes import sequence_parallel_size
 from verl_opd.settings.teachers import teachers_of
 
@@ -52,7 +52,7 @@ def backends_exist(config: Any, facts: Facts) -> Findings:
                 f"{key}.name={engine.name} is not installed here. "
                 f'Run pip install "verl[{engine.name}]", or add hardware=cpu.'
             )
-    attention = config.actor_rollout_ref.model.override_config.get("attn_implementation", "flash_attention_2")
+    attention = attention_of(config.actor_rollout_ref.model)
     if not is_megatron(config) and attention == "flash_attention_2" and not importlib.util.find_spec("flash_attn"):
         yield facts.refusal_at_launch(
             "flash-attn, verl's default attention, is not installed here. Install it, "

@@ -22,6 +22,10 @@ def is_megatron(config: Any) -> bool:
     return bool(config.actor_rollout_ref.actor.strategy == "megatron")
 
 
+def attention_of(model: Any) -> str:
+    return str(model.override_config.get("attn_implementation", "flash_attention_2"))
+
+
 def uses_lora(config: Any) -> bool:
     model = config.actor_rollout_ref.model
     return bool(model.lora_rank or model.lora.rank or model.lora_adapter_path)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from verl_opd.settings import attention_of
+
 PLACEMENTS = ("colocated", "pool", "url", "self")
 DEFAULT_NAME = "teacher_model"
 # A pass that keeps neither activations nor logits has room for this many of the update's micro-batches at once.
@@ -80,6 +82,6 @@ def token_budget(teacher: Teacher, section: Any, streams_without_logits: bool) -
         )
     else:
         return None
-    is_flash = model.override_config.get("attn_implementation", "flash_attention_2").startswith("flash_attention")
+    is_flash = attention_of(model).startswith("flash_attention")
     most = _MOST_TOKENS if is_flash and model.use_remove_padding else _MOST_TOKENS_UNDER_A_MASK
     return int(max(students, min(_ROOM * students, most)))

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from verl_opd.core import divergence
-from verl_opd.core.head import FullTeacher
-from verl_opd.core.linear_head import LinearHead
+from verl_opd.core.heads.linear import LinearHead
+from verl_opd.core.heads.protocol import FullTeacher
 
 TOPK = 64
 _STOP_IDS = 2

@@ -13,7 +13,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from tests.support.configs import config_with
 from tests.support.runs import ACTOR, LOSS, ROLLOUT, TEACHER
 from verl_opd.integration import plugin
-from verl_opd.integration.launch import compose
+from verl_opd.integration.launch.start import compose
 from verl_opd.paths import CONFIGS
 
 SHIPPED = [

@@ -2,9 +2,9 @@
 
 import pytest
 
-from verl_opd.checkpoint_ledger import CheckpointLedger
-from verl_opd.console import summary
-from verl_opd.run_folder import RunFolder
+from verl_opd.integration.launch.console import summary
+from verl_opd.runs.checkpoints import CheckpointLedger
+from verl_opd.runs.folder import RunFolder
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from omegaconf import OmegaConf
 
 from tests.support.configs import config_with
 from tests.support.runs import ROLLOUT, TEACHER
-from verl_opd.launch_folder import anchor_paths
+from verl_opd.config.paths import anchor_paths
 
 MODEL = "actor_rollout_ref.model"
 # The key: what is typed, and what it becomes.

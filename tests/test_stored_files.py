@@ -4,9 +4,9 @@ import math
 
 import pytest
 
-from verl_opd.checkpoint_ledger import CheckpointLedger, Progress
 from verl_opd.errors import UserError
-from verl_opd.run_folder import PositionKL, RunFolder, Sample, Step
+from verl_opd.runs.checkpoints import CheckpointLedger, Progress
+from verl_opd.runs.folder import PositionKL, RunFolder, Sample, Step
 
 
 def test_version_1_opens(tmp_path):

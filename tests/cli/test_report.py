@@ -1,7 +1,7 @@
 import pytest
 
 from verl_opd.cli.main import main
-from verl_opd.run_folder import RunFolder, Step
+from verl_opd.runs.folder import RunFolder, Step
 
 
 def test_the_report_goes_into_the_first_folder(tmp_path, capsys):

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from tests.support import reference
-from verl_opd.core.comparison import SUPPORTS, DivergenceChoice, Policy, TeacherStates, compare
+from verl_opd.core.comparison import SUPPORTS, DivergenceChoice, SamplingSpec, TeacherStates, compare
 from verl_opd.core.divergences import DIVERGENCES
-from verl_opd.core.linear_head import LinearHead
-from verl_opd.core.logits_head import LogitsHead
-from verl_opd.core.symbols import Alphabet, from_server, top_symbols
+from verl_opd.core.heads.linear import LinearHead
+from verl_opd.core.heads.logits import LogitsHead
+from verl_opd.core.symbols import SharedVocabulary, from_server, top_symbols
 
 STOPS, TOPK, SHARED = (1, 4, 9), 5, 20
 HEADS = {"logit_free": LinearHead, "logits": lambda hidden, weight: LogitsHead(hidden @ weight.T)}
@@ -30,21 +30,21 @@ def models(seed, student_vocab=SHARED, teacher_vocab=SHARED):
 )
 def test_values_and_gradients(head, support, kind, merge, tail, vocabs):
     hidden, weight, their_hidden, their_weight, sampled = models(len(kind), *vocabs)
-    alphabet, merged = Alphabet(SHARED, STOPS, merge, temperature=0.8), STOPS if merge else ()
-    teacher = top_symbols(head(their_hidden, their_weight), TOPK, sampled, alphabet)
+    vocabulary, merged = SharedVocabulary(SHARED, STOPS, merge, temperature=0.8), STOPS if merge else ()
+    teacher = top_symbols(head(their_hidden, their_weight), TOPK, sampled, vocabulary)
     choice, states = DivergenceChoice(kind, support, tail, 0.3), TeacherStates(their_hidden, their_weight)
-    got = compare(head(hidden, weight), sampled, teacher, Policy(0.8, len(weight)), alphabet, choice, states)
+    got = compare(head(hidden, weight), sampled, teacher, SamplingSpec(0.8, len(weight)), vocabulary, choice, states)
 
     logits = hidden.double() @ weight.double().T
     q = reference.symbol_probs(logits, 0.8, merged, SHARED)
     p = reference.symbol_probs(their_hidden @ their_weight.T, 0.8, merged, SHARED).detach()
     symbols = torch.tensor([STOPS[0] if token in merged else token for token in sampled.tolist()])[:, None]
-    policy = (logits / 0.8).log_softmax(1)
+    sampling = (logits / 0.8).log_softmax(1)
     expected = {
         "divergence": reference.divergence(q, p, kind, support=support, topk=TOPK, tail=tail, weight=0.3),
         "symbol_log_probs": q.gather(1, symbols)[:, 0].log(),
-        "log_probs": policy.gather(1, sampled[:, None])[:, 0],
-        "entropy": -(policy.exp() * policy).sum(1),
+        "log_probs": sampling.gather(1, sampled[:, None])[:, 0],
+        "entropy": -(sampling.exp() * sampling).sum(1),
     }
     for name, right in expected.items():
         torch.testing.assert_close(got[name].double(), right, atol=2e-5, rtol=1e-5)
@@ -66,10 +66,15 @@ def test_values_and_gradients(head, support, kind, merge, tail, vocabs):
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
 def test_a_bf16_student_equal_to_its_teacher_gives_zero(head, temperature):
     hidden, weight, _, _, sampled = (x.bfloat16() if x.is_floating_point() else x for x in models(0))
-    alphabet = Alphabet(SHARED, STOPS, True, temperature)
-    teacher = top_symbols(head(hidden, weight), TOPK, sampled, alphabet)
+    vocabulary = SharedVocabulary(SHARED, STOPS, True, temperature)
+    teacher = top_symbols(head(hidden, weight), TOPK, sampled, vocabulary)
     got = compare(
-        head(hidden, weight), sampled, teacher, Policy(temperature, SHARED), alphabet, DivergenceChoice("reverse_kl")
+        head(hidden, weight),
+        sampled,
+        teacher,
+        SamplingSpec(temperature, SHARED),
+        vocabulary,
+        DivergenceChoice("reverse_kl"),
     )
     assert got["divergence"].abs().max() < 1e-6 and (got["symbol_log_probs"] - teacher.sampled).abs().max() < 1e-5
 
@@ -78,7 +83,7 @@ def test_a_servers_reply_merges_the_stops_that_it_shows_and_drops_ids_that_the_s
     top_ids = torch.tensor([[4, 7, 1], [25, 7, 3], [4, 7, 3]])
     top_probs, sampled = torch.tensor([[0.4, 0.3, 0.2]] * 3), torch.tensor([1, 7, 9])
     scores = from_server(
-        top_ids, top_probs.log(), sampled, torch.tensor([0.2, 0.3, 0.05]).log(), Alphabet(SHARED, STOPS, True)
+        top_ids, top_probs.log(), sampled, torch.tensor([0.2, 0.3, 0.05]).log(), SharedVocabulary(SHARED, STOPS, True)
     )
     assert scores.ids.tolist() == [[1, 7, -1], [7, 3, -1], [1, 7, 3]]
     expected = torch.tensor([[0.6, 0.3, 0, 0.1], [0.3, 0.2, 0, 0.5], [0.4, 0.3, 0.2, 0.1]])
@@ -88,8 +93,8 @@ def test_a_servers_reply_merges_the_stops_that_it_shows_and_drops_ids_that_the_s
 
 def test_a_sampled_id_that_the_teacher_lacks_is_flagged_and_keeps_its_gradient():
     hidden, weight, their_hidden, their_weight, _ = models(0, student_vocab=23)
-    sampled, alphabet = torch.full((24,), 22), Alphabet(SHARED, STOPS, True)
-    teacher = top_symbols(LinearHead(their_hidden, their_weight), TOPK, sampled, alphabet)
-    got = compare(LinearHead(hidden, weight), sampled, teacher, Policy(1.0, 23), alphabet)
+    sampled, vocabulary = torch.full((24,), 22), SharedVocabulary(SHARED, STOPS, True)
+    teacher = top_symbols(LinearHead(their_hidden, their_weight), TOPK, sampled, vocabulary)
+    got = compare(LinearHead(hidden, weight), sampled, teacher, SamplingSpec(1.0, 23), vocabulary)
     assert got["clamped"].all() and got["symbol_log_probs"].requires_grad
     torch.testing.assert_close(got["symbol_log_probs"], (hidden @ weight.T).log_softmax(1)[:, 22])

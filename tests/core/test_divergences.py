@@ -5,11 +5,11 @@ import torch
 
 from tests.core.peer_values import DIVERGENCE
 from verl_opd.core import divergence
-from verl_opd.core.comparison import DivergenceChoice, Policy, TeacherStates, compare
+from verl_opd.core.comparison import DivergenceChoice, SamplingSpec, TeacherStates, compare
 from verl_opd.core.divergences import DIVERGENCES, TAILS
-from verl_opd.core.linear_head import LinearHead
-from verl_opd.core.logits_head import LogitsHead
-from verl_opd.core.symbols import Alphabet, top_symbols
+from verl_opd.core.heads.linear import LinearHead
+from verl_opd.core.heads.logits import LogitsHead
+from verl_opd.core.symbols import SharedVocabulary, top_symbols
 
 
 def through_public_function(student, teacher, topk, support="teacher_topk", **options):
@@ -19,11 +19,11 @@ def through_public_function(student, teacher, topk, support="teacher_topk", **op
 
 def through_training_path(student, teacher, topk, support="teacher_topk", **options):
     size, sampled = student.shape[1], torch.zeros(len(student), dtype=torch.long)
-    alphabet, identity = Alphabet(size, (0,), merge_stops=True), torch.eye(size)
-    scores = top_symbols(LogitsHead(teacher), topk, sampled, alphabet)
+    vocabulary, identity = SharedVocabulary(size, (0,), merge_stops=True), torch.eye(size)
+    scores = top_symbols(LogitsHead(teacher), topk, sampled, vocabulary)
     choice, states = DivergenceChoice(support=support, **options), TeacherStates(teacher, identity)
     head = LinearHead(student, identity)
-    return compare(head, sampled, scores, Policy(1.0, size), alphabet, choice, states)["divergence"]
+    return compare(head, sampled, scores, SamplingSpec(1.0, size), vocabulary, choice, states)["divergence"]
 
 
 def value_and_gradient(route, student, teacher, topk, **options):

@@ -7,12 +7,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from verl_opd.core import divergence, head_log_probs, tiles
+from verl_opd.core import divergence, head_log_probs
 from verl_opd.core.divergences import DIVERGENCES
-from verl_opd.core.head import FullTeacher, Scores
-from verl_opd.core.linear_head import LinearHead
+from verl_opd.core.heads import tiles
+from verl_opd.core.heads.linear import LinearHead
+from verl_opd.core.heads.protocol import FullTeacher, Scores
+from verl_opd.core.heads.tiles import TileShape, TileSizes
 from verl_opd.core.log_probs import ABSENT, NO_ID
-from verl_opd.core.tiles import TileShape, TileSizes
 
 KINDS = ("reverse_kl", "forward_kl", "mixed_kl", "jsd")
 DIFFERENTIABLE = ("log_probs", "rest", "entropy", "divergence")

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from verl_opd.core import head_log_probs
 from verl_opd.core.divergences import DIVERGENCES
-from verl_opd.core.head import FullTeacher
-from verl_opd.core.linear_head import LinearHead
+from verl_opd.core.heads.linear import LinearHead
+from verl_opd.core.heads.protocol import FullTeacher
 
 MIB = 2**20
 QWEN_VOCAB = 151_936

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support import reference
 from tests.support.runs import ACTOR, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, TEACHER
 from tests.support.tiny_models import BASE_STOP, CHAT_STOP, CHAT_TEMPLATE, load_model
-from verl_opd.run_folder import RunFolder
+from verl_opd.runs.folder import RunFolder
 
 pytestmark = pytest.mark.e2e
 

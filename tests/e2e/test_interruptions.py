@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.runs import ACTOR, GREEDY, LOSS, TEACHER
 from tests.support.tiny_models import make_prompts, save_prompts
-from verl_opd.run_folder import RunFolder
+from verl_opd.runs.folder import RunFolder
 
 pytestmark = pytest.mark.e2e
 LONG = ("algorithm=opd", "trainer.total_training_steps=1000", "trainer.total_epochs=1000", "trainer.save_freq=-1")

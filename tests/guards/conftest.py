@@ -8,8 +8,8 @@ import pytest
 from tests.support import tiny_models as make
 from tests.support.configs import config_with
 from tests.support.runs import TEACHER, TINY
-from verl_opd.guards import apply_guards
-from verl_opd.integration.verl_inspector import VerlInspector
+from verl_opd.config.guards import apply_guards
+from verl_opd.integration.launch.inspector import VerlInspector
 
 
 @pytest.fixture(scope="session")

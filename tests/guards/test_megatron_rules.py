@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 
 from tests.support.runs import ACTOR, TEACHER
-from verl_opd.guards.findings import Refused
+from verl_opd.config.guards.findings import Refused
 
 MODEL, LAYOUT = "actor_rollout_ref.model", f"{ACTOR}.megatron"
 OWN, REFS = f"{LAYOUT}.override_transformer_config", "actor_rollout_ref.ref.megatron.override_transformer_config"

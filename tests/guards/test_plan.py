@@ -9,9 +9,9 @@ from verl.trainer.ppo.utils import need_reference_policy
 
 from tests.support.runs import ACTOR, LOSS, ROLLOUT, TEACHER
 from verl_opd.cli.main import main
-from verl_opd.guards import apply_guards
-from verl_opd.guards.findings import Refused
-from verl_opd.settings.run import settings_of
+from verl_opd.config.guards import apply_guards
+from verl_opd.config.guards.findings import Refused
+from verl_opd.config.spec import spec_of
 
 MODEL = "actor_rollout_ref.model"
 CORRECTION = "algorithm.rollout_correction"
@@ -92,7 +92,7 @@ def test_any_combination_is_refused_by_name_or_consistent_and_settled(guard, ins
     except Refused as refused:
         assert all(any(key in text for key in CHOICES if "." in key) for text in refused.refusals), refused
         return
-    settings, algorithm, actor = settings_of(config), config.algorithm, config.actor_rollout_ref.actor
+    spec, algorithm, actor = spec_of(config), config.algorithm, config.actor_rollout_ref.actor
     correction, loss = algorithm.rollout_correction, config.distillation.distillation_loss
     taught = config.distillation.enabled
     reference_counts = (actor.use_kl_loss and actor.kl_loss_coef) or (
@@ -102,15 +102,15 @@ def test_any_combination_is_refused_by_name_or_consistent_and_settled(guard, ins
     rewarded = algorithm.adv_estimator != "opd" and not (taught and loss.use_task_rewards is False)
     teacher_in_advantage = taught and (algorithm.adv_estimator == "opd_grpo" or loss.use_policy_gradient)
     assert rewarded or taught
-    assert bool(settings.teachers) == bool(teacher_in_advantage or (taught and loss.loss_mode))
+    assert bool(spec.teachers) == bool(teacher_in_advantage or (taught and loss.loss_mode))
 
     corrected = bool(correction.rollout_is or algorithm.seq_logprob_error_threshold)
     one_update = actor.ppo_mini_batch_size == 8 and actor.ppo_epochs == 1
     read_in_loss = rewarded or teacher_in_advantage or corrected
     read_before_loss = algorithm.use_kl_in_reward or (correction.rollout_is and correction.rollout_is_batch_normalize)
     needed = read_before_loss or (read_in_loss and not one_update) or algorithm.force_on_policy_ratio is False
-    assert settings.runs_old_log_prob_pass == bool(needed and not correction.bypass_mode)
-    assert not (settings.runs_old_log_prob_pass and algorithm.force_on_policy_ratio is True)
+    assert spec.runs_old_log_prob_pass == bool(needed and not correction.bypass_mode)
+    assert not (spec.runs_old_log_prob_pass and algorithm.force_on_policy_ratio is True)
     assert config.actor_rollout_ref.rollout.calculate_log_probs or not corrected
 
     again = copy.deepcopy(config)

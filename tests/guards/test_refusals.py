@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.runs import ACTOR, LOSS, ROLLOUT, TEACHER
 from tests.support.teacher_server import serve_teacher
-from verl_opd.guards import apply_guards
-from verl_opd.guards.findings import Refused
+from verl_opd.config.guards import apply_guards
+from verl_opd.config.guards.findings import Refused
 
 MODEL = "actor_rollout_ref.model"
 SECOND = "+distillation.teacher_models.second"

@@ -28,9 +28,9 @@ def test_nested_equals_dense_however_it_is_split_and_whatever_is_masked(name, mo
     loss = training_loss(*OBJECTIVES[name], f"{ACTOR}.loss_agg_mode={mode}")
     for seed, stored in enumerate([(), ("old_log_probs",), ("old_log_probs", "rollout_is_weights")]):
         batch, fields = DenseBatch.random(seed + len(name) + len(mode)), ("advantages", "ref_log_prob", *stored)
-        whole = run_loss(loss, batch, batch.as_nested(loss.settings, fields))
+        whole = run_loss(loss, batch, batch.as_nested(loss.spec, fields))
         assert_same(whole, dense_loss(name, batch, fields, mode))
-        spoilt = batch.as_nested(loss.settings, fields, filler=[math.nan, -math.inf, 1e30][seed])
+        spoilt = batch.as_nested(loss.spec, fields, filler=[math.nan, -math.inf, 1e30][seed])
         split = run_loss(loss, batch, spoilt, *[(1, 4), (2, 2), (4, 1)][seed])
         assert_same(split, whole)
         exact = [metric for metric in whole[2] if "clipfrac" not in metric and "ppo_kl" not in metric]
@@ -43,7 +43,7 @@ def test_nested_equals_dense_however_it_is_split_and_whatever_is_masked(name, mo
 def test_the_teacher_term_works_under_each_of_verls_policy_losses(policy_loss):
     options = ("algorithm=opd_pg", f"{ACTOR}.policy_loss.loss_mode={policy_loss}", f"{ACTOR}.policy_loss.dro_beta=0.1")
     loss, batch = training_loss(*options, f"{ACTOR}.policy_loss.clip_cov_lb=99"), DenseBatch.random(0)
-    data, live = batch.as_nested(loss.settings, ["advantages"]), batch.mask.any(1)
+    data, live = batch.as_nested(loss.spec, ["advantages"]), batch.mask.any(1)
     got = run_loss(loss, batch, data)
     log_q, log_p = (
         x.log_softmax(-1).gather(-1, batch.responses[..., None])[live, :, 0]
@@ -70,7 +70,7 @@ def test_corrections_made_in_the_loss_equal_those_made_after_the_old_pass(name, 
     options += ("algorithm.seq_logprob_error_threshold=1.35",)
     skipping, with_pass, batch = training_loss(*options), training_loss(*options, WITH_PASS), DenseBatch.random(3)
     fields = ["advantages", "ref_log_prob", "rollout_log_probs"]
-    skipped = run_loss(skipping, batch, batch.as_nested(skipping.settings, fields), ranks=2, micro_batch_size=1)
+    skipped = run_loss(skipping, batch, batch.as_nested(skipping.spec, fields), ranks=2, micro_batch_size=1)
 
     old = batch.fields["old_log_probs"] = (
         batch.student_logits.detach().log_softmax(-1).gather(-1, batch.responses[..., None])[..., 0]
@@ -79,7 +79,7 @@ def test_corrections_made_in_the_loss_equal_those_made_after_the_old_pass(name, 
         old, batch.fields["rollout_log_probs"], batch.mask.long(), **correction
     )
     batch.fields["rollout_is_weights"] = weights.batch["rollout_is_weights"]
-    data = batch.as_nested(with_pass.settings, [*fields, "old_log_probs", "rollout_is_weights"])
+    data = batch.as_nested(with_pass.spec, [*fields, "old_log_probs", "rollout_is_weights"])
     data["response_mask"] = batch_layout.nested([row[:length] for row, length in zip(kept, batch.lengths, strict=True)])
     assert_same(skipped, run_loss(with_pass, batch, data))
     error = ((old - batch.fields["rollout_log_probs"]).abs().exp() * batch.mask).sum(1) / batch.mask.sum(1)
@@ -93,7 +93,7 @@ def test_corrections_made_in_the_loss_equal_those_made_after_the_old_pass(name, 
 def test_sequences_past_the_error_threshold_get_no_gradient():
     loss, batch = training_loss("algorithm.seq_logprob_error_threshold=3"), DenseBatch.random(0)
     batch.fields["rollout_log_probs"][0] -= 2
-    _, gradient, _ = run_loss(loss, batch, batch.as_nested(loss.settings, ["rollout_log_probs"]))
+    _, gradient, _ = run_loss(loss, batch, batch.as_nested(loss.spec, ["rollout_log_probs"]))
     assert not gradient[0].any() and gradient[1:].any()
 
 
@@ -101,16 +101,16 @@ def test_sequences_past_the_error_threshold_get_no_gradient():
 def test_importance_weights_of_zero_give_no_loss(name):
     loss, batch = cached_loss(*OBJECTIVES[name]), DenseBatch.random(0)
     batch.fields["rollout_is_weights"].zero_()
-    value, gradient, _ = run_loss(loss, batch, batch.as_nested(loss.settings, ["advantages", "rollout_is_weights"]))
+    value, gradient, _ = run_loss(loss, batch, batch.as_nested(loss.spec, ["advantages", "rollout_is_weights"]))
     assert value == 0 and not gradient.any()
 
 
 @pytest.mark.parametrize("name", OBJECTIVES)
 def test_a_batch_with_no_live_token_gives_zero_and_the_usual_metrics(name):
     loss, batch, fields = cached_loss(*OBJECTIVES[name]), DenseBatch.random(0), ["advantages", "ref_log_prob"]
-    usual = run_loss(loss, batch, batch.as_nested(loss.settings, fields))[2]
+    usual = run_loss(loss, batch, batch.as_nested(loss.spec, fields))[2]
     batch.mask[:] = False
-    value, gradient, metrics = run_loss(loss, batch, batch.as_nested(loss.settings, fields, filler=math.nan))
+    value, gradient, metrics = run_loss(loss, batch, batch.as_nested(loss.spec, fields, filler=math.nan))
     assert value == 0 and not gradient.any() and metrics.keys() == usual.keys()
 
 
@@ -120,7 +120,7 @@ def test_a_servers_minus_infinity_is_bounded_and_counted(name):
         training_loss(*OBJECTIVES[name][:2] if name != "opd_pg" else ["algorithm=opd_pg"]),
         DenseBatch.random(0),
     )
-    data = batch.as_nested(loss.settings, ["advantages"])
+    data = batch.as_nested(loss.spec, ["advantages"])
     before = run_loss(loss, batch, data)[0]
     data[batch_layout.TEACHER_SCORES["sampled"]].values()[0] = -9999
     data[batch_layout.TEACHER_SCORES["log_probs"]].values()[0, -1] = -9999
@@ -133,7 +133,7 @@ def test_a_servers_minus_infinity_is_bounded_and_counted(name):
 @pytest.mark.parametrize("name", [name for name in OBJECTIVES if name != "dr_grpo"])
 def test_every_objective_has_the_same_diagnostics(name):
     loss, batch = cached_loss(*OBJECTIVES[name]), DenseBatch.random(1)
-    metrics = run_loss(loss, batch, batch.as_nested(loss.settings, ["advantages", "ref_log_prob"]))[2]
+    metrics = run_loss(loss, batch, batch.as_nested(loss.spec, ["advantages", "ref_log_prob"]))[2]
     q, p, mask = batch.student_logits.detach().softmax(-1), batch.teacher_logits.detach().softmax(-1), batch.mask
     d = (p / q).gather(-1, batch.responses[..., None])[..., 0].log()[mask]
     top = p.topk(TOPK).indices

@@ -44,7 +44,7 @@ def compute_on_rank():
     from verl.utils.tensordict_utils import assign_non_tensor
     from verl.workers.engine.megatron.transformer_impl import MegatronEngineWithLMHead
 
-    from verl_opd.integration.head_access import head_access_for
+    from verl_opd.integration.worker.head_access import head_access_for
 
     results, losses = {}, {name: training_loss(*OBJECTIVES[name], "model_engine=megatron") for name in NAMES}
     for split, layout in LAYOUTS:
@@ -54,7 +54,7 @@ def compute_on_rank():
         )
         for name, loss in losses.items():
             batch = DenseBatch.random(len(name))
-            data = batch.as_nested(loss.settings, FIELDS)
+            data = batch.as_nested(loss.spec, FIELDS)
             logits = batch.as_sequences(batch.student_logits)
             table = torch.nn.functional.pad(logits.values(), (0, MEGATRON_PADDING), value=5.0)
             table = table.chunk(2, dim=1)[dist.get_rank()] if split == "tp" else table

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from tests.integration.test_cpu_backend import make_server
-from verl_opd.clients.teacher_reply import TeacherError
-from verl_opd.integration.pool_replies import SAMPLED_LOG_PROBS
-from verl_opd.integration.server_teachers import PoolClient
+from verl_opd.integration.rollout.pool_replies import SAMPLED_LOG_PROBS
+from verl_opd.integration.rollout.server_teachers import PoolClient
+from verl_opd.teachers.reply import TeacherError
 
 
 class Unreliable:

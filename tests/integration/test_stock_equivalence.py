@@ -15,7 +15,7 @@ from tests.support.batches import TOPK, DenseBatch, run_loss, training_loss
 from tests.support.configs import config_with
 from tests.support.runs import ACTOR, LOSS
 from verl_opd.integration.batch_layout import nested
-from verl_opd.integration.reward_advantages import advantage_fields
+from verl_opd.integration.driver.reward_advantages import advantage_fields
 
 
 @pytest.mark.parametrize("rewards", [False, True])
@@ -27,7 +27,7 @@ def test_the_same_loss_gradient_and_metrics_as_stock(mode, aggregation, rewards)
     overrides = [f"{LOSS}.{key}={value}" for key, value in keys.items()]
     loss = training_loss(*overrides, "algorithm.adv_estimator=grpo", f"{ACTOR}.loss_agg_mode={aggregation}")
     batch = DenseBatch.random(0)
-    data = batch.as_nested(loss.settings, ["advantages", "old_log_probs"])
+    data = batch.as_nested(loss.spec, ["advantages", "old_log_probs"])
     ours = run_loss(loss, batch, data)
 
     student, teacher = batch.student_logits.log_softmax(-1), batch.teacher_logits.detach().log_softmax(-1)
@@ -80,7 +80,5 @@ def test_an_episode_counts_once_in_its_group_however_many_outputs_it_has(estimat
     masks = nested([torch.tensor(mask) for mask in ([1, 1], [1, 1], [0, 0], [1, 1])])  # the last output is masked out
     data = get_tensordict({"uid": ["u"] * 4, "rm_scores": rewards, "response_mask": masks})
     keys = ["u_0_0", "u_1_0", "u_0_2", "u_0_1"]
-    fields, _ = advantage_fields(
-        data, keys, config_with(*overrides).algorithm, training_loss(*overrides).settings, None
-    )
+    fields, _ = advantage_fields(data, keys, config_with(*overrides).algorithm, training_loss(*overrides).spec, None)
     assert [float(row[0]) for row in fields["advantages"].unbind()] == pytest.approx([size, -size, 0, size], abs=1e-3)

@@ -4,8 +4,8 @@ import pytest
 
 from tests.support.configs import config_with
 from tests.support.runs import ACTOR, TEACHER
-from verl_opd.integration.local_teachers import engine_config_of, model_config_of
-from verl_opd.settings.teachers import teachers_of, token_budget
+from verl_opd.config.teachers import teachers_of, token_budget
+from verl_opd.integration.worker.local_teachers import engine_config_of, model_config_of
 
 MODEL, REF = "actor_rollout_ref.model", "actor_rollout_ref.ref"
 

@@ -8,7 +8,7 @@ from html.parser import HTMLParser
 import pytest
 
 from verl_opd.report import write_report
-from verl_opd.run_folder import RunFolder, Sample, Step
+from verl_opd.runs.folder import RunFolder, Sample, Step
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 SCRIPT = "</title></svg><script>document.body.id = 'ran'</script>"

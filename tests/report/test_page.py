@@ -5,7 +5,7 @@ import pytest
 
 from verl_opd.report import write_report
 from verl_opd.report.runs import ENTROPY, GRADIENT_STEPS, LENGTH, LOSS, REWARD, TEACHER_KL, TRUNCATED
-from verl_opd.run_folder import PositionKL, RunFolder, Sample, Step
+from verl_opd.runs.folder import PositionKL, RunFolder, Sample, Step
 
 ACCURACY = "val-core/openai/gsm8k/acc/mean@16"
 

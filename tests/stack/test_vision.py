@@ -16,7 +16,7 @@ from tests.support import reference
 from tests.support.runs import ACTOR, GREEDY, RESPONSE_LENGTH, TEACHER
 from tests.support.tiny_models import chat
 from verl_opd.errors import UserError
-from verl_opd.integration.launch import check
+from verl_opd.integration.launch.start import check
 
 pytestmark = pytest.mark.stack
 SPECIAL = ["endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad"]

@@ -10,12 +10,12 @@ from verl.workers.engine.utils import prepare_micro_batches
 
 from tests.support.configs import config_with
 from tests.support.runs import LOSS
-from verl_opd.core.logits_head import LogitsHead
+from verl_opd.config.spec import spec_of
+from verl_opd.core.heads.logits import LogitsHead
 from verl_opd.core.symbols import top_symbols
 from verl_opd.integration import batch_layout
 from verl_opd.integration.batch_layout import ResponseLayout, nested
-from verl_opd.integration.loss import TrainingLoss
-from verl_opd.settings.run import settings_of
+from verl_opd.integration.worker.loss import TrainingLoss
 
 VOCAB, TOPK, LONGEST, STOP = 12, 4, 7, 0
 
@@ -26,7 +26,7 @@ def training_loss(*overrides, vocab_size=VOCAB):
     config.verl_opd.facts = {"student": model, "teachers": {"teacher_model": model}}
     sections = (config.actor_rollout_ref.actor, config.distillation.distillation_loss)
     return TrainingLoss(
-        settings_of(config), *map(omega_conf_to_dataclass, sections), config.algorithm.teacher_advantage.coef
+        spec_of(config), *map(omega_conf_to_dataclass, sections), config.algorithm.teacher_advantage.coef
     )
 
 
@@ -65,7 +65,7 @@ class DenseBatch:
         prompts = torch.randint(1, 5, (rows,), generator=generator).tolist()
         return cls(prompts, lengths, mask, responses, student.requires_grad_(), teacher.requires_grad_(), fields)
 
-    def as_nested(self, settings, fields, filler=None):
+    def as_nested(self, spec, fields, filler=None):
         """With `filler`, every masked position of every field holds it."""
 
         def rows(values):
@@ -76,7 +76,7 @@ class DenseBatch:
         prompts = [torch.ones(length, dtype=torch.long) for length in self.prompt_lengths]
         responses = rows(self.responses)
         scores = top_symbols(
-            LogitsHead(self.teacher_logits.flatten(0, 1)), TOPK, self.responses.flatten(), settings.alphabet
+            LogitsHead(self.teacher_logits.flatten(0, 1)), TOPK, self.responses.flatten(), spec.vocabulary
         )
         dense = {
             name: values.unflatten(0, self.mask.shape) for name, values in batch_layout.teacher_fields(scores).items()
@@ -91,7 +91,7 @@ class DenseBatch:
             "input_ids": nested([torch.cat(pair) for pair in zip(prompts, responses.unbind(), strict=True)]),
             batch_layout.ROW: torch.arange(len(prompts))[:, None],
         }
-        if "old_log_probs" in fields and settings.objective.teacher_term:
+        if "old_log_probs" in fields and spec.objective.teacher_term:
             data[batch_layout.OLD_SYMBOL_LOG_PROBS] = self.as_sequences(self.fields["old_log_probs"])
         totals = {
             "batch_num_tokens": int(self.mask.sum()),

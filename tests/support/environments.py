@@ -15,7 +15,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
-from verl_opd.clients.openenv_server import serve
+from verl_opd.environments.server import serve
 
 # Not named from `tests` down: outside pytest, that is a package of verl's wheel.
 APP = "environments:app"

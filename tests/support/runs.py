@@ -16,7 +16,7 @@ import psutil
 import torch
 
 from tests.support.reference import Episode
-from verl_opd.run_folder import RunFolder
+from verl_opd.runs.folder import RunFolder
 
 SUPPORT = Path(__file__).parent
 SIMULATE = SUPPORT.parents[1] / "scripts" / "simulate.py"

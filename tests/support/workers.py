@@ -23,8 +23,8 @@ def random_episodes(lengths=((3, 9), (6, 2), (2, 5), (4, 7), (7, 8), (3, 1))):
 
 
 def guarded_config(student, teacher, data_file, *overrides):
-    from verl_opd.guards import apply_guards
-    from verl_opd.integration.verl_inspector import VerlInspector
+    from verl_opd.config.guards import apply_guards
+    from verl_opd.integration.launch.inspector import VerlInspector
 
     paths = (f"actor_rollout_ref.model.path={student}", f"{TEACHER}.model_path={teacher}")
     data = (f"data.train_files={data_file}", "data.filter_overlong_prompts=false")
@@ -36,10 +36,10 @@ def guarded_config(student, teacher, data_file, *overrides):
 
 
 def build_worker(config, needs_reference=False):
-    from verl_opd.integration.actor_worker import ActorWorker
-    from verl_opd.settings.run import settings_of
+    from verl_opd.config.spec import spec_of
+    from verl_opd.integration.worker.actor import ActorWorker
 
-    worker_class = type("Worker", (ActorWorker,), {"settings": settings_of(config)})
+    worker_class = type("Worker", (ActorWorker,), {"spec": spec_of(config)})
     worker = worker_class(config.actor_rollout_ref, "actor", config.distillation)
     if needs_reference:
         worker.role = "actor_ref"  # verl has no such role without a rollout

@@ -11,6 +11,6 @@ def add_parser(subcommands: argparse._SubParsersAction) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     # Importing verl takes seconds, which the other subcommands should not pay.
-    from verl_opd.integration.launch import check
+    from verl_opd.integration.launch.start import check
 
     print(check(arguments.overrides))

@@ -2,6 +2,6 @@
 
 from verl_opd.core.advantages import teacher_advantage
 from verl_opd.core.divergences import divergence
-from verl_opd.core.linear_head import head_log_probs
+from verl_opd.core.heads.linear import head_log_probs
 
 __all__ = ["divergence", "head_log_probs", "teacher_advantage"]

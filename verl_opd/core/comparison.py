@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 from verl_opd.core.divergences import DIVERGENCES, divergence
-from verl_opd.core.head import FullTeacher, Head, Scores
-from verl_opd.core.linear_head import LinearHead
+from verl_opd.core.heads.linear import LinearHead
+from verl_opd.core.heads.protocol import FullTeacher, Head, Scores
 from verl_opd.core.log_probs import NO_ID, bound_impossible, is_impossible
-from verl_opd.core.symbols import Alphabet, SymbolScores, at_symbols, is_among, top_symbols
+from verl_opd.core.symbols import SharedVocabulary, SymbolScores, at_symbols, is_among, top_symbols
 
 SUPPORTS = ("teacher_topk", "student_topk", "full")
 TRUNCATED_FORWARD_KL = "forward_kl_topk"  # verl's own top-k loss
 
 
 @dataclass(frozen=True)
-class Policy:
+class SamplingSpec:
     """The distribution that rollouts sample from."""
 
     temperature: float
@@ -40,24 +40,28 @@ class TeacherStates:
     weight: Tensor
 
 
-def score_policy(head: Head, sampled: Tensor, policy: Policy) -> dict[str, Tensor]:
+def score_policy(head: Head, sampled: Tensor, sampling: SamplingSpec) -> dict[str, Tensor]:
     """`log_probs` of the sampled tokens and the `entropy`, each [T]."""
-    scores = head.score(sampled[:, None], temperature=policy.temperature, vocab_size=policy.vocab_size, entropy=True)
+    scores = head.score(
+        sampled[:, None], temperature=sampling.temperature, vocab_size=sampling.vocab_size, entropy=True
+    )
     return _policy_outputs(scores)
 
 
-def score_student(head: Head, sampled: Tensor, policy: Policy, alphabet: Alphabet) -> dict[str, Tensor]:
+def score_student(
+    head: Head, sampled: Tensor, sampling: SamplingSpec, vocabulary: SharedVocabulary
+) -> dict[str, Tensor]:
     """`score_policy`, and the `symbol_log_probs` that are comparable with a teacher's."""
     no_symbols = sampled.new_empty((len(sampled), 0))
-    return _score_both_views(head, no_symbols, sampled, policy, alphabet, None)[0]
+    return _score_both_views(head, no_symbols, sampled, sampling, vocabulary, None)[0]
 
 
 def compare(
     head: Head,
     sampled: Tensor,
     teacher: SymbolScores,
-    policy: Policy,
-    alphabet: Alphabet,
+    sampling: SamplingSpec,
+    vocabulary: SharedVocabulary,
     choice: DivergenceChoice | None = None,
     states: TeacherStates | None = None,
 ) -> dict[str, Tensor]:
@@ -65,15 +69,15 @@ def compare(
     support = choice.support if choice else "teacher_topk"
     full = None
     if choice and states and support == "full":
-        weight = states.weight[: alphabet.size]
-        full = FullTeacher(states.hidden, weight, choice.kind, choice.reverse_weight, alphabet.merged_ids)
+        weight = states.weight[: vocabulary.size]
+        full = FullTeacher(states.hidden, weight, choice.kind, choice.reverse_weight, vocabulary.merged_ids)
     ids = teacher.ids
     if states and support == "student_topk":
-        ids = torch.cat([ids, top_symbols(head, ids.shape[1], sampled, alphabet).ids], dim=1)
+        ids = torch.cat([ids, top_symbols(head, ids.shape[1], sampled, vocabulary).ids], dim=1)
 
-    outputs, scores = _score_both_views(head, ids, sampled, policy, alphabet, full, topk=teacher.ids.shape[1])
-    student = at_symbols(scores, teacher.ids, sampled, alphabet)
-    outputs |= _diagnostics(student, teacher, scores, alphabet)
+    outputs, scores = _score_both_views(head, ids, sampled, sampling, vocabulary, full, topk=teacher.ids.shape[1])
+    student = at_symbols(scores, teacher.ids, sampled, vocabulary)
+    outputs |= _diagnostics(student, teacher, scores, vocabulary)
     if choice is None:
         return outputs
     if choice.kind == TRUNCATED_FORWARD_KL:
@@ -87,8 +91,8 @@ def compare(
         outputs["divergence"] = scores.divergence
     else:
         own_symbols = ids[:, teacher.ids.shape[1] :]
-        there = _teacher_at(states, own_symbols, sampled, alphabet)
-        outputs["divergence"] = _topk_divergence(at_symbols(scores, own_symbols, sampled, alphabet), there, choice)
+        there = _teacher_at(states, own_symbols, sampled, vocabulary)
+        outputs["divergence"] = _topk_divergence(at_symbols(scores, own_symbols, sampled, vocabulary), there, choice)
     return outputs
 
 
@@ -101,34 +105,34 @@ def _score_both_views(
     head: Head,
     ids: Tensor,
     sampled: Tensor,
-    policy: Policy,
-    alphabet: Alphabet,
+    sampling: SamplingSpec,
+    vocabulary: SharedVocabulary,
     full: FullTeacher | None,
     topk: int = 0,
 ) -> tuple[dict[str, Tensor], Scores]:
     """One pass over the head, or two where the teacher's temperature or vocabulary is not the policy's."""
-    same_view = (policy.temperature, policy.vocab_size) == (alphabet.temperature, alphabet.size)
+    same_view = (sampling.temperature, sampling.vocab_size) == (vocabulary.temperature, vocabulary.size)
     scores = head.score(
-        torch.cat([ids, alphabet.stops_and_sampled(sampled)], dim=1),
-        temperature=alphabet.temperature,
-        vocab_size=alphabet.size,
+        torch.cat([ids, vocabulary.stops_and_sampled(sampled)], dim=1),
+        temperature=vocabulary.temperature,
+        vocab_size=vocabulary.size,
         entropy=same_view,
         topk=topk,
         teacher=full,
     )
-    outputs = _policy_outputs(scores) if same_view else score_policy(head, sampled, policy)
-    symbol_log_probs = at_symbols(scores, ids[:, :0], sampled, alphabet).sampled
+    outputs = _policy_outputs(scores) if same_view else score_policy(head, sampled, sampling)
+    symbol_log_probs = at_symbols(scores, ids[:, :0], sampled, vocabulary).sampled
     # A padding id that only the student has is impossible for the teacher, and so is pushed down like any other.
-    outputs["symbol_log_probs"] = torch.where(sampled < alphabet.size, symbol_log_probs, outputs["log_probs"])
+    outputs["symbol_log_probs"] = torch.where(sampled < vocabulary.size, symbol_log_probs, outputs["log_probs"])
     return outputs, scores
 
 
 @torch.no_grad()
-def _teacher_at(states: TeacherStates, symbols: Tensor, sampled: Tensor, alphabet: Alphabet) -> SymbolScores:
-    ids = torch.cat([symbols, alphabet.stops_and_sampled(sampled)], dim=1)
+def _teacher_at(states: TeacherStates, symbols: Tensor, sampled: Tensor, vocabulary: SharedVocabulary) -> SymbolScores:
+    ids = torch.cat([symbols, vocabulary.stops_and_sampled(sampled)], dim=1)
     head = LinearHead(states.hidden, states.weight)
-    scores = head.score(ids, temperature=alphabet.temperature, vocab_size=alphabet.size)
-    return at_symbols(scores, symbols, sampled, alphabet)
+    scores = head.score(ids, temperature=vocabulary.temperature, vocab_size=vocabulary.size)
+    return at_symbols(scores, symbols, sampled, vocabulary)
 
 
 def _topk_divergence(student: SymbolScores, teacher: SymbolScores, choice: DivergenceChoice) -> Tensor:
@@ -152,7 +156,9 @@ def _truncated_forward_kl(student: SymbolScores, teacher: SymbolScores, floor: f
 
 
 @torch.no_grad()
-def _diagnostics(student: SymbolScores, teacher: SymbolScores, scores: Scores, alphabet: Alphabet) -> dict[str, Tensor]:
+def _diagnostics(
+    student: SymbolScores, teacher: SymbolScores, scores: Scores, vocabulary: SharedVocabulary
+) -> dict[str, Tensor]:
     assert scores.top_ids is not None
     used = teacher.ids != NO_ID
     impossible = is_impossible(teacher.sampled) | (used & is_impossible(teacher.log_probs)).any(dim=1)
@@ -160,6 +166,7 @@ def _diagnostics(student: SymbolScores, teacher: SymbolScores, scores: Scores, a
         "topk_reverse_kl": _topk_divergence(student, teacher, DivergenceChoice("reverse_kl")),
         "student_mass": student.log_probs.exp().sum(dim=1),
         "teacher_mass": teacher.log_probs.exp().sum(dim=1),
-        "overlap_ratio": is_among(teacher.ids, alphabet.symbols(scores.top_ids)).sum(dim=1) / used.sum(1).clamp(min=1),
+        "overlap_ratio": is_among(teacher.ids, vocabulary.symbols(scores.top_ids)).sum(dim=1)
+        / used.sum(1).clamp(min=1),
         "clamped": impossible.float(),
     }

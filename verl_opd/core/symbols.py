@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from verl_opd.core.head import Head, Scores
+from verl_opd.core.heads.protocol import Head, Scores
 from verl_opd.core.log_probs import ABSENT, NO_ID, log_remaining_mass
 
 
 @dataclass(frozen=True)
-class Alphabet:
+class SharedVocabulary:
     """What student and teacher are compared on."""
 
     size: int  # the ids that both models have; either may pad its vocabulary beyond them
@@ -62,7 +62,7 @@ def is_among(ids: Tensor, candidates: Tensor) -> Tensor:
     return (ordered.gather(1, place) == ids) & (ids != NO_ID)
 
 
-def at_symbols(scores: Scores, symbols: Tensor, sampled: Tensor, alphabet: Alphabet) -> SymbolScores:
+def at_symbols(scores: Scores, symbols: Tensor, sampled: Tensor, vocabulary: SharedVocabulary) -> SymbolScores:
     """Regroups token scores into `symbols` [T, K] and a tail. `scores` must cover those symbols and `sampled`."""
     # Sorting puts repeats of an id side by side, so that each token counts once.
     ids, order = scores.ids.sort(dim=1)
@@ -73,48 +73,48 @@ def at_symbols(scores: Scores, symbols: Tensor, sampled: Tensor, alphabet: Alpha
     def total(chosen: Tensor) -> Tensor:
         return log_probs.masked_fill(~chosen, ABSENT).logsumexp(dim=1)
 
-    stop = total(alphabet.is_stop(ids))
+    stop = total(vocabulary.is_stop(ids))
     place = torch.searchsorted(ids, symbols.contiguous()).clamp(max=ids.shape[1] - 1)
     at = log_probs.gather(1, place).masked_fill(symbols == NO_ID, ABSENT)
-    if alphabet.merged_ids:
-        at = torch.where(alphabet.is_stop(symbols), stop[:, None], at)
-    token_symbols = alphabet.symbols(ids)
+    if vocabulary.merged_ids:
+        at = torch.where(vocabulary.is_stop(symbols), stop[:, None], at)
+    token_symbols = vocabulary.symbols(ids)
     return SymbolScores(
         ids=symbols,
         log_probs=at,
         tail=torch.logaddexp(scores.rest, total(~is_among(token_symbols, symbols))),
-        sampled=total((token_symbols == alphabet.symbols(sampled)[:, None]) & (token_symbols != NO_ID)),
+        sampled=total((token_symbols == vocabulary.symbols(sampled)[:, None]) & (token_symbols != NO_ID)),
         stop=stop,
         peak=log_probs.detach().amax(dim=1),
     )
 
 
-def _likeliest_symbols(ids: Tensor, log_probs: Tensor, stop: Tensor, k: int, alphabet: Alphabet) -> Tensor:
+def _likeliest_symbols(ids: Tensor, log_probs: Tensor, stop: Tensor, k: int, vocabulary: SharedVocabulary) -> Tensor:
     """The top k symbols, from distinct tokens [T, >= k] and the log-prob of stopping [T]."""
-    ids = ids.masked_fill(ids >= alphabet.size, NO_ID)
-    if alphabet.merged_ids:
-        stop_symbol = torch.where(stop > ABSENT / 2, alphabet.stop_ids[0], NO_ID)
-        ids = torch.cat([ids.masked_fill(alphabet.is_stop(ids), NO_ID), stop_symbol[:, None]], dim=1)
+    ids = ids.masked_fill(ids >= vocabulary.size, NO_ID)
+    if vocabulary.merged_ids:
+        stop_symbol = torch.where(stop > ABSENT / 2, vocabulary.stop_ids[0], NO_ID)
+        ids = torch.cat([ids.masked_fill(vocabulary.is_stop(ids), NO_ID), stop_symbol[:, None]], dim=1)
         log_probs = torch.cat([log_probs, stop[:, None]], dim=1)
     return ids.gather(1, log_probs.masked_fill(ids == NO_ID, -math.inf).topk(k, dim=1).indices)
 
 
-def top_symbols(head: Head, k: int, sampled: Tensor, alphabet: Alphabet) -> SymbolScores:
+def top_symbols(head: Head, k: int, sampled: Tensor, vocabulary: SharedVocabulary) -> SymbolScores:
     """A model's own top k symbols, without gradient."""
-    tokens = min(k + len(alphabet.merged_ids), alphabet.size)  # merging can free that many places
-    also = alphabet.stops_and_sampled(sampled)
-    scores = head.top(tokens, also, temperature=alphabet.temperature, vocab_size=alphabet.size)
+    tokens = min(k + len(vocabulary.merged_ids), vocabulary.size)  # merging can free that many places
+    also = vocabulary.stops_and_sampled(sampled)
+    scores = head.top(tokens, also, temperature=vocabulary.temperature, vocab_size=vocabulary.size)
     stop = scores.log_probs[:, tokens:-1].logsumexp(dim=1)
-    symbols = _likeliest_symbols(scores.ids[:, :tokens], scores.log_probs[:, :tokens], stop, k, alphabet)
-    return at_symbols(scores, symbols, sampled, alphabet)
+    symbols = _likeliest_symbols(scores.ids[:, :tokens], scores.log_probs[:, :tokens], stop, k, vocabulary)
+    return at_symbols(scores, symbols, sampled, vocabulary)
 
 
 def from_server(
-    top_ids: Tensor, top_log_probs: Tensor, sampled: Tensor, sampled_log_probs: Tensor, alphabet: Alphabet
+    top_ids: Tensor, top_log_probs: Tensor, sampled: Tensor, sampled_log_probs: Tensor, vocabulary: SharedVocabulary
 ) -> SymbolScores:
     """The same from a server's top k tokens. A stop token outside them is unseen, and stays in the tail."""
-    stop = top_log_probs.masked_fill(~alphabet.is_stop(top_ids), ABSENT).logsumexp(dim=1)
-    symbols = _likeliest_symbols(top_ids, top_log_probs, stop, top_ids.shape[1], alphabet)
+    stop = top_log_probs.masked_fill(~vocabulary.is_stop(top_ids), ABSENT).logsumexp(dim=1)
+    symbols = _likeliest_symbols(top_ids, top_log_probs, stop, top_ids.shape[1], vocabulary)
     known = Scores(top_ids, top_log_probs, rest=log_remaining_mass(top_log_probs))
     with_sampled = Scores(
         ids=torch.cat([top_ids, sampled[:, None]], dim=1),
@@ -122,5 +122,5 @@ def from_server(
         rest=known.rest,
     )
     # The sampled token must not change the support, or the divergence would depend on the draw.
-    top, drawn = (at_symbols(scores, symbols, sampled, alphabet) for scores in (known, with_sampled))
+    top, drawn = (at_symbols(scores, symbols, sampled, vocabulary) for scores in (known, with_sampled))
     return SymbolScores(top.ids, top.log_probs, top.tail, drawn.sampled, drawn.stop, top.peak)

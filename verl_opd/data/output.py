@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from verl_opd.data.spool import Spool
-from verl_opd.data.whole_file import replace_when_whole
 from verl_opd.errors import UserError
+from verl_opd.whole_file import replace_when_whole
 
 FORMAT_VERSION = 1
 FORMAT_VERSION_KEY = b"verl_opd.format_version"

@@ -12,7 +12,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from verl_opd.clients.openenv_health import require_openenv
+from verl_opd.environments.health import require_openenv
 
 require_openenv()
 

@@ -7,7 +7,7 @@ from verl.trainer.config import AlgoConfig
 from verl.trainer.distillation.losses import DistillationLossSettings
 from verl.workers.config import distillation as stock
 
-from verl_opd.settings.teachers import configured_teachers, placement_of
+from verl_opd.config.teachers import configured_teachers, placement_of
 
 
 @dataclass

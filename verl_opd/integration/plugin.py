@@ -7,9 +7,9 @@ from types import ModuleType
 
 # Once a module of verl has been imported, it is handed to the function of ours that is named beside it.
 _HOOKS = {
-    "verl.utils.config": "launch_hooks:wrap_validate_config",
-    "verl.trainer.main_ppo": "launch_hooks:wrap_run_ppo",
-    "verl.trainer.ppo.v1": "launch_hooks:wrap_get_trainer_cls",
+    "verl.utils.config": "launch.hooks:wrap_validate_config",
+    "verl.trainer.main_ppo": "launch.hooks:wrap_run_ppo",
+    "verl.trainer.ppo.v1": "launch.hooks:wrap_get_trainer_cls",
     "verl.trainer.ppo.core_algos": "estimators:register",
     "verl.trainer.distillation.losses": "loss_modes:register",
     "verl.workers.rollout": "cpu.registration:register_rollout",
@@ -17,8 +17,8 @@ _HOOKS = {
 }
 # Only in the processes of a run with a preset.
 _PRESET_HOOKS = {
-    "verl.workers.rollout.vllm_rollout.utils": "pool_replies:keep_sampled_tokens_vllm",
-    "verl.workers.rollout.sglang_rollout.async_sglang_server": "pool_replies:keep_sampled_tokens_sglang",
+    "verl.workers.rollout.vllm_rollout.utils": "rollout.pool_replies:keep_sampled_tokens_vllm",
+    "verl.workers.rollout.sglang_rollout.async_sglang_server": "rollout.pool_replies:keep_sampled_tokens_sglang",
 }
 # Only in the processes of a run with `hardware=cpu`.
 _CPU_HOOKS = {

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import jinja2
 
-from verl_opd.data.whole_file import replace_when_whole
 from verl_opd.errors import UserError
 from verl_opd.report import charts, samples
 from verl_opd.report.flags import flags
@@ -13,6 +12,7 @@ from verl_opd.report.formatting import short_number
 from verl_opd.report.overview import overview
 from verl_opd.report.panels import curve_panels, position_panel, x_axes
 from verl_opd.report.runs import Run, load_runs
+from verl_opd.whole_file import replace_when_whole
 
 
 def write_report(folders: Sequence[Path]) -> Path:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_opd.errors import UserError
-from verl_opd.run_folder import Launch, RunFolder, Step
+from verl_opd.runs.folder import Launch, RunFolder, Step
 
 LOSS = "actor/distillation/loss"
 REWARD = "critic/score/mean"

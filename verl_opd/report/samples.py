@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from verl_opd.report.formatting import short_number
 from verl_opd.report.runs import Run
-from verl_opd.run_folder import Sample
+from verl_opd.runs.folder import Sample
 
 # In nats. Fixed, so that a shade means the same in every answer, step and run.
 SHADE_THRESHOLDS = (0.25, 1.0, 2.0, 4.0)

@@ -6,7 +6,7 @@ from types import ModuleType
 import wrapt
 
 
-@wrapt.when_imported("verl_opd.guards")
+@wrapt.when_imported("verl_opd.config.guards")
 def _allow_clusters(guards: ModuleType) -> None:
     """Stands for a launch on GPUs, which may use any engine and several nodes."""
     lifted = guards.run_rules.cpu_is_one_fsdp2_host

@@ -19,7 +19,7 @@ NAME = str(device.DEVICE)
 def _make_it_current() -> None:
     from verl.workers.engine import base
 
-    from verl_opd.core import tiles
+    from verl_opd.core.heads import tiles
     from verl_opd.integration.cpu.platform import CpuPlatform
 
     device.install()

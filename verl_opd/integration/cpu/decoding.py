@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from verl_opd.integration.cpu.sampling import Sampling
-from verl_opd.integration.pool_replies import SAMPLED_LOG_PROBS
+from verl_opd.integration.rollout.pool_replies import SAMPLED_LOG_PROBS
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from verl_opd.settings import CPU_ROLLOUT
+from verl_opd.config.lookups import CPU_ROLLOUT
 
 
 def register_platform(platforms: ModuleType) -> None:

@@ -12,9 +12,9 @@ from verl.utils.fsdp_utils import normalize_peft_param_name
 from verl.utils.model import get_hf_auto_model_class
 from verl.workers.rollout.replica import TokenOutput
 
+from verl_opd.config.model_files import stop_ids_of
 from verl_opd.integration.cpu.decoding import Request, decode
 from verl_opd.integration.cpu.sampling import Sampling
-from verl_opd.model_files import stop_ids_of
 
 _GATHER_SECONDS = 0.05  # requests that arrive this close together share a batch
 _SCORED_TOKENS_PER_BATCH = 4096  # scoring a prompt builds its logits

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from verl.checkpoint_engine.base import CheckpointEngine, CheckpointEngineRegistry
 
-from verl_opd.settings import CPU_WEIGHT_TRANSPORT
+from verl_opd.config.lookups import CPU_WEIGHT_TRANSPORT
+from verl_opd.whole_file import replace_when_whole
 
 
 @CheckpointEngineRegistry.register(CPU_WEIGHT_TRANSPORT)
@@ -36,9 +37,8 @@ class FileTransport(CheckpointEngine):
     async def send_weights(self, weights: Iterable[tuple[str, torch.Tensor]], global_steps: int | None = None) -> None:
         gathered = dict(weights)  # every rank takes part in gathering the shards
         if self._is_master:
-            partial = self._file.with_suffix(".partial")
-            torch.save(gathered, partial)
-            partial.rename(self._file)
+            with replace_when_whole(self._file) as draft, open(draft, "wb") as file:
+                torch.save(gathered, file)
 
     async def receive_weights(self, global_steps: int | None = None) -> AsyncIterator[tuple[str, torch.Tensor]]:
         while not self._file.exists():

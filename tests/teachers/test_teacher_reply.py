@@ -1,0 +1,125 @@
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from verl_opd.teachers.reply import TeacherError, parse_sglang_reply, parse_vllm_reply
+
+# Recorded from vLLM 0.24.0 serving SmolLM2-135M-Instruct.
+RECORDED = Path(__file__).parent / "vllm_replies"
+
+
+def recorded(name):
+    ids = json.loads((RECORDED / f"{name}.request.json").read_text())["body"]["prompt"]
+    return json.loads((RECORDED / f"{name}.reply.200.json").read_text()), ids
+
+
+def parse_vllm(entry, topk=2):
+    """A one-token response, id 7, whose entry is given as {id: log-prob}. All ranks tie."""
+    items = entry and {str(token): {"logprob": value, "rank": 2} for token, value in entry.items()}
+    return parse_vllm_reply({"choices": [{"prompt_logprobs": [None, items]}]}, [1], [7], topk=topk)
+
+
+def parse_sglang(actual, top, topk=2, vocab_size=10):
+    scores = {"input_token_logprobs": [[None, 1, None], actual], "input_top_logprobs": [None, top]}
+    return parse_sglang_reply({"meta_info": scores}, [7], topk=topk, vocab_size=vocab_size)
+
+
+def test_real_vllm_reply_gives_the_top_k_and_the_actual_token():
+    body, ids = recorded("k4")
+    reply = parse_vllm_reply(body, ids[:1], ids[1:], topk=4)
+
+    # The actual token is outside the top 4, then first, then fourth.
+    assert reply.top_ids[:3].tolist() == [[28, 198, 260, 30], [198, 48, 9690, 30], [2, 1, 9690, 2683]]
+    np.testing.assert_allclose(reply.top_log_probs[2], [-0.358938, -3.305803, -3.439889, -3.570676], atol=1e-6)
+    np.testing.assert_allclose(reply.token_log_probs[:3], [-6.514379, -0.280937, -3.570676], atol=1e-6)
+    assert reply.top_ids.shape == reply.top_log_probs.shape == (len(ids) - 1, 4)
+    assert (reply.top_ids.dtype, reply.top_log_probs.dtype, reply.token_log_probs.dtype) == ("i4", "f4", "f4")
+
+
+def test_real_vllm_reply_without_top_k_covers_the_response_only():
+    body, ids = recorded("k0")
+    reply = parse_vllm_reply(body, ids[:4], ids[4:], topk=0)
+
+    assert reply.top_ids.shape == (len(ids) - 4, 0)
+    np.testing.assert_allclose(reply.token_log_probs[:2], [-0.571335, -1.871312], atol=1e-6)
+
+
+def test_real_vllm_reply_for_shifted_tokens_is_refused():
+    body, ids = recorded("k4")
+    with pytest.raises(TeacherError, match="scores id 9690 at response token 0, where id 198 was sent"):
+        parse_vllm_reply(body, ids[:1], [*ids[2:], 5], topk=4)
+
+
+def test_actual_token_that_ties_with_the_last_of_the_top_k_is_not_counted_twice():
+    assert parse_vllm({7: -2.0, 3: -1.0, 4: -2.0}).top_ids.tolist() == [[3, 4]]
+    assert parse_vllm({7: -2.0, 3: -1.0}).top_ids.tolist() == [[3, 7]]
+
+
+@pytest.mark.parametrize("value", [-9999.0, -math.inf])
+def test_impossible_token_is_minus_9999(value):
+    assert parse_vllm({7: value, 3: -1.0, 4: -2.0}).token_log_probs.tolist() == [-9999.0]
+
+
+def test_rounding_above_zero_becomes_zero():
+    assert parse_vllm({7: 1e-6, 3: -20.0}).top_log_probs.tolist() == [[0.0, -20.0]]
+
+
+@pytest.mark.parametrize(
+    ("entry", "cause"),
+    [
+        (None, "null, empty or malformed"),
+        ({}, "null, empty or malformed"),
+        ({7: None, 3: -1.0}, "null, empty or malformed"),
+        ({7: "-1", 3: -1.0}, "null, empty or malformed"),
+        ({7: -1.0, "word": -1.0}, "null, empty or malformed"),
+        ({3: -1.0, 7: -2.0}, "scores id 3"),
+        ({7: -1.0}, "lists 1 tokens"),
+        ({7: -3.0, 1: -2.0, 2: -2.0, 3: -2.0}, "lists 4 tokens"),
+        ({7: -1.0, -3: -2.0}, "not distinct token ids"),
+        ({7: math.nan, 3: -1.0}, "NaN"),
+        ({7: 12.5, 3: -1.0}, "--logprobs-mode"),
+        ({7: 0.0, 3: 0.0}, "add up to 2"),
+    ],
+)
+def test_bad_vllm_entry_is_refused(entry, cause):
+    with pytest.raises(TeacherError, match=cause):
+        parse_vllm(entry)
+
+
+@pytest.mark.parametrize("body", [None, [], {}, {"choices": []}, {"choices": [{"prompt_logprobs": None}]}])
+def test_reply_without_scores_is_refused(body):
+    with pytest.raises(TeacherError, match="has no prompt_logprobs"):
+        parse_vllm_reply(body, [1], [7], topk=2)
+    with pytest.raises(TeacherError, match="has no input_token_logprobs"):
+        parse_sglang_reply(body, [7], topk=2, vocab_size=10)
+
+
+def test_sglang_null_beside_a_real_score_is_an_impossible_token():
+    reply = parse_sglang([None, 7, None], [[0.0, 3, None], [None, 4, None]])
+
+    assert reply.token_log_probs.tolist() == [-9999.0]
+    assert reply.top_log_probs.tolist() == [[0.0, -9999.0]]
+
+
+def test_sglang_may_echo_only_the_last_id_as_zero():
+    top = [[-1.0, 3, None], [-2.0, 4, None]]
+    assert parse_sglang([-3.0, 0, None], top, vocab_size=8).token_log_probs.tolist() == [-3.0]
+    with pytest.raises(TeacherError, match="scores id 0"):
+        parse_sglang([-3.0, 0, None], top, vocab_size=9)
+
+
+@pytest.mark.parametrize(
+    ("top", "cause"),
+    [
+        (None, "null, empty or malformed"),
+        ([[-1.0, 3, None]], "lists 1 tokens"),
+        ([[None, 3, None], [None, 4, None]], "NaN"),
+        ([[-1.0, 3, None], [-1.0, 3, None]], "not distinct token ids"),
+    ],
+)
+def test_bad_sglang_entry_is_refused(top, cause):
+    with pytest.raises(TeacherError, match=cause):
+        parse_sglang([None, 7, None], top)

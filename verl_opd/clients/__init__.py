@@ -1,1 +1,0 @@
-"""Clients of outside servers: teachers and OpenEnv environments. Nothing here imports verl."""

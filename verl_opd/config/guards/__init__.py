@@ -1,0 +1,70 @@
+"""A config in; its rewrites, refusals and plan out. Each rule is a function `(config, facts)` that yields findings."""
+
+import copy
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from verl_opd.config.guards import (
+    data_rules,
+    layout_rules,
+    megatron_rules,
+    objective_rules,
+    rewrites,
+    run_rules,
+    teacher_rules,
+    values,
+)
+from verl_opd.config.guards.facts import Facts, Inspector, read_data, read_models, store_model_summaries
+from verl_opd.config.guards.findings import Caution, Refusal, Refused, Rewrite, first_line
+from verl_opd.config.guards.plan import describe_plan
+
+# In order: each rule sees the rewrites and the facts of those before it.
+_RULES = (
+    values.added_teachers_get_defaults,
+    values.values_in_range,
+    *rewrites.BEFORE_READING,
+    read_models,
+    megatron_rules.dropout_is_the_engines,
+    store_model_summaries,
+    rewrites.student_gets_a_chat_template,
+    rewrites.vision_models_pad_on_cpu,
+    read_data,
+    rewrites.no_idle_reward_workers,
+    *objective_rules.RULES,
+    *teacher_rules.RULES,
+    *data_rules.RULES,
+    *layout_rules.RULES,
+    *megatron_rules.RULES,
+    *run_rules.RULES,
+)
+
+
+def apply_guards(config: Any, inspector: Inspector, launching: bool) -> str:
+    """Rewrites `config` and returns its plan, or raises `Refused` with every problem and leaves it as it was."""
+    draft, facts = copy.deepcopy(config), Facts(inspector, launching)
+    refusals: list[str] = []
+    cautions: list[Caution] = []
+    changes: list[Rewrite] = []
+    for rule in _RULES:
+        for finding in rule(draft, facts):
+            if isinstance(finding, Refusal):
+                refusals.append(finding.text)
+            elif isinstance(finding, Caution):
+                cautions.append(finding)
+            elif OmegaConf.select(draft, finding.key) != finding.value:
+                _apply(finding, draft)
+                changes.append(finding)
+    if refusals:
+        raise Refused(refusals)
+    try:
+        inspector.run_verl_checks(draft)
+    except Exception as error:
+        raise Refused([f"verl's own check fails: {first_line(error)}."]) from None
+    for change in changes:
+        _apply(change, config)
+    return describe_plan(config, [change for change in changes if change.why], cautions)
+
+
+def _apply(rewrite: Rewrite, config: Any) -> None:
+    OmegaConf.update(config, rewrite.key, rewrite.value, merge=False, force_add=True)

@@ -1,0 +1,126 @@
+"""What the rules know beyond the config: the models' files and the data."""
+
+import os
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+from omegaconf import OmegaConf
+
+from verl_opd.config.guards.findings import MODEL, Caution, Findings, Refusal, Rewrite, first_line
+from verl_opd.config.model_files import ModelFiles
+from verl_opd.config.teachers import teachers_of
+
+_STUDENT_FILE_KEYS = (
+    "path",
+    "hf_config_path",
+    "tokenizer_path",
+    "trust_remote_code",
+    "external_lib",
+    "override_config",
+)
+
+
+class Inspector(Protocol):
+    """The questions that only verl can answer."""
+
+    verl_version: str
+    estimators: tuple[str, ...]
+    policy_losses: tuple[str, ...]
+
+    def read_model(self, model: dict[str, Any]) -> ModelFiles: ...
+    def read_prompts(self, files: Any, data_config: Any, student: ModelFiles, is_train: bool) -> Any: ...
+    def count_short_enough(self, dataset: Any, enough: int) -> int: ...
+    def has_builtin_reward(self, data_source: str) -> bool: ...
+    def load_reward_function(self, config: Any) -> None: ...
+    def run_verl_checks(self, config: Any) -> None: ...
+
+
+@dataclass
+class Facts:
+    """Whatever could not be read has been refused, and is missing here."""
+
+    inspector: Inspector
+    launching: bool  # False for `verl-opd check`, which may run on a machine unlike the cluster's
+    student: ModelFiles | None = None
+    teachers: dict[str, ModelFiles] = field(default_factory=dict)
+    datasets: dict[str, Any] = field(default_factory=dict)  # by `data.train_files` and `data.val_files`
+
+    @property
+    def tables(self) -> dict[str, Any]:
+        """The rows behind each data set, unless a custom class hides them."""
+        return {key: dataset.dataframe for key, dataset in self.datasets.items() if hasattr(dataset, "dataframe")}
+
+    def refusal_at_launch(self, text: str) -> Refusal | Caution:
+        return Refusal(text) if self.launching else Caution(text)
+
+
+def read_models(config: Any, facts: Facts) -> Findings:
+    model: Any = OmegaConf.to_container(config.actor_rollout_ref.model, resolve=True)
+    facts.student = yield from _read_model(f"{MODEL}.path", {key: model[key] for key in _STUDENT_FILE_KEYS}, facts)
+    if facts.student and model["lora_rank"] and "lm_head" in model["target_modules"]:
+        facts.student = replace(
+            facts.student, summary=replace(facts.student.summary, logit_free_blocker="LoRA is on its head")
+        )
+    for teacher in teachers_of(config):
+        files = facts.student
+        if teacher.placement != "self":
+            source = {"path": teacher.model_path, "trust_remote_code": model["trust_remote_code"]}
+            files = yield from _read_model(teacher.setting("model_path"), source, facts, teacher.placement != "url")
+        if files:
+            facts.teachers[teacher.name] = files
+
+
+def _read_model(key: str, source: dict[str, Any], facts: Facts, needs_weights: bool = True) -> Any:
+    path, remedy = source["path"], f"Set {key} to a model's folder or its name on the Hugging Face hub."
+    if not path:
+        yield Refusal(
+            f"{key} is not set. {remedy}" + ("" if needs_weights else " Only its tokenizer and config are read.")
+        )
+        return None
+    if str(path).startswith(("/", ".", "~")) and not os.path.isdir(path):
+        yield Refusal(f"{key}={path} is not a folder. {remedy}")
+        return None
+    try:
+        files = facts.inspector.read_model(source)
+    except Exception as error:
+        yield Refusal(f"{key}={path} cannot be read ({first_line(error)}). {remedy}")
+        return None
+    if (
+        needs_weights
+        and os.path.isdir(path)
+        and not any(file.suffix in (".safetensors", ".bin") for file in Path(path).iterdir())
+    ):
+        yield facts.refusal_at_launch(f"{key}={path} holds no weights (*.safetensors or *.bin). {remedy}")
+    return files
+
+
+def read_data(config: Any, facts: Facts) -> Findings:
+    for key in ("data.train_files", "data.val_files"):
+        files = OmegaConf.select(config, key)
+        remedy = f"Set {key} to a file that `verl-opd prepare` has written."
+        if not files:
+            if key == "data.train_files":
+                yield Refusal(f"{key} is not set. {remedy}")
+            continue
+        paths = [str(path) for path in (files if OmegaConf.is_list(files) else [files])]
+        missing = [
+            path for path in paths if not (_is_remote_or_pattern(path) or os.path.exists(os.path.expanduser(path)))
+        ]
+        if missing and not config.data.custom_cls.path:
+            yield Refusal(f"{key} names {', '.join(missing)}, which does not exist. {remedy}")
+        elif facts.student:
+            try:
+                facts.datasets[key] = facts.inspector.read_prompts(files, config.data, facts.student, "train" in key)
+            except Exception as error:
+                yield Refusal(f"{key}={files} cannot be read ({first_line(error)}). {remedy}")
+
+
+def _is_remote_or_pattern(path: str) -> bool:
+    return "://" in path or any(character in path for character in "*?[")
+
+
+def store_model_summaries(config: Any, facts: Facts) -> Findings:
+    if facts.student:
+        teachers = {name: asdict(files.summary) for name, files in facts.teachers.items()}
+        yield Rewrite("verl_opd.facts", {"student": asdict(facts.student.summary), "teachers": teachers}, None)

@@ -1,0 +1,152 @@
+"""Settings that verl's Megatron engine would ignore, and models that it cannot divide."""
+
+import importlib.util
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.findings import ACTOR, MODEL, Caution, Findings, Refusal, Rewrite
+from verl_opd.config.lookups import is_megatron, uses_lora
+from verl_opd.config.megatron import UNEVEN_STAGES, overrides_of, stages_divide, teacher_overrides
+from verl_opd.config.model_files import DROPOUTS, ModelFiles
+from verl_opd.config.teachers import teachers_of
+
+_LAYOUT = f"{ACTOR}.megatron"
+_OVERRIDES = f"{_LAYOUT}.override_transformer_config"
+_REF_OVERRIDES = "actor_rollout_ref.ref.megatron.override_transformer_config"
+_PER_TOKEN_FAMILIES = ("qwen3_vl", "qwen3_5")
+_MEGATRONS_DROPOUTS = ("attention_dropout", "hidden_dropout")
+# Of `model.override_config`: keys that have no bearing on what Megatron computes, and keys that surely have.
+_HARMLESS = ("attn_implementation", "max_position_embeddings", "use_cache", "moe_config")
+_SHAPING = ("rope_", "num_hidden_layers", "num_experts", "tie_word_embeddings", "sliding_window", "rms_norm_eps")
+
+
+def _config_overrides(config: Any) -> Any:
+    overrides = config.actor_rollout_ref.model.override_config
+    return overrides.get("model_config", overrides)
+
+
+def betas_are_applied(config: Any, facts: Facts) -> Findings:
+    optim = config.actor_rollout_ref.actor.optim
+    for key, beta, megatrons in zip(("adam_beta1", "adam_beta2"), optim.betas, (0.9, 0.999), strict=False):
+        if beta != megatrons and key not in (optim.override_optimizer_config or {}):
+            yield Rewrite(f"{ACTOR}.optim.override_optimizer_config.{key}", beta, "verl passes no betas to Megatron")
+
+
+def dropout_is_the_engines(config: Any, facts: Facts) -> Findings:
+    if not (is_megatron(config) and facts.student):
+        return
+    section = config.actor_rollout_ref
+    for key in _MEGATRONS_DROPOUTS:
+        if key in _config_overrides(config) and key not in overrides_of(section.actor.megatron):
+            yield Rewrite(f"{_OVERRIDES}.{key}", _config_overrides(config)[key], "this is where Megatron reads it")
+    overrides = overrides_of(section.actor.megatron)
+    rates = [overrides.get(key, getattr(facts.student.text_config, key, 0)) for key in DROPOUTS]
+    dropout = any(rates) or bool(section.model.lora.rank and section.model.lora.dropout)
+    facts.student = replace(facts.student, summary=replace(facts.student.summary, dropout=dropout))
+
+
+def model_overrides_are_read(config: Any, facts: Facts) -> Findings:
+    if config.actor_rollout_ref.actor.megatron.vanilla_mbridge:
+        return
+    for key in _config_overrides(config):
+        if key not in (*_HARMLESS, *_MEGATRONS_DROPOUTS) and not key.endswith("_token_id"):
+            yield (Refusal if key.startswith(_SHAPING) else Caution)(
+                f"{MODEL}.override_config.{key} does not reach Megatron, whose bridge reads the model's own files. "
+                f"Set it in the model's config.json, or under Megatron's name in {_OVERRIDES}."
+            )
+
+
+def engine_can_start(config: Any, facts: Facts) -> Findings:
+    actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
+    layout = actor.megatron
+    bridge = "mbridge" if layout.vanilla_mbridge else "megatron.bridge"
+    if not (importlib.util.find_spec(bridge.partition(".")[0]) and importlib.util.find_spec(bridge)):
+        yield facts.refusal_at_launch(
+            f"model_engine=megatron loads its models through {bridge}, which is not installed here. "
+            'Run pip install "verl[megatron]", or set model_engine=dp.'
+        )
+    if not layout.use_mbridge:
+        yield Refusal(f"{_LAYOUT}.use_mbridge=false leaves verl no way to load a model. Set it to true.")
+    if layout.vanilla_mbridge and model.lora.rank:
+        yield Refusal(f"{MODEL}.lora.rank needs Megatron-Bridge. Set {_LAYOUT}.vanilla_mbridge=false.")
+    has_own_buffers = layout.use_megatron_fsdp or actor.optim.use_layer_wise_distributed_optimizer
+    if not (layout.use_distributed_optimizer or has_own_buffers):
+        yield Refusal(
+            f"{_LAYOUT}.use_distributed_optimizer=false crashes verl when it sends the weights to the rollouts. "
+            "Set it to true."
+        )
+    family = facts.student.text_config.model_type if facts.student else ""
+    turned_on_by_bridge = (
+        layout.context_parallel_size > 1 and family.startswith(_PER_TOKEN_FAMILIES) and not layout.vanilla_mbridge
+    )
+    if not model.use_remove_padding and overrides_of(layout).get("calculate_per_token_loss", turned_on_by_bridge):
+        yield Refusal(
+            f"{MODEL}.use_remove_padding=false cannot be combined with {_OVERRIDES}.calculate_per_token_loss, which "
+            f"{_LAYOUT}.context_parallel_size>1 turns on for some models. Set {MODEL}.use_remove_padding=true."
+        )
+
+
+def models_can_be_divided(config: Any, facts: Facts) -> Findings:
+    """Megatron's process groups are global, so the student's layout divides every model of its process."""
+    section, student = config.actor_rollout_ref, facts.student
+    if not student:
+        return
+    layout, own = section.actor.megatron, overrides_of(section.actor.megatron)
+    for key, problem in _misfits(student, layout, own, _OVERRIDES):
+        yield Refusal(f"{key} cannot divide {MODEL}.path: {problem}. Change it.")
+    if not student.summary.experts and layout.expert_model_parallel_size > 1:
+        yield Refusal(f"{_LAYOUT}.expert_model_parallel_size needs a student with experts. Set it to 1.")
+    references = overrides_of(section.ref.megatron)
+    has_reference = (section.actor.use_kl_loss or config.algorithm.use_kl_in_reward) and not uses_lora(config)
+    if has_reference and references != own and not stages_divide(student.summary.layers, layout, references):
+        yield Refusal(
+            f"{_REF_OVERRIDES} also splits the reference model, and does not fit its {student.summary.layers} layers. "
+            "Give it the student's split, and run a teacher of another depth with placement=pool."
+        )
+    for teacher in teachers_of(config):
+        files = facts.teachers.get(teacher.name)
+        if not (files and teacher.in_trainer) or (teacher.placement == "self" and references == own):
+            continue
+        overrides = teacher_overrides(section, files.summary, student.summary)
+        for key, problem in _misfits(files, layout, overrides, _REF_OVERRIDES):
+            yield Refusal(
+                f"{key} splits the teacher {teacher.model_path} too, but {problem}. "
+                f"Change it, or set {teacher.setting('placement')}=pool."
+            )
+
+
+def _misfits(files: ModelFiles, layout: Any, overrides: dict[str, Any], where: str) -> Iterator[tuple[str, str]]:
+    """The key at fault, and why. `where` is the key of `overrides`."""
+    model, summary, width = files.text_config, files.summary, layout.tensor_model_parallel_size
+    kv_heads = getattr(model, "num_key_value_heads", None) or model.num_attention_heads
+    counts = {"heads": model.num_attention_heads}
+    if not overrides.get("should_pad_vocab"):
+        counts["token ids"] = summary.vocab_size
+    if width % kv_heads:  # otherwise several ranks share a KV head
+        counts["KV heads"] = kv_heads
+    for what, count in counts.items():
+        if count % width:
+            yield f"{_LAYOUT}.tensor_model_parallel_size", f"{width} does not divide its {count} {what}"
+    if summary.experts % (parts := layout.expert_model_parallel_size):
+        yield f"{_LAYOUT}.expert_model_parallel_size", f"{parts} does not divide its {summary.experts} experts"
+    if stages_divide(summary.layers, layout, overrides):
+        return
+    if any(overrides.get(key) for key in UNEVEN_STAGES):
+        yield where, f"its stages do not add up to {summary.layers} layers"
+    else:
+        stages = layout.pipeline_model_parallel_size * (layout.virtual_pipeline_model_parallel_size or 1)
+        yield (
+            f"{_LAYOUT}.pipeline_model_parallel_size",
+            f"{stages} does not divide its {summary.layers} layers, and {where} has no uneven split for them",
+        )
+
+
+def megatron_can_run_it(config: Any, facts: Facts) -> Findings:
+    if is_megatron(config):
+        for rule in (betas_are_applied, engine_can_start, model_overrides_are_read, models_can_be_divided):
+            yield from rule(config, facts)
+
+
+RULES = (megatron_can_run_it,)

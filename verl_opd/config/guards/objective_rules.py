@@ -1,0 +1,137 @@
+"""Refuses objectives whose gradient is not what their name promises."""
+
+from typing import Any
+
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Caution, Findings, Refusal
+from verl_opd.config.objective import SIGNED_ESTIMATORS, TeacherTerm, objective_of
+from verl_opd.config.passes import corrects_rollouts, needs_of_other_features, reasons_ratio_is_not_one
+from verl_opd.core.divergences import DIVERGENCES
+
+
+def teacher_and_loss_agree(config: Any, facts: Facts) -> Findings:
+    objective, estimator = objective_of(config), config.algorithm.adv_estimator
+    loss = config.distillation.distillation_loss
+    if not config.distillation.enabled:
+        if estimator in ("opd", "opd_grpo"):
+            yield Refusal(
+                f"algorithm.adv_estimator={estimator} needs a teacher, but distillation.enabled=false. "
+                "Set distillation.enabled=true, or use algorithm=dr_grpo."
+            )
+        elif any(teacher.model_path for teacher in config.distillation.teacher_models.values()):
+            yield Caution("A teacher is named, but distillation.enabled=false, so it is not used.")
+        return
+    term = objective.teacher_term
+    if not (objective.loss_mode and objective.loss_coef) and not (term and (term.coef or term.final_coef)):
+        yield Refusal(
+            f"The teacher would be run and never learnt from: {LOSS}.loss_mode is null or has the coefficient 0, and "
+            f"algorithm.teacher_advantage is off or 0. Set {LOSS}.loss_mode=reverse_kl, or use algorithm=dr_grpo."
+        )
+    if estimator == "opd_grpo" and loss.use_task_rewards is False:
+        yield Refusal(
+            f"algorithm.adv_estimator=opd_grpo trains on rewards, but {LOSS}.use_task_rewards=false. "
+            f"Set {LOSS}.use_task_rewards=true, or use algorithm=opd_pg."
+        )
+    if not term and TeacherTerm(**config.algorithm.teacher_advantage) != TeacherTerm():
+        yield Refusal(
+            "algorithm.teacher_advantage is set, but this run has no teacher term. "
+            "Use algorithm=opd_pg or algorithm.adv_estimator=opd_grpo, or remove those overrides."
+        )
+
+
+def gradient_follows_the_teacher(config: Any, facts: Facts) -> Findings:
+    objective, loss = objective_of(config), config.distillation.distillation_loss
+    mode = objective.loss_mode
+    if mode in SIGNED_ESTIMATORS and not objective.loss_as_advantage:
+        yield Refusal(
+            f"{LOSS}.loss_mode={mode} as a direct loss has a gradient that ignores the teacher. "
+            f"Set {LOSS}.use_policy_gradient=true, or {LOSS}.loss_mode=reverse_kl."
+        )
+    # Beside a teacher term, use_policy_gradient is about that term, and our divergences stay direct.
+    as_advantage = objective.loss_as_advantage or (mode and loss.use_policy_gradient and not objective.teacher_term)
+    if as_advantage and mode not in SIGNED_ESTIMATORS:
+        yield Refusal(
+            f"{LOSS}.loss_mode={mode} is never negative, so with use_policy_gradient=true it would lower even the "
+            f"tokens that the teacher prefers. Set {LOSS}.use_policy_gradient=false, or {LOSS}.loss_mode=k1."
+        )
+    elif mode in ("k3", "low_var_kl"):
+        yield Caution(f"{LOSS}.loss_mode={mode} estimates reverse KL but does not descend it; reverse_kl does.")
+    if mode and loss.policy_loss_mode != "vanilla":
+        yield Refusal(
+            f"{LOSS}.policy_loss_mode={loss.policy_loss_mode} is not implemented by verl. "
+            f"Use algorithm=opd_pg with {ACTOR}.policy_loss.loss_mode={loss.policy_loss_mode}."
+        )
+
+
+def support_suits_the_loss(config: Any, facts: Facts) -> Findings:
+    loss = config.distillation.distillation_loss
+    if not config.distillation.enabled:
+        return
+    if loss.loss_mode not in DIVERGENCES:
+        for key, default in (("support", "teacher_topk"), ("tail", "bucket")):
+            if loss[key] != default:
+                yield Refusal(
+                    f"{LOSS}.{key}={loss[key]} applies only to {', '.join(DIVERGENCES)}. "
+                    f"Set {LOSS}.loss_mode to one of them, or {LOSS}.{key}={default}."
+                )
+    elif loss.tail == "renormalize" and loss.topk == 1 and loss.support != "full":
+        yield Refusal(
+            f"{LOSS}.topk=1 with tail=renormalize makes both distributions [1], so the loss is always 0. "
+            f"Set {LOSS}.topk=64, or {LOSS}.tail=bucket."
+        )
+
+
+def rewards_are_used(config: Any, facts: Facts) -> Findings:
+    algorithm, rollout = config.algorithm, config.actor_rollout_ref.rollout
+    if objective_of(config).task_rewards:
+        if rollout.n == 1 and algorithm.adv_estimator not in ("gae", "reinforce_plus_plus"):
+            yield Caution(f"{ROLLOUT}.n=1 makes groups of one, so rewards have no baseline. Set {ROLLOUT}.n=8.")
+    elif algorithm.use_kl_in_reward:
+        yield Refusal(
+            "algorithm.use_kl_in_reward=true changes rewards, which this run does not train on. "
+            f"Set algorithm.use_kl_in_reward=false and {ACTOR}.use_kl_loss=true."
+        )
+
+
+def forced_ratio_is_true(config: Any, facts: Facts) -> Findings:
+    if config.algorithm.force_on_policy_ratio is not True:
+        return
+    needs = reasons_ratio_is_not_one(config, bool(facts.student and facts.student.summary.dropout))
+    for need in needs + needs_of_other_features(config):
+        yield Refusal(
+            f"algorithm.force_on_policy_ratio=true skips the old-log-prob pass, but {need.reason}. "
+            f"Set {need.remedy}, or algorithm.force_on_policy_ratio=auto."
+        )
+
+
+def corrections_can_be_computed(config: Any, facts: Facts) -> Findings:
+    algorithm, rollout = config.algorithm, config.actor_rollout_ref.rollout
+    correction = algorithm.rollout_correction
+    if correction.bypass_mode:
+        key = "algorithm.rollout_correction.bypass_mode"
+        conflicts = [need.reason for need in needs_of_other_features(config)]
+        if algorithm.force_on_policy_ratio != "auto":
+            conflicts.append("algorithm.force_on_policy_ratio asks for another old policy")
+        for conflict in conflicts:
+            yield Refusal(f"{key}=true takes the sampler as the old policy, but {conflict}. Set {key}=false.")
+    if (corrects_rollouts(config) or correction.bypass_mode) and rollout.logprobs_mode != "processed_logprobs":
+        is_the_policy = rollout.logprobs_mode in (None, "raw_logprobs") and rollout.temperature == 1
+        if not is_the_policy:
+            yield Refusal(
+                f"The rollout correction needs the log-probs that were sampled from, and {ROLLOUT}.logprobs_mode="
+                f"{rollout.logprobs_mode} gives others. Set {ROLLOUT}.logprobs_mode=processed_logprobs."
+            )
+    if config.trainer.v1.trainer_mode != "sync" and not (correction.rollout_is or correction.bypass_mode):
+        yield Caution(
+            "Async rollouts are stale, and go uncorrected. Set algorithm.rollout_correction.rollout_is=token."
+        )
+
+
+RULES = (
+    teacher_and_loss_agree,
+    gradient_follows_the_teacher,
+    support_suits_the_loss,
+    rewards_are_used,
+    forced_ratio_is_true,
+    corrections_can_be_computed,
+)

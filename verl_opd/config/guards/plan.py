@@ -1,0 +1,147 @@
+"""The plan: what a config will really do, in a few lines."""
+
+from typing import Any
+
+from verl_opd.config.guards.findings import Caution, Rewrite, shown
+from verl_opd.config.lookups import is_megatron, is_on_cpu, uses_lora, uses_openenv
+from verl_opd.config.passes import data_parallel_size, mini_batches_per_step, old_log_prob_pass
+from verl_opd.config.spec import ModelSummary, RunSpec, spec_of
+from verl_opd.config.teachers import Teacher
+
+_VERL_MODES = {
+    "forward_kl_topk": "verl's truncated forward KL on the teacher's top {topk}, clamped at 0",
+    "k1": "k1 as an advantage, which follows reverse KL",
+    "k2": "k2 on the sampled token, whose gradient follows reverse KL",
+    "k3": "k3 on the sampled token, whose gradient follows FORWARD KL, and is 0 once p/q > 13.6",
+    "abs": "|log q − log p| on the sampled token, which follows no KL",
+}
+_ALIASES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
+_LONGEST_VALUE = 60
+
+
+def describe_plan(config: Any, rewrites: list[Rewrite], cautions: list[Caution]) -> str:
+    spec = spec_of(config)
+    rows = [("objective", " + ".join(_terms(config, spec))), ("student", _student(config, spec))]
+    rows += [
+        ("teacher", _teacher(config, spec, *pair)) for pair in zip(spec.teachers, spec.teacher_models, strict=True)
+    ]
+    if spec.teachers:
+        vocabulary = spec.vocabulary
+        stops = f"stop ids {list(vocabulary.stop_ids)}" + (" as one symbol" if vocabulary.merged_ids else "")
+        untempered = "" if vocabulary.temperature == spec.sampling.temperature else " (servers give no other)"
+        rows.append(
+            ("compared", f"at temperature {vocabulary.temperature:g}{untempered}, on {vocabulary.size:,} ids; {stops}")
+        )
+    runs, why = old_log_prob_pass(config, spec.student.dropout)
+    rows += [
+        ("rollouts", _rollouts(config)),
+        ("old pass", f"{'runs' if runs else 'skipped'}: {why}"),
+        ("reference", _reference(config)),
+        ("batch", _batch(config)),
+    ]
+    for rewrite in rewrites:
+        value = shown(rewrite.value)
+        rows.append(
+            (
+                "rewrote",
+                f"{rewrite.key}={value if len(value) <= _LONGEST_VALUE and value.isprintable() else '…'}: "
+                f"{rewrite.why}",
+            )
+        )
+    rows += [("warning", caution.text) for caution in cautions]
+    return "\n".join(
+        [f"verl-opd plan for algorithm={config.verl_opd.preset}", *(f"  {name:10} {text}" for name, text in rows)]
+    )
+
+
+def _terms(config: Any, spec: RunSpec) -> list[str]:
+    objective, actor, terms = spec.objective, config.actor_rollout_ref.actor, []
+    if objective.has_policy_loss:
+        estimator = config.algorithm.adv_estimator
+        parts = [f"the {'grpo' if estimator == 'opd_grpo' else estimator} advantage"] if objective.task_rewards else []
+        if term := objective.teacher_term:
+            coef = f"{term.coef:g}" + ("" if term.final_coef is None else f" to {term.final_coef:g}")
+            parts.append(f"the teacher term (coef {coef}, discount {term.discount:g}, clip {shown(term.clip)})")
+        terms.append(f"{actor.policy_loss.loss_mode} policy loss on {' plus '.join(parts)}")
+    if mode := objective.loss_mode:
+        coef = "" if objective.loss_coef == 1 else f"{objective.loss_coef:g} × "
+        terms.append(coef + _distillation_loss(mode, spec))
+    if actor.entropy_coeff:
+        terms.append(f"an entropy bonus of {actor.entropy_coeff:g}")
+    if actor.use_kl_loss:
+        terms.append(f"{actor.kl_loss_coef:g} × {actor.kl_loss_type} to the reference")
+    terms[-1] += f"; {actor.loss_agg_mode}"
+    return terms
+
+
+def _distillation_loss(mode: str, spec: RunSpec) -> str:
+    choice, topk = spec.objective.divergence, spec.objective.topk
+    if choice is None or mode in _VERL_MODES:
+        return _VERL_MODES[_ALIASES.get(mode, mode)].format(topk=topk)
+    name = f"{mode} (reverse weight {choice.reverse_weight:g})" if mode in ("mixed_kl", "jsd") else mode
+    if choice.support == "full":
+        return f"{name} on the whole vocabulary"
+    tail = "with a tail bucket" if choice.tail == "bucket" else "renormalized"
+    return f"{name} on the {choice.support.removesuffix('_topk')}'s top {topk}, {tail}"
+
+
+def _head(config: Any, logit_free: bool, model: ModelSummary) -> str:
+    if is_megatron(config):
+        return "uses vocab-parallel logits"
+    if not logit_free:
+        return "builds its logits (logit_free=false)"
+    return f"builds its logits, since {model.logit_free_blocker}" if model.logit_free_blocker else "logit-free"
+
+
+def _student(config: Any, spec: RunSpec) -> str:
+    devices = config.trainer.nnodes * config.trainer.n_gpus_per_node
+    where = (
+        f"{config.actor_rollout_ref.actor.strategy} on {_counted(devices, 'CPU rank' if is_on_cpu(config) else 'GPU')}"
+    )
+    return f"{config.actor_rollout_ref.model.path}, {where}; {_head(config, spec.logit_free, spec.student)}"
+
+
+def _teacher(config: Any, spec: RunSpec, teacher: Teacher, model: ModelSummary) -> str:
+    distillation = config.distillation
+    frozen = "with its adapter off" if uses_lora(config) else "frozen at the start"
+    text = {
+        "colocated": f"{teacher.model_path}, on the student's devices",
+        "pool": (
+            f"{teacher.model_path}, in a pool of "
+            f"{_counted(distillation.nnodes * distillation.n_gpus_per_node, 'device')}"
+        ),
+        "url": f"{teacher.model_path}, at {teacher.url} ({model.server['kind'] if model.server else 'not contacted'})",
+        "self": f"the student, {frozen if teacher.ema is None else f'as a moving average at rate {teacher.ema:g}'}",
+    }[teacher.placement]
+    if teacher.in_trainer:
+        text += f"; {_head(config, spec.logit_free or spec.objective.needs_teacher_states, model)}"
+    if teacher.prompt_key:
+        text += f"; reads the column {teacher.prompt_key}"
+    return text + (f"; for {distillation.teacher_key}={teacher.key}" if len(spec.teachers) > 1 else "")
+
+
+def _rollouts(config: Any) -> str:
+    rollout, correction = config.actor_rollout_ref.rollout, config.algorithm.rollout_correction
+    text = f"{rollout.name}, {config.trainer.v1.trainer_mode}, temperature {rollout.temperature:g}"
+    text += f", up to {rollout.response_length:,} tokens"
+    if uses_openenv(config):
+        text += f", up to {config.openenv.max_turns} turns in {config.openenv.url or config.openenv.app}"
+    return text + (f"; {correction.rollout_is} importance weights" if correction.rollout_is else "")
+
+
+def _reference(config: Any) -> str:
+    if config.actor_rollout_ref.actor.use_kl_loss or config.algorithm.use_kl_in_reward:
+        return "runs, as the student with its adapter off" if uses_lora(config) else "loaded and run, for the KL term"
+    return "neither loaded nor run: no KL term reads it"
+
+
+def _batch(config: Any) -> str:
+    prompts, samples = config.data.train_batch_size, config.actor_rollout_ref.rollout.n
+    steps = mini_batches_per_step(config) * config.actor_rollout_ref.actor.ppo_epochs
+    text = f"{_counted(prompts, 'prompt')} × {_counted(samples, 'sample')} = {_counted(prompts * samples, 'sequence')}"
+    ranks = _counted(data_parallel_size(config), "data-parallel rank")
+    return f"{text}; {_counted(steps, 'gradient step')} per policy iteration, over {ranks}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,173 @@
+"""Settings that the guards change, because the result is the same or the intent is plain. The plan lists each."""
+
+from typing import Any
+
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Findings, Refusal, Rewrite
+from verl_opd.config.lookups import OPENENV_LOOP, is_on_cpu, uses_openenv
+from verl_opd.config.objective import VERL_LOSS_MODES, objective_of
+from verl_opd.config.passes import corrects_rollouts, sequence_shards
+from verl_opd.config.teachers import teachers_of
+from verl_opd.core.divergences import DIVERGENCES
+
+
+def no_reference_at_zero_kl(config: Any, facts: Facts) -> Findings:
+    if config.actor_rollout_ref.actor.kl_loss_coef == 0:
+        yield Rewrite(f"{ACTOR}.use_kl_loss", False, "its coefficient is 0")
+    if config.algorithm.kl_ctrl.kl_coef == 0:
+        yield Rewrite("algorithm.use_kl_in_reward", False, "its coefficient is 0")
+
+
+def task_rewards_get_an_estimator(config: Any, facts: Facts) -> Findings:
+    if config.algorithm.adv_estimator == "opd" and config.distillation.distillation_loss.use_task_rewards:
+        estimator = "opd_grpo" if objective_of(config).teacher_term else "grpo"
+        yield Rewrite("algorithm.adv_estimator", estimator, "opd reads no rewards, and use_task_rewards=true")
+
+
+def unread_loss_settings(config: Any, facts: Facts) -> Findings:
+    objective = objective_of(config)
+    if objective.loss_mode in DIVERGENCES:
+        yield Rewrite(f"{LOSS}.log_prob_min_clamp", None, f"{objective.loss_mode} is bounded without it")
+    if objective.loss_mode in VERL_LOSS_MODES and not objective.has_policy_loss:
+        yield Rewrite(f"{LOSS}.distillation_loss_coef", 1.0, "verl's modes apply it only beside a policy loss")
+
+
+def no_fused_kernels(config: Any, facts: Facts) -> Findings:
+    yield Rewrite(f"{MODEL}.use_fused_kernels", False, "they give no top k; on FSDP, logit_free saves the same memory")
+
+
+def sampler_log_probs_when_read(config: Any, facts: Facts) -> Findings:
+    if corrects_rollouts(config) or config.algorithm.rollout_correction.bypass_mode:
+        yield Rewrite(f"{ROLLOUT}.calculate_log_probs", True, "the rollout correction reads them")
+
+
+def micro_batches_fit(config: Any, facts: Facts) -> Findings:
+    section = config.actor_rollout_ref
+    actor, longest = section.actor, section.rollout.prompt_length + section.rollout.response_length
+    if actor.use_dynamic_bsz:
+        width = sequence_shards(actor)
+        for name, key in (("actor", "ppo"), ("rollout", "log_prob"), ("ref", "log_prob")):
+            if section[name][f"{key}_max_token_len_per_gpu"] * width < longest:
+                why = "the longest sequence must fit one micro-batch"
+                yield Rewrite(f"actor_rollout_ref.{name}.{key}_max_token_len_per_gpu", -(-longest // width), why)
+    elif size := actor.ppo_micro_batch_size_per_gpu:
+        for name in ("rollout", "ref"):
+            if section[name].log_prob_micro_batch_size_per_gpu is None:
+                yield Rewrite(f"actor_rollout_ref.{name}.log_prob_micro_batch_size_per_gpu", size, "as in the update")
+
+
+def pool_matches_teachers(config: Any, facts: Facts) -> Findings:
+    if not any(teacher.placement == "pool" for teacher in teachers_of(config)):
+        yield Rewrite("distillation.nnodes", 0, "no teacher runs in the pool")
+    elif config.distillation.nnodes == 0:
+        # `auto` would turn into `pool` with it.
+        for teacher in teachers_of(config):
+            yield Rewrite(teacher.setting("placement"), teacher.placement, None)
+        yield Rewrite("distillation.nnodes", 1, "placement=pool needs devices")
+
+
+def standalone_rollouts(config: Any, facts: Facts) -> Findings:
+    rollout = config.actor_rollout_ref.rollout
+    if config.trainer.v1.trainer_mode != "separate_async":
+        return
+    updates, rest = divmod(config.data.train_batch_size, config.actor_rollout_ref.actor.ppo_mini_batch_size)
+    if config.trainer.v1.separate_async.parameter_sync_step == 1 and updates and not rest:
+        yield Rewrite("trainer.v1.separate_async.parameter_sync_step", updates, "one update for each mini-batch")
+    if is_on_cpu(config) and rollout.nnodes == 0:
+        yield Rewrite(f"{ROLLOUT}.nnodes", 1, "separate_async needs rollout servers of their own")
+    if not is_on_cpu(config) and rollout.checkpoint_engine.backend == "naive":
+        yield Rewrite(f"{ROLLOUT}.checkpoint_engine.backend", "nccl", "weights must reach other GPUs")
+
+
+def environment_loop(config: Any, facts: Facts) -> Findings:
+    if uses_openenv(config):
+        yield Rewrite(f"{ROLLOUT}.agent.default_agent_loop", OPENENV_LOOP, None)
+        if config.actor_rollout_ref.rollout.agent.num_workers > config.openenv.max_sessions:
+            yield Rewrite(f"{ROLLOUT}.agent.num_workers", config.openenv.max_sessions, "each worker needs a session")
+
+
+def no_validation_without_data(config: Any, facts: Facts) -> Findings:
+    trainer = config.trainer
+    if config.data.val_files or not config.data.train_files:
+        return
+    if trainer.test_freq > 0 or trainer.val_only:
+        yield Refusal(
+            "trainer.test_freq or trainer.val_only asks for validation, but data.val_files is not set. Set it."
+        )
+    yield Rewrite("trainer.val_before_train", False, "data.val_files is not set")
+    # verl builds a validation set whether it validates or not.
+    yield Rewrite("data.val_files", config.data.train_files, None)
+    yield Rewrite("data.val_max_samples", config.data.train_batch_size, None)
+
+
+def best_checkpoints_are_saved(config: Any, facts: Facts) -> Findings:
+    trainer = config.trainer
+    if (
+        trainer.keep_best.count
+        and trainer.test_freq > 0
+        and (trainer.save_freq <= 0 or trainer.test_freq % trainer.save_freq)
+    ):
+        yield Rewrite("trainer.save_freq", trainer.test_freq, "keep_best chooses among validated checkpoints")
+
+
+BEFORE_READING = (
+    no_reference_at_zero_kl,
+    task_rewards_get_an_estimator,
+    unread_loss_settings,
+    no_fused_kernels,
+    sampler_log_probs_when_read,
+    micro_batches_fit,
+    pool_matches_teachers,
+    standalone_rollouts,
+    environment_loop,
+    no_validation_without_data,
+    best_checkpoints_are_saved,
+)
+
+
+def student_gets_a_chat_template(config: Any, facts: Facts) -> Findings:
+    student, template = facts.student, config.actor_rollout_ref.model.custom_chat_template
+    if not student:
+        return
+    lender = next(
+        (
+            teacher
+            for teacher in teachers_of(config)
+            if getattr(facts.teachers.get(teacher.name), "chat_template", None)
+        ),
+        None,
+    )
+    if not (template or student.chat_template):
+        if lender is None:
+            if len(facts.teachers) == len(teachers_of(config)):
+                yield Refusal(
+                    f"{MODEL}.path has no chat template, and no teacher can lend one. "
+                    f"Set {MODEL}.custom_chat_template, or {MODEL}.tokenizer_path to an instruct model."
+                )
+            return
+        template, why = (
+            facts.teachers[lender.name].chat_template,
+            "the student has no chat template, so it uses the teacher's",
+        )
+        # In a config, "${" would start an interpolation.
+        key, value = (
+            ("tokenizer_path", lender.model_path) if "${" in str(template) else ("custom_chat_template", template)
+        )
+        yield Rewrite(f"{MODEL}.{key}", value, why)
+    if template:
+        (student.processor or student.tokenizer).chat_template = student.tokenizer.chat_template = template
+
+
+def vision_models_pad_on_cpu(config: Any, facts: Facts) -> Findings:
+    if is_on_cpu(config) and facts.student and facts.student.processor:
+        yield Rewrite(f"{MODEL}.use_remove_padding", False, "verl packs vision models only for flash attention")
+
+
+def no_idle_reward_workers(config: Any, facts: Facts) -> Findings:
+    reward = config.reward
+    own_scorer = reward.custom_reward_function.path or reward.reward_model.enable
+    unanswered = len(facts.tables) == 2 and not any(
+        "reward_model" in table.column_names for table in facts.tables.values()
+    )
+    if unanswered and not own_scorer and (uses_openenv(config) or not objective_of(config).task_rewards):
+        yield Rewrite("reward.num_workers", 0, "there are no answers to check")

@@ -1,0 +1,205 @@
+"""Refuses backends, addresses and checkpoint settings that would fail once the cluster is up."""
+
+import importlib.util
+import os
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Findings, Refusal
+from verl_opd.config.lookups import CPU_ROLLOUT, attention_of, is_megatron, is_on_cpu
+from verl_opd.config.passes import sequence_parallel_size
+from verl_opd.config.paths import is_rays_copy
+from verl_opd.config.teachers import teachers_of
+
+SUPPORTED_VERL = "0.9.1"
+_AGENT_MANAGER = "verl_opd.integration.agent_worker.AgentManager"
+
+
+def verl_is_supported(config: Any, facts: Facts) -> Findings:
+    if facts.inspector.verl_version != SUPPORTED_VERL:
+        yield Refusal(
+            f"verl {facts.inspector.verl_version} is installed, but verl-opd hooks into the internals of "
+            f"{SUPPORTED_VERL}. Run pip install verl=={SUPPORTED_VERL}."
+        )
+    if not config.trainer.use_v1:
+        yield Refusal(
+            "trainer.use_v1=false selects verl's deprecated trainer, which has no plugin. Set trainer.use_v1=true."
+        )
+    if config.actor_rollout_ref.rollout.agent.agent_loop_manager_class != _AGENT_MANAGER:
+        yield Refusal(
+            f"{ROLLOUT}.agent.agent_loop_manager_class replaces the manager that routes prompts to teachers. "
+            f"Remove it, and add your loop with {ROLLOUT}.agent.agent_loop_config_path."
+        )
+
+
+def backends_exist(config: Any, facts: Facts) -> Findings:
+    engines = {ROLLOUT: config.actor_rollout_ref.rollout}
+    for teacher in teachers_of(config):
+        if teacher.placement == "pool":
+            engines[teacher.setting("inference")] = config.distillation.teacher_models[teacher.name].inference
+    for key, engine in engines.items():
+        if engine.name == CPU_ROLLOUT and not is_on_cpu(config):
+            yield Refusal(f"{key}.name={CPU_ROLLOUT} runs only on a CPU. Add hardware=cpu, or set {key}.name=vllm.")
+        elif engine.name == CPU_ROLLOUT and engine.tensor_model_parallel_size * engine.data_parallel_size > 1:
+            yield Refusal(
+                f"{key}.name={CPU_ROLLOUT} runs each server in one process. Set {key}.tensor_model_parallel_size=1."
+            )
+        elif engine.name in ("vllm", "sglang") and not importlib.util.find_spec(engine.name):
+            yield facts.refusal_at_launch(
+                f"{key}.name={engine.name} is not installed here. "
+                f'Run pip install "verl[{engine.name}]", or add hardware=cpu.'
+            )
+    attention = attention_of(config.actor_rollout_ref.model)
+    if not is_megatron(config) and attention == "flash_attention_2" and not importlib.util.find_spec("flash_attn"):
+        yield facts.refusal_at_launch(
+            "flash-attn, verl's default attention, is not installed here. Install it, "
+            f"or set +{MODEL}.override_config.attn_implementation=sdpa."
+        )
+    if sequence_parallel_size(config) > 1 and not attention.startswith("flash_attention"):
+        yield Refusal(
+            f"{ACTOR}.ulysses_sequence_parallel_size>1 is silently wrong with attn_implementation={attention}, "
+            f"which verl does not patch. Set {ACTOR}.ulysses_sequence_parallel_size=1, or use flash_attention_2."
+        )
+
+
+def cpu_is_one_fsdp2_host(config: Any, facts: Facts) -> Findings:
+    if not is_on_cpu(config):
+        return
+    if config.actor_rollout_ref.actor.strategy != "fsdp2":
+        yield Refusal(f"hardware=cpu runs FSDP2 only. Set model_engine=dp and {ACTOR}.strategy=fsdp2.")
+    if config.trainer.nnodes > 1:
+        yield Refusal(
+            "hardware=cpu runs on one machine. Set trainer.nnodes=1; trainer.n_gpus_per_node is the number of ranks."
+        )
+
+
+def cpu_has_no_other_models(config: Any, facts: Facts) -> Findings:
+    has_critic = config.algorithm.adv_estimator == "gae" or config.critic.enable
+    if is_on_cpu(config) and (has_critic or config.reward.reward_model.enable):
+        yield Refusal(
+            "hardware=cpu has no critic or reward model. Set algorithm.adv_estimator=grpo and "
+            "reward.reward_model.enable=false."
+        )
+
+
+def adapter_is_the_engines(config: Any, facts: Facts) -> Findings:
+    """verl takes either engine's keys for LoRA, and so skips the reference model, but trains every weight."""
+    model = config.actor_rollout_ref.model
+    if is_megatron(config):
+        for key, unset, megatrons in (
+            ("lora_rank", 0, "lora.rank"),
+            ("lora_adapter_path", "null", "lora.adapter_path"),
+        ):
+            if model[key]:
+                yield Refusal(
+                    f"{MODEL}.{key} is for FSDP, and Megatron would train every weight. "
+                    f"Set {MODEL}.{key}={unset} and {MODEL}.{megatrons}={model[key]}."
+                )
+    elif model.lora.rank and not (model.lora_rank or model.lora_adapter_path):
+        yield Refusal(
+            f"{MODEL}.lora.rank is for Megatron, and FSDP would train every weight. "
+            f"Set {MODEL}.lora.rank=0 and {MODEL}.lora_rank={model.lora.rank}."
+        )
+
+
+def every_node_reaches_the_servers(config: Any, facts: Facts) -> Findings:
+    """verl spreads its agent workers, which call teachers and environments, over all nodes."""
+    pools = {"trainer": config.trainer, ROLLOUT: config.actor_rollout_ref.rollout, "distillation": config.distillation}
+    spread = next((f"{name}.nnodes={pool.nnodes}" for name, pool in pools.items() if pool.nnodes > 1), None)
+    if not spread:
+        return
+    if config.openenv.app:
+        yield Refusal(
+            f"openenv.app is served on this machine's loopback, which other nodes of {spread} cannot reach. "
+            "Start the server yourself, and set openenv.app=null and openenv.url to its address."
+        )
+    urls = {teacher.setting("url"): teacher.url for teacher in teachers_of(config)} | {
+        "openenv.url": config.openenv.url
+    }
+    for key, url in urls.items():
+        if url and _names_own_machine(url):
+            yield Refusal(
+                f"{key}={url} means another machine on each node of {spread}. "
+                f"Set {key} to a host name or address that all nodes reach."
+            )
+
+
+def _names_own_machine(url: str) -> bool:
+    try:
+        host = urlsplit(url).hostname or ""
+        return host.split(".")[-1] == "localhost" or (address := ip_address(host)).is_loopback or address.is_unspecified
+    except ValueError:
+        return False
+
+
+def head_can_be_reached(config: Any, facts: Facts) -> Findings:
+    actor = config.actor_rollout_ref.actor
+    if config.distillation.distillation_loss.logit_free is True:
+        obstacle = (
+            "Megatron has no seam at its head"
+            if is_megatron(config)
+            else facts.student and facts.student.summary.logit_free_blocker
+        )
+        if obstacle:
+            yield Refusal(
+                f"{LOSS}.logit_free=true cannot be exact for the student: {obstacle}. Set {LOSS}.logit_free=auto."
+            )
+    if actor.calculate_sum_pi_squared:
+        yield Refusal(f"{ACTOR}.calculate_sum_pi_squared=true is not computed under a preset. Set it to false.")
+    if is_megatron(config):
+        for key in ("pad_to_length", "dynamic_context_parallel"):
+            if actor.megatron[key]:
+                yield Refusal(
+                    f"{ACTOR}.megatron.{key}=true moves tokens away from their teacher scores. "
+                    f"Set {ACTOR}.megatron.{key}=false."
+                )
+
+
+def checkpoints_can_be_kept(config: Any, facts: Facts) -> Findings:
+    trainer, keep = config.trainer, config.trainer.keep_best
+    folder = Path(trainer.default_local_dir).absolute()
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        yield facts.refusal_at_launch(
+            f"trainer.default_local_dir={folder} cannot be written. Set it to another folder."
+        )
+    if is_rays_copy(folder):
+        yield Refusal(
+            f"trainer.default_local_dir={folder} lies in the job's working_dir, which Ray deletes afterwards. "
+            "Set it to an absolute path that all nodes share."
+        )
+    resumed = str(trainer.resume_from_path)
+    if trainer.resume_mode == "resume_path" and not ("global_step_" in resumed and os.path.isdir(resumed)):
+        yield Refusal(f"trainer.resume_from_path={resumed} is no checkpoint. Set it to a folder named global_step_N.")
+    if bool(keep.count) != bool(keep.metric):
+        yield Refusal("trainer.keep_best.count and trainer.keep_best.metric work only together. Set both, or neither.")
+    if not keep.count:
+        return
+    if trainer.test_freq <= 0:
+        yield Refusal(
+            "trainer.keep_best chooses by validation, but trainer.test_freq turns it off. Set trainer.test_freq=20."
+        )
+    if trainer.max_actor_ckpt_to_keep:
+        yield Refusal(
+            "trainer.max_actor_ckpt_to_keep would delete what trainer.keep_best keeps. "
+            "Set trainer.max_actor_ckpt_to_keep=null."
+        )
+    if config.actor_rollout_ref.actor.checkpoint.async_save:
+        yield Refusal(
+            f"trainer.keep_best must know when a checkpoint is whole. Set {ACTOR}.checkpoint.async_save=false."
+        )
+
+
+RULES = (
+    verl_is_supported,
+    backends_exist,
+    cpu_is_one_fsdp2_host,
+    cpu_has_no_other_models,
+    adapter_is_the_engines,
+    every_node_reaches_the_servers,
+    head_can_be_reached,
+    checkpoints_can_be_kept,
+)

@@ -1,0 +1,261 @@
+"""Refuses teachers that cannot give what the objective needs, or that do not speak the student's language."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, Caution, Findings, Refusal, Rewrite
+from verl_opd.config.lookups import is_megatron, uses_lora
+from verl_opd.config.model_files import ModelFiles
+from verl_opd.config.objective import objective_of
+from verl_opd.config.teachers import DEFAULT_NAME, Teacher, teachers_of
+from verl_opd.teachers.prompts import as_messages, token_ids
+from verl_opd.teachers.reply import TeacherError
+
+_PROBE_SECONDS = 60
+
+
+def _pairs(config: Any, facts: Facts) -> Iterator[tuple[Teacher, ModelFiles, ModelFiles]]:
+    """Each teacher whose files could be read, with them and the student's."""
+    for teacher in teachers_of(config):
+        if facts.student and teacher.name in facts.teachers:
+            yield teacher, facts.teachers[teacher.name], facts.student
+
+
+def placement_is_complete(config: Any, facts: Facts) -> Findings:
+    for teacher in teachers_of(config):
+        placement = f"{teacher.setting('placement')}={teacher.placement}"
+        if bool(teacher.url) != (teacher.placement == "url"):
+            state = "is set" if teacher.url else "is not set"
+            yield Refusal(
+                f"{teacher.setting('url')} {state}, but {placement}. Set both, or {teacher.setting('placement')}=auto."
+            )
+        if teacher.ema is not None and teacher.placement != "self":
+            yield Refusal(
+                f"{teacher.setting('ema')} averages the student's weights, but {placement}. "
+                f"Set {teacher.setting('placement')}=self, or {teacher.setting('ema')}=null."
+            )
+        if teacher.ema is not None and is_megatron(config):
+            yield Refusal(
+                f"{teacher.setting('ema')} needs fp32 weights, which Megatron's lack. Set it to null, or use FSDP."
+            )
+        elif teacher.ema is not None and config.actor_rollout_ref.actor.strategy != "fsdp2":
+            yield Refusal(f"{teacher.setting('ema')} averages FSDP2's shards. Set {ACTOR}.strategy=fsdp2.")
+        named = config.distillation.teacher_models[teacher.name].model_path
+        if teacher.placement == "self" and named and named != teacher.model_path:
+            yield Refusal(
+                f"{placement} is the student itself, but {teacher.setting('model_path')}={named}. Set that to null."
+            )
+        if teacher.placement == "self" and not teacher.prompt_key and not objective_of(config).task_rewards:
+            yield Caution(
+                f"A self-teacher with no {teacher.setting('prompt_key')} has nothing to teach: the loss starts at 0."
+            )
+
+
+def teachers_can_be_told_apart(config: Any, facts: Facts) -> Findings:
+    teachers, column = teachers_of(config), config.distillation.teacher_key
+    if len(teachers) < 2:
+        return
+    for teacher in teachers:
+        if teacher.name == DEFAULT_NAME and teacher.key == DEFAULT_NAME:
+            yield Refusal(
+                f"There are {len(teachers)} teachers, but {teacher.setting('key')} is not set. "
+                f"Set it to the value of the column {column} that this teacher is for."
+            )
+    for key, count in Counter(teacher.key for teacher in teachers).items():
+        if count > 1:
+            yield Refusal(f"{count} of distillation.teacher_models have key={key}. Give each a key of its own.")
+
+
+def pool_is_filled(config: Any, facts: Facts) -> Findings:
+    distillation = config.distillation
+    pool = [teacher for teacher in teachers_of(config) if teacher.placement == "pool"]
+    devices, wanted = distillation.nnodes * distillation.n_gpus_per_node, 0
+    for teacher in pool:
+        entry = distillation.teacher_models[teacher.name]
+        width = entry.inference.tensor_model_parallel_size * entry.inference.data_parallel_size
+        width *= entry.inference.get("pipeline_model_parallel_size", 1)
+        wanted += width * (max(1, devices // width) if len(pool) == 1 else entry.num_replicas)
+        if len(pool) > 1 and entry.num_replicas < 1:
+            yield Refusal(f"{teacher.setting('num_replicas')}=0 gives this teacher no server. Set it to 1 or more.")
+    if pool and wanted != devices:
+        yield Refusal(
+            f"The pool's teachers take {wanted} devices, but distillation.nnodes × distillation.n_gpus_per_node is "
+            f"{devices}. Change those, or {pool[0].setting('inference.tensor_model_parallel_size')} or num_replicas."
+        )
+
+
+def support_can_be_given(config: Any, facts: Facts) -> Findings:
+    if not objective_of(config).needs_teacher_states:
+        return
+    loss = config.distillation.distillation_loss
+    needs, fallback = f"{LOSS}.support={loss.support} needs the teacher's hidden states", f"{LOSS}.support=teacher_topk"
+    if is_megatron(config):
+        yield Refusal(f"{needs}, which Megatron does not hand over. Set {fallback}, or model_engine=dp.")
+    for teacher in teachers_of(config):
+        files = facts.teachers.get(teacher.name)
+        if not teacher.in_trainer:
+            yield Refusal(
+                f"{needs}, which a server cannot give. Set {teacher.setting('placement')}=colocated, or {fallback}."
+            )
+        elif files and files.summary.logit_free_blocker:
+            yield Refusal(
+                f"{needs} and a plain head, but for {teacher.model_path} {files.summary.logit_free_blocker}. "
+                f"Set {fallback}."
+            )
+        elif teacher.placement == "self" and uses_lora(config) and loss.logit_free is False:
+            yield Refusal(f"{needs}, which {LOSS}.logit_free=false hides. Set {LOSS}.logit_free=auto.")
+
+
+def tokenizers_match(config: Any, facts: Facts) -> Findings:
+    for teacher, its, student in _pairs(config, facts):
+        ours, theirs = (
+            {token_id: token for token, token_id in files.tokenizer.get_vocab().items()} for files in (student, its)
+        )
+        added = {*student.tokenizer.added_tokens_decoder, *its.tokenizer.added_tokens_decoder}
+        one_sided = ours.keys() ^ theirs.keys()
+        clash = min(
+            {i for i in ours.keys() & theirs.keys() if ours[i] != theirs[i]} | (one_sided - added), default=None
+        )
+        if clash is not None:
+            yield Refusal(
+                f"{teacher.setting('model_path')}={teacher.model_path} and {MODEL}.path have different tokenizers: id "
+                f"{clash} is {theirs.get(clash)!r} for one and {ours.get(clash)!r} for the other. Tokens are compared "
+                f"by id, so set {teacher.setting('model_path')} to a model of the student's family."
+            )
+        elif one_sided:
+            yield Caution(
+                f"{len(one_sided)} added tokens are known to only one of the student and {teacher.model_path}."
+            )
+        shared = min(its.summary.vocab_size, student.summary.vocab_size)
+        if config.distillation.distillation_loss.topk > shared:
+            yield Refusal(f"{LOSS}.topk exceeds the vocabulary of {shared} tokens. Set {LOSS}.topk={shared} or less.")
+
+
+def check_stops_and_templates(config: Any, facts: Facts) -> Findings:
+    objective = objective_of(config)
+    choice = objective.divergence
+    seeks_modes = (
+        choice is None
+        or choice.kind == "reverse_kl"
+        or (choice.kind in ("mixed_kl", "jsd") and choice.reverse_weight == 1)
+    )
+    for teacher, its, student in _pairs(config, facts):
+        if its.summary.stop_ids != student.summary.stop_ids:
+            stops = f"The student stops at ids {student.summary.stop_ids} and its teacher at {its.summary.stop_ids}"
+            if not config.distillation.merge_stop_tokens:
+                yield Caution(
+                    f"{stops}, so the student is punished for stopping. Set distillation.merge_stop_tokens=true."
+                )
+            elif seeks_modes:
+                yield Caution(
+                    f"{stops}. Pure reverse KL barely teaches a student to stop; {LOSS}.loss_mode=mixed_kl does."
+                )
+        if its.chat_template and student.chat_template not in (None, its.chat_template):
+            yield Caution(f"The chat templates differ, and {teacher.model_path} will read prompts in the student's.")
+
+
+def contexts_are_long_enough(config: Any, facts: Facts) -> Findings:
+    """Also asks each URL's server, and makes room in the pool for the teacher's own prompts."""
+    rollout = config.actor_rollout_ref.rollout
+    remedy = "Lower data.max_prompt_length or data.max_response_length."
+    longest = rollout.prompt_length + rollout.response_length
+    if facts.student and (limit := facts.student.context_length) and longest > limit:
+        yield Refusal(
+            f"Prompt and response may be {longest} tokens, but the context of {MODEL}.path is {limit}. {remedy}"
+        )
+    for teacher, its, student in _pairs(config, facts):
+        prompt = max(rollout.prompt_length, _longest_own_prompt(teacher, student, config, facts))
+        # A server insists on generating one token.
+        needed, limit = prompt + rollout.response_length + (not teacher.in_trainer), its.context_length
+        inference = config.distillation.teacher_models[teacher.name].inference
+        if teacher.placement == "pool":
+            limit = inference.max_model_len or limit
+            if inference.prompt_length < prompt:
+                yield Rewrite(teacher.setting("inference.prompt_length"), prompt, "the longest of its own prompts")
+        if teacher.placement != "url" and limit and needed > limit:
+            yield Refusal(
+                f"The context of {teacher.setting('model_path')} is {limit} tokens, and it must read {needed}. {remedy}"
+            )
+        if teacher.placement == "url" and teacher.url and facts.launching:
+            yield from _probe(teacher, needed - 1, config)
+
+
+def _longest_own_prompt(teacher: Teacher, student: ModelFiles, config: Any, facts: Facts) -> int:
+    tables = [table for table in facts.tables.values() if teacher.prompt_key in table.column_names]
+    prompts = (
+        prompt for table in tables for prompt in table[teacher.prompt_key] if prompt and isinstance(prompt, str | list)
+    )
+    options = config.data.apply_chat_template_kwargs
+    if not student.tokenizer.chat_template:
+        return 0
+    return max((len(token_ids(student.tokenizer, as_messages(prompt), options)) for prompt in prompts), default=0)
+
+
+def _probe(teacher: Teacher, context_length: int, config: Any) -> Findings:
+    from verl_opd.teachers.server import probe
+
+    distillation = config.distillation
+    try:
+        server = probe(
+            str(teacher.url),
+            model_path=str(teacher.model_path),
+            context_length=context_length,
+            topk=distillation.distillation_loss.topk,
+            timeout=min(_PROBE_SECONDS, distillation.teacher_requests.timeout),
+        )
+    except TeacherError as error:
+        yield Refusal(f"{teacher.setting('url')}: {error}")
+    else:
+        yield Rewrite(f"verl_opd.facts.teachers.{teacher.name}.server", asdict(server), None)
+
+
+def images_look_the_same(config: Any, facts: Facts) -> Findings:
+    media = {config.data.image_key, config.data.video_key, config.data.audio_key}
+    has_media = any(media & set(table.column_names) for table in facts.tables.values())
+    if has_media and facts.student and not facts.student.processor:
+        yield Refusal(
+            f"The data holds images, but {MODEL}.path has no processor that verl can load. Set it to a vision model, "
+            "and install torchvision."
+        )
+    for teacher, its, student in _pairs(config, facts):
+        if has_media and teacher.placement == "url":
+            yield Refusal(
+                f"Images cannot be sent to {teacher.setting('url')}. "
+                f"Set {teacher.setting('placement')}=colocated or pool."
+            )
+        if has_media and teacher.prompt_key:
+            yield Refusal(
+                f"{teacher.setting('prompt_key')} cannot carry the images of the student's prompt. Set it to null."
+            )
+        ours, theirs = _processor_settings(student), _processor_settings(its)
+        # In the trainer, a teacher is given the student's position ids even for text.
+        compared = ours.keys() | theirs.keys() if has_media else {"class"} if teacher.in_trainer else set()
+        if differing := sorted(name for name in compared if ours.get(name) != theirs.get(name)):
+            yield Refusal(
+                f"The processors of {MODEL}.path and {teacher.setting('model_path')} disagree on "
+                f"{', '.join(differing)}, so they would not see the same input. "
+                f"Set {teacher.setting('model_path')} to a model of the student's family."
+            )
+
+
+def _processor_settings(files: ModelFiles) -> dict[str, Any]:
+    processor = files.processor
+    if processor is None:
+        return {"class": None}
+    settings = processor.image_processor.to_dict() if hasattr(processor, "image_processor") else {}
+    return settings | {"class": type(processor).__name__, "image_token_id": getattr(processor, "image_token_id", None)}
+
+
+RULES = (
+    placement_is_complete,
+    teachers_can_be_told_apart,
+    pool_is_filled,
+    support_can_be_given,
+    tokenizers_match,
+    check_stops_and_templates,
+    contexts_are_long_enough,
+    images_look_the_same,
+)

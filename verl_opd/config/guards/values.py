@@ -1,0 +1,198 @@
+"""Each key's own range. These run first, so that the other rules can rely on types."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Findings, Refusal, Rewrite, nearest, shown
+from verl_opd.config.lookups import TRAINER_MODES
+from verl_opd.config.objective import SAMPLED_ESTIMATORS, VERL_LOSS_MODES
+from verl_opd.config.teachers import DEFAULT_NAME, PLACEMENTS
+from verl_opd.core.comparison import SUPPORTS
+from verl_opd.core.divergences import DIVERGENCES, TAILS
+
+_AGGREGATIONS = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
+# verl's trainer does not give these the inputs that they need.
+_UNFED_ESTIMATORS = ("remax", "gdpo", "optimal_token_baseline", "tir_optimal_token_baseline")
+_TEACHER_KEYS = (
+    "_target_",
+    "key",
+    "model_path",
+    "num_replicas",
+    "inference",
+    "placement",
+    "url",
+    "prompt_key",
+    "ema",
+    "max_token_len_per_gpu",
+)
+
+
+@dataclass(frozen=True)
+class _Range:
+    description: str
+    accepts: Callable[[Any], bool]
+    example: Any
+    names: Sequence[str] = ()
+
+    def or_null(self) -> "_Range":
+        return _Range(f"{self.description}, or null", lambda v: v is None or self.accepts(v), self.example, self.names)
+
+
+def _one_of(*choices: Any) -> _Range:
+    def accepts(value: Any) -> bool:
+        return any(value == choice and type(value) is type(choice) for choice in choices)
+
+    names = [choice for choice in choices if isinstance(choice, str)]
+    return _Range(f"one of {', '.join(map(shown, choices))}", accepts, choices[0], names)
+
+
+def _number(description: str, accepts: Callable[[float], bool], example: float) -> _Range:
+    return _Range(description, lambda v: type(v) in (int, float) and math.isfinite(v) and accepts(v), example)
+
+
+def _count(example: int, least: int = 1) -> _Range:
+    return _Range(f"a whole number of at least {least}", lambda v: type(v) is int and v >= least, example)
+
+
+def _positive(example: float) -> _Range:
+    return _number("a number above 0", lambda v: v > 0, example)
+
+
+def _not_negative(example: float) -> _Range:
+    return _number("a number of at least 0", lambda v: v >= 0, example)
+
+
+def _share(example: float) -> _Range:
+    return _number("a number from 0 to 1", lambda v: 0 <= v <= 1, example)
+
+
+def _text(example: str) -> _Range:
+    return _Range("text", lambda v: isinstance(v, str) and bool(v), example)
+
+
+def _ranges(config: Any, facts: Facts) -> dict[str, _Range]:
+    switch, automatic = _one_of(True, False), _one_of("auto", True, False)
+    url = _Range(
+        "a URL that starts with http:// or https://", lambda v: str(v).startswith(("http://", "https://")), None
+    )
+    estimators = [name for name in facts.inspector.estimators if name not in _UNFED_ESTIMATORS]
+    ranges = {
+        "algorithm.adv_estimator": _one_of(*sorted(estimators, key=lambda name: name != "opd")),
+        "algorithm.teacher_advantage.coef": _not_negative(1.0),
+        "algorithm.teacher_advantage.final_coef": _not_negative(0.0).or_null(),
+        "algorithm.teacher_advantage.schedule_steps": _count(100, least=2).or_null(),
+        "algorithm.teacher_advantage.discount": _share(0.0),
+        "algorithm.teacher_advantage.clip": _positive(10.0).or_null(),
+        "algorithm.force_on_policy_ratio": automatic,
+        "algorithm.seq_logprob_error_threshold": _number(
+            "above 1, which is no error at all", lambda v: v > 1, 2.0
+        ).or_null(),
+        "algorithm.kl_ctrl.kl_coef": _not_negative(0.001),
+        "algorithm.rollout_correction.rollout_is": _one_of("token", "sequence").or_null(),
+        "distillation.merge_stop_tokens": switch,
+        "distillation.nnodes": _count(0, least=0),
+        "distillation.n_gpus_per_node": _count(8, least=0),
+        f"{LOSS}.loss_mode": _one_of(*DIVERGENCES, *VERL_LOSS_MODES).or_null(),
+        f"{LOSS}.topk": _count(64),
+        f"{LOSS}.support": _one_of(*SUPPORTS),
+        f"{LOSS}.tail": _one_of(*TAILS),
+        f"{LOSS}.reverse_weight": _share(0.5),
+        f"{LOSS}.logit_free": automatic,
+        f"{LOSS}.use_task_rewards": switch.or_null(),
+        f"{LOSS}.use_policy_gradient": _one_of(False, True),
+        f"{LOSS}.distillation_loss_coef": _not_negative(1.0),
+        f"{LOSS}.loss_max_clamp": _positive(10.0).or_null(),
+        f"{LOSS}.log_prob_min_clamp": _number("a number below 0", lambda v: v < 0, -10.0).or_null(),
+        "distillation.teacher_requests.max_concurrency": _count(64),
+        "distillation.teacher_requests.timeout": _positive(300),
+        "distillation.teacher_requests.retries": _count(4, least=0),
+        "distillation.teacher_requests.max_failed_share": _number("from 0 to below 1", lambda v: 0 <= v < 1, 0.1),
+        "openenv.url": url.or_null(),
+        "openenv.max_turns": _count(8),
+        "openenv.max_turn_tokens": _count(256).or_null(),
+        "openenv.max_sessions": _count(16),
+        "openenv.timeout": _positive(60),
+        "data.train_batch_size": _count(128),
+        "data.max_prompt_length": _count(1024),
+        "data.max_response_length": _count(2048),
+        f"{ACTOR}.strategy": _one_of("fsdp2", "fsdp")
+        if "fsdp_config" in config.actor_rollout_ref.actor
+        else _one_of("megatron"),
+        f"{ACTOR}.ppo_mini_batch_size": _count(128),
+        f"{ACTOR}.ppo_micro_batch_size_per_gpu": _count(1).or_null(),
+        f"{ACTOR}.ppo_max_token_len_per_gpu": _count(16384),
+        f"{ACTOR}.ppo_epochs": _count(1),
+        f"{ACTOR}.loss_agg_mode": _one_of(*_AGGREGATIONS),
+        f"{ACTOR}.loss_scale_factor": _positive(2048).or_null(),
+        f"{ACTOR}.policy_loss.loss_mode": _one_of(*facts.inspector.policy_losses),
+        f"{ACTOR}.entropy_coeff": _number("a number", lambda v: True, 0),
+        f"{ACTOR}.kl_loss_coef": _not_negative(0.001),
+        f"{ACTOR}.kl_loss_type": _one_of(
+            "low_var_kl", *(name + plus for name in SAMPLED_ESTIMATORS for plus in ("", "+"))
+        ),
+        f"{ACTOR}.optim.lr": _not_negative(1e-5),
+        f"{ROLLOUT}.name": _one_of("vllm", "sglang", "trtllm", "transformers"),
+        f"{ROLLOUT}.n": _count(1),
+        f"{ROLLOUT}.val_kwargs.n": _count(1),
+        f"{ROLLOUT}.temperature": _not_negative(1.0),
+        f"{ROLLOUT}.top_p": _number("above 0 and at most 1", lambda v: 0 < v <= 1, 1.0),
+        f"{ROLLOUT}.tensor_model_parallel_size": _count(1),
+        f"{ROLLOUT}.agent.num_workers": _count(8),
+        "trainer.nnodes": _count(1),
+        "trainer.n_gpus_per_node": _count(1),
+        "trainer.total_training_steps": _count(100).or_null(),
+        "trainer.total_epochs": _count(1),
+        "trainer.save_freq": _count(100, least=-1),
+        "trainer.test_freq": _count(20, least=-1),
+        "trainer.resume_mode": _one_of("auto", "disable", "resume_path"),
+        "trainer.v1.trainer_mode": _one_of(*TRAINER_MODES),
+        "trainer.v1.separate_async.parameter_sync_step": _count(1),
+        "trainer.quiet": switch,
+        "trainer.keep_best.count": _count(3).or_null(),
+        "trainer.keep_best.metric": _text("val-aux/teacher_kl").or_null(),
+        "trainer.keep_best.mode": _one_of("auto", "max", "min"),
+    }
+    for name in config.distillation.teacher_models:
+        teacher = f"distillation.teacher_models.{name}"
+        ranges[f"{teacher}.placement"] = _one_of("auto", *PLACEMENTS)
+        ranges[f"{teacher}.url"] = url.or_null()
+        ranges[f"{teacher}.prompt_key"] = _text("teacher_prompt").or_null()
+        ranges[f"{teacher}.ema"] = _number("above 0 and at most 1", lambda v: 0 < v <= 1, 0.01).or_null()
+        ranges[f"{teacher}.max_token_len_per_gpu"] = _count(65536).or_null()
+    return ranges
+
+
+def added_teachers_get_defaults(config: Any, facts: Facts) -> Findings:
+    """A teacher added with `+` holds only the keys that were typed."""
+    teachers = config.distillation.teacher_models
+    template = teachers[DEFAULT_NAME]
+    for name in [name for name in teachers if name != DEFAULT_NAME]:
+        key = f"distillation.teacher_models.{name}"
+        if not OmegaConf.is_dict(teachers[name]):
+            yield Refusal(f"{key} must be a group of keys. Set +{key}.model_path=... instead.")
+            yield Rewrite(key, {}, None)
+        given: Any = OmegaConf.to_container(teachers[name])
+        for unknown in sorted(set(given) - set(_TEACHER_KEYS)):
+            yield Refusal(
+                f"{key}.{unknown} is not a teacher's key. Did you mean "
+                f"{key}.{nearest(unknown, _TEACHER_KEYS) or 'model_path'}?"
+            )
+        inference: Any = OmegaConf.to_container(template.inference)
+        complete = dict.fromkeys(_TEACHER_KEYS) | {"placement": "auto", "num_replicas": 1} | given
+        complete |= {"_target_": template["_target_"], "inference": inference | given.get("inference", {})}
+        yield Rewrite(key, complete, None)
+
+
+def values_in_range(config: Any, facts: Facts) -> Findings:
+    for key, allowed in _ranges(config, facts).items():
+        value = OmegaConf.select(config, key)
+        if not allowed.accepts(value):
+            guess = nearest(value, allowed.names)
+            remedy = f"Did you mean {key}={guess}?" if guess else f"Try {key}={shown(allowed.example)}."
+            yield Refusal(f"{key}={shown(value)} must be {allowed.description}. {remedy}")
+            yield Rewrite(key, guess or allowed.example, None)  # so that the other rules can still speak

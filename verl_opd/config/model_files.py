@@ -1,0 +1,92 @@
+"""Reads what a model's config and tokenizer say about it, without touching its weights."""
+
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from verl_opd.config.spec import ModelSummary
+
+DROPOUTS = ("attention_dropout", "hidden_dropout", "dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop")
+_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    summary: ModelSummary
+    tokenizer: Any
+    processor: Any  # None for a text model
+    context_length: int | None
+    text_config: Any
+
+    @property
+    def chat_template(self) -> str | None:
+        template = getattr(self.processor, "chat_template", None) or self.tokenizer.chat_template
+        return template.get("default") if isinstance(template, dict) else template
+
+
+def stop_ids_of(tokenizer: Any, generation_config: Any) -> list[int]:
+    """The ids at which an inference server ends this model's text."""
+    listed = getattr(generation_config, "eos_token_id", None)
+    stops = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
+    return sorted(stops - {None})
+
+
+def describe_model(hf_config: Any, generation_config: Any, tokenizer: Any, processor: Any) -> ModelFiles:
+    text_config = hf_config.get_text_config()
+    summary = ModelSummary(
+        vocab_size=text_config.vocab_size,
+        stop_ids=stop_ids_of(tokenizer, generation_config),
+        dropout=any(getattr(text_config, name, 0) for name in DROPOUTS),
+        logit_free_blocker=_logit_free_blocker(hf_config),
+        layers=getattr(text_config, "num_hidden_layers", 0),
+        experts=max(getattr(text_config, name, 0) or 0 for name in _EXPERT_COUNTS),
+    )
+    return ModelFiles(summary, tokenizer, processor, _context_length(text_config), text_config)
+
+
+def _context_length(text_config: Any) -> int | None:
+    length = getattr(text_config, "max_position_embeddings", None)
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    if length and rope.get("rope_type") in ("yarn", "linear", "dynamic"):
+        return max(length, int(rope.get("original_max_position_embeddings", length) * (rope.get("factor") or 1)))
+    return length
+
+
+class _BodyOutput:
+    """Stands for a transformer's output: hidden states, and None for whatever else is asked."""
+
+    def __init__(self, hidden: torch.Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        return self.last_hidden_state
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+def _logit_free_blocker(hf_config: Any) -> str | None:
+    """Runs the model's own code around its head, on the meta device, to see whether the head's output is final."""
+    import transformers
+
+    for auto_class in (transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM):
+        with suppress(Exception), warnings.catch_warnings(), torch.device("meta"):
+            warnings.simplefilter("ignore")
+            model = auto_class.from_config(hf_config, attn_implementation="eager", trust_remote_code=False)
+            break
+    else:
+        return "its code is not part of transformers"
+    head = model.get_output_embeddings()
+    if type(head) is not torch.nn.Linear or head.bias is not None:
+        return "its head has a bias, or is not one linear layer"
+    marker: dict[str, torch.Tensor] = {}
+    head.forward = lambda hidden: marker
+    body = getattr(model.base_model, "decoder", model.base_model)
+    body.forward = lambda *arguments, **options: _BodyOutput(torch.zeros(1, 1, head.in_features, device="meta"))
+    with suppress(Exception):
+        if model(input_ids=torch.zeros(1, 1, dtype=torch.long)).logits is marker:
+            return None
+    return "it changes the logits after the head (a soft cap or a scale)"

@@ -1,0 +1,74 @@
+"""Any entry of DIVERGENCES over the full vocabulary, by autograd on a few whole rows at a time.
+
+It serves the kinds that have no gradient derived by hand, with more time and memory than those take.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from verl_opd.core.divergences import DIVERGENCES
+from verl_opd.core.heads.tiles import Projection, Request, spans, tile_sizes
+
+
+def _log_probs(logits: Tensor, request: Request) -> Tensor:
+    log_probs = (logits / request.temperature).log_softmax(dim=1)
+    if not request.merged_ids:
+        return log_probs
+    merged = list(request.merged_ids)
+    edges = zip([-1, *merged], [*merged, request.vocab_size], strict=True)
+    others = [log_probs[:, before + 1 : after] for before, after in edges]
+    return torch.cat([*others, log_probs[:, merged].logsumexp(dim=1, keepdim=True)], dim=1)
+
+
+def _divergence(logits: Tensor, teacher_logits: Tensor, request: Request) -> Tensor:
+    student, teacher = _log_probs(logits, request), _log_probs(teacher_logits, request)
+    return DIVERGENCES[request.kind](student, teacher, request.reverse_weight)
+
+
+def _strips(student: Projection) -> list[slice]:
+    # Autograd holds about ten strips, where the hand-derived route holds two.
+    return spans(len(student.hidden), max(1, tile_sizes(student.device).strip_rows // 4))
+
+
+def _logits(projection: Projection, rows: slice, request: Request) -> Tensor:
+    """Whole rows, made by tiles so that a 16-bit weight is never upcast whole."""
+    tiles = spans(request.vocab_size, tile_sizes(projection.device).ranking.columns)
+    return torch.cat([projection.logits(rows, columns).clone() for columns in tiles], dim=1)
+
+
+class StripDivergence(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor, request: Request
+    ) -> Tensor:
+        ctx.request = request
+        ctx.save_for_backward(hidden, weight, teacher_hidden, teacher_weight)
+        student, teacher = request.projection(hidden, weight), request.projection(teacher_hidden, teacher_weight)
+        values = hidden.new_empty(len(hidden), dtype=request.dtype)
+        for rows in _strips(student):
+            values[rows] = _divergence(_logits(student, rows, request), _logits(teacher, rows, request), request)
+        return values
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, teacher_hidden, teacher_weight = ctx.saved_tensors
+        request: Request = ctx.request
+        student, teacher = request.projection(hidden, weight), request.projection(teacher_hidden, teacher_weight)
+        grad_hidden, grad_weight = (
+            tensor.new_zeros(tensor.shape, dtype=request.dtype) if wanted else None
+            for tensor, wanted in zip((hidden, weight), ctx.needs_input_grad, strict=False)
+        )
+        for rows in _strips(student):
+            logits, teacher_logits = _logits(student, rows, request), _logits(teacher, rows, request)
+            with torch.enable_grad(), torch.autocast(hidden.device.type, enabled=False):
+                values = _divergence(logits.requires_grad_(), teacher_logits, request)
+                (grad,) = torch.autograd.grad(values, logits, upstream[rows])
+            for columns in spans(request.vocab_size, tile_sizes(hidden.device).ranking.columns):
+                total = None if grad_weight is None else grad_weight[columns]
+                student.backpropagate(grad[:, columns], rows, columns, grad_hidden, total)
+        # Autograd casts each gradient to its input's dtype.
+        return grad_hidden, grad_weight, None, None, None

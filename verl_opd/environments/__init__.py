@@ -1,0 +1,1 @@
+"""OpenEnv's sessions and server. Nothing here imports verl."""

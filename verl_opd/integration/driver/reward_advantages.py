@@ -1,0 +1,65 @@
+"""The part of the advantage that comes from rewards. The loss adds the teacher's part, where the student's is known."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from verl.protocol import DataProto
+from verl.trainer.ppo.core_algos import get_adv_estimator_fn
+from verl.trainer.ppo.ray_trainer import apply_kl_penalty, compute_advantage
+from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_add_to_batch
+from verl.workers.utils.padding import response_to_nested
+
+from verl_opd.config.spec import RunSpec
+from verl_opd.integration.estimators import grpo
+
+INPUT_FIELDS = ["uid", "response_mask", "rm_scores", "rollout_log_probs", "old_log_probs", "ref_log_prob", "values"]
+# Estimators that give each episode one number, from the rewards of its group alone.
+_PER_EPISODE = ("opd_grpo", "dr_grpo", "grpo", "grpo_vectorized", "grpo_passk", "rloo", "rloo_vectorized")
+
+
+def advantage_fields(
+    nested: TensorDict, keys: Sequence[str], algorithm: Any, spec: RunSpec, kl_controller: Any
+) -> tuple[TensorDict, dict[str, float]]:
+    """The fields to store, and metrics. verl's own version needs old log-probs, which we may have skipped."""
+    data = DataProto(batch=nested.to_padded_tensor())
+    groups = data.non_tensor_batch["uid"] = np.array(data.batch.pop("uid").tolist(), dtype=object)
+    data.batch["token_level_scores"] = data.batch["token_level_rewards"] = data.batch["rm_scores"]
+    stored, metrics = ["advantages", "returns"], {}
+    if algorithm.use_kl_in_reward:
+        data, metrics = apply_kl_penalty(data, kl_ctrl=kl_controller, kl_penalty=algorithm.kl_penalty)
+        stored.append("token_level_rewards")
+    if spec.runs_old_log_prob_pass and "rollout_log_probs" in data.batch and data.batch["response_mask"].any():
+        data, correction_metrics = compute_rollout_correction_and_add_to_batch(data, algorithm.rollout_correction)
+        metrics |= correction_metrics
+        stored += [name for name in ("response_mask", "rollout_is_weights") if name in data.batch]
+
+    rewards, mask = data.batch["token_level_rewards"], data.batch["response_mask"]
+    if not spec.objective.task_rewards:
+        data.batch["advantages"] = data.batch["returns"] = torch.zeros_like(rewards)
+    elif algorithm.adv_estimator in _PER_EPISODE:
+        per_row = _episode_advantages(rewards.sum(dim=1), groups, keys, algorithm)
+        data.batch["advantages"] = data.batch["returns"] = per_row[:, None] * mask
+    else:
+        data = compute_advantage(data, algorithm.adv_estimator, algorithm.gamma, algorithm.lam, config=algorithm)
+    fields = {name: response_to_nested(data.batch[name], nested["response_mask"]) for name in stored}
+    return TensorDict(fields, batch_size=len(keys)), metrics
+
+
+def _episode_advantages(rewards: Tensor, groups: np.ndarray, keys: Sequence[str], algorithm: Any) -> Tensor:
+    """An episode counts once in its group, however many outputs it has. verl does this only for the name `grpo`."""
+    episodes, numbers = zip(*(key.rsplit("_", 1) for key in keys), strict=True)  # keys are <uid>_<episode>_<output>
+    last_row = {episodes[row]: row for row in sorted(range(len(keys)), key=lambda row: int(numbers[row]))}
+    rows, place = list(last_row.values()), {episode: place for place, episode in enumerate(last_row)}
+    name = algorithm.adv_estimator
+    estimator = grpo if name in ("grpo", "opd_grpo") else get_adv_estimator_fn(name)
+    advantages, _ = estimator(
+        token_level_rewards=rewards[rows, None],
+        response_mask=torch.ones(len(rows), 1),
+        index=groups[rows],
+        config=algorithm,
+    )
+    return advantages[[place[episode] for episode in episodes], 0]

@@ -1,0 +1,109 @@
+"""A whole batch with the workers' token records: the metrics and samples that no micro-batch can give."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from verl.protocol import DataProto
+from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
+from verl.utils.debug.metrics import calculate_debug_metrics
+
+from verl_opd.config.spec import RunSpec
+from verl_opd.integration import batch_layout
+from verl_opd.integration.worker.token_passes import RECORD
+from verl_opd.runs.folder import PositionKL, Sample
+
+INPUT_FIELDS = ["prompts", "responses", "loss_mask", "rm_scores", "rollout_log_probs", batch_layout.TEACHER]
+_POSITION_BINS = 32
+_SAMPLE_TOKENS = 2048
+
+
+class ScoredBatch:
+    def __init__(self, data: TensorDict, reports: Sequence[Any], spec: RunSpec) -> None:
+        self._data, self._spec = data, spec
+        self._live = self._padded("loss_mask").bool()
+        self._columns: dict[str, Tensor] = {}
+        records = {
+            report.dp_rank * len(data) // len(reports) + row: record
+            for report in reports
+            for row, record in report.records.items()
+        }
+        if records:
+            padded = pad_sequence([records[row] for row in range(len(data))], batch_first=True)
+            self._columns = dict(zip(RECORD, padded.unbind(dim=-1), strict=True))
+
+    def _padded(self, field: str) -> Tensor:
+        return pad_sequence(self._data[field].unbind(), batch_first=True)
+
+    @property
+    def tokens(self) -> int:
+        return int(self._live.sum())
+
+    def total_teacher_kl(self) -> float:
+        return float(self._columns["topk_reverse_kl"][self._live].sum())
+
+    def sampler_mismatch_metrics(self) -> dict[str, float]:
+        """What verl logs after the old-log-prob pass, from the log-probs of the update instead."""
+        if "rollout_log_probs" not in self._data or not self.tokens:
+            return {}
+        trainer, sampler, mask = self._columns["log_probs"], self._padded("rollout_log_probs"), self._live.long()
+        fields = {"old_log_probs": trainer, "rollout_log_probs": sampler, "response_mask": mask, "responses": mask}
+        correction = self._spec.rollout_correction
+        return {
+            **calculate_debug_metrics(DataProto.from_dict(fields)),
+            **compute_rollout_correction_and_rejection_mask(trainer, sampler, mask, **correction)[2],
+        }
+
+    def metrics_by_teacher(self) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        if len(self._spec.teachers) < 2:
+            return metrics
+        teacher_of_row = torch.tensor(batch_layout.row_values(self._data, batch_layout.TEACHER))
+        for index, teacher in enumerate(self._spec.teachers):
+            its, prefix = self._live & (teacher_of_row == index)[:, None], f"teacher/{teacher.name}"
+            metrics[f"{prefix}/token_share"] = int(its.sum()) / max(1, self.tokens)
+            if its.any():
+                metrics[f"{prefix}/topk_reverse_kl"] = float(self._columns["topk_reverse_kl"][its].mean())
+                metrics[f"{prefix}/sampled_reverse_kl"] = float(self._columns["disagreement"][its].mean())
+        return metrics
+
+    def position_kl(self) -> PositionKL | None:
+        if not self._spec.teachers:
+            return None
+        width = -(-self._spec.max_response_length // _POSITION_BINS)
+        bins = zip(self._columns["disagreement"].split(width, dim=1), self._live.split(width, dim=1), strict=True)
+        means = {number * width: float(kl[live].mean()) for number, (kl, live) in enumerate(bins) if live.any()}
+        return PositionKL(list(means), list(means.values()))
+
+    def samples(self, split: str, count: int, tokenizer: Any) -> list[Sample]:
+        """Chosen by prompt and not by order of arrival, so that every validation shows the same questions."""
+        prompts, responses = (self._data[name].unbind() for name in ("prompts", "responses"))
+        # A colocated reward model scores a validation batch only after we have seen it.
+        rewards = self._padded("rm_scores").sum(dim=1).tolist() if "rm_scores" in self._data else [None] * len(prompts)
+        rows = {tuple(prompts[row].tolist()): row for row in self._live.any(dim=1).nonzero()[:, 0].tolist()}
+        samples = []
+        for prompt in sorted(rows, key=hash)[:count]:
+            row = rows[prompt]
+            ids = responses[row][:_SAMPLE_TOKENS].tolist()
+            disagreement: list[float | None] = [None] * len(ids)
+            if self._spec.teachers:
+                scored = zip(self._columns["disagreement"][row].tolist(), self._live[row].tolist(), ids, strict=False)
+                disagreement = [round(value, 3) if live else None for value, live, _ in scored]
+            text = tokenizer.decode(prompt, skip_special_tokens=True)
+            samples.append(Sample(split, text, _token_texts(tokenizer, ids), disagreement, rewards[row]))
+        return samples
+
+
+def _token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
+    """A character that spans several tokens goes to the last of them."""
+    texts, start = [], 0
+    for end in range(1, len(ids) + 1):
+        context = max(0, start - 1)  # some tokenizers drop the space that starts a text
+        text = tokenizer.decode(ids[context:end])[len(tokenizer.decode(ids[context:start])) :]
+        is_partial = text.endswith("\ufffd") and end - start < 4 and end < len(ids)
+        texts.append("" if is_partial else text)
+        start = start if is_partial else end
+    return texts

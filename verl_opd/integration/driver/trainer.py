@@ -1,0 +1,272 @@
+"""One mixin over verl's three trainers. verl keeps the loop; this adds the teacher and skips what is not needed."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+import transfer_queue as tq
+from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
+from verl.trainer.ppo.utils import Role
+from verl.trainer.ppo.v1.trainer_base import get_trainer_cls, register_trainer
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.debug import marked_timer
+
+from verl_opd.config.lookups import TEACHER_KL_METRIC, TRAINER_MODES, TRAINER_PREFIX
+from verl_opd.config.passes import data_parallel_size, micro_batch_group
+from verl_opd.config.spec import spec_of
+from verl_opd.errors import UserError
+from verl_opd.integration.driver import reward_advantages, scored_batch
+from verl_opd.integration.driver.records import RecordKeeping
+from verl_opd.integration.driver.rollout_watch import RolloutWatch
+from verl_opd.integration.driver.scored_batch import ScoredBatch
+from verl_opd.integration.worker.actor import TEACHER_COEF, ActorWorker
+from verl_opd.runs.folder import PositionKL, Sample
+from verl_opd.runs.marker import require_marker
+
+_POLL_SECONDS = 0.25  # verl's 2 s would dominate a short step
+_TRAINING_SAMPLES, _VALIDATION_SAMPLES = 2, 4
+
+_VerlTrainer: Any = object  # one of verl's trainers follows the mixin in each class that is registered below
+
+
+class DistillationTrainerMixin(RecordKeeping, _VerlTrainer):
+    def __init__(self, config: Any) -> None:
+        # verl branches on the literal name of the mode.
+        config.trainer.v1.trainer_mode = config.trainer.v1.trainer_mode.removeprefix(TRAINER_PREFIX)
+        self._launch_marker = Path(config.trainer.default_local_dir) / config.verl_opd.launch_marker
+        require_marker(self._launch_marker)
+        _require_one_node_for_own_environment(config)
+        super().__init__(config)
+        self.spec = spec_of(config)
+        self.use_teacher_policy = any(teacher.placement == "pool" for teacher in self.spec.teachers)
+        self._watch = RolloutWatch(config.distillation.teacher_requests.max_failed_share)
+        self._watch_replay_buffer()
+        self._in_step = False
+        self._samples: list[Sample] = []
+        self._position_kl: PositionKL | None = None
+
+    def _init_resource_pool_mgr(self) -> None:
+        # `distillation.enabled` alone would make verl demand a teacher pool.
+        distillation = self.config.distillation
+        enabled, distillation.enabled = distillation.enabled, self.use_teacher_policy
+        super()._init_resource_pool_mgr()
+        distillation.enabled = enabled
+        for role, stock in self.role_worker_mapping.items():
+            if role != Role.Critic:
+                bases = (ActorWorker, stock.__ray_actor_class__)
+                known = {"spec": self.spec, "launch_marker": self._launch_marker}
+                self.role_worker_mapping[role] = ray.remote(type("ActorWorker", bases, known))
+
+    def _setup(self) -> None:
+        # With hybrid_engine=false, verl passes this logger an argument that raises at level INFO.
+        logging.getLogger("verl.trainer.ppo.v1.trainer_separate_async").setLevel(logging.WARNING)
+        super()._setup()
+        self.distillation_config = omega_conf_to_dataclass(self.config.distillation)
+
+    def _watch_replay_buffer(self) -> None:
+        """The buffer has no hook for its waiting, nor validation for its batches."""
+        buffer = self.replay_buffer
+        buffer.poll_interval = _POLL_SECONDS
+        sample, wait = buffer.sample, getattr(buffer, "_wait_for_next_poll", None)
+
+        def watched_wait(*arguments: Any) -> Any:
+            self._watch.glance(self.agent_loop_manager)
+            return wait and wait(*arguments)
+
+        def watched_sample(global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, Any]]:
+            rollout = self.config.actor_rollout_ref.rollout
+            self._watch.begin(batch_size * (rollout.val_kwargs.n if partition_id == "val" else rollout.n))
+            try:
+                batch, metrics = sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)
+            finally:
+                self._watch.look(self.agent_loop_manager)  # names the cause when no rollout came back at all
+            if partition_id == "val":
+                self._compare_validation_batch(batch)
+            else:
+                self._step_counts.update(self._watch.counts)
+            return batch, metrics
+
+        buffer.sample, buffer._wait_for_next_poll = watched_sample, watched_wait
+
+    def fit(self, agent_loop_manager: Any) -> None:
+        try:
+            super().fit(agent_loop_manager)
+        except UserError as error:
+            steps_done = self.global_steps - self._in_step
+            if steps_done == 0 or self.config.trainer.val_only:
+                raise
+            try:
+                with self._devices_for_training(give_back=False):
+                    saved = f"Step {steps_done} is saved in {self.save_before_stopping(steps_done)}"
+            except Exception as failure:
+                raise UserError(f"{error}\nNo checkpoint could be saved: {failure}") from error
+            raise UserError(f"{error}\n{saved}; the same command resumes from it.") from error
+
+    def step(self, metrics: dict[str, Any], timing_raw: dict[str, float]) -> Any:
+        self._in_step = True
+        self._step_counts: Counter[str] = Counter()  # verl would average them over a step's mini-batches
+        batch = super().step(metrics, timing_raw)
+        metrics.update(self._step_counts)
+        self._in_step = False
+        return batch
+
+    def on_sample_begin(self) -> None:
+        self._rollouts_awake = True
+        super().on_sample_begin()
+
+    def on_sample_end(self) -> None:
+        super().on_sample_end()
+        self._rollouts_awake = False
+
+    def on_validate_begin(self) -> None:
+        super().on_validate_begin()
+        self._rollouts_awake = True
+
+    @contextmanager
+    def _devices_for_training(self, give_back: bool = True) -> Iterator[None]:
+        """Has the rollout servers free the memory that they share with the trainer."""
+        servers = self.checkpoint_manager
+        if self.trainer_mode == "separate_async":
+            if self.current_mode.value == "rollout":
+                self.switch_to_trainer()
+        elif self._rollouts_awake:
+            servers.abort_replicas()
+            servers.sleep_replicas()
+            self._rollouts_awake = False
+        yield
+        if give_back and self.trainer_mode != "separate_async":
+            servers.update_weights(self.global_steps)
+            servers.resume_generation_replicas()
+            self._rollouts_awake = True
+
+    def _rows_multiple(self) -> int:
+        actor = self.config.actor_rollout_ref.actor
+        micro_batches = data_parallel_size(self.config) * micro_batch_group(actor)
+        if actor.use_dynamic_bsz:
+            return micro_batches
+        scoring = self.config.actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu
+        reference = self.config.actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu or 1
+        return micro_batches * math.lcm(actor.ppo_micro_batch_size_per_gpu, scoring, reference)
+
+    def _get_required_batch_multiple(self, dp_size: int) -> int:
+        if self.spec.whole_batches and not self.use_critic:
+            return self._rows_multiple()
+        return math.lcm(super()._get_required_batch_multiple(dp_size), self._rows_multiple())
+
+    def _balance_batch(self, *arguments: Any, **options: Any) -> Any:
+        batch = super()._balance_batch(*arguments, **options)
+        # The first moment at which each row has its rank, and outside verl's own timers.
+        if self.spec.teachers:
+            with marked_timer("teacher", self.timing_raw):
+                self._score_with_teachers(batch)
+        return batch
+
+    def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        if self.spec.runs_old_log_prob_pass or self.spec.bypass_mode:
+            return super()._compute_old_log_prob(batch, metrics)
+        return batch
+
+    def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        fields, more_metrics = reward_advantages.advantage_fields(
+            _fetch(batch, reward_advantages.INPUT_FIELDS),
+            batch.keys,
+            self.config.algorithm,
+            self.spec,
+            getattr(self, "kl_ctrl_in_reward", None),
+        )
+        metrics.update(more_metrics)
+        return tq.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=fields)
+
+    def _step_once(self, metrics: dict[str, Any], timing_raw: dict[str, float], sample_batch_size: int) -> Any:
+        batch = super()._step_once(metrics, timing_raw, sample_batch_size)
+        if not (self.spec.runs_old_log_prob_pass or self.spec.bypass_mode):
+            del timing_raw["old_log_prob"]
+        return batch
+
+    def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        if term := self.spec.objective.teacher_term:
+            coef = term.coef_at(self.global_steps, self.total_training_steps)
+            batch.extra_info[TEACHER_COEF] = metrics["actor/distillation/teacher_coef"] = coef
+        batch = super()._update_actor(batch, metrics)
+
+        scored = self._scored(batch)
+        if not self.spec.runs_old_log_prob_pass:
+            metrics.update(scored.sampler_mismatch_metrics())
+        metrics.update(scored.metrics_by_teacher())
+        actor = self.config.actor_rollout_ref.actor
+        mini_batches = 1 if self.spec.whole_batches else len(batch) // (actor.ppo_mini_batch_size * actor.rollout_n)
+        self.progress.gradient_steps += mini_batches * actor.ppo_epochs
+        self.progress.tokens += scored.tokens
+        self._samples, self._position_kl = (
+            scored.samples("train", _TRAINING_SAMPLES, self.tokenizer),
+            scored.position_kl(),
+        )
+        return batch
+
+    def _score_with_teachers(self, batch: Any) -> None:
+        self.actor_rollout_wg.score_with_teachers(batch)
+        for report in self._reports():
+            for index, symptom in report.broken_teachers.items():
+                teacher = self.spec.teachers[index]
+                raise UserError(
+                    f"The output of the teacher {teacher.name} ({teacher.url or teacher.model_path}) is {symptom}. "
+                    "Its weights are lost or broken: check its files, or restart its server."
+                )
+
+    def _reports(self) -> list[Any]:
+        return [report for report in self.actor_rollout_wg.take_report() if report]
+
+    def _scored(self, batch: Any) -> ScoredBatch:
+        return ScoredBatch(_fetch(batch, scored_batch.INPUT_FIELDS), self._reports(), self.spec)
+
+    def _compute_metrics(self, batch: Any, metrics: dict[str, Any], *arguments: Any, **options: Any) -> None:
+        super()._compute_metrics(batch, metrics, *arguments, **options)
+        metrics.update({f"training/{name}": count for name, count in vars(self.progress).items()})
+        self.record_step(metrics, self._samples, self._position_kl)
+
+    def _validate(self) -> dict[str, float]:
+        self._validation: list[ScoredBatch] = []
+        metrics: dict[str, float] = super()._validate()
+        scored, self._validation = self._validation, []
+        if self.spec.teachers and (tokens := sum(batch.tokens for batch in scored)):
+            metrics[TEACHER_KL_METRIC] = sum(batch.total_teacher_kl() for batch in scored) / tokens
+        self.record_validation(metrics, scored[0].samples("val", _VALIDATION_SAMPLES, self.tokenizer))
+        return metrics
+
+    def _compare_validation_batch(self, batch: Any) -> None:
+        if not self.spec.teachers:
+            self._validation.append(self._scored(batch))
+            return
+        padded = upsample_batch_to_divisible_size(batch, self._rows_multiple(), self.tokenizer.eos_token_id)
+        with self._devices_for_training():
+            self._score_with_teachers(padded)
+            self.actor_rollout_wg.compare_with_teachers(padded)
+        self._validation.append(self._scored(padded))
+        if len(padded) > len(batch):
+            tq.kv_clear(keys=padded.keys[len(batch) :], partition_id=batch.partition_id)
+
+
+def _require_one_node_for_own_environment(config: Any) -> None:
+    """A cluster may have more nodes than the config asks for, and verl puts agent workers on all of them."""
+    nodes = sum(node["Alive"] and node["Resources"].get("CPU", 0) > 0 for node in ray.nodes())
+    if config.openenv.app and nodes > 1:
+        raise UserError(
+            f"openenv.app is served on one machine's loopback, and this Ray cluster has {nodes} nodes. "
+            "Start the server yourself, and set openenv.app=null and openenv.url to its address."
+        )
+
+
+def _fetch(batch: Any, fields: list[str]) -> Any:
+    """Those of `fields` that the batch has."""
+    return tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=fields)
+
+
+for _mode in TRAINER_MODES:
+    register_trainer(TRAINER_PREFIX + _mode)(
+        type(f"DistillationTrainer_{_mode}", (DistillationTrainerMixin, get_trainer_cls(_mode)), {})
+    )

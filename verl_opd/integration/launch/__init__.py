@@ -1,0 +1,1 @@
+"""The process that the user starts, before and around Ray."""

@@ -1,0 +1,92 @@
+"""Answers the guards' questions with verl's own code, so that they see models and data as the run will."""
+
+import inspect
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
+
+import torch
+import verl
+from omegaconf import OmegaConf
+from verl.trainer.ppo import core_algos
+from verl.trainer.ppo.utils import create_rl_dataset, need_critic, need_reference_policy
+from verl.utils import config as verl_config
+
+from verl_opd.config.model_files import ModelFiles, describe_model
+from verl_opd.config.spec import CORRECTION_KEYS
+
+_FILTER_CHUNK = 1024
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
+class VerlInspector:
+    """Implements `guards.facts.Inspector`."""
+
+    def __init__(self) -> None:
+        self.verl_version = verl.__version__
+        self.estimators = tuple(core_algos.ADV_ESTIMATOR_REGISTRY)
+        self.policy_losses = tuple(core_algos.POLICY_LOSS_REGISTRY)
+
+    def read_model(self, model: dict[str, Any]) -> ModelFiles:
+        from verl.workers.config import HFModelConfig
+
+        with _silenced():
+            loaded = HFModelConfig(**model)
+            return describe_model(loaded.hf_config, loaded.generation_config, loaded.tokenizer, loaded.processor)
+
+    def read_prompts(self, files: Any, data_config: Any, student: ModelFiles, is_train: bool) -> Any:
+        # Detached from the whole config, which `datasets` would otherwise hash for each filter.
+        unfiltered = OmegaConf.create(OmegaConf.to_container(data_config, resolve=True))
+        unfiltered.filter_overlong_prompts = False
+        limit = data_config.train_max_samples if is_train else data_config.val_max_samples
+        with _silenced():
+            return create_rl_dataset(files, unfiltered, student.tokenizer, student.processor, is_train, limit)
+
+    def count_short_enough(self, dataset: Any, enough: int) -> int:
+        """Stops at `enough`, since the run itself will tokenize every prompt again."""
+        dataset.filter_overlong_prompts, dataset.num_workers, count = True, None, 0
+        for start in range(0, len(dataset), _FILTER_CHUNK):
+            chunk = dataset.dataframe.select(range(start, min(start + _FILTER_CHUNK, len(dataset))))
+            with _silenced():
+                count += len(dataset.maybe_filter_out_long_prompts(chunk))
+            if count >= enough:
+                break
+        return count
+
+    def has_builtin_reward(self, data_source: str) -> bool:
+        from verl.utils.reward_score import default_compute_score
+
+        try:
+            with _silenced():
+                default_compute_score(data_source, "", "")
+        except NotImplementedError:
+            return False
+        except Exception:  # it knows the source, and dislikes the empty answer
+            pass
+        return True
+
+    def load_reward_function(self, config: Any) -> None:
+        from verl.trainer.ppo.reward import get_custom_reward_fn
+
+        get_custom_reward_fn(config)
+
+    def run_verl_checks(self, config: Any) -> None:
+        """verl's validation, then the dataclasses that it would first build inside the cluster."""
+        from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
+
+        with _silenced():
+            inspect.unwrap(verl_config.validate_config)(config, need_reference_policy(config), need_critic(config))
+            for section in (config.actor_rollout_ref.rollout, config.algorithm, config.distillation):
+                verl_config.omega_conf_to_dataclass(section)
+            correction = {key: config.algorithm.rollout_correction[key] for key in CORRECTION_KEYS}
+            compute_rollout_correction_and_rejection_mask(
+                -torch.ones(2, 2), -torch.ones(2, 2), torch.ones(2, 2), **correction
+            )

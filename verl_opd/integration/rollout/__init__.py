@@ -1,0 +1,1 @@
+"""The agent workers and the inference servers."""

@@ -1,0 +1,152 @@
+"""verl's agent workers, made to stop at every stop token, ask server teachers, and own up to failures."""
+
+from typing import Any
+
+import ray
+import torch
+from pydantic import PrivateAttr
+from torch import Tensor
+from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
+from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ, AgentLoopWorkerTQ
+
+from verl_opd.config.lookups import uses_openenv
+from verl_opd.config.spec import spec_of
+from verl_opd.errors import UserError
+from verl_opd.integration import batch_layout
+from verl_opd.integration.rollout.reports import (
+    ADDED_MESSAGES,
+    EVENTS,
+    ROLLOUT_FAILURES,
+    TEACHER_FAILURES,
+    TEACHER_RETRIES,
+    AgentReport,
+)
+from verl_opd.integration.rollout.server_teachers import ServerTeachers
+from verl_opd.teachers.prompts import as_messages, token_ids
+from verl_opd.teachers.reply import TeacherError
+
+
+class _OutputWithFields(AgentLoopOutput):
+    _tensors: dict[str, Tensor] = PrivateAttr(default_factory=dict)
+
+    def as_dict(self) -> dict[str, Any]:
+        return super().as_dict() | self._tensors
+
+
+# verl offers only the finished Ray actor, which cannot be subclassed.
+class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
+    def __init__(self, config: Any, llm_client: Any, teacher_client: Any, reward_workers: Any) -> None:
+        super().__init__(config, llm_client, teacher_client or {}, reward_workers)
+        self.distillation_enabled = False  # verl would score only an episode's last output
+        self._spec = spec_of(config)
+        self._servers = ServerTeachers(self._spec, config, teacher_client or {})
+        self._report = AgentReport()
+        if uses_openenv(config):
+            import verl_opd.integration.rollout.openenv_loop  # noqa: F401  (registers the loop)
+
+    async def take_report(self) -> AgentReport:
+        report, self._report = self._report, AgentReport()
+        report.counts[TEACHER_RETRIES] += self._servers.take_retry_count()
+        return report
+
+    async def _run_agent_loop(self, sampling_params: dict[str, Any], *arguments: Any, **row: Any) -> None:
+        if not self.rollout_config.ignore_eos:
+            sampling_params = sampling_params | {"stop_token_ids": list(self._spec.vocabulary.stop_ids)}
+        try:
+            await super()._run_agent_loop(sampling_params, *arguments, **row)
+        except Exception as error:
+            # verl logs the error and trains on what is left, or asks for more rollouts for ever.
+            self._note_failure(ROLLOUT_FAILURES, error)
+            if isinstance(error, UserError | ray.exceptions.RayActorError):
+                self._report.fatal = self._report.last_failure
+            raise
+        finally:
+            self._report.episodes += 1
+
+    def _note_failure(self, metric: str, error: Exception) -> None:
+        self._report.counts[metric] += 1
+        self._report.last_failure = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+
+    async def _agent_loop_postprocess(self, output: Any, validate: bool, **row: Any) -> None:
+        outputs = [self._completed(each) for each in (output if isinstance(output, list) else [output])]
+        if self._spec.teachers:
+            index = self._teacher_index(row)
+            if self._spec.teachers[index].prompt_key and len(outputs) > 1:
+                raise UserError(
+                    f"{self._spec.teachers[index].setting('prompt_key')} gives one prompt for each row, but this "
+                    f"agent loop returns {len(outputs)} outputs with prompts of their own. Set it to null."
+                )
+            try:
+                for each in outputs:
+                    await self._add_teacher_fields(each, index, row)
+            except TeacherError as error:
+                self._note_failure(TEACHER_FAILURES, error)
+                for each in outputs:
+                    each.response_mask = [0] * len(each.response_mask)
+                    await self._add_teacher_fields(each, index, row)
+        await super()._agent_loop_postprocess(outputs, validate, **row)
+
+    def _completed(self, output: AgentLoopOutput) -> _OutputWithFields:
+        output = _OutputWithFields.model_construct(output.model_fields_set, **dict(output))
+        stop_ids = self._spec.vocabulary.stop_ids
+        if not output.response_ids:
+            # verl puts the reward on the last token, so an empty response becomes one masked token.
+            output.response_ids, output.response_mask = [stop_ids[0]], [0]
+            output.response_logprobs = [0.0] if self.rollout_config.calculate_log_probs else None
+        generated = [token for token, kept in zip(output.response_ids, output.response_mask, strict=True) if kept]
+        self._report.counts.update(output.extra_fields.pop(EVENTS, {}))
+        # Reward functions find this in `extra_info`.
+        output.extra_fields["truncated"] = bool(generated) and generated[-1] not in stop_ids
+        output.extra_fields.setdefault("reward_extra_info", {})
+        return output
+
+    def _teacher_index(self, row: dict[str, Any]) -> int:
+        keys = [teacher.key for teacher in self._spec.teachers]
+        if len(keys) == 1:
+            return 0
+        column = self.config.distillation.teacher_key
+        value = row.get(column)
+        key = str(value.item() if hasattr(value, "item") else value)  # type: ignore[union-attr]
+        if key not in keys:
+            raise UserError(f"No teacher has the key {key!r}, which a row has in the column {column}. Add one.")
+        return keys.index(key)
+
+    async def _add_teacher_fields(self, output: _OutputWithFields, index: int, row: dict[str, Any]) -> None:
+        teachers, prompt_ids = self._spec.teachers, output.prompt_ids
+        fields = output._tensors = {batch_layout.TEACHER: torch.tensor([index])}
+        if prompt_key := teachers[index].prompt_key:
+            messages = as_messages(row[prompt_key]) + output.extra_fields.get(ADDED_MESSAGES, [])
+            tools = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in self.tools]
+            prompt_ids = token_ids(self.tokenizer, messages, self.config.data.apply_chat_template_kwargs, tools)
+        if any(teacher.in_trainer and teacher.prompt_key for teacher in teachers):
+            fields[batch_layout.TEACHER_PROMPT] = torch.tensor(prompt_ids)
+        if not teachers[index].in_trainer and any(output.response_mask):
+            fields |= await self._servers.fields(index, prompt_ids, output)
+        elif not all(teacher.in_trainer for teacher in teachers):
+            fields |= batch_layout.unscored_fields(self._spec.objective.topk)
+
+    async def _compute_score(self, outputs: list[AgentLoopOutput], kwargs: dict[str, Any]) -> None:
+        """Prompts without answers get 0, where verl would raise. The guards refuse them if rewards are trained on."""
+        reward = self.config.reward
+        answer = {"ground_truth": None} | (kwargs.get("reward_model") or {})
+        row = kwargs | {"data_source": kwargs.get("data_source"), "reward_model": answer}
+        own_scorer = reward.custom_reward_function.path or reward.reward_model.enable
+        has_answer = answer["ground_truth"] is not None
+        if reward.num_workers and (own_scorer or has_answer or self._spec.objective.task_rewards):
+            try:
+                return await super()._compute_score(outputs, row)
+            except NotImplementedError:  # verl has no reward for this data_source
+                if own_scorer or self._spec.objective.task_rewards:
+                    raise
+        if outputs[-1].reward_score is None:
+            outputs[-1].reward_score = 0.0
+
+
+class AgentManager(AgentLoopManagerTQ):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.agent_loop_workers_class = ray.remote(AgentWorker)
+
+    def take_reports(self) -> list[AgentReport]:
+        """Raises if a worker has died: its prompts would stay pending for ever."""
+        return ray.get([worker.take_report.remote() for worker in self.agent_loop_workers])

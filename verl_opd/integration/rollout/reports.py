@@ -1,0 +1,22 @@
+"""What an agent loop tells its worker, and the worker the trainer."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+# Keys of `AgentLoopOutput.extra_fields` through which a loop speaks to the worker.
+EVENTS = "opd_events"  # counts to log, by metric name
+ADDED_MESSAGES = "opd_added_messages"  # what the loop put after the row's prompt
+
+TEACHER_FAILURES = "training/teacher_failures"
+TEACHER_RETRIES = "training/teacher_retries"
+ROLLOUT_FAILURES = "training/rollout_failures"
+
+
+@dataclass
+class AgentReport:
+    """What has happened since the trainer last asked."""
+
+    episodes: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+    last_failure: str | None = None
+    fatal: str | None = None

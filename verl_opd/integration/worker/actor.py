@@ -1,0 +1,207 @@
+"""verl's actor worker, with local teachers and our loss."""
+
+import copy
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from tensordict import TensorDict
+from torch import Tensor
+from verl.single_controller.base.decorator import Dispatch, make_nd_compute_dataproto_dispatch_fn, register
+from verl.utils import tensordict_utils
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.device import get_device_id
+from verl.utils.memory_utils import aggressive_empty_cache
+from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
+
+from verl_opd.config.spec import RunSpec
+from verl_opd.integration import batch_layout
+from verl_opd.integration.batch_layout import ResponseLayout
+from verl_opd.integration.worker.engine_repairs import building_engines, settle_trainable_dtypes
+from verl_opd.integration.worker.head_access import HeadAccess, head_access_for
+from verl_opd.integration.worker.local_teachers import LocalTeacher
+from verl_opd.integration.worker.loss import TrainingLoss
+from verl_opd.integration.worker.saved_student import finish_saved_student
+from verl_opd.integration.worker.token_passes import ComparisonPass, LogProbPass, TokenPass
+from verl_opd.runs.marker import require_marker
+
+TEACHER_COEF = "opd_teacher_coef"
+_ON_ACTOR_RANKS = make_nd_compute_dataproto_dispatch_fn(mesh_name="actor")
+
+
+@dataclass
+class RankReport:
+    """What a data-parallel rank learnt of its share of a batch."""
+
+    dp_rank: int
+    broken_teachers: dict[int, str] = field(default_factory=dict)
+    records: dict[int, Tensor] = field(default_factory=dict)
+
+
+class StudentWorker(TrainingWorker):
+    def train_batch(self, data: TensorDict) -> TensorDict:
+        # verl's count of sequences includes its own padding rows.
+        rows = ResponseLayout(data).live.any(dim=1).sum().to(get_device_id())
+        dist.all_reduce(rows, group=self.engine.get_data_parallel_group())
+        tensordict_utils.assign_non_tensor(data, global_batch_size=int(rows))
+        return super().train_batch(data)
+
+
+class ActorWorker(ActorRolloutRefWorker):
+    """The trainer makes a subclass that sets `spec`, since verl hands a worker only part of the config."""
+
+    spec: RunSpec
+    launch_marker: Path | None = None
+    actor_worker_cls = StudentWorker
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def init_model(self) -> None:
+        if self.launch_marker:
+            require_marker(self.launch_marker)
+        with building_engines():
+            self._build_models()
+
+    def _build_models(self) -> None:
+        config = copy.deepcopy(self.config)  # verl renames keys of `ref` as it builds the reference model
+        super().init_model()
+        spec = self.spec
+        logit_free = spec.logit_free and not spec.student.logit_free_blocker
+        if self.ref:
+            self._ref_access = head_access_for(self.ref.engine, logit_free)
+        if not self.actor:
+            return
+        self._access = head_access_for(self.actor.engine, logit_free)
+        if config.actor.strategy != "megatron" and "pad_token_id" not in config.model.override_config:
+            _restore_padding_index(self.actor.engine)
+        if config.model.lora_rank or config.model.lora_adapter_path:
+            settle_trainable_dtypes(self.actor.engine)
+        self._actor_config = omega_conf_to_dataclass(config.actor)
+        self._loss_config = omega_conf_to_dataclass(self.distillation_config.distillation_loss)
+        self._teachers = {
+            index: LocalTeacher(spec, index, config, self.actor.engine, self._access)
+            for index, teacher in enumerate(spec.teachers)
+            if teacher.in_trainer
+        }
+        self._averaged = [local for local in self._teachers.values() if local.teacher.ema is not None]
+        self._teacher_fields: dict[str, Tensor] = {}
+        self._teacher_heads: dict[int, Tensor] = {}
+        self._report = RankReport(self.actor.engine.get_data_parallel_rank())
+        aggressive_empty_cache(force_sync=True)  # vLLM sizes its cache by what is free once the teachers are built
+
+    @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="ref"))
+    def compute_ref_log_prob(self, data: TensorDict) -> TensorDict:
+        _select_pass(self.ref, self._ref_access, LogProbPass(self.spec, for_teacher_term=False), data)
+        return super().compute_ref_log_prob(data)
+
+    @register(dispatch_mode=_ON_ACTOR_RANKS)
+    def compute_log_prob(self, data: TensorDict) -> TensorDict:
+        is_reference = tensordict_utils.get(data, "no_lora_adapter", default=False)
+        for_teacher_term = self.spec.objective.teacher_term is not None and not is_reference
+        _select_pass(self.actor, self._access, LogProbPass(self.spec, for_teacher_term), data)
+        return super().compute_log_prob(data)
+
+    @register(dispatch_mode=_ON_ACTOR_RANKS)
+    def score_with_teachers(self, data: TensorDict) -> TensorDict:
+        """The scores stay on this rank for the update, which gets the same rows: they can be gigabytes."""
+        tensordict_utils.maybe_fix_3d_position_ids(data)
+        teacher_of_row = batch_layout.row_values(data, batch_layout.TEACHER)
+        is_live = ResponseLayout(data).live.any(dim=1).tolist()
+        scored: dict[str, dict[int, Tensor]] = {}
+        for index, local in self._teachers.items():
+            scoring = local.score(
+                data, [row for row, its in enumerate(teacher_of_row) if its == index and is_live[row]]
+            )
+            for name, rows in scoring.fields.items():
+                scored.setdefault(name, {}).update(rows)
+            if scoring.head_weight is not None:
+                self._teacher_heads[index] = scoring.head_weight
+        self._scored_ids = data["input_ids"].values().clone()
+        self._teacher_fields = batch_layout.merged_teacher_fields(data, scored, self.spec.objective.topk)
+        if self.actor.engine.is_mp_src_rank_with_outputs():
+            self._report.broken_teachers = self._broken_teachers(data.update(self._teacher_fields), teacher_of_row)
+        return TensorDict()
+
+    def _broken_teachers(self, data: TensorDict, teacher_of_row: list[int]) -> dict[int, str]:
+        layout, broken = ResponseLayout(data), {}
+        values = {name: layout.at_live(field) for name, field in batch_layout.TEACHER_SCORES.items()}
+        has_nan = values["log_probs"].isnan().any(dim=1) | values["sampled"].isnan() | values["tail"].isnan()
+        is_flat = values["peak"] < 1e-3 - math.log(self.spec.vocabulary.size)
+        for row in set(layout.rows.tolist()) - set(layout.rows[~is_flat].tolist()):
+            broken[teacher_of_row[row]] = "uniform: every token is equally likely throughout an answer"
+        for row in layout.rows[has_nan].unique().tolist():
+            broken[teacher_of_row[row]] = "NaN"
+        return broken
+
+    def _take_teacher_scores(self, data: TensorDict) -> dict[int, Tensor]:
+        """Adds the fields to `data`, and returns the teachers' heads."""
+        if self._teacher_fields and not torch.equal(self._scored_ids, data["input_ids"].values()):
+            raise RuntimeError("The rows were reordered after the teachers had scored them.")
+        data.update(self._teacher_fields | {batch_layout.ROW: torch.arange(len(data))[:, None]})
+        heads, self._teacher_fields, self._teacher_heads = self._teacher_heads, {}, {}
+        return heads
+
+    @register(dispatch_mode=_ON_ACTOR_RANKS)
+    def compare_with_teachers(self, data: TensorDict) -> TensorDict:
+        self._take_teacher_scores(data)
+        comparison = ComparisonPass(self.spec.without_loss())
+        _select_pass(self.actor, self._access, comparison, data)
+        self.actor.infer_batch(data)
+        self._report.records = comparison.records
+        return TensorDict()
+
+    @register(dispatch_mode=_ON_ACTOR_RANKS)
+    def update_actor(self, data: TensorDict) -> TensorDict:
+        heads, coef = self._take_teacher_scores(data), tensordict_utils.pop(data, TEACHER_COEF, default=1.0)
+        loss = TrainingLoss(self.spec, self._actor_config, self._loss_config, coef, heads)
+        _select_pass(self.actor, self._access, loss, data)
+        if self.spec.whole_batches:
+            # Episodes with several outputs add rows, and verl would spread those over more updates.
+            rows = len(data) * self.actor.engine.get_data_parallel_size()
+            tensordict_utils.assign_non_tensor(data, mini_batch_size=rows)
+        try:
+            output = super().update_actor(data)
+        finally:
+            heads.clear()  # device memory that the rollouts need back
+        self._report.records = loss.records
+        for local in self._averaged:
+            local.follow_student(local.teacher.ema or 0.0)
+        return output
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def take_report(self) -> RankReport | None:
+        report, self._report = self._report, RankReport(self._report.dp_rank)
+        return report if self.actor.engine.is_mp_src_rank_with_outputs() else None
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def save_checkpoint(self, local_path: str, *arguments: Any, **options: Any) -> None:
+        for local in self._averaged:
+            local.save(local_path)
+        super().save_checkpoint(local_path, *arguments, **options)
+        if dist.get_rank() == 0:
+            finish_saved_student(Path(local_path), self.spec.vocabulary.stop_ids, self.config.model)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def load_checkpoint(self, local_path: str, *arguments: Any, **options: Any) -> None:
+        for local in self._averaged:
+            local.load(local_path)
+        super().load_checkpoint(local_path, *arguments, **options)
+
+
+def _restore_padding_index(engine: Any) -> None:
+    """verl writes the tokenizer's pad token into the model's config, which freezes that token's input embedding."""
+    from transformers import AutoConfig
+
+    model, embedding = engine.model_config, engine.module.get_input_embeddings()
+    own = AutoConfig.from_pretrained(model.local_hf_config_path, trust_remote_code=model.trust_remote_code)
+    if embedding.padding_idx == model.tokenizer.pad_token_id:
+        getattr(embedding, "_fsdp_wrapped_module", embedding).padding_idx = getattr(
+            own.get_text_config(), "pad_token_id", None
+        )
+
+
+def _select_pass(worker: TrainingWorker, access: HeadAccess, token_pass: TokenPass, data: TensorDict) -> None:
+    access.set_flags(data)
+    worker.set_loss_fn(access.loss_function(token_pass))

@@ -1,0 +1,177 @@
+"""Teachers that run on the student's own devices: a second engine, or the student with its adapter off."""
+
+import copy
+import math
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from omegaconf import OmegaConf, open_dict
+from torch import Tensor
+from verl.utils import tensordict_utils
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.device import get_device_id, get_torch_device
+from verl.workers.engine_workers import TrainingWorker, TrainingWorkerConfig
+
+from verl_opd.config.megatron import teacher_overrides
+from verl_opd.config.passes import micro_batch_group, sequence_shards
+from verl_opd.config.spec import ModelSummary, RunSpec
+from verl_opd.config.teachers import Teacher, token_budget
+from verl_opd.errors import UserError
+from verl_opd.integration import batch_layout
+from verl_opd.integration.worker.head_access import HeadAccess, head_access_for
+from verl_opd.integration.worker.token_passes import TeacherPass
+from verl_opd.runs.folder import FORMAT_VERSION, check_format_version
+
+# What a teacher takes over from the student's model config; the rest describes the student alone.
+_SHARED_MODEL_KEYS = ("_target_", "trust_remote_code", "use_shm", "external_lib", "use_remove_padding", "use_liger")
+
+# Megatron's process groups are global, so every model in a process is laid out alike.
+_MEGATRON_LAYOUT = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "virtual_pipeline_model_parallel_size",
+    "context_parallel_size",
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
+)
+_UNREAD = ModelSummary(vocab_size=0, stop_ids=[])
+
+
+class LocalTeacher:
+    def __init__(self, spec: RunSpec, index: int, config: Any, student: Any, student_access: HeadAccess) -> None:
+        """`config` is `actor_rollout_ref`, and `student` is the student's engine."""
+        self._spec, self._index, self._config, self._student = spec, index, config, student
+        self.teacher = teacher = spec.teachers[index]
+        self._streams_without_logits = False
+        self._adapter_off = teacher.placement == "self" and teacher.ema is None and _has_adapter(config.model)
+        if self._adapter_off:
+            self._engine, self._access = student, student_access
+            return
+        self._engine = _forward_only_engine(teacher, config, spec.teacher_models[index], spec.student)
+        logit_free = spec.logit_free or spec.objective.needs_teacher_states
+        self._streams_without_logits = logit_free and not spec.teacher_models[index].logit_free_blocker
+        self._access = head_access_for(self._engine, self._streams_without_logits)
+        if teacher.ema is not None:
+            self.follow_student(1.0)  # a new adapter starts from random values
+
+    def score(self, data: Any, rows: list[int]) -> TeacherPass:
+        """Every rank must call this, even with no rows: the engine's collectives need them all."""
+        actor, scoring = self._config.actor, TeacherPass(self._spec)
+        most = _largest_of_all_ranks(len(rows))
+        if not most:
+            return scoring
+        micro_batch_size = 1 if actor.use_dynamic_bsz else actor.ppo_micro_batch_size_per_gpu
+        multiple = micro_batch_size * micro_batch_group(actor)
+        size = math.ceil(most / multiple) * multiple
+        vocab_size = self._spec.teacher_models[self._index].vocab_size
+        batch = batch_layout.teacher_batch(data, rows, size, self.teacher.prompt_key is not None, vocab_size)
+        # The teacher's own prompts may be longer than any that the configured budget allows for.
+        longest = _largest_of_all_ranks(int(batch["input_ids"].offsets().diff().max()))
+        budget = token_budget(self.teacher, self._config, self._streams_without_logits)
+        tensordict_utils.assign_non_tensor(
+            batch,
+            use_remove_padding=self._config.model.use_remove_padding,
+            use_dynamic_bsz=budget is not None,
+            micro_batch_size_per_gpu=micro_batch_size,
+            max_token_len_per_gpu=max(budget or 0, math.ceil(longest / sequence_shards(actor))),
+        )
+        self._access.set_flags(batch)
+        with self._engine.eval_mode(), self._engine.disable_adapter() if self._adapter_off else nullcontext():
+            self._engine.infer_batch(batch, loss_function=self._access.loss_function(scoring))
+        return scoring
+
+    @torch.no_grad()
+    def follow_student(self, rate: float) -> None:
+        """teacher += rate × (student − teacher). Both are sharded alike, so each rank updates its own part."""
+        get_torch_device().synchronize()  # verl offloads the student without waiting for the copy
+        for own, students in zip(_shards(self._engine), _shards(self._student), strict=True):
+            own.lerp_(students.to(own), rate)
+
+    def save(self, folder: str) -> None:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        torch.save({"version": FORMAT_VERSION, "shards": _shards(self._engine)}, self._file(folder))
+
+    @torch.no_grad()
+    def load(self, folder: str) -> None:
+        path = self._file(folder)
+        if not path.exists():
+            raise UserError(
+                f"{self.teacher.setting('ema')} is set, but the checkpoint has no averaged teacher ({path}). "
+                "Resume with the settings that wrote it, or start a new run from its huggingface folder."
+            )
+        saved = torch.load(path, weights_only=True)
+        check_format_version(saved["version"], path)
+        for own, shard in zip(_shards(self._engine), saved["shards"], strict=True):
+            own.copy_(shard)
+
+    def _file(self, folder: str) -> Path:
+        return Path(folder) / f"ema_{self.teacher.name}_world_size_{dist.get_world_size()}_rank_{dist.get_rank()}.pt"
+
+
+def _largest_of_all_ranks(number: int) -> int:
+    largest = torch.tensor(number, device=get_device_id())
+    dist.all_reduce(largest, op=dist.ReduceOp.MAX)
+    return int(largest)
+
+
+def _has_adapter(model: Any) -> bool:
+    return bool(model.lora_rank or model.lora.rank)
+
+
+def _shards(engine: Any) -> list[Tensor]:
+    engine.module.reshard()  # after a forward pass, the root still holds its whole parameters
+    parameters = [parameter.detach() for parameter in engine.module.parameters()]
+    return [parameter.to_local() if hasattr(parameter, "to_local") else parameter for parameter in parameters]
+
+
+def _forward_only_engine(teacher: Teacher, config: Any, its: ModelSummary, student: ModelSummary) -> Any:
+    """Built from `actor_rollout_ref.ref`, but not in the reference model's slot: a run may need both."""
+    actor = omega_conf_to_dataclass(config.actor)
+    worker = TrainingWorker(
+        TrainingWorkerConfig(
+            model_type="language_model",
+            model_config=omega_conf_to_dataclass(model_config_of(teacher, config)),
+            engine_config=omega_conf_to_dataclass(engine_config_of(teacher, config, its, student)),
+            optimizer_config=actor.optim,
+            checkpoint_config=actor.checkpoint,
+        )
+    )
+    worker.reset()
+    return worker.engine
+
+
+def model_config_of(teacher: Teacher, config: Any) -> Any:
+    model = copy.deepcopy(config.model)
+    if teacher.placement == "self":
+        model.mtp.enable = model.mtp.enable_train = False  # its extra heads would run and never be read
+        return model
+    overrides = {name: value for name, value in model.override_config.items() if name == "attn_implementation"}
+    shared = {key: model[key] for key in _SHARED_MODEL_KEYS}
+    return OmegaConf.create(shared | {"path": teacher.model_path, "override_config": overrides})
+
+
+def engine_config_of(
+    teacher: Teacher, config: Any, its: ModelSummary = _UNREAD, student: ModelSummary = _UNREAD
+) -> Any:
+    actor = config.actor
+    section = "megatron" if actor.strategy == "megatron" else "fsdp_config"
+    # A moving average is updated shard by shard, so it is laid out like the student.
+    engine = copy.deepcopy((config.ref if teacher.ema is None else actor)[section])
+    with open_dict(engine):
+        engine.forward_only, engine.strategy = True, actor.strategy
+        if section == "megatron":
+            # Megatron's own checkpoint format holds the student, whose weights would be loaded as the teacher's.
+            engine.use_dist_checkpointing = teacher.placement == "self" and actor.megatron.use_dist_checkpointing
+            for key in (*_MEGATRON_LAYOUT, "dist_checkpointing_path"):
+                engine[key] = actor.megatron[key]
+            if not its.experts:
+                engine.expert_model_parallel_size = 1
+            engine.override_transformer_config = teacher_overrides(config, its, student)
+        else:
+            engine.ulysses_sequence_parallel_size = sequence_shards(actor)
+            if teacher.ema is not None:
+                engine.model_dtype = "fp32"  # its updates are below bf16's resolution
+    return engine

@@ -1,0 +1,119 @@
+"""Passes over a model that look only at live response tokens. Each engine runs them through its `HeadAccess`."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from verl_opd.config.spec import RunSpec
+from verl_opd.core.comparison import TeacherStates, compare, score_policy, score_student
+from verl_opd.core.heads.linear import LinearHead
+from verl_opd.core.heads.protocol import Head
+from verl_opd.core.log_probs import bound_impossible
+from verl_opd.core.symbols import top_symbols
+from verl_opd.integration import batch_layout
+from verl_opd.integration.batch_layout import ResponseLayout
+
+# The columns of a row's record, which the trainer turns into metrics and samples.
+RECORD = ("log_probs", "disagreement", "topk_reverse_kl")
+
+
+class TokenPass(ABC):
+    @abstractmethod
+    def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
+        """Outputs [n, ...] for the n live tokens numbered `slots`, which are those that this rank holds."""
+
+    def __call__(self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None) -> tuple[Tensor, dict]:
+        """verl's loss function. `model_output` holds the outputs of `at_tokens`, as whole sequences."""
+        return torch.zeros((), device=data["input_ids"].device), {}
+
+
+class LogProbPass(TokenPass):
+    """verl's old-policy and reference passes."""
+
+    def __init__(self, spec: RunSpec, for_teacher_term: bool) -> None:
+        self._spec = spec
+        self._for_teacher_term = for_teacher_term
+
+    def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
+        sampled = layout.at_live("responses")[slots]
+        if not self._for_teacher_term:
+            return score_policy(head, sampled, self._spec.sampling)
+        outputs = score_student(head, sampled, self._spec.sampling, self._spec.vocabulary)
+        outputs[batch_layout.OLD_SYMBOL_LOG_PROBS] = outputs.pop("symbol_log_probs")
+        return outputs
+
+
+class TeacherPass(TokenPass):
+    """Collects a teacher's fields for each row, on the CPU."""
+
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec = spec
+        self.fields: dict[str, dict[int, Tensor]] = {}
+        self.head_weight: Tensor | None = None
+
+    def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
+        sampled = layout.at_live("responses")[slots]
+        scores = top_symbols(head, self._spec.objective.topk, sampled, self._spec.vocabulary)
+        outputs = batch_layout.teacher_fields(scores)
+        if self._spec.objective.needs_teacher_states:
+            assert isinstance(head, LinearHead), "the guards refuse this support for any other head"
+            outputs[batch_layout.TEACHER_HIDDEN] = head.hidden
+            if self.head_weight is None:
+                self.head_weight = head.weight.detach().clone()  # FSDP frees the original after this pass
+        return outputs
+
+    def __call__(self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None) -> tuple[Tensor, dict]:
+        layout = ResponseLayout(data)
+        for field, output in model_output.items():
+            self.fields.setdefault(field, {}).update(layout.by_row(layout.from_sequences(output)))
+        model_output.clear()  # verl would keep every micro-batch's output on the device
+        return super().__call__(model_output, data)
+
+
+class ComparisonPass(TokenPass):
+    """Sets the student beside its teachers, and keeps a record of each row."""
+
+    def __init__(self, spec: RunSpec, teacher_heads: dict[int, Tensor] | None = None) -> None:
+        self.spec = spec
+        self._teacher_heads = teacher_heads or {}
+        self.records: dict[int, Tensor] = {}  # [response length, RECORD]
+
+    def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
+        if not self.spec.teachers:
+            return score_policy(head, layout.at_live("responses")[slots], self.spec.sampling)
+        if len(self._teacher_heads) < 2:
+            return self._compare(head, layout, slots, next(iter(self._teacher_heads.values()), None))
+        # Hidden states mean something only with their own teacher's head.
+        teachers = slots.new_tensor(batch_layout.row_values(layout.data, batch_layout.TEACHER))[layout.rows[slots]]
+        groups = {index: (teachers == index).nonzero()[:, 0] for index in self._teacher_heads}
+        parts = [self._compare(head.rows(at), layout, slots[at], self._teacher_heads[i]) for i, at in groups.items()]
+        order = torch.cat(list(groups.values())).argsort()
+        return {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
+
+    def _compare(self, head: Head, layout: ResponseLayout, slots: Tensor, weight: Tensor | None) -> dict[str, Tensor]:
+        spec = self.spec
+        states = None
+        if weight is not None:
+            hidden = layout.at_live(batch_layout.TEACHER_HIDDEN)[slots, : weight.shape[1]]
+            states = TeacherStates(hidden.to(weight.dtype), weight)
+        sampled, teacher = layout.at_live("responses")[slots], layout.teacher_scores(slots)
+        return compare(head, sampled, teacher, spec.sampling, spec.vocabulary, spec.objective.divergence, states)
+
+    def teacher_log_probs(self, layout: ResponseLayout) -> Tensor:
+        return bound_impossible(layout.padded(batch_layout.TEACHER_SCORES["sampled"]))
+
+    def keep_records(self, layout: ResponseLayout, outputs: dict[str, Tensor]) -> None:
+        columns = dict(outputs)
+        if self.spec.teachers:
+            columns["disagreement"] = outputs["symbol_log_probs"] - self.teacher_log_probs(layout)
+        missing = torch.full_like(outputs["log_probs"], torch.nan)
+        record = torch.stack([columns.get(name, missing).detach() for name in RECORD], dim=-1)
+        self.records = layout.by_row(record) | self.records  # a later epoch does not replace the first
+
+    def __call__(self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None) -> tuple[Tensor, dict]:
+        layout = ResponseLayout(data)
+        self.keep_records(layout, {name: layout.from_sequences(output) for name, output in model_output.items()})
+        model_output.clear()
+        return super().__call__(model_output, data)

@@ -1,0 +1,1 @@
+"""Where a teacher runs, what it reads, and the client for its server. Nothing here imports verl."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from verl_opd.core import divergence
+from verl_opd.core.divergences import named_divergence
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.protocol import FullTeacher
 
@@ -84,7 +85,7 @@ def ours_topk(inputs: Inputs, *, diagnostics: bool) -> Pass:
 def ours_full(inputs: Inputs, *, kind: str, diagnostics: bool = False) -> Pass:
     def run() -> Tensor:
         head = LinearHead(inputs.hidden, inputs.weight)
-        teacher = FullTeacher(inputs.teacher_hidden, inputs.teacher_weight, kind)
+        teacher = FullTeacher(inputs.teacher_hidden, inputs.teacher_weight, named_divergence(kind))
         if diagnostics:
             scores = head.score(inputs.ids, entropy=True, topk=TOPK + _STOP_IDS, teacher=teacher)
         else:

@@ -11,8 +11,8 @@ from verl_opd.paths import PACKAGE
 FRAMEWORKS = {"verl", "ray", "transfer_queue", "hydra", "tensordict", "megatron"}
 # A part may import those of earlier lines.
 LAYERS = [
-    {"core", "errors", "paths", "whole_file"},
-    {"objectives", "user_functions"},
+    {"core", "errors", "paths", "user_functions", "whole_file"},
+    {"objectives"},
     {"teachers", "environments", "runs", "data", "rewards"},
     {"config", "report", "demo"},
     {"integration"},

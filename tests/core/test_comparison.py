@@ -5,7 +5,7 @@ import torch
 
 from tests.support import reference
 from verl_opd.core.comparison import SUPPORTS, DivergenceChoice, SamplingSpec, TeacherStates, compare
-from verl_opd.core.divergences import DIVERGENCES
+from verl_opd.core.divergences import DIVERGENCES, named_divergence, reverse_kl
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.logits import LogitsHead
 from verl_opd.core.symbols import SharedVocabulary, from_server, top_symbols
@@ -32,7 +32,10 @@ def test_values_and_gradients(head, support, kind, merge, tail, vocabs):
     hidden, weight, their_hidden, their_weight, sampled = models(len(kind), *vocabs)
     vocabulary, merged = SharedVocabulary(SHARED, STOPS, merge, temperature=0.8), STOPS if merge else ()
     teacher = top_symbols(head(their_hidden, their_weight), TOPK, sampled, vocabulary)
-    choice, states = DivergenceChoice(kind, support, tail, 0.3), TeacherStates(their_hidden, their_weight)
+    choice, states = (
+        DivergenceChoice(named_divergence(kind, 0.3), support, tail),
+        TeacherStates(their_hidden, their_weight),
+    )
     got = compare(head(hidden, weight), sampled, teacher, SamplingSpec(0.8, len(weight)), vocabulary, choice, states)
 
     logits = hidden.double() @ weight.double().T
@@ -74,7 +77,7 @@ def test_a_bf16_student_equal_to_its_teacher_gives_zero(head, temperature):
         teacher,
         SamplingSpec(temperature, SHARED),
         vocabulary,
-        DivergenceChoice("reverse_kl"),
+        DivergenceChoice(reverse_kl),
     )
     assert got["divergence"].abs().max() < 1e-6 and (got["symbol_log_probs"] - teacher.sampled).abs().max() < 1e-5
 

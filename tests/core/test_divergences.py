@@ -5,8 +5,8 @@ import torch
 
 from tests.core.peer_values import DIVERGENCE
 from verl_opd.core import divergence
-from verl_opd.core.comparison import DivergenceChoice, SamplingSpec, TeacherStates, compare
-from verl_opd.core.divergences import DIVERGENCES, TAILS
+from verl_opd.core.comparison import DivergenceChoice, SamplingSpec, TeacherStates, TruncatedForwardKL, compare
+from verl_opd.core.divergences import DIVERGENCES, TAILS, named_divergence
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.logits import LogitsHead
 from verl_opd.core.symbols import SharedVocabulary, top_symbols
@@ -17,12 +17,15 @@ def through_public_function(student, teacher, topk, support="teacher_topk", **op
     return divergence(student.log_softmax(1).gather(1, ids), teacher.log_softmax(1).gather(1, ids), **options)
 
 
-def through_training_path(student, teacher, topk, support="teacher_topk", **options):
+def through_training_path(student, teacher, topk, support="teacher_topk", tail="bucket", **options):
     size, sampled = student.shape[1], torch.zeros(len(student), dtype=torch.long)
     vocabulary, identity = SharedVocabulary(size, (0,), merge_stops=True), torch.eye(size)
     scores = top_symbols(LogitsHead(teacher), topk, sampled, vocabulary)
-    choice, states = DivergenceChoice(support=support, **options), TeacherStates(teacher, identity)
-    head = LinearHead(student, identity)
+    if options["kind"] == "forward_kl_topk":
+        choice = TruncatedForwardKL(options.get("log_prob_min_clamp"))
+    else:
+        choice = DivergenceChoice(named_divergence(**options), support, tail)
+    head, states = LinearHead(student, identity), TeacherStates(teacher, identity)
     return compare(head, sampled, scores, SamplingSpec(1.0, size), vocabulary, choice, states)["divergence"]
 
 

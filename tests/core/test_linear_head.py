@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from verl_opd.core import divergence, head_log_probs
-from verl_opd.core.divergences import DIVERGENCES
+from verl_opd.core import head_log_probs
+from verl_opd.core.divergences import DIVERGENCES, jsd, named_divergence
 from verl_opd.core.heads import tiles
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.protocol import FullTeacher, Scores
@@ -66,7 +66,7 @@ def naive_scores(hidden, weight, ids, *, temperature=1.0, vocab_size=None, entro
     if teacher is not None:
         theirs = naive_log_probs(teacher.hidden, teacher.weight, temperature)
         sides = (merge(side, teacher.merged_ids) for side in (full, theirs))
-        value = divergence(*sides, kind=teacher.kind, tail="renormalize", reverse_weight=teacher.reverse_weight)
+        value = teacher.divergence(*sides)
     return Scores(
         ids=ids,
         log_probs=full.gather(1, ids.clamp(min=0)).masked_fill(ids == NO_ID, ABSENT),
@@ -134,8 +134,7 @@ def test_random_calls_match_float64(seed, use_tiles):
     hidden, weight = layer(positions, vocab_size + draw.choice([0, 5]), draw.randint(1, 9), dtype)
     teacher = FullTeacher(
         *layer(positions, vocab_size, draw.randint(1, 9), dtype),
-        kind=draw.choice(KINDS),
-        reverse_weight=draw.choice([0.0, 0.1, 0.5, 0.9, 1.0]),
+        divergence=named_divergence(draw.choice(KINDS), draw.choice([0.0, 0.1, 0.5, 0.9, 1.0])),
         merged_ids=tuple(draw.choices(range(vocab_size), k=draw.randint(0, 3))),
     )
     assert_matches_naive(
@@ -155,16 +154,15 @@ def test_random_calls_match_float64(seed, use_tiles):
 @pytest.mark.parametrize("reverse_weight", [0.0, 0.3, 1.0])
 @pytest.mark.parametrize("kind", KINDS)
 def test_full_divergences_match_float64(kind, reverse_weight, merged_ids, small_tiles):
-    teacher = FullTeacher(*layer(width=5), kind, reverse_weight, merged_ids)
+    teacher = FullTeacher(*layer(width=5), named_divergence(kind, reverse_weight), merged_ids)
     assert_matches_naive(*layer(), torch.randint(101, (11, 3)), temperature=0.7, entropy=True, topk=3, teacher=teacher)
 
 
-def test_a_new_divergence_needs_only_its_function(monkeypatch, small_tiles):
-    def hellinger(student, teacher, reverse_weight):
+def test_a_new_divergence_needs_only_its_function(small_tiles):
+    def hellinger(student, teacher):
         return ((student / 2).exp() - (teacher / 2).exp()).square().sum(dim=-1) / 2
 
-    monkeypatch.setitem(DIVERGENCES, "hellinger", hellinger)
-    teacher = FullTeacher(*layer(vocab=97, width=5), "hellinger", merged_ids=(96, 0, 1))
+    teacher = FullTeacher(*layer(vocab=97, width=5), hellinger, merged_ids=(96, 0, 1))
     ids = torch.randint(97, (11, 3))
     assert_matches_naive(*layer(), ids, temperature=0.7, vocab_size=97, entropy=True, teacher=teacher)
     assert_matches_naive(*layer(0), ids[:0], vocab_size=97, teacher=replace(teacher, hidden=teacher.hidden[:0]))
@@ -213,14 +211,14 @@ def test_rest_is_exact_when_the_ids_hold_nearly_all_the_mass(gap, small_tiles):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_models_far_apart_neither_overflow_nor_underflow(kind, small_tiles):
-    teacher = FullTeacher(*layer(spread=50), kind)
+    teacher = FullTeacher(*layer(spread=50), DIVERGENCES[kind])
     assert_matches_naive(*layer(spread=50), torch.randint(101, (11, 3)), bound=1e-4, entropy=True, teacher=teacher)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_model_does_not_diverge_from_itself(kind, small_tiles):
     hidden, weight = layer()
-    teacher = FullTeacher(hidden, weight, kind, merged_ids=(3, 50))
+    teacher = FullTeacher(hidden, weight, DIVERGENCES[kind], merged_ids=(3, 50))
     value = LinearHead(hidden, weight).score(torch.randint(101, (11, 3)), teacher=teacher).divergence
     for tensor in (value, *torch.autograd.grad(value.sum(), (hidden, weight))):
         assert tensor.abs().max() < 1e-5
@@ -229,7 +227,7 @@ def test_a_model_does_not_diverge_from_itself(kind, small_tiles):
 @pytest.mark.parametrize("kind", ["mixed_kl", "jsd"])
 def test_a_real_vocabulary_matches_float64_at_the_real_tile_sizes(kind):
     sizes = {"positions": 6, "vocab": 151_936, "width": 16}
-    teacher = FullTeacher(*layer(**sizes), kind, merged_ids=(151_643, 151_645))
+    teacher = FullTeacher(*layer(**sizes), DIVERGENCES[kind], merged_ids=(151_643, 151_645))
     assert_matches_naive(*layer(**sizes), torch.randint(151_936, (6, 67)), entropy=True, topk=66, teacher=teacher)
 
 
@@ -252,14 +250,14 @@ def products(request, device, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_inputs_give_fp32_values_and_gradients_within_one_eps(dtype, kind, products, small_tiles):
     """eps is 2^-7 for bf16. Logits rounded to bf16 would put the values out by a thousand times their bound."""
-    teacher = FullTeacher(*layer(70, width=5, dtype=dtype), kind, merged_ids=(0, 2))
+    teacher = FullTeacher(*layer(70, width=5, dtype=dtype), DIVERGENCES[kind], merged_ids=(0, 2))
     options = {"entropy": True, "topk": 3, "teacher": teacher, "grad_bound": torch.finfo(dtype).eps}
     assert_matches_naive(*layer(70, dtype=dtype), torch.randint(101, (70, 5)), **options)
 
 
 def test_inputs_may_differ_in_dtype_and_be_strided(small_tiles):
     hidden = torch.randn(8, 11).T.requires_grad_()
-    teacher = FullTeacher(*layer(dtype=torch.float16), "jsd")
+    teacher = FullTeacher(*layer(dtype=torch.float16), jsd)
     weight, ids = layer(dtype=torch.bfloat16)[1], torch.randint(101, (3, 11)).T
     assert_matches_naive(hidden, weight, ids, grad_bound=2**-7, entropy=True, teacher=teacher)
     assert_within(LinearHead(hidden, weight).top(2, ids).log_probs[:, 2:], head_log_probs(hidden, weight, ids), 1e-6)

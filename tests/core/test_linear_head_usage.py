@@ -9,11 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from verl_opd.core import head_log_probs
-from verl_opd.core.divergences import DIVERGENCES
+from verl_opd.core.divergences import jsd, mixed_kl, reverse_kl
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.protocol import FullTeacher
 
 MIB = 2**20
+# One divergence for each route through the head.
+ROUTES = {"mixed_kl": mixed_kl, "jsd": jsd, "by_autograd": lambda student, teacher: jsd(student, teacher)}
 QWEN_VOCAB = 151_936
 needs_cuda = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
 
@@ -25,10 +27,8 @@ def device(request):
         yield request.param
 
 
-@pytest.fixture(params=["mixed_kl", "jsd", "by_autograd"])
-def kind(request, monkeypatch):
-    """One kind for each route through the head."""
-    monkeypatch.setitem(DIVERGENCES, "by_autograd", DIVERGENCES["jsd"])
+@pytest.fixture(params=ROUTES.values(), ids=ROUTES)
+def kind(request):
     return request.param
 
 
@@ -89,13 +89,13 @@ def test_the_recorder_sees_memory_come_and_go():
     assert (recorder.peak, recorder.live) == (4 * MIB, 0)
 
 
-@pytest.mark.parametrize("kind", [None, "reverse_kl", "jsd"])
+@pytest.mark.parametrize("kind", [None, reverse_kl, jsd])
 def test_memory_at_a_real_vocabulary(kind, device):
     """These 320 positions are more than a block, and one copy of their logits would take 185 MiB."""
     assert extra_mib(320, QWEN_VOCAB, kind) < (96 if device == "cpu" else 400)
 
 
-@pytest.mark.parametrize("kind", [None, "reverse_kl", "jsd"])
+@pytest.mark.parametrize("kind", [None, reverse_kl, jsd])
 def test_memory_grows_by_a_few_numbers_a_position(kind):
     """At this rate, 10,240 positions take 80 MiB. One copy of the logits would grow four times as fast."""
     short, long = (extra_mib(positions, 8192, kind) for positions in (2048, 4096))
@@ -103,7 +103,7 @@ def test_memory_grows_by_a_few_numbers_a_position(kind):
 
 
 def test_a_16_bit_weight_and_its_gradient_are_never_whole_in_fp32():
-    assert extra_mib(4, QWEN_VOCAB, "reverse_kl", width=64, dtype=torch.bfloat16) < QWEN_VOCAB * 64 * 4 / MIB / 2
+    assert extra_mib(4, QWEN_VOCAB, reverse_kl, width=64, dtype=torch.bfloat16) < QWEN_VOCAB * 64 * 4 / MIB / 2
 
 
 def test_little_is_kept_between_forward_and_backward(kind):
@@ -209,11 +209,9 @@ def test_score_names_bad_options():
         ({"vocab_size": 51}, "vocab_size=51"),
         ({"vocab_size": 40}, "between 0 and 39, but one is 40"),
         ({"topk": 51}, "topk=51"),
-        ({"teacher": FullTeacher(*layer(vocab=51), "jsd")}, r"weight \[50, width\]"),
-        ({"teacher": FullTeacher(*layer(positions=8), "jsd")}, r"hidden must be \[9, width\]"),
-        ({"teacher": FullTeacher(*layer(), "kl")}, "kind='kl'"),
-        ({"teacher": FullTeacher(*layer(), "jsd", 1.5)}, "reverse_weight=1.5"),
-        ({"teacher": FullTeacher(*layer(), "jsd", merged_ids=(0, 50))}, "merged_ids"),
+        ({"teacher": FullTeacher(*layer(vocab=51), jsd)}, r"weight \[50, width\]"),
+        ({"teacher": FullTeacher(*layer(positions=8), jsd)}, r"hidden must be \[9, width\]"),
+        ({"teacher": FullTeacher(*layer(), jsd, merged_ids=(0, 50))}, "merged_ids"),
     ]:
         with pytest.raises(ValueError, match=message):
             head.score(ids, **options)

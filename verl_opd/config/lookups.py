@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from omegaconf import DictConfig
+
 CPU_ROLLOUT = "transformers"
 CPU_WEIGHT_TRANSPORT = "cpu_file"
 OPENENV_LOOP = "openenv"
@@ -10,16 +12,16 @@ TRAINER_MODES = ("sync", "colocate_async", "separate_async")
 TRAINER_PREFIX = "opd_"  # before a mode, it names our trainer for that mode
 
 
-def has_preset(config: Any) -> bool:
+def has_preset(config: DictConfig) -> bool:
     return "verl_opd" in config
 
 
-def is_on_cpu(config: Any) -> bool:
+def is_on_cpu(config: DictConfig) -> bool:
     runtime_env = (config.get("ray_kwargs") or {}).get("ray_init", {}).get("runtime_env") or {}
     return (runtime_env.get("env_vars") or {}).get("VERL_PLATFORM") == "cpu"
 
 
-def is_megatron(config: Any) -> bool:
+def is_megatron(config: DictConfig) -> bool:
     return bool(config.actor_rollout_ref.actor.strategy == "megatron")
 
 
@@ -27,10 +29,15 @@ def attention_of(model: Any) -> str:
     return str(model.override_config.get("attn_implementation", "flash_attention_2"))
 
 
-def uses_lora(config: Any) -> bool:
+def adapter_rank(model: Any) -> int:
+    """Each engine has a key of its own for it."""
+    return int(model.lora_rank or model.lora.rank or 0)
+
+
+def uses_lora(config: DictConfig) -> bool:
     model = config.actor_rollout_ref.model
-    return bool(model.lora_rank or model.lora.rank or model.lora_adapter_path)
+    return bool(adapter_rank(model) or model.lora_adapter_path)
 
 
-def uses_openenv(config: Any) -> bool:
+def uses_openenv(config: DictConfig) -> bool:
     return bool(config.openenv.url or config.openenv.app)

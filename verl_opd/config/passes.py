@@ -1,21 +1,24 @@
 """How a batch becomes gradient steps, and whether the old-log-prob pass has to run."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
+
+from omegaconf import DictConfig
 
 from verl_opd.config.lookups import is_megatron, uses_lora
 from verl_opd.config.objective import objective_of
 
 
 @dataclass(frozen=True)
-class Need:
+class Reason:
     """A reason why the student's log-probs from before the update cannot be taken from the update itself."""
 
-    reason: str
+    cause: str
     remedy: str
 
 
-def model_parallel_size(config: Any) -> int:
+def model_parallel_size(config: DictConfig) -> int:
     """How many devices work on the same rows."""
     if not is_megatron(config):
         return sequence_parallel_size(config)
@@ -23,11 +26,11 @@ def model_parallel_size(config: Any) -> int:
     return int(layout.tensor_model_parallel_size * layout.pipeline_model_parallel_size * layout.context_parallel_size)
 
 
-def data_parallel_size(config: Any) -> int:
+def data_parallel_size(config: DictConfig) -> int:
     return int(config.trainer.n_gpus_per_node * config.trainer.nnodes // model_parallel_size(config))
 
 
-def sequence_parallel_size(config: Any) -> int:
+def sequence_parallel_size(config: DictConfig) -> int:
     return 1 if is_megatron(config) else sequence_shards(config.actor_rollout_ref.actor)
 
 
@@ -46,65 +49,92 @@ def micro_batch_group(actor: Any) -> int:
     return int(chosen or actor.megatron.pipeline_model_parallel_size)
 
 
-def mini_batches_per_step(config: Any) -> int:
+def mini_batches_per_step(config: DictConfig) -> int:
     return int(-(-config.data.train_batch_size // config.actor_rollout_ref.actor.ppo_mini_batch_size))
 
 
-def trains_on_whole_batches(config: Any) -> bool:
+def trains_on_whole_batches(config: DictConfig) -> bool:
     """Whether each batch that leaves the replay buffer is one mini-batch, however many rows its episodes have."""
     return config.trainer.v1.trainer_mode == "separate_async" or mini_batches_per_step(config) == 1
 
 
-def corrects_rollouts(config: Any) -> bool:
+def corrects_rollouts(config: DictConfig) -> bool:
     correction = config.algorithm.rollout_correction
     return bool(correction.rollout_is or correction.rollout_rs or config.algorithm.seq_logprob_error_threshold)
 
 
-def needs_of_other_features(config: Any) -> list[Need]:
+def reasons_of_other_features(config: DictConfig) -> list[Reason]:
     """Features that read the old log-probs outside the loss."""
     actor, correction = config.actor_rollout_ref.actor, config.algorithm.rollout_correction
-    needs = []
+    reasons = []
     if config.algorithm.use_kl_in_reward:
-        reason = "algorithm.use_kl_in_reward=true reads the old log-probs"
-        needs.append(Need(reason, "algorithm.use_kl_in_reward=false"))
+        cause = "algorithm.use_kl_in_reward=true reads the old log-probs"
+        reasons.append(Reason(cause, "algorithm.use_kl_in_reward=false"))
     if correction.rollout_is and correction.rollout_is_batch_normalize:
         key = "algorithm.rollout_correction.rollout_is_batch_normalize"
-        needs.append(Need(f"{key}=true needs the whole batch's weights before the update", f"{key}=false"))
+        reasons.append(Reason(f"{key}=true needs the whole batch's weights before the update", f"{key}=false"))
     if is_megatron(config) and actor.megatron.router_replay.mode == "R2":
         key = "actor_rollout_ref.actor.megatron.router_replay.mode"
-        needs.append(Need(f"{key}=R2 records its routes in that pass", f"{key}=disabled"))
-    return needs
+        reasons.append(Reason(f"{key}=R2 records its routes in that pass", f"{key}=disabled"))
+    return reasons
 
 
-def reasons_ratio_is_not_one(config: Any, dropout: bool) -> list[Need]:
+def reasons_ratio_is_not_one(config: DictConfig, dropout: bool) -> list[Reason]:
     actor, prompts = config.actor_rollout_ref.actor, config.data.train_batch_size
-    needs = []
+    reasons = []
     if mini_batches_per_step(config) > 1:
         key = "actor_rollout_ref.actor.ppo_mini_batch_size"
-        reason = f"data.train_batch_size={prompts} and {key}={actor.ppo_mini_batch_size} make"
-        needs.append(Need(f"{reason} {mini_batches_per_step(config)} updates per batch", f"{key}={prompts}"))
+        cause = f"data.train_batch_size={prompts} and {key}={actor.ppo_mini_batch_size} make"
+        reasons.append(Reason(f"{cause} {mini_batches_per_step(config)} updates per batch", f"{key}={prompts}"))
     if actor.ppo_epochs > 1:
         key = "actor_rollout_ref.actor.ppo_epochs"
-        needs.append(Need(f"{key}={actor.ppo_epochs} makes several updates per batch", f"{key}=1"))
+        reasons.append(Reason(f"{key}={actor.ppo_epochs} makes several updates per batch", f"{key}=1"))
     if dropout:
-        reason = "the student (actor_rollout_ref.model.path) has dropout, so two passes differ"
+        cause = "the student (actor_rollout_ref.model.path) has dropout, so two passes differ"
         where = "actor.megatron.override_transformer_config" if is_megatron(config) else "model.override_config"
         adapter = " and model.lora.dropout" if is_megatron(config) and uses_lora(config) else ""
-        needs.append(Need(reason, f"its dropout to 0 in actor_rollout_ref.{where}{adapter}"))
-    return needs
+        reasons.append(Reason(cause, f"its dropout to 0 in actor_rollout_ref.{where}{adapter}"))
+    return reasons
 
 
-def old_log_prob_pass(config: Any, dropout: bool) -> tuple[bool, str]:
+def old_log_prob_pass(config: DictConfig, dropout: bool) -> tuple[bool, str]:
     """Whether the pass runs, and why."""
     objective = objective_of(config)
     if config.algorithm.rollout_correction.bypass_mode:
         return False, "bypass_mode takes the sampler's log-probs instead"
     if config.algorithm.force_on_policy_ratio is False:
         return True, "algorithm.force_on_policy_ratio=false"
-    if needs := needs_of_other_features(config):
-        return True, needs[0].reason
+    if reasons := reasons_of_other_features(config):
+        return True, reasons[0].cause
     if not (objective.has_policy_loss or objective.loss_as_advantage or corrects_rollouts(config)):
         return False, "a direct loss never reads it"
-    if needs := reasons_ratio_is_not_one(config, dropout):
-        return True, needs[0].reason
+    if reasons := reasons_ratio_is_not_one(config, dropout):
+        return True, reasons[0].cause
     return False, "with one update per batch the ratio is exactly 1"
+
+
+@dataclass(frozen=True)
+class Batching:
+    whole_batches: bool
+    rows_multiple: int  # every pass can divide a batch of this many rows among its ranks and micro-batches
+    mini_batch_rows: int
+    epochs: int
+    training_samples: int  # for each prompt
+    validation_samples: int
+
+
+def batching_of(config: DictConfig) -> Batching:
+    section = config.actor_rollout_ref
+    actor, rollout = section.actor, section.rollout
+    multiple = data_parallel_size(config) * micro_batch_group(actor)
+    if not actor.use_dynamic_bsz:
+        scoring = (side.log_prob_micro_batch_size_per_gpu or 1 for side in (rollout, section.ref))
+        multiple *= math.lcm(actor.ppo_micro_batch_size_per_gpu, *scoring)
+    return Batching(
+        whole_batches=trains_on_whole_batches(config),
+        rows_multiple=multiple,
+        mini_batch_rows=actor.ppo_mini_batch_size * actor.rollout_n,
+        epochs=actor.ppo_epochs,
+        training_samples=rollout.n,
+        validation_samples=rollout.val_kwargs.n,
+    )

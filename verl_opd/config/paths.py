@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.teachers import teachers_of
 
@@ -25,14 +25,14 @@ def is_rays_copy(folder: Path) -> bool:
     return "working_dir_files" in folder.absolute().parts
 
 
-def anchor_paths(config: Any) -> None:
+def anchor_paths(config: DictConfig) -> None:
     """Makes relative paths absolute. What names no file is left alone: it may be a model on the hub."""
     for key in _OUTPUTS:
         if folder := OmegaConf.select(config, key):
             _set(config, key, os.path.abspath(folder))
     if is_rays_copy(Path.cwd()):  # every process starts in its own node's copy
         return
-    served = {teacher.setting("model_path") for teacher in teachers_of(config) if teacher.placement == "url"}
+    served = {teacher.setting("model_path") for teacher in teachers_of(config) if teacher.placement.is_external}
     for key, value in _leaves(OmegaConf.to_container(config, resolve=True)):
         if key in _FUNCTIONS and (source := value.rpartition(":"))[0].endswith(".py"):
             _set(config, key, f"{_anchored(source[0])}:{source[2]}")
@@ -53,6 +53,6 @@ def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
             yield from _leaves(child, f"{key}.{name}" if key else str(name))
 
 
-def _set(config: Any, key: str, path: str) -> None:
+def _set(config: DictConfig, key: str, path: str) -> None:
     if OmegaConf.select(config, key, default=path) != path:
         OmegaConf.update(config, key, path.replace("${", r"\${"))

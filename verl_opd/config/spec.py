@@ -1,16 +1,18 @@
 """All that the trainer and its workers need to know of a run."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
-from verl_opd.config.lookups import is_megatron
+from verl_opd.config.lookups import TEACHER_KL_METRIC, is_megatron, uses_lora, uses_openenv
 from verl_opd.config.objective import Objective, objective_of
-from verl_opd.config.passes import old_log_prob_pass, trains_on_whole_batches
+from verl_opd.config.passes import Batching, batching_of, old_log_prob_pass
 from verl_opd.config.teachers import Teacher, teachers_of
 from verl_opd.core.comparison import SamplingSpec
 from verl_opd.core.symbols import SharedVocabulary
+from verl_opd.objectives.needs import Input
 
 CORRECTION_KEYS = ("rollout_is", "rollout_is_threshold", "rollout_rs", "rollout_rs_threshold")
 
@@ -29,6 +31,34 @@ class ModelSummary:
 
 
 @dataclass(frozen=True)
+class TeacherRequests:
+    max_concurrency: int  # of one agent worker
+    timeout: float
+    retries: int
+    max_failed_share: float
+
+
+@dataclass(frozen=True)
+class EnvironmentSpec:
+    url: str
+    app: str | None
+    reset_key: str
+    action_fn: str | None
+    observation_fn: str | None
+    max_turns: int
+    max_turn_tokens: int | None
+    max_sessions: int  # of one agent worker
+    timeout: float
+
+
+@dataclass(frozen=True)
+class KeepBest:
+    count: int
+    metric: str
+    lowest: bool
+
+
+@dataclass(frozen=True)
 class RunSpec:
     objective: Objective
     sampling: SamplingSpec
@@ -39,17 +69,24 @@ class RunSpec:
     logit_free: bool  # wherever a model's head allows it
     runs_old_log_prob_pass: bool
     bypass_mode: bool
-    whole_batches: bool
+    batching: Batching
     rollout_correction: dict[str, Any]
     sequence_error_threshold: float | None
     max_response_length: int
+    student_has_adapter: bool
+    teacher_key: str  # the column that chooses a row's teacher
+    teacher_requests: TeacherRequests
+    environment: EnvironmentSpec | None
+    keep_best: KeepBest | None
+    run_folder: Path
+    launch_marker: Path | None
 
-    def without_loss(self) -> "RunSpec":
-        """For a pass that wants only the diagnostics."""
-        return replace(self, objective=replace(self.objective, divergence=None))
+    @property
+    def teachers_are_logit_free(self) -> bool:
+        return self.logit_free or self.objective.need_of(Input.TEACHER_STATES) is not None
 
 
-def spec_of(config: Any) -> RunSpec:
+def spec_of(config: DictConfig) -> RunSpec:
     """For a config that has been through the guards."""
     facts: Any = OmegaConf.to_container(config.verl_opd.facts)
     student = ModelSummary(**facts["student"])
@@ -62,6 +99,7 @@ def spec_of(config: Any) -> RunSpec:
     merge = config.distillation.merge_stop_tokens
     size = min(model.vocab_size for model in models)
     stop_ids = {token for model in (models if merge else [student]) for token in model.stop_ids if token < size}
+    folder, marker = Path(config.trainer.default_local_dir), config.verl_opd.launch_marker
     return RunSpec(
         objective=objective_of(config),
         sampling=SamplingSpec(temperature, student.vocab_size),
@@ -70,7 +108,7 @@ def spec_of(config: Any) -> RunSpec:
             stop_ids=tuple(sorted(stop_ids)),
             merge_stops=merge,
             # Servers return untempered log-probs.
-            temperature=temperature if all(teacher.in_trainer for teacher in teachers) else 1.0,
+            temperature=temperature if all(teacher.placement.in_trainer for teacher in teachers) else 1.0,
         ),
         student=student,
         teachers=teachers,
@@ -78,8 +116,33 @@ def spec_of(config: Any) -> RunSpec:
         logit_free=config.distillation.distillation_loss.logit_free is not False and not is_megatron(config),
         runs_old_log_prob_pass=old_log_prob_pass(config, student.dropout)[0],
         bypass_mode=correction.bypass_mode,
-        whole_batches=trains_on_whole_batches(config),
+        batching=batching_of(config),
         rollout_correction={key: correction[key] for key in CORRECTION_KEYS},
         sequence_error_threshold=config.algorithm.seq_logprob_error_threshold,
         max_response_length=config.actor_rollout_ref.rollout.response_length,
+        student_has_adapter=uses_lora(config),
+        teacher_key=config.distillation.teacher_key,
+        teacher_requests=_teacher_requests_of(config),
+        environment=environment_of(config) if uses_openenv(config) else None,
+        keep_best=_keep_best_of(config),
+        run_folder=folder,
+        launch_marker=marker and folder / marker,
     )
+
+
+def environment_of(config: DictConfig) -> EnvironmentSpec:
+    keys = {key.name: config.openenv[key.name] for key in fields(EnvironmentSpec)}
+    keys["max_sessions"] //= config.actor_rollout_ref.rollout.agent.num_workers
+    return EnvironmentSpec(**keys)
+
+
+def _teacher_requests_of(config: DictConfig) -> TeacherRequests:
+    requests = config.distillation.teacher_requests
+    each_workers = max(1, requests.max_concurrency // config.actor_rollout_ref.rollout.agent.num_workers)
+    return TeacherRequests(each_workers, requests.timeout, requests.retries, requests.max_failed_share)
+
+
+def _keep_best_of(config: DictConfig) -> KeepBest | None:
+    keep = config.trainer.keep_best
+    lowest = keep.mode == "min" or (keep.mode == "auto" and keep.metric == TEACHER_KL_METRIC)
+    return KeepBest(keep.count, keep.metric, lowest) if keep.count else None

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from verl_opd.config.lookups import attention_of
+from omegaconf import DictConfig
 
-PLACEMENTS = ("colocated", "pool", "url", "self")
+from verl_opd.config.lookups import adapter_rank, attention_of
+from verl_opd.teachers.placements import Placement, choose_placement
+
 DEFAULT_NAME = "teacher_model"
 # A pass that keeps neither activations nor logits has room for this many of the update's micro-batches at once.
 _ROOM = 8
@@ -16,17 +18,14 @@ _MOST_TOKENS, _MOST_TOKENS_UNDER_A_MASK = 65536, 16384
 class Teacher:
     name: str
     key: str  # the value of the `teacher_key` column that selects it
-    placement: str
+    placement: Placement
     model_path: str | None
     url: str | None
     prompt_key: str | None
     ema: float | None
-    max_token_len_per_gpu: int | None = None
-
-    @property
-    def in_trainer(self) -> bool:
-        """Whether the training workers run it, as opposed to an inference server."""
-        return self.placement in ("colocated", "self")
+    max_token_len_per_gpu: int | None
+    pool_engine: str
+    is_adapter_off: bool  # it is the student's own engine, with the adapter switched off
 
     def setting(self, field: str) -> str:
         return f"distillation.teacher_models.{self.name}.{field}"
@@ -36,29 +35,37 @@ def configured_teachers(distillation: Any) -> dict[str, Any]:
     """verl's config always holds `teacher_model`. Beside other teachers, it counts only if it was filled in."""
     entries = dict(distillation.teacher_models)
     default = entries.get(DEFAULT_NAME)
-    blank = default is not None and not (default.model_path or default.url or default.placement == "self")
+    blank = default is not None and not (default.model_path or default.url or placement_of(default, 0).is_student)
     if blank and len(entries) > 1:
         del entries[DEFAULT_NAME]
     return entries
 
 
-def placement_of(entry: Any, pool_nodes: int) -> str:
-    if entry.placement != "auto":
-        return str(entry.placement)
-    return "url" if entry.url else "pool" if pool_nodes > 0 else "colocated"
+def placement_of(entry: Any, pool_nodes: int) -> Placement:
+    return choose_placement(entry.placement, bool(entry.url), pool_nodes > 0)
 
 
-def teachers_of(config: Any) -> tuple[Teacher, ...]:
-    distillation = config.distillation
+def teachers_of(config: DictConfig) -> tuple[Teacher, ...]:
+    distillation, student = config.distillation, config.actor_rollout_ref.model
     if not distillation.enabled:
         return ()
     teachers = []
     for name, entry in configured_teachers(distillation).items():
         placement = placement_of(entry, distillation.nnodes)
-        path = config.actor_rollout_ref.model.path if placement == "self" else entry.model_path
-        key = name if entry.key is None else str(entry.key)
-        budget = entry.get("max_token_len_per_gpu")
-        teachers.append(Teacher(name, key, placement, path, entry.url, entry.prompt_key, entry.ema, budget))
+        teachers.append(
+            Teacher(
+                name=name,
+                key=name if entry.key is None else str(entry.key),
+                placement=placement,
+                model_path=student.path if placement.is_student else entry.model_path,
+                url=entry.url,
+                prompt_key=entry.prompt_key,
+                ema=entry.ema,
+                max_token_len_per_gpu=entry.get("max_token_len_per_gpu"),
+                pool_engine=entry.inference.name,
+                is_adapter_off=placement.is_student and entry.ema is None and adapter_rank(student) > 0,
+            )
+        )
     return tuple(teachers)
 
 
@@ -71,7 +78,7 @@ def token_budget(teacher: Teacher, section: Any, streams_without_logits: bool) -
         return teacher.max_token_len_per_gpu
     actor, model, references = section.actor, section.model, section.ref.log_prob_max_token_len_per_gpu
     # In bf16, only equal micro-batches make a copy of the student agree with it exactly.
-    has_room = streams_without_logits and bool(teacher.placement != "self" or teacher.prompt_key)
+    has_room = streams_without_logits and bool(not teacher.placement.is_student or teacher.prompt_key)
     if actor.use_dynamic_bsz:
         if not has_room or references != actor.ppo_max_token_len_per_gpu:
             return int(references)

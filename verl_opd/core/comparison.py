@@ -5,14 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from verl_opd.core.divergences import DIVERGENCES, divergence
+from verl_opd.core.divergences import Divergence, forward_kl, on_support, reverse_kl
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.protocol import FullTeacher, Head, Scores
 from verl_opd.core.log_probs import NO_ID, bound_impossible, is_impossible
 from verl_opd.core.symbols import SharedVocabulary, SymbolScores, at_symbols, is_among, top_symbols
 
 SUPPORTS = ("teacher_topk", "student_topk", "full")
-TRUNCATED_FORWARD_KL = "forward_kl_topk"  # verl's own top-k loss
 
 
 @dataclass(frozen=True)
@@ -25,11 +24,16 @@ class SamplingSpec:
 
 @dataclass(frozen=True)
 class DivergenceChoice:
-    kind: str
+    function: Divergence
     support: str = "teacher_topk"
     tail: str = "bucket"
-    reverse_weight: float = 0.5
-    log_prob_min_clamp: float | None = None  # for TRUNCATED_FORWARD_KL alone
+
+
+@dataclass(frozen=True)
+class TruncatedForwardKL:
+    """verl's own loss on the teacher's top k, which is no divergence: it ignores the tail."""
+
+    log_prob_min_clamp: float | None = None
 
 
 @dataclass(frozen=True)
@@ -62,15 +66,15 @@ def compare(
     teacher: SymbolScores,
     sampling: SamplingSpec,
     vocabulary: SharedVocabulary,
-    choice: DivergenceChoice | None = None,
+    choice: DivergenceChoice | TruncatedForwardKL | None = None,
     states: TeacherStates | None = None,
 ) -> dict[str, Tensor]:
     """`score_student`, the diagnostics and, given a `choice`, the `divergence`. Each is [T]."""
-    support = choice.support if choice else "teacher_topk"
+    support = choice.support if isinstance(choice, DivergenceChoice) else "teacher_topk"
     full = None
-    if choice and states and support == "full":
+    if isinstance(choice, DivergenceChoice) and states and support == "full":
         weight = states.weight[: vocabulary.size]
-        full = FullTeacher(states.hidden, weight, choice.kind, choice.reverse_weight, vocabulary.merged_ids)
+        full = FullTeacher(states.hidden, weight, choice.function, vocabulary.merged_ids)
     ids = teacher.ids
     if states and support == "student_topk":
         ids = torch.cat([ids, top_symbols(head, ids.shape[1], sampled, vocabulary).ids], dim=1)
@@ -80,7 +84,7 @@ def compare(
     outputs |= _diagnostics(student, teacher, scores, vocabulary)
     if choice is None:
         return outputs
-    if choice.kind == TRUNCATED_FORWARD_KL:
+    if isinstance(choice, TruncatedForwardKL):
         outputs["divergence"], clamped = _truncated_forward_kl(student, teacher, choice.log_prob_min_clamp)
         outputs["clamped"] = torch.maximum(outputs["clamped"], clamped)
     elif support == "teacher_topk":
@@ -137,8 +141,8 @@ def _teacher_at(states: TeacherStates, symbols: Tensor, sampled: Tensor, vocabul
 
 def _topk_divergence(student: SymbolScores, teacher: SymbolScores, choice: DivergenceChoice) -> Tensor:
     # The heads sum each tail exactly, so the bucket is passed as one more symbol and not left to be inferred.
-    sides = (side.with_tail() if choice.tail == "bucket" else side.log_probs for side in (student, teacher))
-    return divergence(*sides, kind=choice.kind, tail="renormalize", reverse_weight=choice.reverse_weight)
+    ours, theirs = (side.with_tail() if choice.tail == "bucket" else side.log_probs for side in (student, teacher))
+    return on_support(choice.function, ours, theirs, "renormalize")
 
 
 def _truncated_forward_kl(student: SymbolScores, teacher: SymbolScores, floor: float | None) -> tuple[Tensor, Tensor]:
@@ -151,7 +155,7 @@ def _truncated_forward_kl(student: SymbolScores, teacher: SymbolScores, floor: f
         # The gradient passes the clamp: a token that the student has all but lost is the one it most needs.
         log_q = log_q + (log_q.clamp(min=floor) - log_q).detach()
         log_p = log_p.clamp(min=floor)
-    value = DIVERGENCES["forward_kl"](log_q.masked_fill(~used, 0), log_p.masked_fill(~used, 0), 0.0)
+    value = forward_kl(log_q.masked_fill(~used, 0), log_p.masked_fill(~used, 0))
     return value.clamp(min=0), (clamped.any(dim=1) | (value < 0)).float()
 
 
@@ -163,7 +167,7 @@ def _diagnostics(
     used = teacher.ids != NO_ID
     impossible = is_impossible(teacher.sampled) | (used & is_impossible(teacher.log_probs)).any(dim=1)
     return {
-        "topk_reverse_kl": _topk_divergence(student, teacher, DivergenceChoice("reverse_kl")),
+        "topk_reverse_kl": _topk_divergence(student, teacher, DivergenceChoice(reverse_kl)),
         "student_mass": student.log_probs.exp().sum(dim=1),
         "teacher_mass": teacher.log_probs.exp().sum(dim=1),
         "overlap_ratio": is_among(teacher.ids, vocabulary.symbols(scores.top_ids)).sum(dim=1)

@@ -32,3 +32,13 @@ def log_remaining_mass(log_probs: Tensor) -> Tensor:
     floor = 8 * torch.finfo(log_probs.dtype).eps
     log_mass = log_probs.logsumexp(dim=-1).clamp(max=math.log1p(-floor))
     return torch.log(-torch.expm1(log_mass))
+
+
+def merge_columns(log_probs: Tensor, merged_ids: tuple[int, ...]) -> Tensor:
+    """Whole rows [T, V] with the ids that count as one symbol taken out, and their sum put last."""
+    if not merged_ids:
+        return log_probs
+    merged = sorted(set(merged_ids))
+    edges = zip([-1, *merged], [*merged, log_probs.shape[1]], strict=True)
+    others = [log_probs[:, before + 1 : after] for before, after in edges]
+    return torch.cat([*others, log_probs[:, merged].logsumexp(dim=1, keepdim=True)], dim=1)

@@ -49,7 +49,7 @@ class DistillationConfig(stock.DistillationConfig):
         pool = {
             name: teacher
             for name, teacher in configured_teachers(self).items()
-            if placement_of(teacher, self.nnodes) == "pool"
+            if placement_of(teacher, self.nnodes).in_pool
         }
         for name, teacher in pool.items():
             teacher.key = name

@@ -21,8 +21,8 @@ def marked(run_folder: str) -> Iterator[str]:
         marker.unlink(missing_ok=True)
 
 
-def require_marker(marker: Path) -> None:
-    if not marker.exists():
+def require_marker(marker: Path | None) -> None:
+    if marker and not marker.exists():
         raise UserError(
             f"The node {socket.gethostname()} does not see the launch's trainer.default_local_dir={marker.parent}, so "
             "checkpoints would be scattered. Set it to a folder on a file system that all nodes share."

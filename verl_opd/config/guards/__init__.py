@@ -1,14 +1,14 @@
 """A config in; its rewrites, refusals and plan out. Each rule is a function `(config, facts)` that yields findings."""
 
 import copy
-from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards import (
     data_rules,
     layout_rules,
     megatron_rules,
+    need_rules,
     objective_rules,
     rewrites,
     run_rules,
@@ -32,6 +32,7 @@ _RULES = (
     read_data,
     rewrites.no_idle_reward_workers,
     *objective_rules.RULES,
+    *need_rules.RULES,
     *teacher_rules.RULES,
     *data_rules.RULES,
     *layout_rules.RULES,
@@ -40,7 +41,7 @@ _RULES = (
 )
 
 
-def apply_guards(config: Any, inspector: Inspector, launching: bool) -> str:
+def apply_guards(config: DictConfig, inspector: Inspector, launching: bool) -> str:
     """Rewrites `config` and returns its plan, or raises `Refused` with every problem and leaves it as it was."""
     draft, facts = copy.deepcopy(config), Facts(inspector, launching)
     refusals: list[str] = []
@@ -66,5 +67,5 @@ def apply_guards(config: Any, inspector: Inspector, launching: bool) -> str:
     return describe_plan(config, [change for change in changes if change.why], cautions)
 
 
-def _apply(rewrite: Rewrite, config: Any) -> None:
+def _apply(rewrite: Rewrite, config: DictConfig) -> None:
     OmegaConf.update(config, rewrite.key, rewrite.value, merge=False, force_add=True)

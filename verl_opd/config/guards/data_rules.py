@@ -1,7 +1,8 @@
 """Refuses data and rewards on which a run would fail, or learn nothing."""
 
 import importlib.util
-from typing import Any
+
+from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import Caution, Findings, Refusal, first_line
@@ -13,7 +14,7 @@ from verl_opd.user_functions import load_function
 _MATH_REWARD = "reward.custom_reward_function.path=pkg://verl_opd.rewards.math"
 
 
-def prompts_are_chats_and_enough(config: Any, facts: Facts) -> Findings:
+def prompts_are_chats_and_enough(config: DictConfig, facts: Facts) -> Findings:
     data = config.data
     for key, dataset in facts.datasets.items():
         table = facts.tables.get(key)
@@ -47,7 +48,7 @@ def prompts_are_chats_and_enough(config: Any, facts: Facts) -> Findings:
             )
 
 
-def every_prompt_has_a_teacher(config: Any, facts: Facts) -> Findings:
+def every_prompt_has_a_teacher(config: DictConfig, facts: Facts) -> Findings:
     teachers, column = teachers_of(config), config.distillation.teacher_key
     for key, table in facts.tables.items():
         routes = [teachers[0].key] * len(table) if len(teachers) == 1 else []
@@ -79,7 +80,7 @@ def every_prompt_has_a_teacher(config: Any, facts: Facts) -> Findings:
                 )
 
 
-def rewards_can_be_computed(config: Any, facts: Facts) -> Findings:
+def rewards_can_be_computed(config: DictConfig, facts: Facts) -> Findings:
     reward, agent = config.reward, config.actor_rollout_ref.rollout.agent
     if path := reward.custom_reward_function.path:
         try:
@@ -109,7 +110,7 @@ def rewards_can_be_computed(config: Any, facts: Facts) -> Findings:
             yield Refusal(f"verl has no reward for data_source={unknown[0]} in {key}. For maths, set {_MATH_REWARD}.")
 
 
-def best_metric_will_exist(config: Any, facts: Facts) -> Findings:
+def best_metric_will_exist(config: DictConfig, facts: Facts) -> Findings:
     keep, table = config.trainer.keep_best, facts.tables.get("data.val_files")
     if (
         not (keep.count and keep.metric)
@@ -129,7 +130,7 @@ def best_metric_will_exist(config: Any, facts: Facts) -> Findings:
         )
 
 
-def environment_is_usable(config: Any, facts: Facts) -> Findings:
+def environment_is_usable(config: DictConfig, facts: Facts) -> Findings:
     env = config.openenv
     if not uses_openenv(config):
         return

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards.findings import MODEL, Caution, Findings, Refusal, Rewrite, first_line
 from verl_opd.config.model_files import ModelFiles
@@ -32,8 +32,8 @@ class Inspector(Protocol):
     def read_prompts(self, files: Any, data_config: Any, student: ModelFiles, is_train: bool) -> Any: ...
     def count_short_enough(self, dataset: Any, enough: int) -> int: ...
     def has_builtin_reward(self, data_source: str) -> bool: ...
-    def load_reward_function(self, config: Any) -> None: ...
-    def run_verl_checks(self, config: Any) -> None: ...
+    def load_reward_function(self, config: DictConfig) -> None: ...
+    def run_verl_checks(self, config: DictConfig) -> None: ...
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Facts:
         return Refusal(text) if self.launching else Caution(text)
 
 
-def read_models(config: Any, facts: Facts) -> Findings:
+def read_models(config: DictConfig, facts: Facts) -> Findings:
     model: Any = OmegaConf.to_container(config.actor_rollout_ref.model, resolve=True)
     facts.student = yield from _read_model(f"{MODEL}.path", {key: model[key] for key in _STUDENT_FILE_KEYS}, facts)
     if facts.student and model["lora_rank"] and "lm_head" in model["target_modules"]:
@@ -64,9 +64,11 @@ def read_models(config: Any, facts: Facts) -> Findings:
         )
     for teacher in teachers_of(config):
         files = facts.student
-        if teacher.placement != "self":
+        if not teacher.placement.is_student:
             source = {"path": teacher.model_path, "trust_remote_code": model["trust_remote_code"]}
-            files = yield from _read_model(teacher.setting("model_path"), source, facts, teacher.placement != "url")
+            files = yield from _read_model(
+                teacher.setting("model_path"), source, facts, not teacher.placement.is_external
+            )
         if files:
             facts.teachers[teacher.name] = files
 
@@ -95,7 +97,7 @@ def _read_model(key: str, source: dict[str, Any], facts: Facts, needs_weights: b
     return files
 
 
-def read_data(config: Any, facts: Facts) -> Findings:
+def read_data(config: DictConfig, facts: Facts) -> Findings:
     for key in ("data.train_files", "data.val_files"):
         files = OmegaConf.select(config, key)
         remedy = f"Set {key} to a file that `verl-opd prepare` has written."
@@ -120,7 +122,7 @@ def _is_remote_or_pattern(path: str) -> bool:
     return "://" in path or any(character in path for character in "*?[")
 
 
-def store_model_summaries(config: Any, facts: Facts) -> Findings:
+def store_model_summaries(config: DictConfig, facts: Facts) -> Findings:
     if facts.student:
         teachers = {name: asdict(files.summary) for name, files in facts.teachers.items()}
         yield Rewrite("verl_opd.facts", {"student": asdict(facts.student.summary), "teachers": teachers}, None)

@@ -1,13 +1,13 @@
 """Refuses batches and rollout servers that cannot be divided among the devices."""
 
-from typing import Any
+from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, ROLLOUT, Findings, Refusal
 from verl_opd.config.passes import data_parallel_size, micro_batch_group, model_parallel_size, trains_on_whole_batches
 
 
-def rollout_servers_fit(config: Any, facts: Facts) -> Findings:
+def rollout_servers_fit(config: DictConfig, facts: Facts) -> Findings:
     rollout, trainer = config.actor_rollout_ref.rollout, config.trainer
     server = rollout.tensor_model_parallel_size * rollout.data_parallel_size * rollout.pipeline_model_parallel_size
     pools = {"the trainer's": trainer}
@@ -25,7 +25,7 @@ def rollout_servers_fit(config: Any, facts: Facts) -> Findings:
             )
 
 
-def batches_divide(config: Any, facts: Facts) -> Findings:
+def batches_divide(config: DictConfig, facts: Facts) -> Findings:
     actor, rollout, trainer = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout, config.trainer
     prompts, mini_batch, ranks = config.data.train_batch_size, actor.ppo_mini_batch_size, data_parallel_size(config)
     devices = trainer.nnodes * trainer.n_gpus_per_node

@@ -5,12 +5,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from omegaconf import DictConfig
+
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, MODEL, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.lookups import is_megatron, uses_lora
 from verl_opd.config.megatron import UNEVEN_STAGES, overrides_of, stages_divide, teacher_overrides
 from verl_opd.config.model_files import DROPOUTS, ModelFiles
+from verl_opd.config.objective import objective_of
 from verl_opd.config.teachers import teachers_of
+from verl_opd.objectives.needs import Input
 
 _LAYOUT = f"{ACTOR}.megatron"
 _OVERRIDES = f"{_LAYOUT}.override_transformer_config"
@@ -22,19 +26,19 @@ _HARMLESS = ("attn_implementation", "max_position_embeddings", "use_cache", "moe
 _SHAPING = ("rope_", "num_hidden_layers", "num_experts", "tie_word_embeddings", "sliding_window", "rms_norm_eps")
 
 
-def _config_overrides(config: Any) -> Any:
+def _config_overrides(config: DictConfig) -> Any:
     overrides = config.actor_rollout_ref.model.override_config
     return overrides.get("model_config", overrides)
 
 
-def betas_are_applied(config: Any, facts: Facts) -> Findings:
+def betas_are_applied(config: DictConfig, facts: Facts) -> Findings:
     optim = config.actor_rollout_ref.actor.optim
     for key, beta, megatrons in zip(("adam_beta1", "adam_beta2"), optim.betas, (0.9, 0.999), strict=False):
         if beta != megatrons and key not in (optim.override_optimizer_config or {}):
             yield Rewrite(f"{ACTOR}.optim.override_optimizer_config.{key}", beta, "verl passes no betas to Megatron")
 
 
-def dropout_is_the_engines(config: Any, facts: Facts) -> Findings:
+def dropout_is_the_engines(config: DictConfig, facts: Facts) -> Findings:
     if not (is_megatron(config) and facts.student):
         return
     section = config.actor_rollout_ref
@@ -47,7 +51,7 @@ def dropout_is_the_engines(config: Any, facts: Facts) -> Findings:
     facts.student = replace(facts.student, summary=replace(facts.student.summary, dropout=dropout))
 
 
-def model_overrides_are_read(config: Any, facts: Facts) -> Findings:
+def model_overrides_are_read(config: DictConfig, facts: Facts) -> Findings:
     if config.actor_rollout_ref.actor.megatron.vanilla_mbridge:
         return
     for key in _config_overrides(config):
@@ -58,7 +62,7 @@ def model_overrides_are_read(config: Any, facts: Facts) -> Findings:
             )
 
 
-def engine_can_start(config: Any, facts: Facts) -> Findings:
+def engine_can_start(config: DictConfig, facts: Facts) -> Findings:
     actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
     layout = actor.megatron
     bridge = "mbridge" if layout.vanilla_mbridge else "megatron.bridge"
@@ -88,7 +92,7 @@ def engine_can_start(config: Any, facts: Facts) -> Findings:
         )
 
 
-def models_can_be_divided(config: Any, facts: Facts) -> Findings:
+def models_can_be_divided(config: DictConfig, facts: Facts) -> Findings:
     """Megatron's process groups are global, so the student's layout divides every model of its process."""
     section, student = config.actor_rollout_ref, facts.student
     if not student:
@@ -99,7 +103,7 @@ def models_can_be_divided(config: Any, facts: Facts) -> Findings:
     if not student.summary.experts and layout.expert_model_parallel_size > 1:
         yield Refusal(f"{_LAYOUT}.expert_model_parallel_size needs a student with experts. Set it to 1.")
     references = overrides_of(section.ref.megatron)
-    has_reference = (section.actor.use_kl_loss or config.algorithm.use_kl_in_reward) and not uses_lora(config)
+    has_reference = objective_of(config).need_of(Input.REFERENCE) and not uses_lora(config)
     if has_reference and references != own and not stages_divide(student.summary.layers, layout, references):
         yield Refusal(
             f"{_REF_OVERRIDES} also splits the reference model, and does not fit its {student.summary.layers} layers. "
@@ -107,7 +111,7 @@ def models_can_be_divided(config: Any, facts: Facts) -> Findings:
         )
     for teacher in teachers_of(config):
         files = facts.teachers.get(teacher.name)
-        if not (files and teacher.in_trainer) or (teacher.placement == "self" and references == own):
+        if not (files and teacher.placement.in_trainer) or (teacher.placement.is_student and references == own):
             continue
         overrides = teacher_overrides(section, files.summary, student.summary)
         for key, problem in _misfits(files, layout, overrides, _REF_OVERRIDES):
@@ -143,7 +147,7 @@ def _misfits(files: ModelFiles, layout: Any, overrides: dict[str, Any], where: s
         )
 
 
-def megatron_can_run_it(config: Any, facts: Facts) -> Findings:
+def megatron_can_run_it(config: DictConfig, facts: Facts) -> Findings:
     if is_megatron(config):
         for rule in (betas_are_applied, engine_can_start, model_overrides_are_read, models_can_be_divided):
             yield from rule(config, facts)

@@ -1,15 +1,15 @@
 """Refuses objectives whose gradient is not what their name promises."""
 
-from typing import Any
+from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Caution, Findings, Refusal
 from verl_opd.config.objective import SIGNED_ESTIMATORS, TeacherTerm, objective_of
-from verl_opd.config.passes import corrects_rollouts, needs_of_other_features, reasons_ratio_is_not_one
+from verl_opd.config.passes import corrects_rollouts, reasons_of_other_features, reasons_ratio_is_not_one
 from verl_opd.core.divergences import DIVERGENCES
 
 
-def teacher_and_loss_agree(config: Any, facts: Facts) -> Findings:
+def teacher_and_loss_agree(config: DictConfig, facts: Facts) -> Findings:
     objective, estimator = objective_of(config), config.algorithm.adv_estimator
     loss = config.distillation.distillation_loss
     if not config.distillation.enabled:
@@ -39,7 +39,7 @@ def teacher_and_loss_agree(config: Any, facts: Facts) -> Findings:
         )
 
 
-def gradient_follows_the_teacher(config: Any, facts: Facts) -> Findings:
+def gradient_follows_the_teacher(config: DictConfig, facts: Facts) -> Findings:
     objective, loss = objective_of(config), config.distillation.distillation_loss
     mode = objective.loss_mode
     if mode in SIGNED_ESTIMATORS and not objective.loss_as_advantage:
@@ -63,7 +63,7 @@ def gradient_follows_the_teacher(config: Any, facts: Facts) -> Findings:
         )
 
 
-def support_suits_the_loss(config: Any, facts: Facts) -> Findings:
+def support_suits_the_loss(config: DictConfig, facts: Facts) -> Findings:
     loss = config.distillation.distillation_loss
     if not config.distillation.enabled:
         return
@@ -81,7 +81,7 @@ def support_suits_the_loss(config: Any, facts: Facts) -> Findings:
         )
 
 
-def rewards_are_used(config: Any, facts: Facts) -> Findings:
+def rewards_are_used(config: DictConfig, facts: Facts) -> Findings:
     algorithm, rollout = config.algorithm, config.actor_rollout_ref.rollout
     if objective_of(config).task_rewards:
         if rollout.n == 1 and algorithm.adv_estimator not in ("gae", "reinforce_plus_plus"):
@@ -93,23 +93,23 @@ def rewards_are_used(config: Any, facts: Facts) -> Findings:
         )
 
 
-def forced_ratio_is_true(config: Any, facts: Facts) -> Findings:
+def forced_ratio_is_true(config: DictConfig, facts: Facts) -> Findings:
     if config.algorithm.force_on_policy_ratio is not True:
         return
-    needs = reasons_ratio_is_not_one(config, bool(facts.student and facts.student.summary.dropout))
-    for need in needs + needs_of_other_features(config):
+    reasons = reasons_ratio_is_not_one(config, bool(facts.student and facts.student.summary.dropout))
+    for reason in reasons + reasons_of_other_features(config):
         yield Refusal(
-            f"algorithm.force_on_policy_ratio=true skips the old-log-prob pass, but {need.reason}. "
-            f"Set {need.remedy}, or algorithm.force_on_policy_ratio=auto."
+            f"algorithm.force_on_policy_ratio=true skips the old-log-prob pass, but {reason.cause}. "
+            f"Set {reason.remedy}, or algorithm.force_on_policy_ratio=auto."
         )
 
 
-def corrections_can_be_computed(config: Any, facts: Facts) -> Findings:
+def corrections_can_be_computed(config: DictConfig, facts: Facts) -> Findings:
     algorithm, rollout = config.algorithm, config.actor_rollout_ref.rollout
     correction = algorithm.rollout_correction
     if correction.bypass_mode:
         key = "algorithm.rollout_correction.bypass_mode"
-        conflicts = [need.reason for need in needs_of_other_features(config)]
+        conflicts = [reason.cause for reason in reasons_of_other_features(config)]
         if algorithm.force_on_policy_ratio != "auto":
             conflicts.append("algorithm.force_on_policy_ratio asks for another old policy")
         for conflict in conflicts:

@@ -1,12 +1,14 @@
 """The plan: what a config will really do, in a few lines."""
 
-from typing import Any
+from omegaconf import DictConfig
 
 from verl_opd.config.guards.findings import Caution, Rewrite, shown
-from verl_opd.config.lookups import is_megatron, is_on_cpu, uses_lora, uses_openenv
+from verl_opd.config.lookups import is_megatron, is_on_cpu, uses_openenv
 from verl_opd.config.passes import data_parallel_size, mini_batches_per_step, old_log_prob_pass
 from verl_opd.config.spec import ModelSummary, RunSpec, spec_of
 from verl_opd.config.teachers import Teacher
+from verl_opd.core.comparison import DivergenceChoice
+from verl_opd.objectives.needs import Input
 
 _VERL_MODES = {
     "forward_kl_topk": "verl's truncated forward KL on the teacher's top {topk}, clamped at 0",
@@ -19,7 +21,7 @@ _ALIASES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 _LONGEST_VALUE = 60
 
 
-def describe_plan(config: Any, rewrites: list[Rewrite], cautions: list[Caution]) -> str:
+def describe_plan(config: DictConfig, rewrites: list[Rewrite], cautions: list[Caution]) -> str:
     spec = spec_of(config)
     rows = [("objective", " + ".join(_terms(config, spec))), ("student", _student(config, spec))]
     rows += [
@@ -36,7 +38,7 @@ def describe_plan(config: Any, rewrites: list[Rewrite], cautions: list[Caution])
     rows += [
         ("rollouts", _rollouts(config)),
         ("old pass", f"{'runs' if runs else 'skipped'}: {why}"),
-        ("reference", _reference(config)),
+        ("reference", _reference(spec)),
         ("batch", _batch(config)),
     ]
     for rewrite in rewrites:
@@ -54,7 +56,7 @@ def describe_plan(config: Any, rewrites: list[Rewrite], cautions: list[Caution])
     )
 
 
-def _terms(config: Any, spec: RunSpec) -> list[str]:
+def _terms(config: DictConfig, spec: RunSpec) -> list[str]:
     objective, actor, terms = spec.objective, config.actor_rollout_ref.actor, []
     if objective.has_policy_loss:
         estimator = config.algorithm.adv_estimator
@@ -76,16 +78,17 @@ def _terms(config: Any, spec: RunSpec) -> list[str]:
 
 def _distillation_loss(mode: str, spec: RunSpec) -> str:
     choice, topk = spec.objective.divergence, spec.objective.topk
-    if choice is None or mode in _VERL_MODES:
+    if not isinstance(choice, DivergenceChoice):
         return _VERL_MODES[_ALIASES.get(mode, mode)].format(topk=topk)
-    name = f"{mode} (reverse weight {choice.reverse_weight:g})" if mode in ("mixed_kl", "jsd") else mode
+    options = getattr(choice.function, "keywords", {})
+    name = mode + "".join(f" ({key.replace('_', ' ')} {value:g})" for key, value in options.items())
     if choice.support == "full":
         return f"{name} on the whole vocabulary"
     tail = "with a tail bucket" if choice.tail == "bucket" else "renormalized"
     return f"{name} on the {choice.support.removesuffix('_topk')}'s top {topk}, {tail}"
 
 
-def _head(config: Any, logit_free: bool, model: ModelSummary) -> str:
+def _head(config: DictConfig, logit_free: bool, model: ModelSummary) -> str:
     if is_megatron(config):
         return "uses vocab-parallel logits"
     if not logit_free:
@@ -93,7 +96,7 @@ def _head(config: Any, logit_free: bool, model: ModelSummary) -> str:
     return f"builds its logits, since {model.logit_free_blocker}" if model.logit_free_blocker else "logit-free"
 
 
-def _student(config: Any, spec: RunSpec) -> str:
+def _student(config: DictConfig, spec: RunSpec) -> str:
     devices = config.trainer.nnodes * config.trainer.n_gpus_per_node
     where = (
         f"{config.actor_rollout_ref.actor.strategy} on {_counted(devices, 'CPU rank' if is_on_cpu(config) else 'GPU')}"
@@ -101,26 +104,24 @@ def _student(config: Any, spec: RunSpec) -> str:
     return f"{config.actor_rollout_ref.model.path}, {where}; {_head(config, spec.logit_free, spec.student)}"
 
 
-def _teacher(config: Any, spec: RunSpec, teacher: Teacher, model: ModelSummary) -> str:
+def _teacher(config: DictConfig, spec: RunSpec, teacher: Teacher, model: ModelSummary) -> str:
     distillation = config.distillation
-    frozen = "with its adapter off" if uses_lora(config) else "frozen at the start"
-    text = {
-        "colocated": f"{teacher.model_path}, on the student's devices",
-        "pool": (
-            f"{teacher.model_path}, in a pool of "
-            f"{_counted(distillation.nnodes * distillation.n_gpus_per_node, 'device')}"
-        ),
-        "url": f"{teacher.model_path}, at {teacher.url} ({model.server['kind'] if model.server else 'not contacted'})",
-        "self": f"the student, {frozen if teacher.ema is None else f'as a moving average at rate {teacher.ema:g}'}",
-    }[teacher.placement]
-    if teacher.in_trainer:
-        text += f"; {_head(config, spec.logit_free or spec.objective.needs_teacher_states, model)}"
+    frozen = "with its adapter off" if teacher.is_adapter_off else "frozen at the start"
+    text = teacher.placement.description.format(
+        model=teacher.model_path,
+        devices=_counted(distillation.nnodes * distillation.n_gpus_per_node, "device"),
+        url=teacher.url,
+        server=model.server["kind"] if model.server else "not contacted",
+        kept=frozen if teacher.ema is None else f"as a moving average at rate {teacher.ema:g}",
+    )
+    if teacher.placement.in_trainer:
+        text += f"; {_head(config, spec.teachers_are_logit_free, model)}"
     if teacher.prompt_key:
         text += f"; reads the column {teacher.prompt_key}"
     return text + (f"; for {distillation.teacher_key}={teacher.key}" if len(spec.teachers) > 1 else "")
 
 
-def _rollouts(config: Any) -> str:
+def _rollouts(config: DictConfig) -> str:
     rollout, correction = config.actor_rollout_ref.rollout, config.algorithm.rollout_correction
     text = f"{rollout.name}, {config.trainer.v1.trainer_mode}, temperature {rollout.temperature:g}"
     text += f", up to {rollout.response_length:,} tokens"
@@ -129,13 +130,14 @@ def _rollouts(config: Any) -> str:
     return text + (f"; {correction.rollout_is} importance weights" if correction.rollout_is else "")
 
 
-def _reference(config: Any) -> str:
-    if config.actor_rollout_ref.actor.use_kl_loss or config.algorithm.use_kl_in_reward:
-        return "runs, as the student with its adapter off" if uses_lora(config) else "loaded and run, for the KL term"
-    return "neither loaded nor run: no KL term reads it"
+def _reference(spec: RunSpec) -> str:
+    if need := spec.objective.need_of(Input.REFERENCE):
+        how = "runs, as the student with its adapter off" if spec.student_has_adapter else "loaded and run"
+        return f"{how}, for {need.by}"
+    return "neither loaded nor run: nothing reads it"
 
 
-def _batch(config: Any) -> str:
+def _batch(config: DictConfig) -> str:
     prompts, samples = config.data.train_batch_size, config.actor_rollout_ref.rollout.n
     steps = mini_batches_per_step(config) * config.actor_rollout_ref.actor.ppo_epochs
     text = f"{_counted(prompts, 'prompt')} × {_counted(samples, 'sample')} = {_counted(prompts * samples, 'sequence')}"

@@ -1,6 +1,6 @@
 """Settings that the guards change, because the result is the same or the intent is plain. The plan lists each."""
 
-from typing import Any
+from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Findings, Refusal, Rewrite
@@ -11,20 +11,20 @@ from verl_opd.config.teachers import teachers_of
 from verl_opd.core.divergences import DIVERGENCES
 
 
-def no_reference_at_zero_kl(config: Any, facts: Facts) -> Findings:
+def no_reference_at_zero_kl(config: DictConfig, facts: Facts) -> Findings:
     if config.actor_rollout_ref.actor.kl_loss_coef == 0:
         yield Rewrite(f"{ACTOR}.use_kl_loss", False, "its coefficient is 0")
     if config.algorithm.kl_ctrl.kl_coef == 0:
         yield Rewrite("algorithm.use_kl_in_reward", False, "its coefficient is 0")
 
 
-def task_rewards_get_an_estimator(config: Any, facts: Facts) -> Findings:
+def task_rewards_get_an_estimator(config: DictConfig, facts: Facts) -> Findings:
     if config.algorithm.adv_estimator == "opd" and config.distillation.distillation_loss.use_task_rewards:
         estimator = "opd_grpo" if objective_of(config).teacher_term else "grpo"
         yield Rewrite("algorithm.adv_estimator", estimator, "opd reads no rewards, and use_task_rewards=true")
 
 
-def unread_loss_settings(config: Any, facts: Facts) -> Findings:
+def unread_loss_settings(config: DictConfig, facts: Facts) -> Findings:
     objective = objective_of(config)
     if objective.loss_mode in DIVERGENCES:
         yield Rewrite(f"{LOSS}.log_prob_min_clamp", None, f"{objective.loss_mode} is bounded without it")
@@ -32,16 +32,16 @@ def unread_loss_settings(config: Any, facts: Facts) -> Findings:
         yield Rewrite(f"{LOSS}.distillation_loss_coef", 1.0, "verl's modes apply it only beside a policy loss")
 
 
-def no_fused_kernels(config: Any, facts: Facts) -> Findings:
+def no_fused_kernels(config: DictConfig, facts: Facts) -> Findings:
     yield Rewrite(f"{MODEL}.use_fused_kernels", False, "they give no top k; on FSDP, logit_free saves the same memory")
 
 
-def sampler_log_probs_when_read(config: Any, facts: Facts) -> Findings:
+def sampler_log_probs_when_read(config: DictConfig, facts: Facts) -> Findings:
     if corrects_rollouts(config) or config.algorithm.rollout_correction.bypass_mode:
         yield Rewrite(f"{ROLLOUT}.calculate_log_probs", True, "the rollout correction reads them")
 
 
-def micro_batches_fit(config: Any, facts: Facts) -> Findings:
+def micro_batches_fit(config: DictConfig, facts: Facts) -> Findings:
     section = config.actor_rollout_ref
     actor, longest = section.actor, section.rollout.prompt_length + section.rollout.response_length
     if actor.use_dynamic_bsz:
@@ -56,17 +56,17 @@ def micro_batches_fit(config: Any, facts: Facts) -> Findings:
                 yield Rewrite(f"actor_rollout_ref.{name}.log_prob_micro_batch_size_per_gpu", size, "as in the update")
 
 
-def pool_matches_teachers(config: Any, facts: Facts) -> Findings:
-    if not any(teacher.placement == "pool" for teacher in teachers_of(config)):
+def pool_matches_teachers(config: DictConfig, facts: Facts) -> Findings:
+    if not any(teacher.placement.in_pool for teacher in teachers_of(config)):
         yield Rewrite("distillation.nnodes", 0, "no teacher runs in the pool")
     elif config.distillation.nnodes == 0:
         # `auto` would turn into `pool` with it.
         for teacher in teachers_of(config):
-            yield Rewrite(teacher.setting("placement"), teacher.placement, None)
+            yield Rewrite(teacher.setting("placement"), teacher.placement.name, None)
         yield Rewrite("distillation.nnodes", 1, "placement=pool needs devices")
 
 
-def standalone_rollouts(config: Any, facts: Facts) -> Findings:
+def standalone_rollouts(config: DictConfig, facts: Facts) -> Findings:
     rollout = config.actor_rollout_ref.rollout
     if config.trainer.v1.trainer_mode != "separate_async":
         return
@@ -79,14 +79,14 @@ def standalone_rollouts(config: Any, facts: Facts) -> Findings:
         yield Rewrite(f"{ROLLOUT}.checkpoint_engine.backend", "nccl", "weights must reach other GPUs")
 
 
-def environment_loop(config: Any, facts: Facts) -> Findings:
+def environment_loop(config: DictConfig, facts: Facts) -> Findings:
     if uses_openenv(config):
         yield Rewrite(f"{ROLLOUT}.agent.default_agent_loop", OPENENV_LOOP, None)
         if config.actor_rollout_ref.rollout.agent.num_workers > config.openenv.max_sessions:
             yield Rewrite(f"{ROLLOUT}.agent.num_workers", config.openenv.max_sessions, "each worker needs a session")
 
 
-def no_validation_without_data(config: Any, facts: Facts) -> Findings:
+def no_validation_without_data(config: DictConfig, facts: Facts) -> Findings:
     trainer = config.trainer
     if config.data.val_files or not config.data.train_files:
         return
@@ -100,7 +100,7 @@ def no_validation_without_data(config: Any, facts: Facts) -> Findings:
     yield Rewrite("data.val_max_samples", config.data.train_batch_size, None)
 
 
-def best_checkpoints_are_saved(config: Any, facts: Facts) -> Findings:
+def best_checkpoints_are_saved(config: DictConfig, facts: Facts) -> Findings:
     trainer = config.trainer
     if (
         trainer.keep_best.count
@@ -125,7 +125,7 @@ BEFORE_READING = (
 )
 
 
-def student_gets_a_chat_template(config: Any, facts: Facts) -> Findings:
+def student_gets_a_chat_template(config: DictConfig, facts: Facts) -> Findings:
     student, template = facts.student, config.actor_rollout_ref.model.custom_chat_template
     if not student:
         return
@@ -158,12 +158,12 @@ def student_gets_a_chat_template(config: Any, facts: Facts) -> Findings:
         (student.processor or student.tokenizer).chat_template = student.tokenizer.chat_template = template
 
 
-def vision_models_pad_on_cpu(config: Any, facts: Facts) -> Findings:
+def vision_models_pad_on_cpu(config: DictConfig, facts: Facts) -> Findings:
     if is_on_cpu(config) and facts.student and facts.student.processor:
         yield Rewrite(f"{MODEL}.use_remove_padding", False, "verl packs vision models only for flash attention")
 
 
-def no_idle_reward_workers(config: Any, facts: Facts) -> Findings:
+def no_idle_reward_workers(config: DictConfig, facts: Facts) -> Findings:
     reward = config.reward
     own_scorer = reward.custom_reward_function.path or reward.reward_model.enable
     unanswered = len(facts.tables) == 2 and not any(

@@ -4,8 +4,9 @@ import importlib.util
 import os
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
+
+from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Findings, Refusal
@@ -18,7 +19,7 @@ SUPPORTED_VERL = "0.9.1"
 _AGENT_MANAGER = "verl_opd.integration.agent_worker.AgentManager"
 
 
-def verl_is_supported(config: Any, facts: Facts) -> Findings:
+def verl_is_supported(config: DictConfig, facts: Facts) -> Findings:
     if facts.inspector.verl_version != SUPPORTED_VERL:
         yield Refusal(
             f"verl {facts.inspector.verl_version} is installed, but verl-opd hooks into the internals of "
@@ -35,10 +36,10 @@ def verl_is_supported(config: Any, facts: Facts) -> Findings:
         )
 
 
-def backends_exist(config: Any, facts: Facts) -> Findings:
+def backends_exist(config: DictConfig, facts: Facts) -> Findings:
     engines = {ROLLOUT: config.actor_rollout_ref.rollout}
     for teacher in teachers_of(config):
-        if teacher.placement == "pool":
+        if teacher.placement.in_pool:
             engines[teacher.setting("inference")] = config.distillation.teacher_models[teacher.name].inference
     for key, engine in engines.items():
         if engine.name == CPU_ROLLOUT and not is_on_cpu(config):
@@ -65,7 +66,7 @@ def backends_exist(config: Any, facts: Facts) -> Findings:
         )
 
 
-def cpu_is_one_fsdp2_host(config: Any, facts: Facts) -> Findings:
+def cpu_is_one_fsdp2_host(config: DictConfig, facts: Facts) -> Findings:
     if not is_on_cpu(config):
         return
     if config.actor_rollout_ref.actor.strategy != "fsdp2":
@@ -76,7 +77,7 @@ def cpu_is_one_fsdp2_host(config: Any, facts: Facts) -> Findings:
         )
 
 
-def cpu_has_no_other_models(config: Any, facts: Facts) -> Findings:
+def cpu_has_no_other_models(config: DictConfig, facts: Facts) -> Findings:
     has_critic = config.algorithm.adv_estimator == "gae" or config.critic.enable
     if is_on_cpu(config) and (has_critic or config.reward.reward_model.enable):
         yield Refusal(
@@ -85,7 +86,7 @@ def cpu_has_no_other_models(config: Any, facts: Facts) -> Findings:
         )
 
 
-def adapter_is_the_engines(config: Any, facts: Facts) -> Findings:
+def adapter_is_the_engines(config: DictConfig, facts: Facts) -> Findings:
     """verl takes either engine's keys for LoRA, and so skips the reference model, but trains every weight."""
     model = config.actor_rollout_ref.model
     if is_megatron(config):
@@ -105,7 +106,7 @@ def adapter_is_the_engines(config: Any, facts: Facts) -> Findings:
         )
 
 
-def every_node_reaches_the_servers(config: Any, facts: Facts) -> Findings:
+def every_node_reaches_the_servers(config: DictConfig, facts: Facts) -> Findings:
     """verl spreads its agent workers, which call teachers and environments, over all nodes."""
     pools = {"trainer": config.trainer, ROLLOUT: config.actor_rollout_ref.rollout, "distillation": config.distillation}
     spread = next((f"{name}.nnodes={pool.nnodes}" for name, pool in pools.items() if pool.nnodes > 1), None)
@@ -135,7 +136,7 @@ def _names_own_machine(url: str) -> bool:
         return False
 
 
-def head_can_be_reached(config: Any, facts: Facts) -> Findings:
+def head_can_be_reached(config: DictConfig, facts: Facts) -> Findings:
     actor = config.actor_rollout_ref.actor
     if config.distillation.distillation_loss.logit_free is True:
         obstacle = (
@@ -158,7 +159,7 @@ def head_can_be_reached(config: Any, facts: Facts) -> Findings:
                 )
 
 
-def checkpoints_can_be_kept(config: Any, facts: Facts) -> Findings:
+def checkpoints_can_be_kept(config: DictConfig, facts: Facts) -> Findings:
     trainer, keep = config.trainer, config.trainer.keep_best
     folder = Path(trainer.default_local_dir).absolute()
     existing = next(path for path in (folder, *folder.parents) if path.exists())

@@ -5,34 +5,38 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from omegaconf import DictConfig
+
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, Caution, Findings, Refusal, Rewrite
-from verl_opd.config.lookups import is_megatron, uses_lora
+from verl_opd.config.lookups import is_megatron
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.objective import objective_of
 from verl_opd.config.teachers import DEFAULT_NAME, Teacher, teachers_of
+from verl_opd.core.comparison import DivergenceChoice
+from verl_opd.core.divergences import as_kl_blend
 from verl_opd.teachers.prompts import as_messages, token_ids
 from verl_opd.teachers.reply import TeacherError
 
 _PROBE_SECONDS = 60
 
 
-def _pairs(config: Any, facts: Facts) -> Iterator[tuple[Teacher, ModelFiles, ModelFiles]]:
+def _pairs(config: DictConfig, facts: Facts) -> Iterator[tuple[Teacher, ModelFiles, ModelFiles]]:
     """Each teacher whose files could be read, with them and the student's."""
     for teacher in teachers_of(config):
         if facts.student and teacher.name in facts.teachers:
             yield teacher, facts.teachers[teacher.name], facts.student
 
 
-def placement_is_complete(config: Any, facts: Facts) -> Findings:
+def placement_is_complete(config: DictConfig, facts: Facts) -> Findings:
     for teacher in teachers_of(config):
-        placement = f"{teacher.setting('placement')}={teacher.placement}"
-        if bool(teacher.url) != (teacher.placement == "url"):
+        placement = f"{teacher.setting('placement')}={teacher.placement.name}"
+        if bool(teacher.url) != teacher.placement.is_external:
             state = "is set" if teacher.url else "is not set"
             yield Refusal(
                 f"{teacher.setting('url')} {state}, but {placement}. Set both, or {teacher.setting('placement')}=auto."
             )
-        if teacher.ema is not None and teacher.placement != "self":
+        if teacher.ema is not None and not teacher.placement.is_student:
             yield Refusal(
                 f"{teacher.setting('ema')} averages the student's weights, but {placement}. "
                 f"Set {teacher.setting('placement')}=self, or {teacher.setting('ema')}=null."
@@ -44,17 +48,17 @@ def placement_is_complete(config: Any, facts: Facts) -> Findings:
         elif teacher.ema is not None and config.actor_rollout_ref.actor.strategy != "fsdp2":
             yield Refusal(f"{teacher.setting('ema')} averages FSDP2's shards. Set {ACTOR}.strategy=fsdp2.")
         named = config.distillation.teacher_models[teacher.name].model_path
-        if teacher.placement == "self" and named and named != teacher.model_path:
+        if teacher.placement.is_student and named and named != teacher.model_path:
             yield Refusal(
                 f"{placement} is the student itself, but {teacher.setting('model_path')}={named}. Set that to null."
             )
-        if teacher.placement == "self" and not teacher.prompt_key and not objective_of(config).task_rewards:
+        if teacher.placement.is_student and not teacher.prompt_key and not objective_of(config).task_rewards:
             yield Caution(
                 f"A self-teacher with no {teacher.setting('prompt_key')} has nothing to teach: the loss starts at 0."
             )
 
 
-def teachers_can_be_told_apart(config: Any, facts: Facts) -> Findings:
+def teachers_can_be_told_apart(config: DictConfig, facts: Facts) -> Findings:
     teachers, column = teachers_of(config), config.distillation.teacher_key
     if len(teachers) < 2:
         return
@@ -69,9 +73,9 @@ def teachers_can_be_told_apart(config: Any, facts: Facts) -> Findings:
             yield Refusal(f"{count} of distillation.teacher_models have key={key}. Give each a key of its own.")
 
 
-def pool_is_filled(config: Any, facts: Facts) -> Findings:
+def pool_is_filled(config: DictConfig, facts: Facts) -> Findings:
     distillation = config.distillation
-    pool = [teacher for teacher in teachers_of(config) if teacher.placement == "pool"]
+    pool = [teacher for teacher in teachers_of(config) if teacher.placement.in_pool]
     devices, wanted = distillation.nnodes * distillation.n_gpus_per_node, 0
     for teacher in pool:
         entry = distillation.teacher_models[teacher.name]
@@ -87,29 +91,7 @@ def pool_is_filled(config: Any, facts: Facts) -> Findings:
         )
 
 
-def support_can_be_given(config: Any, facts: Facts) -> Findings:
-    if not objective_of(config).needs_teacher_states:
-        return
-    loss = config.distillation.distillation_loss
-    needs, fallback = f"{LOSS}.support={loss.support} needs the teacher's hidden states", f"{LOSS}.support=teacher_topk"
-    if is_megatron(config):
-        yield Refusal(f"{needs}, which Megatron does not hand over. Set {fallback}, or model_engine=dp.")
-    for teacher in teachers_of(config):
-        files = facts.teachers.get(teacher.name)
-        if not teacher.in_trainer:
-            yield Refusal(
-                f"{needs}, which a server cannot give. Set {teacher.setting('placement')}=colocated, or {fallback}."
-            )
-        elif files and files.summary.logit_free_blocker:
-            yield Refusal(
-                f"{needs} and a plain head, but for {teacher.model_path} {files.summary.logit_free_blocker}. "
-                f"Set {fallback}."
-            )
-        elif teacher.placement == "self" and uses_lora(config) and loss.logit_free is False:
-            yield Refusal(f"{needs}, which {LOSS}.logit_free=false hides. Set {LOSS}.logit_free=auto.")
-
-
-def tokenizers_match(config: Any, facts: Facts) -> Findings:
+def tokenizers_match(config: DictConfig, facts: Facts) -> Findings:
     for teacher, its, student in _pairs(config, facts):
         ours, theirs = (
             {token_id: token for token, token_id in files.tokenizer.get_vocab().items()} for files in (student, its)
@@ -134,14 +116,10 @@ def tokenizers_match(config: Any, facts: Facts) -> Findings:
             yield Refusal(f"{LOSS}.topk exceeds the vocabulary of {shared} tokens. Set {LOSS}.topk={shared} or less.")
 
 
-def check_stops_and_templates(config: Any, facts: Facts) -> Findings:
-    objective = objective_of(config)
-    choice = objective.divergence
-    seeks_modes = (
-        choice is None
-        or choice.kind == "reverse_kl"
-        or (choice.kind in ("mixed_kl", "jsd") and choice.reverse_weight == 1)
-    )
+def check_stops_and_templates(config: DictConfig, facts: Facts) -> Findings:
+    choice = objective_of(config).divergence
+    blend = as_kl_blend(choice.function) if isinstance(choice, DivergenceChoice) else None
+    seeks_modes = choice is None or (blend and blend.weight == 1)
     for teacher, its, student in _pairs(config, facts):
         if its.summary.stop_ids != student.summary.stop_ids:
             stops = f"The student stops at ids {student.summary.stop_ids} and its teacher at {its.summary.stop_ids}"
@@ -157,7 +135,7 @@ def check_stops_and_templates(config: Any, facts: Facts) -> Findings:
             yield Caution(f"The chat templates differ, and {teacher.model_path} will read prompts in the student's.")
 
 
-def contexts_are_long_enough(config: Any, facts: Facts) -> Findings:
+def contexts_are_long_enough(config: DictConfig, facts: Facts) -> Findings:
     """Also asks each URL's server, and makes room in the pool for the teacher's own prompts."""
     rollout = config.actor_rollout_ref.rollout
     remedy = "Lower data.max_prompt_length or data.max_response_length."
@@ -169,21 +147,21 @@ def contexts_are_long_enough(config: Any, facts: Facts) -> Findings:
     for teacher, its, student in _pairs(config, facts):
         prompt = max(rollout.prompt_length, _longest_own_prompt(teacher, student, config, facts))
         # A server insists on generating one token.
-        needed, limit = prompt + rollout.response_length + (not teacher.in_trainer), its.context_length
+        needed, limit = prompt + rollout.response_length + (not teacher.placement.in_trainer), its.context_length
         inference = config.distillation.teacher_models[teacher.name].inference
-        if teacher.placement == "pool":
+        if teacher.placement.in_pool:
             limit = inference.max_model_len or limit
             if inference.prompt_length < prompt:
                 yield Rewrite(teacher.setting("inference.prompt_length"), prompt, "the longest of its own prompts")
-        if teacher.placement != "url" and limit and needed > limit:
+        if not teacher.placement.is_external and limit and needed > limit:
             yield Refusal(
                 f"The context of {teacher.setting('model_path')} is {limit} tokens, and it must read {needed}. {remedy}"
             )
-        if teacher.placement == "url" and teacher.url and facts.launching:
+        if teacher.placement.is_external and teacher.url and facts.launching:
             yield from _probe(teacher, needed - 1, config)
 
 
-def _longest_own_prompt(teacher: Teacher, student: ModelFiles, config: Any, facts: Facts) -> int:
+def _longest_own_prompt(teacher: Teacher, student: ModelFiles, config: DictConfig, facts: Facts) -> int:
     tables = [table for table in facts.tables.values() if teacher.prompt_key in table.column_names]
     prompts = (
         prompt for table in tables for prompt in table[teacher.prompt_key] if prompt and isinstance(prompt, str | list)
@@ -194,7 +172,7 @@ def _longest_own_prompt(teacher: Teacher, student: ModelFiles, config: Any, fact
     return max((len(token_ids(student.tokenizer, as_messages(prompt), options)) for prompt in prompts), default=0)
 
 
-def _probe(teacher: Teacher, context_length: int, config: Any) -> Findings:
+def _probe(teacher: Teacher, context_length: int, config: DictConfig) -> Findings:
     from verl_opd.teachers.server import probe
 
     distillation = config.distillation
@@ -212,7 +190,7 @@ def _probe(teacher: Teacher, context_length: int, config: Any) -> Findings:
         yield Rewrite(f"verl_opd.facts.teachers.{teacher.name}.server", asdict(server), None)
 
 
-def images_look_the_same(config: Any, facts: Facts) -> Findings:
+def images_look_the_same(config: DictConfig, facts: Facts) -> Findings:
     media = {config.data.image_key, config.data.video_key, config.data.audio_key}
     has_media = any(media & set(table.column_names) for table in facts.tables.values())
     if has_media and facts.student and not facts.student.processor:
@@ -221,7 +199,7 @@ def images_look_the_same(config: Any, facts: Facts) -> Findings:
             "and install torchvision."
         )
     for teacher, its, student in _pairs(config, facts):
-        if has_media and teacher.placement == "url":
+        if has_media and teacher.placement.is_external:
             yield Refusal(
                 f"Images cannot be sent to {teacher.setting('url')}. "
                 f"Set {teacher.setting('placement')}=colocated or pool."
@@ -232,7 +210,7 @@ def images_look_the_same(config: Any, facts: Facts) -> Findings:
             )
         ours, theirs = _processor_settings(student), _processor_settings(its)
         # In the trainer, a teacher is given the student's position ids even for text.
-        compared = ours.keys() | theirs.keys() if has_media else {"class"} if teacher.in_trainer else set()
+        compared = ours.keys() | theirs.keys() if has_media else {"class"} if teacher.placement.in_trainer else set()
         if differing := sorted(name for name in compared if ours.get(name) != theirs.get(name)):
             yield Refusal(
                 f"The processors of {MODEL}.path and {teacher.setting('model_path')} disagree on "
@@ -253,7 +231,6 @@ RULES = (
     placement_is_complete,
     teachers_can_be_told_apart,
     pool_is_filled,
-    support_can_be_given,
     tokenizers_match,
     check_stops_and_templates,
     contexts_are_long_enough,

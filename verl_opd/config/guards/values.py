@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Findings, Refusal, Rewrite, nearest, shown
 from verl_opd.config.lookups import TRAINER_MODES
 from verl_opd.config.objective import SAMPLED_ESTIMATORS, VERL_LOSS_MODES
-from verl_opd.config.teachers import DEFAULT_NAME, PLACEMENTS
+from verl_opd.config.teachers import DEFAULT_NAME
 from verl_opd.core.comparison import SUPPORTS
 from verl_opd.core.divergences import DIVERGENCES, TAILS
+from verl_opd.teachers.placements import PLACEMENTS
 
 _AGGREGATIONS = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 # verl's trainer does not give these the inputs that they need.
@@ -75,7 +76,7 @@ def _text(example: str) -> _Range:
     return _Range("text", lambda v: isinstance(v, str) and bool(v), example)
 
 
-def _ranges(config: Any, facts: Facts) -> dict[str, _Range]:
+def _ranges(config: DictConfig, facts: Facts) -> dict[str, _Range]:
     switch, automatic = _one_of(True, False), _one_of("auto", True, False)
     url = _Range(
         "a URL that starts with http:// or https://", lambda v: str(v).startswith(("http://", "https://")), None
@@ -167,7 +168,7 @@ def _ranges(config: Any, facts: Facts) -> dict[str, _Range]:
     return ranges
 
 
-def added_teachers_get_defaults(config: Any, facts: Facts) -> Findings:
+def added_teachers_get_defaults(config: DictConfig, facts: Facts) -> Findings:
     """A teacher added with `+` holds only the keys that were typed."""
     teachers = config.distillation.teacher_models
     template = teachers[DEFAULT_NAME]
@@ -188,7 +189,7 @@ def added_teachers_get_defaults(config: Any, facts: Facts) -> Findings:
         yield Rewrite(key, complete, None)
 
 
-def values_in_range(config: Any, facts: Facts) -> Findings:
+def values_in_range(config: DictConfig, facts: Facts) -> Findings:
     for key, allowed in _ranges(config, facts).items():
         value = OmegaConf.select(config, key)
         if not allowed.accepts(value):

@@ -6,10 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from verl_opd.core.divergences import DIVERGENCES
+from verl_opd.core.divergences import as_kl_blend
 from verl_opd.core.heads.protocol import FullTeacher, Scores
 from verl_opd.core.heads.strip_divergence import StripDivergence
-from verl_opd.core.heads.tile_divergences import HAND_DERIVED_KINDS
 from verl_opd.core.heads.tile_forward import find_top
 from verl_opd.core.heads.tile_passes import TiledScores
 from verl_opd.core.heads.tiles import Request, first_copies
@@ -49,9 +48,9 @@ class LinearHead:
         if teacher is not None:
             _check_teacher(teacher, len(self.hidden), request.vocab_size)
             merged_ids = tuple(sorted(set(teacher.merged_ids)))
-            request = replace(request, kind=teacher.kind, reverse_weight=teacher.reverse_weight, merged_ids=merged_ids)
+            request = replace(request, divergence=teacher.divergence, merged_ids=merged_ids)
             teacher_layer = teacher.hidden.detach(), teacher.weight.detach()
-        fused = request.kind in HAND_DERIVED_KINDS
+        fused = teacher is not None and as_kl_blend(teacher.divergence) is not None
         with torch.autocast(self.hidden.device.type, enabled=False):
             picked, others, entropies, divergence, top_ids = TiledScores.apply(
                 self.hidden, self.weight, ids, *(teacher_layer if fused else (None, None)), request
@@ -133,9 +132,5 @@ def _check_teacher(teacher: FullTeacher, positions: int, vocab_size: int) -> Non
             f"The teacher's hidden must be [{positions}, width] and its weight [{vocab_size}, width], "
             f"but they are {list(hidden.shape)} and {list(weight.shape)}."
         )
-    if teacher.kind not in DIVERGENCES:
-        raise ValueError(f"kind={teacher.kind!r} is unknown. Choose from {', '.join(DIVERGENCES)}.")
-    if not 0 <= teacher.reverse_weight <= 1:
-        raise ValueError(f"reverse_weight={teacher.reverse_weight} must lie between 0 (forward) and 1 (reverse).")
     if not all(0 <= merged_id < vocab_size for merged_id in teacher.merged_ids):
         raise ValueError(f"merged_ids={teacher.merged_ids} must lie between 0 and {vocab_size - 1}.")

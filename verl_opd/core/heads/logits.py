@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from verl_opd.core.divergences import divergence
+from verl_opd.core.divergences import on_support
 from verl_opd.core.heads.protocol import FullTeacher, Scores
-from verl_opd.core.log_probs import ABSENT, at_least_fp32
+from verl_opd.core.log_probs import ABSENT, at_least_fp32, merge_columns
 
 # A logit with no mass. Finite, because the gradient of a log-sum-exp over nothing but -inf is NaN.
 _MASKED = -1e30
@@ -99,25 +99,15 @@ class LogitsHead:
         if self._group:
             raise NotImplementedError("A full-vocabulary divergence needs whole logits, not a tensor-parallel shard.")
         weight = at_least_fp32(teacher.weight)
-        merged = torch.zeros(len(weight), dtype=torch.bool, device=weight.device)
-        merged[list(teacher.merged_ids)] = True
 
         def as_symbols(logits: Tensor) -> Tensor:
-            log_probs = (at_least_fp32(logits) / temperature).log_softmax(dim=1)
-            if not teacher.merged_ids:
-                return log_probs
-            return torch.cat([log_probs[:, ~merged], log_probs[:, merged].logsumexp(dim=1, keepdim=True)], dim=1)
+            return merge_columns((at_least_fp32(logits) / temperature).log_softmax(dim=1), teacher.merged_ids)
 
         def compare(logits: Tensor, teacher_hidden: Tensor) -> Tensor:
             with torch.autocast(weight.device.type, enabled=False):
                 teacher_logits = teacher_hidden.to(weight.dtype) @ weight.T
-            return divergence(
-                as_symbols(logits[:, : len(weight)]),
-                as_symbols(teacher_logits),
-                kind=teacher.kind,
-                tail="renormalize",
-                reverse_weight=teacher.reverse_weight,
-            )
+            student = as_symbols(logits[:, : len(weight)])
+            return on_support(teacher.divergence, student, as_symbols(teacher_logits), "renormalize")
 
         return self._in_chunks(compare, teacher.hidden)
 

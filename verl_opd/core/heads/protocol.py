@@ -5,6 +5,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from verl_opd.core.divergences import Divergence
+
 
 @dataclass(frozen=True)
 class Scores:
@@ -26,8 +28,7 @@ class FullTeacher:
 
     hidden: Tensor  # [T, teacher width]
     weight: Tensor  # [V, teacher width], over exactly the ids that the student is scored on
-    kind: str
-    reverse_weight: float = 0.5
+    divergence: Divergence
     merged_ids: tuple[int, ...] = ()  # ids that count as one symbol on both sides
 
 

@@ -1,6 +1,6 @@
-"""Any entry of DIVERGENCES over the full vocabulary, by autograd on a few whole rows at a time.
+"""Any divergence over the full vocabulary, by autograd on a few whole rows at a time.
 
-It serves the kinds that have no gradient derived by hand, with more time and memory than those take.
+It serves the functions that have no gradient derived by hand, with more time and memory than those take.
 """
 
 from typing import Any
@@ -9,23 +9,14 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from verl_opd.core.divergences import DIVERGENCES
 from verl_opd.core.heads.tiles import Projection, Request, spans, tile_sizes
-
-
-def _log_probs(logits: Tensor, request: Request) -> Tensor:
-    log_probs = (logits / request.temperature).log_softmax(dim=1)
-    if not request.merged_ids:
-        return log_probs
-    merged = list(request.merged_ids)
-    edges = zip([-1, *merged], [*merged, request.vocab_size], strict=True)
-    others = [log_probs[:, before + 1 : after] for before, after in edges]
-    return torch.cat([*others, log_probs[:, merged].logsumexp(dim=1, keepdim=True)], dim=1)
+from verl_opd.core.log_probs import merge_columns
 
 
 def _divergence(logits: Tensor, teacher_logits: Tensor, request: Request) -> Tensor:
-    student, teacher = _log_probs(logits, request), _log_probs(teacher_logits, request)
-    return DIVERGENCES[request.kind](student, teacher, request.reverse_weight)
+    assert request.divergence
+    sides = ((side / request.temperature).log_softmax(dim=1) for side in (logits, teacher_logits))
+    return request.divergence(*(merge_columns(side, request.merged_ids) for side in sides))
 
 
 def _strips(student: Projection) -> list[slice]:

@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from verl_opd.core.divergences import as_kl_blend
 from verl_opd.core.heads.tile_reductions import RunningSoftmax
 from verl_opd.core.heads.tiles import LOG2_E, Projection, Request
 
@@ -139,11 +140,9 @@ class _JensenShannon(TiledDivergence):
         return excess.mul_(log2_q.exp2_()).mul_(upstream * (w - 1))
 
 
-HAND_DERIVED_KINDS = ("reverse_kl", "forward_kl", "mixed_kl", "jsd")
-
-
 def tiled_divergence(student: Projection, hidden: Tensor, weight: Tensor, request: Request) -> TiledDivergence:
-    """The divergence that `request` names, from the teacher with these `hidden` states and this `weight`."""
-    w = {"reverse_kl": 1.0, "forward_kl": 0.0}.get(request.kind, request.reverse_weight)
-    form = _JensenShannon if request.kind == "jsd" and 0 < w < 1 else _MixedKL
-    return form(student, request.projection(hidden, weight), w, request.merged_ids)
+    """The divergence of `request`, from the teacher with these `hidden` states and this `weight`."""
+    blend = request.divergence and as_kl_blend(request.divergence)
+    assert blend, "other divergences go by strips"
+    form = _JensenShannon if blend.to_mixture else _MixedKL
+    return form(student, request.projection(hidden, weight), blend.weight, request.merged_ids)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from verl_opd.core.divergences import Divergence
+
 # Tiles are exponentiated in base 2, which on a CPU costs a quarter of base e.
 LOG2_E = math.log2(math.e)
 # The logit of a token that is left out. Finite, so that its probability times itself is 0 and not NaN.
@@ -134,8 +136,7 @@ class Request:
     dtype: torch.dtype
     entropy: bool = False
     topk: int = 0
-    kind: str = ""  # this and what follows describe the divergence, if there is a teacher
-    reverse_weight: float = 0.5
+    divergence: Divergence | None = None  # from a teacher's whole distribution
     merged_ids: tuple[int, ...] = ()
 
     def projection(self, hidden: Tensor, weight: Tensor) -> Projection:

@@ -10,7 +10,7 @@ import torch
 import transfer_queue as tq
 from omegaconf import OmegaConf
 
-from verl_opd.config.lookups import TEACHER_KL_METRIC
+from verl_opd.config.spec import RunSpec
 from verl_opd.errors import UserError
 from verl_opd.runs.checkpoints import CheckpointLedger, Progress
 from verl_opd.runs.folder import PositionKL, RunFolder, Sample, Step
@@ -22,14 +22,15 @@ class RecordKeeping:
     """A mixin over verl's trainers. Their checkpoint callback would not do: it fires before validation."""
 
     config: Any
+    spec: RunSpec
     global_steps: int
     trainer_mode: str
     train_dataloader: Any
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)  # type: ignore[call-arg]
-        self._run_folder = RunFolder(config.trainer.default_local_dir)
-        self._ledger = CheckpointLedger(config.trainer.default_local_dir)
+        self._run_folder = RunFolder(self.spec.run_folder)
+        self._ledger = CheckpointLedger(self.spec.run_folder)
         self.progress = Progress()
         self._loader_before_step: Any = None
 
@@ -83,18 +84,17 @@ class RecordKeeping:
 
     def record_validation(self, metrics: dict[str, Any], samples: list[Sample]) -> None:
         self.record_step(metrics, samples)
-        keep = self.config.trainer.keep_best
+        keep = self.spec.keep_best
         if self.config.trainer.val_only:
             return
         self._ledger.note_validation(self.global_steps, metrics)
-        if keep.count:
+        if keep:
             if keep.metric not in metrics:
                 raise UserError(
                     f"trainer.keep_best.metric={keep.metric} is not a validation metric of this run. "
                     f"Choose from {', '.join(sorted(metrics))}."
                 )
-            lowest = keep.mode == "min" or (keep.mode == "auto" and keep.metric == TEACHER_KL_METRIC)
-            self._ledger.keep_only(self._ledger.best(keep.metric, keep.count, lowest))
+            self._ledger.keep_only(self._ledger.best(keep.metric, keep.count, keep.lowest))
 
 
 def _versions() -> dict[str, str]:

@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -17,8 +16,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.debug import marked_timer
 
 from verl_opd.config.lookups import TEACHER_KL_METRIC, TRAINER_MODES, TRAINER_PREFIX
-from verl_opd.config.passes import data_parallel_size, micro_batch_group
-from verl_opd.config.spec import spec_of
+from verl_opd.config.spec import EnvironmentSpec, spec_of
 from verl_opd.errors import UserError
 from verl_opd.integration.driver import reward_advantages, scored_batch
 from verl_opd.integration.driver.records import RecordKeeping
@@ -38,13 +36,12 @@ class DistillationTrainerMixin(RecordKeeping, _VerlTrainer):
     def __init__(self, config: Any) -> None:
         # verl branches on the literal name of the mode.
         config.trainer.v1.trainer_mode = config.trainer.v1.trainer_mode.removeprefix(TRAINER_PREFIX)
-        self._launch_marker = Path(config.trainer.default_local_dir) / config.verl_opd.launch_marker
-        require_marker(self._launch_marker)
-        _require_one_node_for_own_environment(config)
-        super().__init__(config)
         self.spec = spec_of(config)
-        self.use_teacher_policy = any(teacher.placement == "pool" for teacher in self.spec.teachers)
-        self._watch = RolloutWatch(config.distillation.teacher_requests.max_failed_share)
+        require_marker(self.spec.launch_marker)
+        _require_one_node_for_own_environment(self.spec.environment)
+        super().__init__(config)
+        self.use_teacher_policy = any(teacher.placement.in_pool for teacher in self.spec.teachers)
+        self._watch = RolloutWatch(self.spec.teacher_requests.max_failed_share)
         self._watch_replay_buffer()
         self._in_step = False
         self._samples: list[Sample] = []
@@ -59,8 +56,7 @@ class DistillationTrainerMixin(RecordKeeping, _VerlTrainer):
         for role, stock in self.role_worker_mapping.items():
             if role != Role.Critic:
                 bases = (ActorWorker, stock.__ray_actor_class__)
-                known = {"spec": self.spec, "launch_marker": self._launch_marker}
-                self.role_worker_mapping[role] = ray.remote(type("ActorWorker", bases, known))
+                self.role_worker_mapping[role] = ray.remote(type("ActorWorker", bases, {"spec": self.spec}))
 
     def _setup(self) -> None:
         # With hybrid_engine=false, verl passes this logger an argument that raises at level INFO.
@@ -79,8 +75,9 @@ class DistillationTrainerMixin(RecordKeeping, _VerlTrainer):
             return wait and wait(*arguments)
 
         def watched_sample(global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, Any]]:
-            rollout = self.config.actor_rollout_ref.rollout
-            self._watch.begin(batch_size * (rollout.val_kwargs.n if partition_id == "val" else rollout.n))
+            batching = self.spec.batching
+            samples = batching.validation_samples if partition_id == "val" else batching.training_samples
+            self._watch.begin(batch_size * samples)
             try:
                 batch, metrics = sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)
             finally:
@@ -144,19 +141,10 @@ class DistillationTrainerMixin(RecordKeeping, _VerlTrainer):
             servers.resume_generation_replicas()
             self._rollouts_awake = True
 
-    def _rows_multiple(self) -> int:
-        actor = self.config.actor_rollout_ref.actor
-        micro_batches = data_parallel_size(self.config) * micro_batch_group(actor)
-        if actor.use_dynamic_bsz:
-            return micro_batches
-        scoring = self.config.actor_rollout_ref.rollout.log_prob_micro_batch_size_per_gpu
-        reference = self.config.actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu or 1
-        return micro_batches * math.lcm(actor.ppo_micro_batch_size_per_gpu, scoring, reference)
-
     def _get_required_batch_multiple(self, dp_size: int) -> int:
-        if self.spec.whole_batches and not self.use_critic:
-            return self._rows_multiple()
-        return math.lcm(super()._get_required_batch_multiple(dp_size), self._rows_multiple())
+        if self.spec.batching.whole_batches and not self.use_critic:
+            return self.spec.batching.rows_multiple
+        return math.lcm(super()._get_required_batch_multiple(dp_size), self.spec.batching.rows_multiple)
 
     def _balance_batch(self, *arguments: Any, **options: Any) -> Any:
         batch = super()._balance_batch(*arguments, **options)
@@ -198,9 +186,9 @@ class DistillationTrainerMixin(RecordKeeping, _VerlTrainer):
         if not self.spec.runs_old_log_prob_pass:
             metrics.update(scored.sampler_mismatch_metrics())
         metrics.update(scored.metrics_by_teacher())
-        actor = self.config.actor_rollout_ref.actor
-        mini_batches = 1 if self.spec.whole_batches else len(batch) // (actor.ppo_mini_batch_size * actor.rollout_n)
-        self.progress.gradient_steps += mini_batches * actor.ppo_epochs
+        batching = self.spec.batching
+        mini_batches = 1 if batching.whole_batches else len(batch) // batching.mini_batch_rows
+        self.progress.gradient_steps += mini_batches * batching.epochs
         self.progress.tokens += scored.tokens
         self._samples, self._position_kl = (
             scored.samples("train", _TRAINING_SAMPLES, self.tokenizer),
@@ -242,7 +230,7 @@ class DistillationTrainerMixin(RecordKeeping, _VerlTrainer):
         if not self.spec.teachers:
             self._validation.append(self._scored(batch))
             return
-        padded = upsample_batch_to_divisible_size(batch, self._rows_multiple(), self.tokenizer.eos_token_id)
+        padded = upsample_batch_to_divisible_size(batch, self.spec.batching.rows_multiple, self.tokenizer.eos_token_id)
         with self._devices_for_training():
             self._score_with_teachers(padded)
             self.actor_rollout_wg.compare_with_teachers(padded)
@@ -251,10 +239,10 @@ class DistillationTrainerMixin(RecordKeeping, _VerlTrainer):
             tq.kv_clear(keys=padded.keys[len(batch) :], partition_id=batch.partition_id)
 
 
-def _require_one_node_for_own_environment(config: Any) -> None:
+def _require_one_node_for_own_environment(environment: EnvironmentSpec | None) -> None:
     """A cluster may have more nodes than the config asks for, and verl puts agent workers on all of them."""
     nodes = sum(node["Alive"] and node["Resources"].get("CPU", 0) > 0 for node in ray.nodes())
-    if config.openenv.app and nodes > 1:
+    if environment and environment.app and nodes > 1:
         raise UserError(
             f"openenv.app is served on one machine's loopback, and this Ray cluster has {nodes} nodes. "
             "Start the server yourself, and set openenv.app=null and openenv.url to its address."

@@ -6,6 +6,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from omegaconf import DictConfig
+
 from verl_opd.config.lookups import TRAINER_PREFIX, has_preset, is_on_cpu
 
 
@@ -14,7 +16,7 @@ def wrap_validate_config(config_utils: ModuleType) -> None:
     validate = config_utils.validate_config
 
     @functools.wraps(validate)
-    def validate_with_guards(config: Any, use_reference_policy: bool, use_critic: bool) -> None:
+    def validate_with_guards(config: DictConfig, use_reference_policy: bool, use_critic: bool) -> None:
         if has_preset(config) or is_on_cpu(config):
             _wrap_run_ppo_of_main()
         if not has_preset(config):
@@ -38,7 +40,7 @@ def wrap_run_ppo(main_ppo: ModuleType) -> None:
     run = main_ppo.run_ppo
 
     @functools.wraps(run)
-    def run_with_plugin(config: Any, task_runner_class: Any) -> None:
+    def run_with_plugin(config: DictConfig, task_runner_class: Any) -> None:
         if not (has_preset(config) or is_on_cpu(config)):
             return run(config, task_runner_class)
         from verl_opd.integration.launch.start import launched

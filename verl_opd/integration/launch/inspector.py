@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 import verl
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo import core_algos
-from verl.trainer.ppo.utils import create_rl_dataset, need_critic, need_reference_policy
+from verl.trainer.ppo.utils import create_rl_dataset, need_critic
 from verl.utils import config as verl_config
 
 from verl_opd.config.model_files import ModelFiles, describe_model
+from verl_opd.config.objective import objective_of
 from verl_opd.config.spec import CORRECTION_KEYS
+from verl_opd.objectives.needs import Input
 
 _FILTER_CHUNK = 1024
 
@@ -73,17 +75,18 @@ class VerlInspector:
             pass
         return True
 
-    def load_reward_function(self, config: Any) -> None:
+    def load_reward_function(self, config: DictConfig) -> None:
         from verl.trainer.ppo.reward import get_custom_reward_fn
 
         get_custom_reward_fn(config)
 
-    def run_verl_checks(self, config: Any) -> None:
+    def run_verl_checks(self, config: DictConfig) -> None:
         """verl's validation, then the dataclasses that it would first build inside the cluster."""
         from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
 
+        needs_reference = objective_of(config).need_of(Input.REFERENCE) is not None
         with _silenced():
-            inspect.unwrap(verl_config.validate_config)(config, need_reference_policy(config), need_critic(config))
+            inspect.unwrap(verl_config.validate_config)(config, needs_reference, need_critic(config))
             for section in (config.actor_rollout_ref.rollout, config.algorithm, config.distillation):
                 verl_config.omega_conf_to_dataclass(section)
             correction = {key: config.algorithm.rollout_correction[key] for key in CORRECTION_KEYS}

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import ray
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards import apply_guards
 from verl_opd.config.lookups import CPU_WEIGHT_TRANSPORT, TRAINER_PREFIX, has_preset, is_on_cpu
@@ -43,7 +43,7 @@ def check(overrides: Sequence[str]) -> str:
     return apply_guards(config, VerlInspector(), launching=False)
 
 
-def guard_launch(config: Any) -> None:
+def guard_launch(config: DictConfig) -> None:
     global _last_guarded
     if OmegaConf.to_container(config) == _last_guarded:
         return
@@ -55,7 +55,7 @@ def guard_launch(config: Any) -> None:
 
 
 @contextmanager
-def launched(config: Any) -> Iterator[Any]:
+def launched(config: DictConfig) -> Iterator[Any]:
     """Gives the config to run with. The caller's own stays fit to be launched again."""
     if has_preset(config):
         guard_launch(config)
@@ -78,7 +78,7 @@ def launched(config: Any) -> Iterator[Any]:
         raise SystemExit(130) from None
 
 
-def _start_preset(config: Any, stack: ExitStack) -> None:
+def _start_preset(config: DictConfig, stack: ExitStack) -> None:
     correction = config.algorithm.rollout_correction
     correction.rollout_is = correction.rollout_is  # resolved now, since its default follows the mode's name
     config.trainer.v1.trainer_mode = TRAINER_PREFIX + config.trainer.v1.trainer_mode
@@ -96,11 +96,11 @@ def _start_preset(config: Any, stack: ExitStack) -> None:
         config.openenv.url = stack.enter_context(serve(config.openenv.app))
 
 
-def _set_worker_env(config: Any, name: str, value: str) -> None:
+def _set_worker_env(config: DictConfig, name: str, value: str) -> None:
     OmegaConf.update(config, f"ray_kwargs.ray_init.runtime_env.env_vars.{name}", value, force_add=True)
 
 
-def _fit_ray_to_cpu(config: Any) -> None:
+def _fit_ray_to_cpu(config: DictConfig) -> None:
     if ray.is_initialized():
         raise SystemExit("hardware=cpu starts Ray with settings of its own. Do not call ray.init before run_ppo.")
     trainer, rollout, reward_model = config.trainer, config.actor_rollout_ref.rollout, config.reward.reward_model

@@ -9,7 +9,6 @@ from torch import Tensor
 from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ, AgentLoopWorkerTQ
 
-from verl_opd.config.lookups import uses_openenv
 from verl_opd.config.spec import spec_of
 from verl_opd.errors import UserError
 from verl_opd.integration import batch_layout
@@ -39,9 +38,9 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         super().__init__(config, llm_client, teacher_client or {}, reward_workers)
         self.distillation_enabled = False  # verl would score only an episode's last output
         self._spec = spec_of(config)
-        self._servers = ServerTeachers(self._spec, config, teacher_client or {})
+        self._servers = ServerTeachers(self._spec, teacher_client or {})
         self._report = AgentReport()
-        if uses_openenv(config):
+        if self._spec.environment:
             import verl_opd.integration.rollout.openenv_loop  # noqa: F401  (registers the loop)
 
     async def take_report(self) -> AgentReport:
@@ -104,7 +103,7 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         keys = [teacher.key for teacher in self._spec.teachers]
         if len(keys) == 1:
             return 0
-        column = self.config.distillation.teacher_key
+        column = self._spec.teacher_key
         value = row.get(column)
         key = str(value.item() if hasattr(value, "item") else value)  # type: ignore[union-attr]
         if key not in keys:
@@ -118,11 +117,11 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
             messages = as_messages(row[prompt_key]) + output.extra_fields.get(ADDED_MESSAGES, [])
             tools = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in self.tools]
             prompt_ids = token_ids(self.tokenizer, messages, self.config.data.apply_chat_template_kwargs, tools)
-        if any(teacher.in_trainer and teacher.prompt_key for teacher in teachers):
+        if any(teacher.placement.in_trainer and teacher.prompt_key for teacher in teachers):
             fields[batch_layout.TEACHER_PROMPT] = torch.tensor(prompt_ids)
-        if not teachers[index].in_trainer and any(output.response_mask):
+        if not teachers[index].placement.in_trainer and any(output.response_mask):
             fields |= await self._servers.fields(index, prompt_ids, output)
-        elif not all(teacher.in_trainer for teacher in teachers):
+        elif not all(teacher.placement.in_trainer for teacher in teachers):
             fields |= batch_layout.unscored_fields(self._spec.objective.topk)
 
     async def _compute_score(self, outputs: list[AgentLoopOutput], kwargs: dict[str, Any]) -> None:

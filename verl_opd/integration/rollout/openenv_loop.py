@@ -12,6 +12,7 @@ from uuid import uuid4
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, register
 
 from verl_opd.config.lookups import OPENENV_LOOP
+from verl_opd.config.spec import environment_of
 from verl_opd.environments.sessions import ActionRejected, Environment, EpisodeTimeout, Session, observation_to_text
 from verl_opd.integration.rollout.reports import ADDED_MESSAGES, EVENTS
 from verl_opd.user_functions import load_function
@@ -47,9 +48,8 @@ class _Episode:
 class OpenEnvLoop(AgentLoopBase):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._options = env = self.config.openenv
-        sessions = env.max_sessions // self.rollout_config.agent.num_workers
-        self._environment = _environment(env.url, sessions, env.timeout)
+        self._options = env = environment_of(self.config)
+        self._environment = _environment(env.url, env.max_sessions, env.timeout)
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentLoopOutput:
         episode, messages = _Episode(), list(row["raw_prompt"])

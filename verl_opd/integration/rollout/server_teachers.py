@@ -62,23 +62,22 @@ class PoolClient:
 
 
 class ServerTeachers:
-    def __init__(self, spec: RunSpec, config: Any, pool_servers: dict[str, Any]) -> None:
+    def __init__(self, spec: RunSpec, pool_servers: dict[str, Any]) -> None:
         self._spec = spec
-        requests, topk = config.distillation.teacher_requests, spec.objective.topk
+        requests, topk = spec.teacher_requests, spec.objective.topk
         self._clients: dict[int, Any] = {}
         for index, (teacher, model) in enumerate(zip(spec.teachers, spec.teacher_models, strict=True)):
-            if teacher.placement == "pool":
-                engine = config.distillation.teacher_models[teacher.name].inference.name
-                self._clients[index] = PoolClient(pool_servers[teacher.name], engine, topk, requests.retries)
+            if teacher.placement.in_pool:
+                self._clients[index] = PoolClient(
+                    pool_servers[teacher.name], teacher.pool_engine, topk, requests.retries
+                )
             elif teacher.url and model.server:
                 self._clients[index] = TeacherClient(
                     teacher.url,
                     ServerInfo(**model.server),  # type: ignore[arg-type]
                     vocab_size=model.vocab_size,
                     topk=topk,
-                    max_concurrency=max(
-                        1, requests.max_concurrency // config.actor_rollout_ref.rollout.agent.num_workers
-                    ),
+                    max_concurrency=requests.max_concurrency,
                     timeout=requests.timeout,
                     retries=requests.retries,
                 )

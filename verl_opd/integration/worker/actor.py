@@ -41,6 +41,15 @@ class RankReport:
     records: dict[int, Tensor] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class HeldScores:
+    """The teachers' scores of this rank's rows. They wait here for the update, since they can be gigabytes."""
+
+    input_ids: Tensor
+    fields: dict[str, Tensor]
+    heads: dict[int, Tensor]  # by teacher
+
+
 class StudentWorker(TrainingWorker):
     def train_batch(self, data: TensorDict) -> TensorDict:
         # verl's count of sequences includes its own padding rows.
@@ -54,13 +63,11 @@ class ActorWorker(ActorRolloutRefWorker):
     """The trainer makes a subclass that sets `spec`, since verl hands a worker only part of the config."""
 
     spec: RunSpec
-    launch_marker: Path | None = None
     actor_worker_cls = StudentWorker
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def init_model(self) -> None:
-        if self.launch_marker:
-            require_marker(self.launch_marker)
+        require_marker(self.spec.launch_marker)
         with building_engines():
             self._build_models()
 
@@ -76,18 +83,17 @@ class ActorWorker(ActorRolloutRefWorker):
         self._access = head_access_for(self.actor.engine, logit_free)
         if config.actor.strategy != "megatron" and "pad_token_id" not in config.model.override_config:
             _restore_padding_index(self.actor.engine)
-        if config.model.lora_rank or config.model.lora_adapter_path:
+        if spec.student_has_adapter:
             settle_trainable_dtypes(self.actor.engine)
         self._actor_config = omega_conf_to_dataclass(config.actor)
         self._loss_config = omega_conf_to_dataclass(self.distillation_config.distillation_loss)
         self._teachers = {
             index: LocalTeacher(spec, index, config, self.actor.engine, self._access)
             for index, teacher in enumerate(spec.teachers)
-            if teacher.in_trainer
+            if teacher.placement.in_trainer
         }
         self._averaged = [local for local in self._teachers.values() if local.teacher.ema is not None]
-        self._teacher_fields: dict[str, Tensor] = {}
-        self._teacher_heads: dict[int, Tensor] = {}
+        self._held: HeldScores | None = None
         self._report = RankReport(self.actor.engine.get_data_parallel_rank())
         aggressive_empty_cache(force_sync=True)  # vLLM sizes its cache by what is free once the teachers are built
 
@@ -105,11 +111,11 @@ class ActorWorker(ActorRolloutRefWorker):
 
     @register(dispatch_mode=_ON_ACTOR_RANKS)
     def score_with_teachers(self, data: TensorDict) -> TensorDict:
-        """The scores stay on this rank for the update, which gets the same rows: they can be gigabytes."""
         tensordict_utils.maybe_fix_3d_position_ids(data)
         teacher_of_row = batch_layout.row_values(data, batch_layout.TEACHER)
         is_live = ResponseLayout(data).live.any(dim=1).tolist()
         scored: dict[str, dict[int, Tensor]] = {}
+        heads = {}
         for index, local in self._teachers.items():
             scoring = local.score(
                 data, [row for row, its in enumerate(teacher_of_row) if its == index and is_live[row]]
@@ -117,11 +123,11 @@ class ActorWorker(ActorRolloutRefWorker):
             for name, rows in scoring.fields.items():
                 scored.setdefault(name, {}).update(rows)
             if scoring.head_weight is not None:
-                self._teacher_heads[index] = scoring.head_weight
-        self._scored_ids = data["input_ids"].values().clone()
-        self._teacher_fields = batch_layout.merged_teacher_fields(data, scored, self.spec.objective.topk)
+                heads[index] = scoring.head_weight
+        fields = batch_layout.merged_teacher_fields(data, scored, self.spec.objective.topk)
+        self._held = HeldScores(data["input_ids"].values().clone(), fields, heads)
         if self.actor.engine.is_mp_src_rank_with_outputs():
-            self._report.broken_teachers = self._broken_teachers(data.update(self._teacher_fields), teacher_of_row)
+            self._report.broken_teachers = self._broken_teachers(data.update(fields), teacher_of_row)
         return TensorDict()
 
     def _broken_teachers(self, data: TensorDict, teacher_of_row: list[int]) -> dict[int, str]:
@@ -137,16 +143,19 @@ class ActorWorker(ActorRolloutRefWorker):
 
     def _take_teacher_scores(self, data: TensorDict) -> dict[int, Tensor]:
         """Adds the fields to `data`, and returns the teachers' heads."""
-        if self._teacher_fields and not torch.equal(self._scored_ids, data["input_ids"].values()):
+        held, self._held = self._held, None
+        data[batch_layout.ROW] = torch.arange(len(data))[:, None]
+        if held is None:
+            return {}
+        if not torch.equal(held.input_ids, data["input_ids"].values()):
             raise RuntimeError("The rows were reordered after the teachers had scored them.")
-        data.update(self._teacher_fields | {batch_layout.ROW: torch.arange(len(data))[:, None]})
-        heads, self._teacher_fields, self._teacher_heads = self._teacher_heads, {}, {}
-        return heads
+        data.update(held.fields)
+        return held.heads
 
     @register(dispatch_mode=_ON_ACTOR_RANKS)
     def compare_with_teachers(self, data: TensorDict) -> TensorDict:
         self._take_teacher_scores(data)
-        comparison = ComparisonPass(self.spec.without_loss())
+        comparison = ComparisonPass(self.spec)
         _select_pass(self.actor, self._access, comparison, data)
         self.actor.infer_batch(data)
         self._report.records = comparison.records
@@ -157,7 +166,7 @@ class ActorWorker(ActorRolloutRefWorker):
         heads, coef = self._take_teacher_scores(data), tensordict_utils.pop(data, TEACHER_COEF, default=1.0)
         loss = TrainingLoss(self.spec, self._actor_config, self._loss_config, coef, heads)
         _select_pass(self.actor, self._access, loss, data)
-        if self.spec.whole_batches:
+        if self.spec.batching.whole_batches:
             # Episodes with several outputs add rows, and verl would spread those over more updates.
             rows = len(data) * self.actor.engine.get_data_parallel_size()
             tensordict_utils.assign_non_tensor(data, mini_batch_size=rows)

@@ -22,7 +22,7 @@ from verl_opd.config.teachers import Teacher, token_budget
 from verl_opd.errors import UserError
 from verl_opd.integration import batch_layout
 from verl_opd.integration.worker.head_access import HeadAccess, head_access_for
-from verl_opd.integration.worker.token_passes import TeacherPass
+from verl_opd.integration.worker.token_passes import TeacherOutput, TeacherPass
 from verl_opd.runs.folder import FORMAT_VERSION, check_format_version
 
 # What a teacher takes over from the student's model config; the rest describes the student alone.
@@ -46,23 +46,23 @@ class LocalTeacher:
         self._spec, self._index, self._config, self._student = spec, index, config, student
         self.teacher = teacher = spec.teachers[index]
         self._streams_without_logits = False
-        self._adapter_off = teacher.placement == "self" and teacher.ema is None and _has_adapter(config.model)
-        if self._adapter_off:
+        if teacher.is_adapter_off:
             self._engine, self._access = student, student_access
             return
         self._engine = _forward_only_engine(teacher, config, spec.teacher_models[index], spec.student)
-        logit_free = spec.logit_free or spec.objective.needs_teacher_states
-        self._streams_without_logits = logit_free and not spec.teacher_models[index].logit_free_blocker
+        self._streams_without_logits = (
+            spec.teachers_are_logit_free and not spec.teacher_models[index].logit_free_blocker
+        )
         self._access = head_access_for(self._engine, self._streams_without_logits)
         if teacher.ema is not None:
             self.follow_student(1.0)  # a new adapter starts from random values
 
-    def score(self, data: Any, rows: list[int]) -> TeacherPass:
+    def score(self, data: Any, rows: list[int]) -> TeacherOutput:
         """Every rank must call this, even with no rows: the engine's collectives need them all."""
         actor, scoring = self._config.actor, TeacherPass(self._spec)
         most = _largest_of_all_ranks(len(rows))
         if not most:
-            return scoring
+            return scoring.output
         micro_batch_size = 1 if actor.use_dynamic_bsz else actor.ppo_micro_batch_size_per_gpu
         multiple = micro_batch_size * micro_batch_group(actor)
         size = math.ceil(most / multiple) * multiple
@@ -79,9 +79,9 @@ class LocalTeacher:
             max_token_len_per_gpu=max(budget or 0, math.ceil(longest / sequence_shards(actor))),
         )
         self._access.set_flags(batch)
-        with self._engine.eval_mode(), self._engine.disable_adapter() if self._adapter_off else nullcontext():
+        with self._engine.eval_mode(), self._engine.disable_adapter() if self.teacher.is_adapter_off else nullcontext():
             self._engine.infer_batch(batch, loss_function=self._access.loss_function(scoring))
-        return scoring
+        return scoring.output
 
     @torch.no_grad()
     def follow_student(self, rate: float) -> None:
@@ -117,10 +117,6 @@ def _largest_of_all_ranks(number: int) -> int:
     return int(largest)
 
 
-def _has_adapter(model: Any) -> bool:
-    return bool(model.lora_rank or model.lora.rank)
-
-
 def _shards(engine: Any) -> list[Tensor]:
     engine.module.reshard()  # after a forward pass, the root still holds its whole parameters
     parameters = [parameter.detach() for parameter in engine.module.parameters()]
@@ -145,7 +141,7 @@ def _forward_only_engine(teacher: Teacher, config: Any, its: ModelSummary, stude
 
 def model_config_of(teacher: Teacher, config: Any) -> Any:
     model = copy.deepcopy(config.model)
-    if teacher.placement == "self":
+    if teacher.placement.is_student:
         model.mtp.enable = model.mtp.enable_train = False  # its extra heads would run and never be read
         return model
     overrides = {name: value for name, value in model.override_config.items() if name == "attn_implementation"}
@@ -164,7 +160,7 @@ def engine_config_of(
         engine.forward_only, engine.strategy = True, actor.strategy
         if section == "megatron":
             # Megatron's own checkpoint format holds the student, whose weights would be loaded as the teacher's.
-            engine.use_dist_checkpointing = teacher.placement == "self" and actor.megatron.use_dist_checkpointing
+            engine.use_dist_checkpointing = teacher.placement.is_student and actor.megatron.use_dist_checkpointing
             for key in (*_MEGATRON_LAYOUT, "dist_checkpointing_path"):
                 engine[key] = actor.megatron[key]
             if not its.experts:

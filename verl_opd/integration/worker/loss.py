@@ -32,7 +32,7 @@ class TrainingLoss(ComparisonPass):
         teacher_coef: float = 1.0,
         teacher_heads: dict[int, Tensor] | None = None,
     ) -> None:
-        super().__init__(spec, teacher_heads)
+        super().__init__(spec, teacher_heads, spec.objective.divergence)
         self.actor_config = actor_config
         self.loss_config = loss_config
         term = spec.objective.teacher_term

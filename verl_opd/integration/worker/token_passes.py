@@ -1,19 +1,28 @@
 """Passes over a model that look only at live response tokens. Each engine runs them through its `HeadAccess`."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from verl_opd.config.spec import RunSpec
-from verl_opd.core.comparison import TeacherStates, compare, score_policy, score_student
+from verl_opd.core.comparison import (
+    DivergenceChoice,
+    TeacherStates,
+    TruncatedForwardKL,
+    compare,
+    score_policy,
+    score_student,
+)
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.protocol import Head
 from verl_opd.core.log_probs import bound_impossible
 from verl_opd.core.symbols import top_symbols
 from verl_opd.integration import batch_layout
 from verl_opd.integration.batch_layout import ResponseLayout
+from verl_opd.objectives.needs import Input
 
 # The columns of a row's record, which the trainer turns into metrics and samples.
 RECORD = ("log_probs", "disagreement", "topk_reverse_kl")
@@ -45,38 +54,48 @@ class LogProbPass(TokenPass):
         return outputs
 
 
+@dataclass
+class TeacherOutput:
+    fields: dict[str, dict[int, Tensor]] = field(default_factory=dict)  # by field and row, on the CPU
+    head_weight: Tensor | None = None
+
+
 class TeacherPass(TokenPass):
-    """Collects a teacher's fields for each row, on the CPU."""
+    """Takes each micro-batch's results off the device as they come. verl would return them all at the end."""
 
     def __init__(self, spec: RunSpec) -> None:
         self._spec = spec
-        self.fields: dict[str, dict[int, Tensor]] = {}
-        self.head_weight: Tensor | None = None
+        self.output = TeacherOutput()
 
     def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
         sampled = layout.at_live("responses")[slots]
         scores = top_symbols(head, self._spec.objective.topk, sampled, self._spec.vocabulary)
         outputs = batch_layout.teacher_fields(scores)
-        if self._spec.objective.needs_teacher_states:
+        if self._spec.objective.need_of(Input.TEACHER_STATES):
             assert isinstance(head, LinearHead), "the guards refuse this support for any other head"
             outputs[batch_layout.TEACHER_HIDDEN] = head.hidden
-            if self.head_weight is None:
-                self.head_weight = head.weight.detach().clone()  # FSDP frees the original after this pass
+            if self.output.head_weight is None:
+                self.output.head_weight = head.weight.detach().clone()  # FSDP frees the original after this pass
         return outputs
 
     def __call__(self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None) -> tuple[Tensor, dict]:
         layout = ResponseLayout(data)
-        for field, output in model_output.items():
-            self.fields.setdefault(field, {}).update(layout.by_row(layout.from_sequences(output)))
-        model_output.clear()  # verl would keep every micro-batch's output on the device
+        for name, output in model_output.items():
+            self.output.fields.setdefault(name, {}).update(layout.by_row(layout.from_sequences(output)))
+        model_output.clear()
         return super().__call__(model_output, data)
 
 
 class ComparisonPass(TokenPass):
     """Sets the student beside its teachers, and keeps a record of each row."""
 
-    def __init__(self, spec: RunSpec, teacher_heads: dict[int, Tensor] | None = None) -> None:
-        self.spec = spec
+    def __init__(
+        self,
+        spec: RunSpec,
+        teacher_heads: dict[int, Tensor] | None = None,
+        choice: DivergenceChoice | TruncatedForwardKL | None = None,
+    ) -> None:
+        self.spec, self._choice = spec, choice
         self._teacher_heads = teacher_heads or {}
         self.records: dict[int, Tensor] = {}  # [response length, RECORD]
 
@@ -99,7 +118,7 @@ class ComparisonPass(TokenPass):
             hidden = layout.at_live(batch_layout.TEACHER_HIDDEN)[slots, : weight.shape[1]]
             states = TeacherStates(hidden.to(weight.dtype), weight)
         sampled, teacher = layout.at_live("responses")[slots], layout.teacher_scores(slots)
-        return compare(head, sampled, teacher, spec.sampling, spec.vocabulary, spec.objective.divergence, states)
+        return compare(head, sampled, teacher, spec.sampling, spec.vocabulary, self._choice, states)
 
     def teacher_log_probs(self, layout: ResponseLayout) -> Tensor:
         return bound_impossible(layout.padded(batch_layout.TEACHER_SCORES["sampled"]))

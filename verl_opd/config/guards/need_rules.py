@@ -1,0 +1,48 @@
+"""Refuses an objective that needs what nothing in the run offers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from omegaconf import DictConfig
+
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.findings import LOSS, Findings, Refusal
+from verl_opd.config.lookups import is_megatron
+from verl_opd.config.objective import objective_of
+from verl_opd.config.teachers import teachers_of
+from verl_opd.objectives.needs import Input
+from verl_opd.teachers.placements import PLACEMENTS
+
+_FROM_TEACHERS = frozenset().union(*(placement.offers for placement in PLACEMENTS.values()))
+
+
+@dataclass(frozen=True)
+class _Lack:
+    input: Input
+    why: str  # continues "... needs the input"
+    remedy: str | None  # what to set so that the run has it
+
+
+def _lacks(config: DictConfig, facts: Facts) -> Iterator[_Lack]:
+    if is_megatron(config):
+        yield _Lack(Input.TEACHER_STATES, ", which Megatron does not hand over", "model_engine=dp")
+    for teacher in teachers_of(config):
+        for lacking in _FROM_TEACHERS - teacher.placement.offers:
+            better = next(name for name, placement in PLACEMENTS.items() if lacking in placement.offers)
+            yield _Lack(lacking, ", which a server cannot give", f"{teacher.setting('placement')}={better}")
+        files = facts.teachers.get(teacher.name)
+        if teacher.placement.in_trainer and files and (blocker := files.summary.logit_free_blocker):
+            yield _Lack(Input.TEACHER_STATES, f" and a plain head, but for {teacher.model_path} {blocker}", None)
+        elif teacher.is_adapter_off and config.distillation.distillation_loss.logit_free is False:
+            yield _Lack(Input.TEACHER_STATES, f", which {LOSS}.logit_free=false hides", f"{LOSS}.logit_free=auto")
+
+
+def needs_are_met(config: DictConfig, facts: Facts) -> Findings:
+    lacks = list(_lacks(config, facts))
+    for need in objective_of(config).needs:
+        for lack in lacks:
+            if lack.input is need.input:
+                yield Refusal(f"{need}{lack.why}. Set {', or '.join(filter(None, [lack.remedy, need.instead]))}.")
+
+
+RULES = (needs_are_met,)

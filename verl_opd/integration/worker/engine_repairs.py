@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 import wrapt
+from verl.utils import fsdp_utils
+from verl.utils.device import get_torch_device
 
 _HEAD, _EMBEDDING = "output_layer.weight", "embedding.word_embeddings.weight"
 
@@ -17,6 +19,7 @@ def building_engines() -> Iterator[None]:
     from transformers import PreTrainedModel
 
     _repair_bridges()
+    _repair_snapshots()
     cast = PreTrainedModel.to
 
     @functools.wraps(cast)
@@ -45,6 +48,32 @@ def settle_trainable_dtypes(engine: Any) -> None:
     if engine.engine_config.strategy == "fsdp2":
         with engine.eval_mode():
             engine.module._get_fsdp_state()._lazy_init()
+
+
+@functools.cache
+def _repair_snapshots() -> None:
+    """Between the updates of a batch, `separate_async` sets the weights aside and scores with the old ones.
+
+    On FSDP2, verl takes `.cpu()` of each shard, which is no copy where the shard is offloaded. Restoring the old
+    weights then overwrites those that were set aside.
+    """
+    save, load = fsdp_utils.fsdp2_sharded_save_to_cpu, fsdp_utils.fsdp2_sharded_load_from_cpu
+
+    def save_a_copy(model: Any) -> Any:
+        model.reshard()  # after a forward pass, the root still holds its whole parameters
+        get_torch_device().synchronize()  # verl offloads without waiting for the copy
+        shards, layout = save(model)
+        for name, parameter in model.named_parameters():
+            if parameter.device == torch.device("cpu"):
+                shards[name] = shards[name][0].clone(), shards[name][1]
+        return shards, layout
+
+    def load_into_the_shards(model: Any, *snapshot: Any) -> None:
+        model.reshard()
+        get_torch_device().synchronize()
+        load(model, *snapshot)
+
+    fsdp_utils.fsdp2_sharded_save_to_cpu, fsdp_utils.fsdp2_sharded_load_from_cpu = save_a_copy, load_into_the_shards
 
 
 @functools.cache

@@ -13,7 +13,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from tests.support.configs import config_with
 from tests.support.runs import ACTOR, LOSS, ROLLOUT, TEACHER
 from verl_opd.integration import plugin
-from verl_opd.integration.launch.start import compose
+from verl_opd.integration.launch.start import compose, guard_launch
 from verl_opd.paths import CONFIGS
 
 SHIPPED = [
@@ -177,9 +177,12 @@ def test_other_hydra_applications_are_left_alone(tmp_path):
         assert hydra.compose("ppo_trainer", ["recipe=demo"]) == {"recipe": "demo"}
 
 
-def test_a_hook_that_fails_says_so_loudly(caplog):
+def test_a_hook_that_fails_says_so_loudly_and_stops_a_presets_launch(caplog, monkeypatch):
+    monkeypatch.setattr(plugin, "_failures", [])
     plugin._on_import("json", "no_such_module:install")
     assert [record.levelno for record in caplog.records] == [logging.ERROR] and "failed to load" in caplog.text
+    with pytest.raises(SystemExit, match=r"could not hook into verl \(no_such_module:install: No module"):
+        guard_launch(config_with("algorithm=opd"))
 
 
 def leaves(tree, prefix=""):

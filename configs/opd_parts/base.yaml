@@ -5,6 +5,7 @@
 verl_opd:
   preset: ???
   facts: null
+  registered_loss: null
   launch_marker: null
   strategies: {dp: fsdp2}
   stale_rollouts: {colocate_async: token, separate_async: token}
@@ -12,8 +13,10 @@ verl_opd:
 algorithm:
   _target_: verl_opd.integration.config_classes.AlgorithmConfig
 
-  # The teacher term of the `opd` and `opd_grpo` advantages.
+  # The teacher's verdict on each sampled token, added to the estimator's advantage.
   teacher_advantage:
+    # true adds it to any estimator, and false to none; null means only to `opd` and `opd_grpo`.
+    enabled: null
     # Its weight at the first step.
     coef: 1.0
     # If set, the weight moves linearly from coef to this value.
@@ -24,6 +27,23 @@ algorithm:
     discount: 0.0
     # Each token's log-ratio is clipped to [-clip, clip].
     clip: null
+
+  # Each fn is `file.py:function`, `module:function` or a name in verl_opd.objectives; see docs/your-own-objective.md.
+  token_advantage:
+    # Gives the advantage under the policy loss.
+    fn: null
+    # Its keyword-only arguments. Add each with `+`.
+    options: {}
+  token_weight:
+    # Multiplies the direct loss, the advantage and the token loss.
+    fn: null
+    options: {}
+  token_loss:
+    # One more loss for each token, with a gradient.
+    fn: null
+    options: {}
+    # Its weight.
+    coef: 1.0
 
   # Skip the old-log-prob pass: auto (whenever no result changes), true or false.
   force_on_policy_ratio: auto
@@ -43,14 +63,16 @@ distillation:
 
   distillation_loss:
     _target_: verl_opd.integration.config_classes.DistillationLossConfig
-    # reverse_kl, forward_kl, mixed_kl, jsd, one of verl's own modes, or null for no direct loss.
+    # A divergence (a name in verl_opd.objectives, or your own), a mode of verl's registry, or null for no direct loss.
     loss_mode: null
+    # The divergence's keyword-only arguments. Add each with `+`.
+    options: {}
     topk: 64
     # The tokens that are compared: teacher_topk, student_topk or full.
     support: teacher_topk
     # What becomes of the other tokens: bucket or renormalize.
     tail: bucket
-    # For mixed_kl and jsd: 0 is forward KL and 1 is reverse KL.
+    # Reaches the divergence's option of this name. For mixed_kl and jsd, 0 is forward KL and 1 is reverse KL.
     reverse_weight: 0.5
     # Compute from hidden states and never build the logits: auto, true or false.
     logit_free: auto

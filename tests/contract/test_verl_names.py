@@ -53,9 +53,17 @@ SOURCE = {
         "self.replay_buffer.sample(",
         '"latest_checkpointed_iteration.txt"',
         '"data.pt"',
+        "self.use_reference_policy = need_reference_policy(self.config)",
+        "self.local_trigger_step = trigger_idx",
+        'rollout_corr_config.get("bypass_mode", False)',
     ],
     "trainer/ppo/v1/agent_loop_tq.py": ['f"{uid}_{session_id}_{i}"', "output.as_dict()"],
     "workers/engine/fsdp/transformer_impl.py": ["module.to(torch_dtype)"],
+    "experimental/separation/engine_workers.py": [
+        "            from verl.utils.fsdp_utils import (\n                fsdp2_"
+    ],
+    "trainer/ppo/utils.py": ["False) or config.actor_rollout_ref.actor.use_kl_loss"],
+    "workers/engine/base.py": ["outputs = self.forward_backward_batch(data, loss_function, forward_only=False)"],
     "workers/rollout/base.py": ["_ROLLOUT_REGISTRY = {"],
     "workers/rollout/vllm_rollout/utils.py": ["def extract_prompt_logprobs(output: RequestOutput, num_prompt_logprobs"],
     "workers/rollout/sglang_rollout/async_sglang_server.py": [

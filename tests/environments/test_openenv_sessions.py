@@ -222,6 +222,6 @@ def test_url_without_a_scheme_is_refused():
 
 
 def test_missing_extra_is_named():
-    code = "import sys; sys.modules['openenv'] = None; import verl_opd.clients.openenv_sessions"
+    code = "import sys; sys.modules['openenv'] = None; import verl_opd.environments.sessions"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert 'UserError: OpenEnv environments need an extra: pip install "verl-opd[openenv]"' in result.stderr

@@ -109,7 +109,12 @@ def test_any_combination_is_refused_by_name_or_consistent_and_settled(guard, ins
     read_in_loss = rewarded or teacher_in_advantage or corrected
     read_before_loss = algorithm.use_kl_in_reward or (correction.rollout_is and correction.rollout_is_batch_normalize)
     needed = read_before_loss or (read_in_loss and not one_update) or algorithm.force_on_policy_ratio is False
-    assert spec.runs_old_log_prob_pass == bool(needed and not correction.bypass_mode)
+    if correction.bypass_mode:  # the sampler serves as the old policy, but is not comparable with a teacher
+        has_term = algorithm.adv_estimator == "opd_grpo" or (
+            algorithm.adv_estimator == "opd" and loss.use_policy_gradient and loss.loss_mode not in ("k1", "k3")
+        )
+        needed = has_term and not one_update
+    assert spec.runs_old_log_prob_pass == bool(needed)
     assert not (spec.runs_old_log_prob_pass and algorithm.force_on_policy_ratio is True)
     assert config.actor_rollout_ref.rollout.calculate_log_probs or not corrected
 

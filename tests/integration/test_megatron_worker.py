@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import pytest
-import torch
 
 from tests.simulation.stand_ins import environment
 from tests.support import reference, workers
@@ -101,10 +100,7 @@ def test_loss_and_every_gradient_match_plain_transformers(results, folders, name
     expected, _ = reference.distillation_step(student, teacher, workers.random_episodes())
     losses = [rank[name]["loss"] for rank in results if rank[name]["loss"] is not None]
     assert losses and losses == pytest.approx([expected] * len(losses), rel=1e-5)
-    # Loading them as weights joins the experts' tensors, as transformers does.
-    saved = {key: torch.as_tensor(gradient) for key, gradient in results[0][name]["gradients"].items()}
-    gradients = type(student).from_pretrained(None, config=student.config, state_dict=saved).state_dict()
-    workers.assert_gradients(gradients, student, 2e-5)
+    workers.assert_gradients(workers.under_transformers_names(results[0][name]["gradients"], student), student, 2e-5)
 
 
 @pytest.mark.parametrize(("name", "betas"), [("betas", (0.8, 0.95)), ("cp", (0.9, 0.999))])

@@ -62,23 +62,6 @@ def episodes(name):
     return workers.random_episodes(MANY_ROWS) if name in BUDGETS else workers.random_episodes()
 
 
-def with_reference_scores(worker, rows):
-    """As verl's trainer gets them: from a second engine, or from the student with its adapter off."""
-    from verl.utils.tensordict_utils import assign_non_tensor
-
-    from verl_opd.integration.batch_layout import nested
-
-    batch = workers.share_of(worker, rows)
-    if not worker.config.actor.use_kl_loss:
-        return batch
-    asked = batch.copy()
-    assign_non_tensor(asked, no_lora_adapter=not worker.ref)
-    scores = (worker.compute_ref_log_prob if worker.ref else worker.compute_log_prob)(asked)["log_probs"]
-    pairs = zip(scores.unbind(), batch["responses"].unbind(), strict=True)
-    batch["ref_log_prob"] = nested([row[-len(response) - 1 : -1] for row, response in pairs])
-    return batch
-
-
 def compute_on_rank(names, folders):
     results = {}
     for name in names:
@@ -91,11 +74,33 @@ def compute_on_rank(names, folders):
         )
         counts = Path(folders["counts"]) / f"{name} {os.environ['RANK']}"
         os.environ[environment.COUNTS] = str(counts)
-        worker = workers.build_worker(config, needs_reference=KL in case.overrides and LORA not in case.overrides)
-        loss, gradients = workers.take_step(worker, with_reference_scores(worker, episodes(name)))
+        worker = workers.build_worker(config)
+        loss, gradients = workers.take_step(worker, workers.share_of(worker, episodes(name)))
         passes = [json.loads(line) for line in counts.read_text().splitlines()]
         results[name] = loss, gradients, passes
-    return results | {"mistakes": mistakes_that_raise()}
+    return results | {"mistakes": mistakes_that_raise(), "detour": detour_through_the_old_policy(folders)}
+
+
+def detour_through_the_old_policy(folders):
+    """What separate_async does between the updates of a batch. Gives the log-probs at each stop."""
+    from verl.experimental.separation.engine_workers import DetachActorWorker
+
+    overrides = (*BF16, *OFFLOAD.split(), f"{ACTOR}.optim.lr=1e-2")
+    config = workers.guarded_config(folders["student"], folders["teacher"], folders["data"], *overrides)
+    worker, stops = workers.build_worker(config, DetachActorWorker), []
+
+    def note_log_probs():
+        stops.append(worker.compute_log_prob(workers.share_of(worker, workers.random_episodes()))["log_probs"].values())
+
+    worker.save_model_to_cpu(0)
+    note_log_probs()
+    workers.take_step(worker, workers.share_of(worker, workers.random_episodes()))
+    note_log_probs()
+    worker.save_model_to_cpu(1)
+    for version in (0, 1):
+        worker.restore_model_from_cpu(version)
+        note_log_probs()
+    return stops
 
 
 def mistakes_that_raise():
@@ -176,3 +181,10 @@ def test_a_teachers_weights_cross_once_for_each_of_its_micro_batches(results, fo
 @pytest.mark.parametrize("name", ["offloaded"])
 def test_the_second_device_refuses_what_a_gpu_would(results, name):
     assert results[0]["mistakes"] == {"host operand", "factory without a device", "device index", "numpy"}
+
+
+@pytest.mark.parametrize("name", ["offloaded"])
+def test_an_offloaded_student_comes_back_whole_from_its_old_policy(results, name):
+    before, after, restored_before, restored_after = results[0]["detour"]
+    assert not torch.equal(before, after)
+    assert torch.equal(restored_before, before) and torch.equal(restored_after, after)

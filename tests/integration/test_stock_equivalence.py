@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from verl.trainer.distillation.losses import distillation_ppo_loss, get_distillation_loss_fn
-from verl.trainer.ppo.core_algos import get_adv_estimator_fn
+from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY, get_adv_estimator_fn
 from verl.utils.tensordict_utils import get_tensordict
 from verl.workers.config import DistillationLossConfig
 
@@ -82,3 +82,16 @@ def test_an_episode_counts_once_in_its_group_however_many_outputs_it_has(estimat
     keys = ["u_0_0", "u_1_0", "u_0_2", "u_0_1"]
     fields, _ = advantage_fields(data, keys, config_with(*overrides).algorithm, training_loss(*overrides).spec, None)
     assert [float(row[0]) for row in fields["advantages"].unbind()] == pytest.approx([size, -size, 0, size], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["opd_grpo", "dr_grpo"])
+def test_the_registered_estimator_is_the_one_that_runs(name, monkeypatch):
+    registered = get_adv_estimator_fn(name)
+    monkeypatch.setitem(ADV_ESTIMATOR_REGISTRY, name, lambda **inputs: (registered(**inputs)[0].sign() * 7,) * 2)
+    rewards, masks = nested([torch.ones(1), torch.zeros(1)]), nested([torch.ones(1)] * 2)
+    data = get_tensordict({"uid": ["u"] * 2, "rm_scores": rewards, "response_mask": masks})
+    preset = f"algorithm={name}"
+    fields, _ = advantage_fields(
+        data, ["u_0_0", "u_1_0"], config_with(preset).algorithm, training_loss(preset).spec, None
+    )
+    assert fields["advantages"].values().tolist() == [7, -7]

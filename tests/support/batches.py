@@ -15,18 +15,23 @@ from verl_opd.core.heads.logits import LogitsHead
 from verl_opd.core.symbols import top_symbols
 from verl_opd.integration import batch_layout
 from verl_opd.integration.batch_layout import ResponseLayout, nested
-from verl_opd.integration.worker.loss import TrainingLoss
+from verl_opd.integration.registries import added_losses
+from verl_opd.integration.worker.loss import TrainingLoss, UpdateInfo
 
 VOCAB, TOPK, LONGEST, STOP = 12, 4, 7, 0
 
 
-def training_loss(*overrides, vocab_size=VOCAB):
+def training_loss(*overrides, vocab_size=VOCAB, progress=0.0):
     config = config_with("algorithm=opd", f"{LOSS}.topk={TOPK}", f"data.max_response_length={LONGEST}", *overrides)
     model = {"vocab_size": vocab_size, "stop_ids": [STOP]}
     config.verl_opd.facts = {"student": model, "teachers": {"teacher_model": model}}
-    sections = (config.actor_rollout_ref.actor, config.distillation.distillation_loss)
+    registered = added_losses().get(config.distillation.distillation_loss.loss_mode)
+    config.verl_opd.registered_loss = registered
+    sections = (config.actor_rollout_ref.actor, config.distillation)
     return TrainingLoss(
-        spec_of(config), *map(omega_conf_to_dataclass, sections), config.algorithm.teacher_advantage.coef
+        spec_of(config),
+        *map(omega_conf_to_dataclass, sections),
+        UpdateInfo(config.algorithm.teacher_advantage.coef, progress),
     )
 
 
@@ -76,11 +81,12 @@ class DenseBatch:
         prompts = [torch.ones(length, dtype=torch.long) for length in self.prompt_lengths]
         responses = rows(self.responses)
         scores = top_symbols(
-            LogitsHead(self.teacher_logits.flatten(0, 1)), TOPK, self.responses.flatten(), spec.vocabulary
+            LogitsHead(self.teacher_logits.flatten(0, 1)), TOPK, self.responses.flatten(), spec.vocabulary, entropy=True
         )
         dense = {
             name: values.unflatten(0, self.mask.shape) for name, values in batch_layout.teacher_fields(scores).items()
         }
+        dense[batch_layout.TEACHER_ENTROPY] = scores.entropy.unflatten(0, self.mask.shape)
         dense |= {name: self.fields[name] for name in fields} | {
             "response_mask": self.mask.long(),
             "loss_mask": self.mask.long(),
@@ -93,6 +99,8 @@ class DenseBatch:
         }
         if "old_log_probs" in fields and spec.objective.teacher_term:
             data[batch_layout.OLD_SYMBOL_LOG_PROBS] = self.as_sequences(self.fields["old_log_probs"])
+        if "ref_log_prob" in fields:
+            data[batch_layout.REF_SYMBOL_LOG_PROBS] = self.as_sequences(self.fields["ref_log_prob"])
         totals = {
             "batch_num_tokens": int(self.mask.sum()),
             "global_batch_size": int(self.mask.any(1).sum()),
@@ -115,7 +123,8 @@ def micro_batch_loss(loss, batch, data):
     outputs = loss.at_tokens(LogitsHead(live_logits), layout, torch.arange(len(live_logits)))
     slots = layout.slots()
     model_output = {
-        name: layout.as_sequences(torch.cat([values, values.new_zeros(1)])[slots]) for name, values in outputs.items()
+        name: layout.as_sequences(torch.cat([values, values.new_zeros(1, *values.shape[1:])])[slots])
+        for name, values in outputs.items()
     }
     return loss(model_output=model_output, data=data)
 

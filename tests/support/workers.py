@@ -35,23 +35,25 @@ def guarded_config(student, teacher, data_file, *overrides):
     return config
 
 
-def build_worker(config, needs_reference=False):
+def build_worker(config, *verls_classes):
     from verl_opd.config.spec import spec_of
     from verl_opd.integration.worker.actor import ActorWorker
+    from verl_opd.objectives.needs import Input
 
-    worker_class = type("Worker", (ActorWorker,), {"spec": spec_of(config)})
+    worker_class = type("Worker", (ActorWorker, *verls_classes), {"spec": spec_of(config)})
     worker = worker_class(config.actor_rollout_ref, "actor", config.distillation)
-    if needs_reference:
+    if worker.spec.objective.need_of(Input.REFERENCE) and not worker.spec.student_has_adapter:
         worker.role = "actor_ref"  # verl has no such role without a rollout
     worker.init_model()
     return worker
 
 
-def share_of(worker, rows, routes=None):
-    """A new batch with this data-parallel rank's rows."""
+def share_of(worker, rows, routes=None, advantages=None):
+    """A new batch with this data-parallel rank's rows, and the reference model's scores if the run needs them."""
     from verl.utils.tensordict_utils import get_tensordict
 
     from verl_opd.integration import batch_layout
+    from verl_opd.objectives.needs import Input
 
     engine = worker.actor.engine
     size = len(rows) // engine.get_data_parallel_size()
@@ -63,9 +65,31 @@ def share_of(worker, rows, routes=None):
         "position_ids": [list(range(len(row.prompt + row.response))) for row in rows],
         "loss_mask": [row.mask for row in rows],
         "response_mask": [row.mask for row in rows],
+        "advantages": [[its] * len(row.mask) for row, its in zip(rows, advantages or [0.0] * len(rows), strict=True)],
     }
     fields = {key: batch_layout.nested([torch.tensor(row) for row in values[share]]) for key, values in columns.items()}
-    return get_tensordict(fields | {batch_layout.TEACHER: torch.tensor((routes or [0] * len(rows))[share])[:, None]})
+    batch = get_tensordict(fields | {batch_layout.TEACHER: torch.tensor((routes or [0] * len(rows))[share])[:, None]})
+    return _with_reference_scores(worker, batch) if worker.spec.objective.need_of(Input.REFERENCE) else batch
+
+
+def _with_reference_scores(worker, batch):
+    """As verl's trainer gets them: from a second engine, or from the student with its adapter off."""
+    from verl.utils.tensordict_utils import assign_non_tensor
+
+    from verl_opd.integration.batch_layout import REF_SYMBOL_LOG_PROBS, nested
+
+    asked = batch.copy()
+    assign_non_tensor(asked, no_lora_adapter=not worker.ref)
+    # Of the ranks that share these rows, only one is given the result.
+    outputs = [None] * torch.distributed.get_world_size()
+    output = (worker.compute_ref_log_prob if worker.ref else worker.compute_log_prob)(asked)
+    names = [name for name in ("log_probs", REF_SYMBOL_LOG_PROBS) if output is not None and name in output]
+    own = {name: [row.tolist() for row in output[name].unbind()] for name in names}
+    torch.distributed.all_gather_object(outputs, own)
+    scores = {name: [torch.tensor(row) for row in rows] for name, rows in (own or max(outputs, key=len)).items()}
+    pairs = zip(scores.pop("log_probs"), batch["responses"].unbind(), strict=True)
+    batch["ref_log_prob"] = nested([row[-len(response) - 1 : -1] for row, response in pairs])
+    return batch.update({name: nested(rows) for name, rows in scores.items()})
 
 
 def take_step(worker, batch):
@@ -117,6 +141,12 @@ def _megatron_gradients(engine):
     for parameter, weight in zip(parameters, weights, strict=True):
         parameter.copy_(weight)
     return gradients
+
+
+def under_transformers_names(gradients, model):
+    """Loading Megatron's gradients as weights joins the experts' tensors, as transformers does."""
+    saved = {key: torch.as_tensor(gradient) for key, gradient in gradients.items()}
+    return type(model).from_pretrained(None, config=model.config, state_dict=saved).state_dict()
 
 
 def assert_gradients(gradients, model, tolerance):

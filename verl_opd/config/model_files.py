@@ -1,5 +1,6 @@
 """Reads what a model's config and tokenizer say about it, without touching its weights."""
 
+import re
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ import torch
 
 from verl_opd.config.spec import ModelSummary
 
-DROPOUTS = ("attention_dropout", "hidden_dropout", "dropout", "attn_pdrop", "resid_pdrop", "embd_pdrop")
+# Config keys that make a training pass random. Those of a classifier or a summary are for other heads.
+_NOISE = re.compile(r"(?!.*(classifier|summary)).*(dropout|pdrop|layerdrop|drop_path|jitter)")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -34,12 +36,18 @@ def stop_ids_of(tokenizer: Any, generation_config: Any) -> list[int]:
     return sorted(stops - {None})
 
 
+def noise_rates(text_config: Any) -> dict[str, float]:
+    return {
+        key: rate for key, rate in text_config.to_dict().items() if _NOISE.match(key) and type(rate) in (int, float)
+    }
+
+
 def describe_model(hf_config: Any, generation_config: Any, tokenizer: Any, processor: Any) -> ModelFiles:
     text_config = hf_config.get_text_config()
     summary = ModelSummary(
         vocab_size=text_config.vocab_size,
         stop_ids=stop_ids_of(tokenizer, generation_config),
-        dropout=any(getattr(text_config, name, 0) for name in DROPOUTS),
+        dropout=any(noise_rates(text_config).values()),
         logit_free_blocker=_logit_free_blocker(hf_config),
         layers=getattr(text_config, "num_hidden_layers", 0),
         experts=max(getattr(text_config, name, 0) or 0 for name in _EXPERT_COUNTS),

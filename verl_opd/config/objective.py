@@ -1,12 +1,22 @@
 """The terms of the loss that a config asks for."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from verl_opd.core.comparison import DivergenceChoice, TruncatedForwardKL
-from verl_opd.core.divergences import DIVERGENCES, named_divergence
+from verl_opd.core.comparison import TruncatedForwardKL
 from verl_opd.objectives.needs import Input, Need
+from verl_opd.objectives.slots import (
+    DIVERGENCE,
+    TOKEN_ADVANTAGE,
+    TOKEN_LOSS,
+    TOKEN_WEIGHT,
+    NamedFunction,
+    Slot,
+    read_function,
+)
 
 TRUNCATED_FORWARD_KL = "forward_kl_topk"
 # verl's losses on the sampled token alone.
@@ -32,50 +42,119 @@ class TeacherTerm:
 
 
 @dataclass(frozen=True)
+class DivergenceSpec:
+    function: NamedFunction
+    support: str
+    tail: str
+
+
+@dataclass(frozen=True)
 class Objective:
-    loss_mode: str | None  # None: no distillation loss
+    loss_mode: str | None  # None: no direct loss
     loss_coef: float
     loss_max_clamp: float | None
-    loss_as_advantage: bool  # verl's `use_policy_gradient`, for k1
-    divergence: DivergenceChoice | TruncatedForwardKL | None  # where `loss_mode` needs more than the sampled token
+    loss_as_advantage: bool  # verl's `use_policy_gradient`, for the modes of its registry
+    # What `loss_mode` names. With none of these three, it is one of verl's estimators on the sampled token.
+    divergence: DivergenceSpec | None
+    truncated_kl: TruncatedForwardKL | None
+    registered_loss: Literal["topk", "estimator"] | None  # a user's entry in verl's registry, by what it reads
     topk: int
     task_rewards: bool
     teacher_term: TeacherTerm | None
+    token_advantage: NamedFunction | None
+    token_weight: NamedFunction | None
+    token_loss: NamedFunction | None
+    token_loss_coef: float
     needs: tuple[Need, ...]
 
     @property
     def has_policy_loss(self) -> bool:
-        return self.task_rewards or self.teacher_term is not None
+        return self.task_rewards or self.teacher_term is not None or self.token_advantage is not None
+
+    @property
+    def follows_verl(self) -> bool:
+        """Whether the direct loss is one of verl's registry, and so is weighted and logged as verl does it."""
+        return self.loss_mode is not None and self.divergence is None
+
+    @property
+    def functions(self) -> list[NamedFunction]:
+        named = (self.divergence and self.divergence.function, self.token_advantage, self.token_weight, self.token_loss)
+        return [function for function in named if function]
+
+    def reads(self, field: str) -> bool:
+        return any(field in function.fields for function in self.functions)
 
     def need_of(self, wanted: Input) -> Need | None:
         return next((need for need in self.needs if need.input is wanted), None)
+
+
+def function_in(config: DictConfig, slot: Slot) -> NamedFunction | None:
+    """Raises UserError where the function cannot be loaded, or does not fit its slot."""
+    name = OmegaConf.select(config, slot.key)
+    if name is None or (slot is DIVERGENCE and (name in VERL_LOSS_MODES or config.verl_opd.registered_loss)):
+        return None
+    options: Any = OmegaConf.to_container(OmegaConf.select(config, slot.options_key), resolve=True)
+    return read_function(slot, name, options, shared_options(config) if slot is DIVERGENCE else {})
+
+
+def shared_options(config: DictConfig) -> dict[str, Any]:
+    """Keys beside `loss_mode` that reach a divergence's option of the same name."""
+    return {"reverse_weight": config.distillation.distillation_loss.reverse_weight}
+
+
+def teacher_term_of(config: DictConfig) -> TeacherTerm:
+    return TeacherTerm(**{key.name: config.algorithm.teacher_advantage[key.name] for key in fields(TeacherTerm)})
 
 
 def objective_of(config: DictConfig) -> Objective:
     loss, estimator = config.distillation.distillation_loss, config.algorithm.adv_estimator
     taught = config.distillation.enabled
     mode = loss.loss_mode if taught else None
-    verls_own = mode in VERL_LOSS_MODES
-    has_term = estimator == "opd_grpo" or (estimator == "opd" and loss.use_policy_gradient and not verls_own)
-    divergence: DivergenceChoice | TruncatedForwardKL | None = None
-    needs = []
-    if mode in DIVERGENCES:
-        divergence = DivergenceChoice(named_divergence(mode, loss.reverse_weight), loss.support, loss.tail)
-        if loss.support != "teacher_topk":
-            key = "distillation.distillation_loss.support"
-            needs.append(Need(Input.TEACHER_STATES, f"{key}={loss.support}", f"{key}=teacher_topk"))
-    elif mode == TRUNCATED_FORWARD_KL:
-        divergence = TruncatedForwardKL(loss.log_prob_min_clamp)
-    if config.actor_rollout_ref.actor.use_kl_loss or config.algorithm.use_kl_in_reward:
-        needs.append(Need(Input.REFERENCE, "the KL term"))
-    return Objective(
+    divergence = function_in(config, DIVERGENCE) if taught else None
+    follows_verl = mode is not None and divergence is None
+    advantage, weight, token_loss = (function_in(config, slot) for slot in (TOKEN_ADVANTAGE, TOKEN_WEIGHT, TOKEN_LOSS))
+
+    has_term = config.algorithm.teacher_advantage.enabled
+    if has_term is None:
+        has_term = estimator == "opd_grpo" or (estimator == "opd" and loss.use_policy_gradient and not follows_verl)
+    if advantage and not any(each and "advantage" in each.fields for each in (advantage, weight, token_loss)):
+        has_term = False  # nothing would read it
+    objective = Objective(
         loss_mode=mode,
         loss_coef=loss.distillation_loss_coef,
         loss_max_clamp=loss.loss_max_clamp,
-        loss_as_advantage=verls_own and loss.use_policy_gradient,
-        divergence=divergence,
+        loss_as_advantage=follows_verl and loss.use_policy_gradient,
+        divergence=DivergenceSpec(divergence, loss.support, loss.tail) if divergence else None,
+        truncated_kl=TruncatedForwardKL(loss.log_prob_min_clamp) if mode == TRUNCATED_FORWARD_KL else None,
+        registered_loss=config.verl_opd.registered_loss if taught else None,
         topk=loss.topk,
         task_rewards=estimator != "opd" and not (taught and loss.use_task_rewards is False),
-        teacher_term=TeacherTerm(**config.algorithm.teacher_advantage) if taught and has_term else None,
-        needs=tuple(needs),
+        teacher_term=teacher_term_of(config) if taught and has_term else None,
+        token_advantage=advantage,
+        token_weight=weight,
+        token_loss=token_loss,
+        token_loss_coef=config.algorithm.token_loss.coef,
+        needs=(),
     )
+    return replace(objective, needs=tuple(_needs(config, objective)))
+
+
+def _needs(config: DictConfig, objective: Objective) -> Iterator[Need]:
+    for function in objective.functions:
+        yield from function.needs
+    if objective.divergence and (support := objective.divergence.support) != "teacher_topk":
+        key = "distillation.distillation_loss.support"
+        yield Need(Input.TEACHER_STATES, f"{key}={support}", f"{key}=teacher_topk")
+    if objective.registered_loss:
+        # It has no signature to read, so it gets what verl would give it.
+        registered = f"the registered loss {objective.loss_mode}"
+        yield Need(Input.OLD_LOG_PROBS, registered)
+        if objective.registered_loss == "topk":
+            yield Need(Input.STUDENT_TOP_K, registered)
+    if config.algorithm.teacher_advantage.enabled:
+        key = "algorithm.teacher_advantage.enabled"
+        yield Need(Input.TEACHER_SCORES, f"{key}=true", f"{key}=null")
+    if objective.teacher_term:
+        yield Need(Input.OLD_LOG_PROBS, "the teacher term")
+    if config.actor_rollout_ref.actor.use_kl_loss or config.algorithm.use_kl_in_reward:
+        yield Need(Input.REFERENCE, "the KL term")

@@ -8,6 +8,7 @@ from omegaconf import DictConfig
 
 from verl_opd.config.lookups import is_megatron, uses_lora
 from verl_opd.config.objective import objective_of
+from verl_opd.objectives.needs import Input
 
 
 @dataclass(frozen=True)
@@ -93,23 +94,28 @@ def reasons_ratio_is_not_one(config: DictConfig, dropout: bool) -> list[Reason]:
         cause = "the student (actor_rollout_ref.model.path) has dropout, so two passes differ"
         where = "actor.megatron.override_transformer_config" if is_megatron(config) else "model.override_config"
         adapter = " and model.lora.dropout" if is_megatron(config) and uses_lora(config) else ""
+        if config.actor_rollout_ref.model.lora_adapter_path:
+            adapter = " and lora_dropout in its adapter_config.json"
         reasons.append(Reason(cause, f"its dropout to 0 in actor_rollout_ref.{where}{adapter}"))
     return reasons
 
 
 def old_log_prob_pass(config: DictConfig, dropout: bool) -> tuple[bool, str]:
     """Whether the pass runs, and why."""
-    objective = objective_of(config)
+    objective, differences = objective_of(config), reasons_ratio_is_not_one(config, dropout)
+    need = objective.need_of(Input.OLD_LOG_PROBS)
     if config.algorithm.rollout_correction.bypass_mode:
+        if need and differences:
+            return True, f"{differences[0].cause}, and {need}; the policy loss takes the sampler's (bypass_mode)"
         return False, "bypass_mode takes the sampler's log-probs instead"
     if config.algorithm.force_on_policy_ratio is False:
         return True, "algorithm.force_on_policy_ratio=false"
     if reasons := reasons_of_other_features(config):
         return True, reasons[0].cause
-    if not (objective.has_policy_loss or objective.loss_as_advantage or corrects_rollouts(config)):
+    if not (need or objective.has_policy_loss or objective.loss_as_advantage or corrects_rollouts(config)):
         return False, "a direct loss never reads it"
-    if reasons := reasons_ratio_is_not_one(config, dropout):
-        return True, reasons[0].cause
+    if differences:
+        return True, differences[0].cause + (f", and {need}" if need else "")
     return False, "with one update per batch the ratio is exactly 1"
 
 

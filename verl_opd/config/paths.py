@@ -9,6 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.teachers import teachers_of
+from verl_opd.objectives.slots import SLOTS
 
 _INPUT_ENDINGS = ("path", "_dir", "_file", "_files")
 _OUTPUTS = (
@@ -17,7 +18,7 @@ _OUTPUTS = (
     "trainer.validation_data_dir",
     "global_profiler.save_path",
 )
-_FUNCTIONS = ("openenv.action_fn", "openenv.observation_fn")
+_FUNCTIONS = ("openenv.action_fn", "openenv.observation_fn", *(slot.key for slot in SLOTS))
 
 
 def is_rays_copy(folder: Path) -> bool:

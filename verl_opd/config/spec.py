@@ -82,6 +82,11 @@ class RunSpec:
     launch_marker: Path | None
 
     @property
+    def old_policy_is_recomputed(self) -> bool:
+        """In bypass mode the pass may run for the objective's sake, and the old policy is still the sampler."""
+        return self.runs_old_log_prob_pass and not self.bypass_mode
+
+    @property
     def teachers_are_logit_free(self) -> bool:
         return self.logit_free or self.objective.need_of(Input.TEACHER_STATES) is not None
 
@@ -106,7 +111,7 @@ def spec_of(config: DictConfig) -> RunSpec:
         vocabulary=SharedVocabulary(
             size=size,
             stop_ids=tuple(sorted(stop_ids)),
-            merge_stops=merge,
+            merge_stops=merge and bool(teachers),
             # Servers return untempered log-probs.
             temperature=temperature if all(teacher.placement.in_trainer for teacher in teachers) else 1.0,
         ),

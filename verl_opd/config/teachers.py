@@ -31,12 +31,14 @@ class Teacher:
         return f"distillation.teacher_models.{self.name}.{field}"
 
 
+def is_filled_in(entry: Any) -> bool:
+    return bool(entry.model_path or entry.url or placement_of(entry, 0).is_student)
+
+
 def configured_teachers(distillation: Any) -> dict[str, Any]:
     """verl's config always holds `teacher_model`. Beside other teachers, it counts only if it was filled in."""
     entries = dict(distillation.teacher_models)
-    default = entries.get(DEFAULT_NAME)
-    blank = default is not None and not (default.model_path or default.url or placement_of(default, 0).is_student)
-    if blank and len(entries) > 1:
+    if DEFAULT_NAME in entries and len(entries) > 1 and not is_filled_in(entries[DEFAULT_NAME]):
         del entries[DEFAULT_NAME]
     return entries
 

@@ -68,8 +68,12 @@ def compare(
     vocabulary: SharedVocabulary,
     choice: DivergenceChoice | TruncatedForwardKL | None = None,
     states: TeacherStates | None = None,
+    with_distribution: bool = False,
 ) -> dict[str, Tensor]:
-    """`score_student`, the diagnostics and, given a `choice`, the `divergence`. Each is [T]."""
+    """`score_student`, the diagnostics and, given a `choice`, the `divergence`. Each is [T].
+
+    `with_distribution` adds `student_dist` [T, K + 1]: the student on the teacher's top k, and its tail.
+    """
     support = choice.support if isinstance(choice, DivergenceChoice) else "teacher_topk"
     full = None
     if isinstance(choice, DivergenceChoice) and states and support == "full":
@@ -82,10 +86,15 @@ def compare(
     outputs, scores = _score_both_views(head, ids, sampled, sampling, vocabulary, full, topk=teacher.ids.shape[1])
     student = at_symbols(scores, teacher.ids, sampled, vocabulary)
     outputs |= _diagnostics(student, teacher, scores, vocabulary)
+    if with_distribution:
+        outputs["student_dist"] = student.with_tail()
     if choice is None:
         return outputs
     if isinstance(choice, TruncatedForwardKL):
-        outputs["divergence"], clamped = _truncated_forward_kl(student, teacher, choice.log_prob_min_clamp)
+        value, floored = truncated_forward_kl(
+            student.log_probs, teacher.log_probs, teacher.ids, choice.log_prob_min_clamp
+        )
+        outputs["divergence"], clamped = value.clamp(min=0), (floored | (value < 0)).float()
         outputs["clamped"] = torch.maximum(outputs["clamped"], clamped)
     elif support == "teacher_topk":
         outputs["divergence"] = _topk_divergence(student, teacher, choice)
@@ -145,18 +154,16 @@ def _topk_divergence(student: SymbolScores, teacher: SymbolScores, choice: Diver
     return on_support(choice.function, ours, theirs, "renormalize")
 
 
-def _truncated_forward_kl(student: SymbolScores, teacher: SymbolScores, floor: float | None) -> tuple[Tensor, Tensor]:
-    """The values of verl's `forward_kl_topk`, and where a clamp touched them."""
-    used = teacher.ids != NO_ID
-    log_q, log_p = student.log_probs, bound_impossible(teacher.log_probs)
+def truncated_forward_kl(log_q: Tensor, log_p: Tensor, ids: Tensor, floor: float | None) -> tuple[Tensor, Tensor]:
+    """verl's sum over the teacher's top k, which may be negative, and where the floor touched it."""
+    used, log_p = ids != NO_ID, bound_impossible(log_p)
     clamped = torch.zeros_like(used)
     if floor is not None:
         clamped = used & ((log_q < floor) | (log_p < floor))
         # The gradient passes the clamp: a token that the student has all but lost is the one it most needs.
         log_q = log_q + (log_q.clamp(min=floor) - log_q).detach()
         log_p = log_p.clamp(min=floor)
-    value = forward_kl(log_q.masked_fill(~used, 0), log_p.masked_fill(~used, 0))
-    return value.clamp(min=0), (clamped.any(dim=1) | (value < 0)).float()
+    return forward_kl(log_q.masked_fill(~used, 0), log_p.masked_fill(~used, 0)), clamped.any(dim=-1)
 
 
 @torch.no_grad()

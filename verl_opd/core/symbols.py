@@ -48,6 +48,7 @@ class SymbolScores:
     sampled: Tensor  # [T], of the sampled token's symbol
     stop: Tensor  # [T], of any stop token
     peak: Tensor  # [T], of the likeliest token that was scored
+    entropy: Tensor | None = None  # [T], over all tokens
 
     def with_tail(self) -> Tensor:
         return torch.cat([self.log_probs, self.tail[:, None]], dim=1)
@@ -86,6 +87,7 @@ def at_symbols(scores: Scores, symbols: Tensor, sampled: Tensor, vocabulary: Sha
         sampled=total((token_symbols == vocabulary.symbols(sampled)[:, None]) & (token_symbols != NO_ID)),
         stop=stop,
         peak=log_probs.detach().amax(dim=1),
+        entropy=scores.entropy,
     )
 
 
@@ -99,11 +101,13 @@ def _likeliest_symbols(ids: Tensor, log_probs: Tensor, stop: Tensor, k: int, voc
     return ids.gather(1, log_probs.masked_fill(ids == NO_ID, -math.inf).topk(k, dim=1).indices)
 
 
-def top_symbols(head: Head, k: int, sampled: Tensor, vocabulary: SharedVocabulary) -> SymbolScores:
+def top_symbols(
+    head: Head, k: int, sampled: Tensor, vocabulary: SharedVocabulary, entropy: bool = False
+) -> SymbolScores:
     """A model's own top k symbols, without gradient."""
     tokens = min(k + len(vocabulary.merged_ids), vocabulary.size)  # merging can free that many places
     also = vocabulary.stops_and_sampled(sampled)
-    scores = head.top(tokens, also, temperature=vocabulary.temperature, vocab_size=vocabulary.size)
+    scores = head.top(tokens, also, temperature=vocabulary.temperature, vocab_size=vocabulary.size, entropy=entropy)
     stop = scores.log_probs[:, tokens:-1].logsumexp(dim=1)
     symbols = _likeliest_symbols(scores.ids[:, :tokens], scores.log_probs[:, :tokens], stop, k, vocabulary)
     return at_symbols(scores, symbols, sampled, vocabulary)

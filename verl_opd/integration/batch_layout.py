@@ -21,8 +21,11 @@ ROW = "opd_row"  # [B, 1], the row's place in this rank's share of the batch
 TEACHER = "opd_teacher"  # [B, 1], the index of the row's teacher
 TEACHER_PROMPT = "opd_teacher_prompt"
 TEACHER_HIDDEN = "opd_teacher_hidden"
-TEACHER_SCORES = {field.name: f"opd_teacher_{field.name}" for field in fields(SymbolScores)}
+TEACHER_ENTROPY = "opd_teacher_entropy"
+TEACHER_SCORES = {field.name: f"opd_teacher_{field.name}" for field in fields(SymbolScores) if field.name != "entropy"}
+# Comparable with a teacher's, which verl's own `old_log_probs` and `ref_log_prob` need not be.
 OLD_SYMBOL_LOG_PROBS = "opd_old_symbol_log_probs"
+REF_SYMBOL_LOG_PROBS = "opd_ref_symbol_log_probs"
 
 
 def nested(rows: Sequence[Tensor]) -> Tensor:
@@ -82,6 +85,11 @@ class ResponseLayout:
         """The same for a model's output, which has an entry for each position of prompt and response."""
         return self._spread(output.values()[self._positions])
 
+    def to_sequences(self, padded: Tensor) -> Tensor:
+        """The reverse of `from_sequences`."""
+        packed = padded.new_zeros((len(self.data["input_ids"].values()), *padded.shape[2:]))
+        return self.as_sequences(packed.index_put((self._positions,), padded[self.rows, self.columns]))
+
     def by_row(self, padded: Tensor) -> dict[int, Tensor]:
         """Each row's response positions, on the CPU, by its `ROW`."""
         rows = zip(self.data[ROW].flatten().tolist(), padded.cpu(), self.response_lengths.tolist(), strict=True)
@@ -125,10 +133,14 @@ def teacher_batch(data: TensorDict, rows: list[int], size: int, own_prompts: boo
     return get_tensordict(batch)
 
 
-def merged_teacher_fields(data: TensorDict, scored: dict[str, dict[int, Tensor]], topk: int) -> dict[str, Tensor]:
+def merged_teacher_fields(
+    data: TensorDict, scored: dict[str, dict[int, Tensor]], topk: int, with_entropy: bool
+) -> dict[str, Tensor]:
     """Whole fields, from the rows that local teachers have `scored` and the rows that came with a server's scores."""
-    merged = {}
-    for field, blank in unscored_fields(topk).items():
+    merged, blanks = {}, unscored_fields(topk)
+    if with_entropy:
+        blanks[TEACHER_ENTROPY] = torch.full((1,), torch.nan)
+    for field, blank in blanks.items():
         arrived = data[field].unbind() if field in data else [blank] * len(data)
         merged[field] = nested([scored.get(field, {}).get(row, arrived[row]) for row in range(len(data))])
     if hidden := scored.get(TEACHER_HIDDEN):

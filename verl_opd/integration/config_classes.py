@@ -13,12 +13,16 @@ from verl_opd.config.teachers import configured_teachers, placement_of
 @dataclass
 class AlgorithmConfig(AlgoConfig):
     teacher_advantage: dict[str, Any] = field(default_factory=dict)
+    token_advantage: dict[str, Any] = field(default_factory=dict)
+    token_weight: dict[str, Any] = field(default_factory=dict)
+    token_loss: dict[str, Any] = field(default_factory=dict)
     force_on_policy_ratio: Any = "auto"
     seq_logprob_error_threshold: float | None = None
 
 
 @dataclass
 class DistillationLossConfig(stock.DistillationLossConfig):
+    options: dict[str, Any] = field(default_factory=dict)
     support: str = "teacher_topk"
     tail: str = "bucket"
     reverse_weight: float = 0.5

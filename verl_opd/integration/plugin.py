@@ -5,6 +5,8 @@ import logging
 import os
 from types import ModuleType
 
+from verl_opd.errors import UserError, first_line
+
 # Once a module of verl has been imported, it is handed to the function of ours that is named beside it.
 _HOOKS = {
     "verl.utils.config": "launch.hooks:wrap_validate_config",
@@ -30,7 +32,20 @@ _CPU_HOOKS = {
 PRESET_ENV = "VERL_OPD_PRESET"
 
 
-def _report_failure(what: str) -> None:
+_failures: list[str] = []
+
+
+def require_hooks() -> None:
+    """A run with no preset needs none of them, and goes on."""
+    if _failures:
+        raise UserError(
+            f"verl-opd could not hook into verl ({'; '.join(_failures)}), so its presets would go wrong. "
+            "The log above has the traceback. Reinstall verl==0.9.1 and verl-opd."
+        )
+
+
+def _report_failure(what: str, error: Exception) -> None:
+    _failures.append(f"{what}: {first_line(error)}")
     # verl logs a plugin's failure at DEBUG, where nobody sees it.
     logging.getLogger("verl_opd").exception("verl-opd failed to load (%s), so its presets will not work.", what)
 
@@ -42,8 +57,8 @@ def _on_import(module_name: str, target: str) -> None:
         try:
             ours, function = target.split(":")
             getattr(importlib.import_module(f"verl_opd.integration.{ours}"), function)(module)
-        except Exception:
-            _report_failure(target)
+        except Exception as error:
+            _report_failure(target, error)
 
     wrapt.register_post_import_hook(hook, module_name)
 
@@ -61,5 +76,5 @@ def _install() -> None:
 
 try:
     _install()
-except Exception:
-    _report_failure("entry point")
+except Exception as error:
+    _report_failure("entry point", error)

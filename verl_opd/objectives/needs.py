@@ -12,6 +12,11 @@ class Input(Enum):
 
     TEACHER_SCORES = "a teacher"
     TEACHER_STATES = "the teacher's hidden states"
+    TEACHER_ENTROPY = "the teacher's exact entropy"
+    STUDENT_TOP_K = "the student's log-probs on the teacher's top k"
+    DIRECT_LOSS = "a divergence"
+    REWARDS = "task rewards"
+    ADVANTAGE = "task rewards or the teacher term"
     REFERENCE = "the reference model"
     OLD_LOG_PROBS = "the log-probs from before the update"
 

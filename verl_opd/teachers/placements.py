@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from verl_opd.objectives.needs import Input
 
 _FROM_A_SERVER = frozenset({Input.TEACHER_SCORES})
-_FROM_THE_TRAINER = _FROM_A_SERVER | {Input.TEACHER_STATES}
+_FROM_THE_TRAINER = _FROM_A_SERVER | {Input.TEACHER_STATES, Input.TEACHER_ENTROPY}
 
 
 @dataclass(frozen=True)

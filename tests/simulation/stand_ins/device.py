@@ -135,12 +135,21 @@ def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return _real_to(tensor, **options | {"copy": True})
 
 
+def _default_device() -> torch.device:
+    """That of the innermost `with torch.device(...)`."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return next((mode.device for mode in reversed(modes) if isinstance(mode, torch.utils._device.DeviceContext)), HOST)
+
+
 def _labelling(factory: Callable[..., Tensor], follows_first: bool) -> Callable[..., Tensor]:
     @functools.wraps(factory)
     def make(*args: Any, **kwargs: Any) -> Tensor:
         kwargs.pop("pin_memory", None)  # stands for pinned memory
         source = args[0] if args and isinstance(args[0], Tensor) else None
-        place = torch.device(kwargs.get("device") or (source.device if follows_first and source is not None else HOST))
+        default = _default_device()
+        place = torch.device(
+            kwargs.get("device") or (source.device if follows_first and source is not None else default)
+        )
         if follows_first and source is not None and not kwargs.get("device") and _place(source) == _EITHER:
             return factory(*args, **kwargs)
         if place.type != "cpu":

@@ -6,6 +6,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards import (
     data_rules,
+    defaults,
+    function_rules,
     layout_rules,
     megatron_rules,
     need_rules,
@@ -15,14 +17,27 @@ from verl_opd.config.guards import (
     teacher_rules,
     values,
 )
-from verl_opd.config.guards.facts import Facts, Inspector, read_data, read_models, store_model_summaries
-from verl_opd.config.guards.findings import Caution, Refusal, Refused, Rewrite, first_line
+from verl_opd.config.guards.facts import (
+    Facts,
+    Inspector,
+    read_data,
+    read_models,
+    read_registries,
+    store_model_summaries,
+)
+from verl_opd.config.guards.findings import Caution, Refusal, Refused, Rewrite
 from verl_opd.config.guards.plan import describe_plan
+from verl_opd.errors import first_line
+
+_ABSENT = object()
 
 # In order: each rule sees the rewrites and the facts of those before it.
 _RULES = (
-    values.added_teachers_get_defaults,
+    defaults.missing_keys_get_defaults,
+    defaults.added_teachers_get_defaults,
+    read_registries,
     values.values_in_range,
+    function_rules.signatures_fit,
     *rewrites.BEFORE_READING,
     read_models,
     megatron_rules.dropout_is_the_engines,
@@ -32,6 +47,7 @@ _RULES = (
     read_data,
     rewrites.no_idle_reward_workers,
     *objective_rules.RULES,
+    *function_rules.RULES,
     *need_rules.RULES,
     *teacher_rules.RULES,
     *data_rules.RULES,
@@ -53,7 +69,7 @@ def apply_guards(config: DictConfig, inspector: Inspector, launching: bool) -> s
                 refusals.append(finding.text)
             elif isinstance(finding, Caution):
                 cautions.append(finding)
-            elif OmegaConf.select(draft, finding.key) != finding.value:
+            elif OmegaConf.select(draft, finding.key, default=_ABSENT) != finding.value:
                 _apply(finding, draft)
                 changes.append(finding)
     if refusals:

@@ -5,10 +5,11 @@ import importlib.util
 from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import Caution, Findings, Refusal, first_line
+from verl_opd.config.guards.findings import Caution, Findings, Refusal
 from verl_opd.config.lookups import TEACHER_KL_METRIC, uses_openenv
 from verl_opd.config.objective import objective_of
 from verl_opd.config.teachers import teachers_of
+from verl_opd.errors import first_line
 from verl_opd.user_functions import load_function
 
 _MATH_REWARD = "reward.custom_reward_function.path=pkg://verl_opd.rewards.math"

@@ -7,9 +7,10 @@ from typing import Any, Protocol
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_opd.config.guards.findings import MODEL, Caution, Findings, Refusal, Rewrite, first_line
+from verl_opd.config.guards.findings import MODEL, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import teachers_of
+from verl_opd.errors import first_line
 
 _STUDENT_FILE_KEYS = (
     "path",
@@ -21,13 +22,22 @@ _STUDENT_FILE_KEYS = (
 )
 
 
+@dataclass(frozen=True)
+class Registries:
+    """The names in verl's three registries."""
+
+    estimators: tuple[str, ...] = ()
+    policy_losses: tuple[str, ...] = ()
+    added_losses: dict[str, str] = field(default_factory=dict)  # the user's distillation losses: topk or estimator
+
+
 class Inspector(Protocol):
     """The questions that only verl can answer."""
 
     verl_version: str
-    estimators: tuple[str, ...]
-    policy_losses: tuple[str, ...]
 
+    def load_registries(self, external_lib: Any) -> Registries: ...
+    def adapter_has_dropout(self, path: str) -> bool: ...
     def read_model(self, model: dict[str, Any]) -> ModelFiles: ...
     def read_prompts(self, files: Any, data_config: Any, student: ModelFiles, is_train: bool) -> Any: ...
     def count_short_enough(self, dataset: Any, enough: int) -> int: ...
@@ -42,6 +52,7 @@ class Facts:
 
     inspector: Inspector
     launching: bool  # False for `verl-opd check`, which may run on a machine unlike the cluster's
+    registries: Registries = field(default_factory=Registries)
     student: ModelFiles | None = None
     teachers: dict[str, ModelFiles] = field(default_factory=dict)
     datasets: dict[str, Any] = field(default_factory=dict)  # by `data.train_files` and `data.val_files`
@@ -55,6 +66,19 @@ class Facts:
         return Refusal(text) if self.launching else Caution(text)
 
 
+def read_registries(config: DictConfig, facts: Facts) -> Findings:
+    libraries = config.actor_rollout_ref.model.external_lib
+    try:
+        facts.registries = facts.inspector.load_registries(libraries)
+    except Exception as error:
+        yield Refusal(
+            f"{MODEL}.external_lib={libraries} cannot be imported ({type(error).__name__}: {first_line(error)}). "
+            "Set it to the name of a module on every node's Python path."
+        )
+        yield Rewrite(f"{MODEL}.external_lib", None, None)
+        facts.registries = facts.inspector.load_registries(None)
+
+
 def read_models(config: DictConfig, facts: Facts) -> Findings:
     model: Any = OmegaConf.to_container(config.actor_rollout_ref.model, resolve=True)
     facts.student = yield from _read_model(f"{MODEL}.path", {key: model[key] for key in _STUDENT_FILE_KEYS}, facts)
@@ -62,6 +86,8 @@ def read_models(config: DictConfig, facts: Facts) -> Findings:
         facts.student = replace(
             facts.student, summary=replace(facts.student.summary, logit_free_blocker="LoRA is on its head")
         )
+    if facts.student and model["lora_adapter_path"] and facts.inspector.adapter_has_dropout(model["lora_adapter_path"]):
+        facts.student = replace(facts.student, summary=replace(facts.student.summary, dropout=True))
     for teacher in teachers_of(config):
         files = facts.student
         if not teacher.placement.is_student:

@@ -1,7 +1,6 @@
 """What a rule can say about a config."""
 
-import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,13 +46,3 @@ class Refused(UserError):
 def shown(value: Any) -> str:
     """As one would type it on the command line."""
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def nearest(name: Any, choices: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(str(name), list(choices), n=1, cutoff=0.5)), None)
-
-
-def first_line(error: BaseException) -> str:
-    while error.__cause__ and type(error).__module__.startswith("hydra"):
-        error = error.__cause__
-    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

@@ -11,7 +11,7 @@ from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, MODEL, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.lookups import is_megatron, uses_lora
 from verl_opd.config.megatron import UNEVEN_STAGES, overrides_of, stages_divide, teacher_overrides
-from verl_opd.config.model_files import DROPOUTS, ModelFiles
+from verl_opd.config.model_files import ModelFiles, noise_rates
 from verl_opd.config.objective import objective_of
 from verl_opd.config.teachers import teachers_of
 from verl_opd.objectives.needs import Input
@@ -46,8 +46,10 @@ def dropout_is_the_engines(config: DictConfig, facts: Facts) -> Findings:
         if key in _config_overrides(config) and key not in overrides_of(section.actor.megatron):
             yield Rewrite(f"{_OVERRIDES}.{key}", _config_overrides(config)[key], "this is where Megatron reads it")
     overrides = overrides_of(section.actor.megatron)
-    rates = [overrides.get(key, getattr(facts.student.text_config, key, 0)) for key in DROPOUTS]
-    dropout = any(rates) or bool(section.model.lora.rank and section.model.lora.dropout)
+    rates = noise_rates(facts.student.text_config) | {
+        key: overrides[key] for key in _MEGATRONS_DROPOUTS if key in overrides
+    }
+    dropout = any(rates.values()) or bool(section.model.lora.rank and section.model.lora.dropout)
     facts.student = replace(facts.student, summary=replace(facts.student.summary, dropout=dropout))
 
 

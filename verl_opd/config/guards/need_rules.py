@@ -24,6 +24,17 @@ class _Lack:
 
 
 def _lacks(config: DictConfig, facts: Facts) -> Iterator[_Lack]:
+    objective = objective_of(config)
+    if not config.distillation.enabled:
+        named = "distillation.enabled=true and distillation.teacher_models.teacher_model.model_path"
+        yield _Lack(Input.TEACHER_SCORES, ", but distillation.enabled=false", named)
+    elif not objective.loss_mode:
+        unweighted = f"{LOSS}.loss_mode=reverse_kl (with {LOSS}.distillation_loss_coef=0 it is no loss itself)"
+        yield _Lack(Input.DIRECT_LOSS, f", but {LOSS}.loss_mode=null", unweighted)
+    if not objective.task_rewards:
+        yield _Lack(Input.REWARDS, ", which this run does not train on", "algorithm=opd_grpo")
+        if not objective.teacher_term:
+            yield _Lack(Input.ADVANTAGE, ", and this run has neither", "algorithm=opd_pg or opd_grpo")
     if is_megatron(config):
         yield _Lack(Input.TEACHER_STATES, ", which Megatron does not hand over", "model_engine=dp")
     for teacher in teachers_of(config):

@@ -3,10 +3,12 @@
 from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Caution, Findings, Refusal
-from verl_opd.config.objective import SIGNED_ESTIMATORS, TeacherTerm, objective_of
+from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Caution, Findings, Refusal, shown
+from verl_opd.config.objective import SIGNED_ESTIMATORS, Objective, TeacherTerm, objective_of, teacher_term_of
 from verl_opd.config.passes import corrects_rollouts, reasons_of_other_features, reasons_ratio_is_not_one
-from verl_opd.core.divergences import DIVERGENCES
+from verl_opd.objectives.fields import FIELDS
+from verl_opd.objectives.needs import Input
+from verl_opd.objectives.slots import NamedFunction
 
 
 def teacher_and_loss_agree(config: DictConfig, facts: Facts) -> Findings:
@@ -19,24 +21,46 @@ def teacher_and_loss_agree(config: DictConfig, facts: Facts) -> Findings:
                 "Set distillation.enabled=true, or use algorithm=dr_grpo."
             )
         elif any(teacher.model_path for teacher in config.distillation.teacher_models.values()):
-            yield Caution("A teacher is named, but distillation.enabled=false, so it is not used.")
+            yield Caution("A teacher is named, but distillation.enabled=false, so it is not used. Set that to true.")
         return
-    term = objective.teacher_term
-    if not (objective.loss_mode and objective.loss_coef) and not (term and (term.coef or term.final_coef)):
+    if not _learns_from_the_teacher(objective):
         yield Refusal(
-            f"The teacher would be run and never learnt from: {LOSS}.loss_mode is null or has the coefficient 0, and "
-            f"algorithm.teacher_advantage is off or 0. Set {LOSS}.loss_mode=reverse_kl, or use algorithm=dr_grpo."
+            f"The teacher would be run and never learnt from: {LOSS}.loss_mode is null or has the coefficient 0, "
+            f"algorithm.teacher_advantage is off or 0, and no function puts it into a loss. Set {LOSS}.loss_mode="
+            "reverse_kl or algorithm.teacher_advantage.enabled=true, or use algorithm=dr_grpo."
         )
     if estimator == "opd_grpo" and loss.use_task_rewards is False:
         yield Refusal(
             f"algorithm.adv_estimator=opd_grpo trains on rewards, but {LOSS}.use_task_rewards=false. "
             f"Set {LOSS}.use_task_rewards=true, or use algorithm=opd_pg."
         )
-    if not term and TeacherTerm(**config.algorithm.teacher_advantage) != TeacherTerm():
+    enabled = config.algorithm.teacher_advantage.enabled
+    is_set = enabled or (enabled is None and teacher_term_of(config) != TeacherTerm())
+    if is_set and not objective.teacher_term:
+        remedy = "Set algorithm.teacher_advantage.enabled=true"
+        if objective.token_advantage:
+            remedy = f"{objective.token_advantage} takes its place: have it read the field advantage"
         yield Refusal(
-            "algorithm.teacher_advantage is set, but this run has no teacher term. "
-            "Use algorithm=opd_pg or algorithm.adv_estimator=opd_grpo, or remove those overrides."
+            f"algorithm.teacher_advantage is set, but this run has no teacher term. "
+            f"{remedy}, or remove those overrides."
         )
+
+
+def _learns_from_the_teacher(objective: Objective) -> bool:
+    term = objective.teacher_term
+    has_term = bool(term and (term.coef or term.final_coef))
+
+    def reads_teacher(function: NamedFunction | None) -> bool:
+        return function is not None and any(need.input is Input.TEACHER_SCORES for need in function.needs)
+
+    has_token_loss = bool(objective.token_loss and objective.token_loss_coef)
+    return (
+        bool(objective.loss_mode and objective.loss_coef)
+        or has_term
+        or reads_teacher(objective.token_advantage)
+        or (has_token_loss and reads_teacher(objective.token_loss))
+        or (reads_teacher(objective.token_weight) and (has_token_loss or objective.has_policy_loss))
+    )
 
 
 def gradient_follows_the_teacher(config: DictConfig, facts: Facts) -> Findings:
@@ -48,8 +72,9 @@ def gradient_follows_the_teacher(config: DictConfig, facts: Facts) -> Findings:
             f"Set {LOSS}.use_policy_gradient=true, or {LOSS}.loss_mode=reverse_kl."
         )
     # Beside a teacher term, use_policy_gradient is about that term, and our divergences stay direct.
-    as_advantage = objective.loss_as_advantage or (mode and loss.use_policy_gradient and not objective.teacher_term)
-    if as_advantage and mode not in SIGNED_ESTIMATORS:
+    has_own_advantage = objective.teacher_term or objective.token_advantage
+    as_advantage = objective.loss_as_advantage or (mode and loss.use_policy_gradient and not has_own_advantage)
+    if as_advantage and mode not in SIGNED_ESTIMATORS and not objective.registered_loss:
         yield Refusal(
             f"{LOSS}.loss_mode={mode} is never negative, so with use_policy_gradient=true it would lower even the "
             f"tokens that the teacher prefers. Set {LOSS}.use_policy_gradient=false, or {LOSS}.loss_mode=k1."
@@ -67,17 +92,35 @@ def support_suits_the_loss(config: DictConfig, facts: Facts) -> Findings:
     loss = config.distillation.distillation_loss
     if not config.distillation.enabled:
         return
-    if loss.loss_mode not in DIVERGENCES:
+    if not objective_of(config).divergence:
         for key, default in (("support", "teacher_topk"), ("tail", "bucket")):
             if loss[key] != default:
                 yield Refusal(
-                    f"{LOSS}.{key}={loss[key]} applies only to {', '.join(DIVERGENCES)}. "
-                    f"Set {LOSS}.loss_mode to one of them, or {LOSS}.{key}={default}."
+                    f"{LOSS}.{key}={loss[key]} applies only to a divergence, not to loss_mode={shown(loss.loss_mode)}. "
+                    f"Set {LOSS}.loss_mode=reverse_kl, or {LOSS}.{key}={default}."
                 )
     elif loss.tail == "renormalize" and loss.topk == 1 and loss.support != "full":
         yield Refusal(
             f"{LOSS}.topk=1 with tail=renormalize makes both distributions [1], so the loss is always 0. "
             f"Set {LOSS}.topk=64, or {LOSS}.tail=bucket."
+        )
+
+
+def policy_loss_is_used(config: DictConfig, facts: Facts) -> Findings:
+    objective, named = objective_of(config), config.actor_rollout_ref.actor.policy_loss.loss_mode
+    if named != "vanilla" and not objective.has_policy_loss:
+        yield Caution(
+            f"{ACTOR}.policy_loss.loss_mode={named} is not used, since this run has no advantage for it. "
+            "Use algorithm=opd_pg, or set algorithm.teacher_advantage.enabled=true."
+        )
+    if not (advantage := objective.token_advantage):
+        return
+    if objective.task_rewards and not (objective.reads("advantage") or objective.reads("reward_advantage")):
+        yield Caution(f"The rewards are not trained on: {advantage} reads neither advantage nor reward_advantage.")
+    if not any(FIELDS[name].follows_the_token for name in advantage.fields):
+        yield Caution(
+            f"{advantage} reads nothing that depends on the sampled token. Unless it looks at later positions, its "
+            "expected gradient is 0. Use it in algorithm.token_loss.fn or algorithm.token_weight.fn."
         )
 
 
@@ -131,6 +174,7 @@ RULES = (
     teacher_and_loss_agree,
     gradient_follows_the_teacher,
     support_suits_the_loss,
+    policy_loss_is_used,
     rewards_are_used,
     forced_ratio_is_true,
     corrections_can_be_computed,

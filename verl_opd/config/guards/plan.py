@@ -4,11 +4,12 @@ from omegaconf import DictConfig
 
 from verl_opd.config.guards.findings import Caution, Rewrite, shown
 from verl_opd.config.lookups import is_megatron, is_on_cpu, uses_openenv
+from verl_opd.config.objective import Objective
 from verl_opd.config.passes import data_parallel_size, mini_batches_per_step, old_log_prob_pass
 from verl_opd.config.spec import ModelSummary, RunSpec, spec_of
 from verl_opd.config.teachers import Teacher
-from verl_opd.core.comparison import DivergenceChoice
 from verl_opd.objectives.needs import Input
+from verl_opd.objectives.slots import NamedFunction
 
 _VERL_MODES = {
     "forward_kl_topk": "verl's truncated forward KL on the teacher's top {topk}, clamped at 0",
@@ -23,7 +24,9 @@ _LONGEST_VALUE = 60
 
 def describe_plan(config: DictConfig, rewrites: list[Rewrite], cautions: list[Caution]) -> str:
     spec = spec_of(config)
-    rows = [("objective", " + ".join(_terms(config, spec))), ("student", _student(config, spec))]
+    rows = [("objective", _terms(config, spec))]
+    rows += [("fields", f"{each} reads {', '.join(each.fields)}") for each in spec.objective.functions if each.fields]
+    rows += [("student", _student(config, spec))]
     rows += [
         ("teacher", _teacher(config, spec, *pair)) for pair in zip(spec.teachers, spec.teacher_models, strict=True)
     ]
@@ -56,36 +59,54 @@ def describe_plan(config: DictConfig, rewrites: list[Rewrite], cautions: list[Ca
     )
 
 
-def _terms(config: DictConfig, spec: RunSpec) -> list[str]:
+def _terms(config: DictConfig, spec: RunSpec) -> str:
     objective, actor, terms = spec.objective, config.actor_rollout_ref.actor, []
     if objective.has_policy_loss:
-        estimator = config.algorithm.adv_estimator
-        parts = [f"the {'grpo' if estimator == 'opd_grpo' else estimator} advantage"] if objective.task_rewards else []
-        if term := objective.teacher_term:
-            coef = f"{term.coef:g}" + ("" if term.final_coef is None else f" to {term.final_coef:g}")
-            parts.append(f"the teacher term (coef {coef}, discount {term.discount:g}, clip {shown(term.clip)})")
-        terms.append(f"{actor.policy_loss.loss_mode} policy loss on {' plus '.join(parts)}")
-    if mode := objective.loss_mode:
-        coef = "" if objective.loss_coef == 1 else f"{objective.loss_coef:g} × "
-        terms.append(coef + _distillation_loss(mode, spec))
+        terms.append(f"{actor.policy_loss.loss_mode} policy loss on {_advantage(config, objective)}")
+    if objective.loss_mode:
+        terms.append(_times(objective.loss_coef) + _direct_loss(objective.loss_mode, objective))
+    if objective.token_loss:
+        terms.append(f"{_times(objective.token_loss_coef)}the token loss {_with_options(objective.token_loss)}")
+    if objective.token_weight:
+        terms[-1] += f", {'each ' if len(terms) > 1 else ''}weighted by {_with_options(objective.token_weight)}"
     if actor.entropy_coeff:
         terms.append(f"an entropy bonus of {actor.entropy_coeff:g}")
     if actor.use_kl_loss:
         terms.append(f"{actor.kl_loss_coef:g} × {actor.kl_loss_type} to the reference")
-    terms[-1] += f"; {actor.loss_agg_mode}"
-    return terms
+    return f"{' + '.join(terms)}; {actor.loss_agg_mode}"
 
 
-def _distillation_loss(mode: str, spec: RunSpec) -> str:
-    choice, topk = spec.objective.divergence, spec.objective.topk
-    if not isinstance(choice, DivergenceChoice):
-        return _VERL_MODES[_ALIASES.get(mode, mode)].format(topk=topk)
-    options = getattr(choice.function, "keywords", {})
-    name = mode + "".join(f" ({key.replace('_', ' ')} {value:g})" for key, value in options.items())
-    if choice.support == "full":
+def _times(coef: float) -> str:
+    return "" if coef == 1 else f"{coef:g} × "
+
+
+def _with_options(function: NamedFunction) -> str:
+    options = ", ".join(f"{name}={shown(value)}" for name, value in function.options.items())
+    return function.name + (f" ({options})" if options else "")
+
+
+def _advantage(config: DictConfig, objective: Objective) -> str:
+    estimator = config.algorithm.adv_estimator
+    parts = [f"the {'grpo' if estimator == 'opd_grpo' else estimator} advantage"] if objective.task_rewards else []
+    if term := objective.teacher_term:
+        coef = f"{term.coef:g}" + ("" if term.final_coef is None else f" to {term.final_coef:g}")
+        parts.append(f"the teacher term (coef {coef}, discount {term.discount:g}, clip {shown(term.clip)})")
+    if not (own := objective.token_advantage):
+        return " plus ".join(parts)
+    given = parts if "advantage" in own.fields else parts[:1] if "reward_advantage" in own.fields else []
+    return _with_options(own) + (f" of {' plus '.join(given)}" if given else "")
+
+
+def _direct_loss(mode: str, objective: Objective) -> str:
+    if objective.registered_loss:
+        return f"{mode} from verl's registry" + (", as an advantage" if objective.loss_as_advantage else "")
+    if not (divergence := objective.divergence):
+        return _VERL_MODES[_ALIASES.get(mode, mode)].format(topk=objective.topk)
+    name = _with_options(divergence.function)
+    if divergence.support == "full":
         return f"{name} on the whole vocabulary"
-    tail = "with a tail bucket" if choice.tail == "bucket" else "renormalized"
-    return f"{name} on the {choice.support.removesuffix('_topk')}'s top {topk}, {tail}"
+    tail = "with a tail bucket" if divergence.tail == "bucket" else "renormalized"
+    return f"{name} on the {divergence.support.removesuffix('_topk')}'s top {objective.topk}, {tail}"
 
 
 def _head(config: DictConfig, logit_free: bool, model: ModelSummary) -> str:
@@ -116,6 +137,8 @@ def _teacher(config: DictConfig, spec: RunSpec, teacher: Teacher, model: ModelSu
     )
     if teacher.placement.in_trainer:
         text += f"; {_head(config, spec.teachers_are_logit_free, model)}"
+    if need := spec.objective.need_of(Input.TEACHER_ENTROPY):
+        text += f"; computes its entropy, for {need.by}"
     if teacher.prompt_key:
         text += f"; reads the column {teacher.prompt_key}"
     return text + (f"; for {distillation.teacher_key}={teacher.key}" if len(spec.teachers) > 1 else "")
@@ -131,9 +154,9 @@ def _rollouts(config: DictConfig) -> str:
 
 
 def _reference(spec: RunSpec) -> str:
-    if need := spec.objective.need_of(Input.REFERENCE):
+    if readers := [need.by for need in spec.objective.needs if need.input is Input.REFERENCE]:
         how = "runs, as the student with its adapter off" if spec.student_has_adapter else "loaded and run"
-        return f"{how}, for {need.by}"
+        return f"{how}, for {' and '.join(readers)}"
     return "neither loaded nor run: nothing reads it"
 
 

@@ -5,10 +5,10 @@ from omegaconf import DictConfig
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Findings, Refusal, Rewrite
 from verl_opd.config.lookups import OPENENV_LOOP, is_on_cpu, uses_openenv
-from verl_opd.config.objective import VERL_LOSS_MODES, objective_of
+from verl_opd.config.objective import objective_of
 from verl_opd.config.passes import corrects_rollouts, sequence_shards
-from verl_opd.config.teachers import teachers_of
-from verl_opd.core.divergences import DIVERGENCES
+from verl_opd.config.teachers import is_filled_in, teachers_of
+from verl_opd.objectives.needs import Input
 
 
 def no_reference_at_zero_kl(config: DictConfig, facts: Facts) -> Findings:
@@ -16,6 +16,13 @@ def no_reference_at_zero_kl(config: DictConfig, facts: Facts) -> Findings:
         yield Rewrite(f"{ACTOR}.use_kl_loss", False, "its coefficient is 0")
     if config.algorithm.kl_ctrl.kl_coef == 0:
         yield Rewrite("algorithm.use_kl_in_reward", False, "its coefficient is 0")
+
+
+def needed_teacher_is_turned_on(config: DictConfig, facts: Facts) -> Findings:
+    """`dr_grpo` is the one preset that leaves it off."""
+    distillation, need = config.distillation, objective_of(config).need_of(Input.TEACHER_SCORES)
+    if config.verl_opd.preset == "dr_grpo" and need and any(map(is_filled_in, distillation.teacher_models.values())):
+        yield Rewrite("distillation.enabled", True, str(need))
 
 
 def task_rewards_get_an_estimator(config: DictConfig, facts: Facts) -> Findings:
@@ -26,9 +33,9 @@ def task_rewards_get_an_estimator(config: DictConfig, facts: Facts) -> Findings:
 
 def unread_loss_settings(config: DictConfig, facts: Facts) -> Findings:
     objective = objective_of(config)
-    if objective.loss_mode in DIVERGENCES:
-        yield Rewrite(f"{LOSS}.log_prob_min_clamp", None, f"{objective.loss_mode} is bounded without it")
-    if objective.loss_mode in VERL_LOSS_MODES and not objective.has_policy_loss:
+    if objective.divergence:
+        yield Rewrite(f"{LOSS}.log_prob_min_clamp", None, f"{objective.loss_mode} does not read it")
+    if objective.follows_verl and not (objective.has_policy_loss or objective.token_loss):
         yield Rewrite(f"{LOSS}.distillation_loss_coef", 1.0, "verl's modes apply it only beside a policy loss")
 
 
@@ -112,6 +119,7 @@ def best_checkpoints_are_saved(config: DictConfig, facts: Facts) -> Findings:
 
 BEFORE_READING = (
     no_reference_at_zero_kl,
+    needed_teacher_is_turned_on,
     task_rewards_get_an_estimator,
     unread_loss_settings,
     no_fused_kernels,

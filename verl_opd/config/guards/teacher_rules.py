@@ -13,7 +13,6 @@ from verl_opd.config.lookups import is_megatron
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.objective import objective_of
 from verl_opd.config.teachers import DEFAULT_NAME, Teacher, teachers_of
-from verl_opd.core.comparison import DivergenceChoice
 from verl_opd.core.divergences import as_kl_blend
 from verl_opd.teachers.prompts import as_messages, token_ids
 from verl_opd.teachers.reply import TeacherError
@@ -117,9 +116,12 @@ def tokenizers_match(config: DictConfig, facts: Facts) -> Findings:
 
 
 def check_stops_and_templates(config: DictConfig, facts: Facts) -> Findings:
-    choice = objective_of(config).divergence
-    blend = as_kl_blend(choice.function) if isinstance(choice, DivergenceChoice) else None
-    seeks_modes = choice is None or (blend and blend.weight == 1)
+    objective = objective_of(config)
+    if objective.divergence:
+        blend = as_kl_blend(objective.divergence.function.load())
+        seeks_modes = blend is not None and blend.weight == 1
+    else:
+        seeks_modes = not (objective.truncated_kl or objective.registered_loss)
     for teacher, its, student in _pairs(config, facts):
         if its.summary.stop_ids != student.summary.stop_ids:
             stops = f"The student stops at ids {student.summary.stop_ids} and its teacher at {its.summary.stop_ids}"

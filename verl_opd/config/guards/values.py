@@ -8,29 +8,18 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Findings, Refusal, Rewrite, nearest, shown
+from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Findings, Refusal, Rewrite, shown
 from verl_opd.config.lookups import TRAINER_MODES
 from verl_opd.config.objective import SAMPLED_ESTIMATORS, VERL_LOSS_MODES
-from verl_opd.config.teachers import DEFAULT_NAME
 from verl_opd.core.comparison import SUPPORTS
 from verl_opd.core.divergences import DIVERGENCES, TAILS
+from verl_opd.errors import nearest
+from verl_opd.objectives.slots import DIVERGENCE, SLOTS
 from verl_opd.teachers.placements import PLACEMENTS
 
 _AGGREGATIONS = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 # verl's trainer does not give these the inputs that they need.
 _UNFED_ESTIMATORS = ("remax", "gdpo", "optimal_token_baseline", "tir_optimal_token_baseline")
-_TEACHER_KEYS = (
-    "_target_",
-    "key",
-    "model_path",
-    "num_replicas",
-    "inference",
-    "placement",
-    "url",
-    "prompt_key",
-    "ema",
-    "max_token_len_per_gpu",
-)
 
 
 @dataclass(frozen=True)
@@ -50,6 +39,14 @@ def _one_of(*choices: Any) -> _Range:
 
     names = [choice for choice in choices if isinstance(choice, str)]
     return _Range(f"one of {', '.join(map(shown, choices))}", accepts, choices[0], names)
+
+
+def _function(*names: str, example: str | None = "reverse_kl") -> _Range:
+    known = _one_of(*dict.fromkeys(names))
+    description = f"file.py:function, module:function or {known.description}"
+    return _Range(
+        description, lambda v: known.accepts(v) or (isinstance(v, str) and ":" in v), example, names
+    ).or_null()
 
 
 def _number(description: str, accepts: Callable[[float], bool], example: float) -> _Range:
@@ -81,9 +78,12 @@ def _ranges(config: DictConfig, facts: Facts) -> dict[str, _Range]:
     url = _Range(
         "a URL that starts with http:// or https://", lambda v: str(v).startswith(("http://", "https://")), None
     )
-    estimators = [name for name in facts.inspector.estimators if name not in _UNFED_ESTIMATORS]
+    estimators = [name for name in facts.registries.estimators if name not in _UNFED_ESTIMATORS]
     ranges = {
         "algorithm.adv_estimator": _one_of(*sorted(estimators, key=lambda name: name != "opd")),
+        **{slot.key: _function(*slot.built_ins, example=None) for slot in SLOTS if slot.takes_fields},
+        "algorithm.token_loss.coef": _not_negative(1.0),
+        "algorithm.teacher_advantage.enabled": switch.or_null(),
         "algorithm.teacher_advantage.coef": _not_negative(1.0),
         "algorithm.teacher_advantage.final_coef": _not_negative(0.0).or_null(),
         "algorithm.teacher_advantage.schedule_steps": _count(100, least=2).or_null(),
@@ -98,7 +98,9 @@ def _ranges(config: DictConfig, facts: Facts) -> dict[str, _Range]:
         "distillation.merge_stop_tokens": switch,
         "distillation.nnodes": _count(0, least=0),
         "distillation.n_gpus_per_node": _count(8, least=0),
-        f"{LOSS}.loss_mode": _one_of(*DIVERGENCES, *VERL_LOSS_MODES).or_null(),
+        f"{LOSS}.loss_mode": _function(
+            *DIVERGENCES, *DIVERGENCE.built_ins, *VERL_LOSS_MODES, *facts.registries.added_losses
+        ),
         f"{LOSS}.topk": _count(64),
         f"{LOSS}.support": _one_of(*SUPPORTS),
         f"{LOSS}.tail": _one_of(*TAILS),
@@ -130,7 +132,7 @@ def _ranges(config: DictConfig, facts: Facts) -> dict[str, _Range]:
         f"{ACTOR}.ppo_epochs": _count(1),
         f"{ACTOR}.loss_agg_mode": _one_of(*_AGGREGATIONS),
         f"{ACTOR}.loss_scale_factor": _positive(2048).or_null(),
-        f"{ACTOR}.policy_loss.loss_mode": _one_of(*facts.inspector.policy_losses),
+        f"{ACTOR}.policy_loss.loss_mode": _one_of(*facts.registries.policy_losses),
         f"{ACTOR}.entropy_coeff": _number("a number", lambda v: True, 0),
         f"{ACTOR}.kl_loss_coef": _not_negative(0.001),
         f"{ACTOR}.kl_loss_type": _one_of(
@@ -166,27 +168,6 @@ def _ranges(config: DictConfig, facts: Facts) -> dict[str, _Range]:
         ranges[f"{teacher}.ema"] = _number("above 0 and at most 1", lambda v: 0 < v <= 1, 0.01).or_null()
         ranges[f"{teacher}.max_token_len_per_gpu"] = _count(65536).or_null()
     return ranges
-
-
-def added_teachers_get_defaults(config: DictConfig, facts: Facts) -> Findings:
-    """A teacher added with `+` holds only the keys that were typed."""
-    teachers = config.distillation.teacher_models
-    template = teachers[DEFAULT_NAME]
-    for name in [name for name in teachers if name != DEFAULT_NAME]:
-        key = f"distillation.teacher_models.{name}"
-        if not OmegaConf.is_dict(teachers[name]):
-            yield Refusal(f"{key} must be a group of keys. Set +{key}.model_path=... instead.")
-            yield Rewrite(key, {}, None)
-        given: Any = OmegaConf.to_container(teachers[name])
-        for unknown in sorted(set(given) - set(_TEACHER_KEYS)):
-            yield Refusal(
-                f"{key}.{unknown} is not a teacher's key. Did you mean "
-                f"{key}.{nearest(unknown, _TEACHER_KEYS) or 'model_path'}?"
-            )
-        inference: Any = OmegaConf.to_container(template.inference)
-        complete = dict.fromkeys(_TEACHER_KEYS) | {"placement": "auto", "num_replicas": 1} | given
-        complete |= {"_target_": template["_target_"], "inference": inference | given.get("inference", {})}
-        yield Rewrite(key, complete, None)
 
 
 def values_in_range(config: DictConfig, facts: Facts) -> Findings:

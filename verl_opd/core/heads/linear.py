@@ -60,14 +60,16 @@ class LinearHead:
             return Scores(ids, *_normalize(ids, picked, others), entropies, top_ids, divergence)
 
     @torch.no_grad()
-    def top(self, k: int, also: Tensor, *, temperature: float = 1.0, vocab_size: int | None = None) -> Scores:
+    def top(
+        self, k: int, also: Tensor, *, temperature: float = 1.0, vocab_size: int | None = None, entropy: bool = False
+    ) -> Scores:
         if k == 0:
-            return self.score(also, temperature=temperature, vocab_size=vocab_size)
-        request = self._request(temperature, vocab_size, k)
+            return self.score(also, temperature=temperature, vocab_size=vocab_size, entropy=entropy)
+        request = replace(self._request(temperature, vocab_size, k), entropy=entropy)
         also = _checked_ids(also, len(self.hidden), NO_ID, request.vocab_size)
         with torch.autocast(self.hidden.device.type, enabled=False):
-            ids, picked, others = find_top(request.projection(self.hidden, self.weight), also, request)
-            return Scores(ids, *_normalize(ids, picked, others))
+            ids, picked, others, entropies = find_top(request.projection(self.hidden, self.weight), also, request)
+            return Scores(ids, *_normalize(ids, picked, others), entropies)
 
     def rows(self, index: Tensor) -> "LinearHead":
         return LinearHead(self.hidden[index], self.weight)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from verl_opd.core.divergences import on_support
 from verl_opd.core.heads.protocol import FullTeacher, Scores
@@ -57,9 +57,11 @@ class LogitsHead:
         )
 
     @torch.no_grad()
-    def top(self, k: int, also: Tensor, *, temperature: float = 1.0, vocab_size: int | None = None) -> Scores:
+    def top(
+        self, k: int, also: Tensor, *, temperature: float = 1.0, vocab_size: int | None = None, entropy: bool = False
+    ) -> Scores:
         ids = torch.cat([self._top_ids(k, vocab_size), also], dim=1)
-        return self.score(ids, temperature=temperature, vocab_size=vocab_size)
+        return self.score(ids, temperature=temperature, vocab_size=vocab_size, entropy=entropy)
 
     def _in_chunks(self, function: Any, per_position: Tensor) -> Tensor:
         """Recomputes each chunk in backward, so that no fp32 copy of all the logits is ever alive."""
@@ -109,7 +111,9 @@ class LogitsHead:
             student = as_symbols(logits[:, : len(weight)])
             return on_support(teacher.divergence, student, as_symbols(teacher_logits), "renormalize")
 
-        return self._in_chunks(compare, teacher.hidden)
+        # An early stop is an exception, which would pass for a failure of a user's divergence.
+        with set_checkpoint_early_stop(False):
+            return self._in_chunks(compare, teacher.hidden)
 
     def _from_all_shards(self, local: Tensor) -> Tensor:
         """[...] -> [shards, ...]. Only this rank's entry has a gradient; the other ranks compute their own."""

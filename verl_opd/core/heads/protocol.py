@@ -47,7 +47,9 @@ class Head(Protocol):
     ) -> Scores:
         """Scores at `ids` [T, K]. `log_probs`, `rest`, `entropy` and `divergence` are differentiable."""
 
-    def top(self, k: int, also: Tensor, *, temperature: float = 1.0, vocab_size: int | None = None) -> Scores:
+    def top(
+        self, k: int, also: Tensor, *, temperature: float = 1.0, vocab_size: int | None = None, entropy: bool = False
+    ) -> Scores:
         """Scores, without gradient, at the k likeliest ids (the likeliest first) followed by `also` [T, A]."""
 
     def rows(self, index: Tensor) -> "Head":

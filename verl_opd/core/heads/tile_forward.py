@@ -8,6 +8,7 @@ from torch import Tensor
 from verl_opd.core.heads.tile_divergences import TiledDivergence
 from verl_opd.core.heads.tile_reductions import RunningSoftmax, RunningTop, RunningTopAndRest
 from verl_opd.core.heads.tiles import (
+    LOG2_E,
     MASKED,
     IdsByTile,
     Projection,
@@ -93,22 +94,29 @@ def _averaged(quantity: Tensor | None, logits: Tensor, request: Request) -> list
     return ([] if quantity is None else [quantity]) + ([logits] if request.entropy else [])
 
 
-def find_top(head: Projection, also: Tensor, request: Request) -> tuple[Tensor, Tensor, Tensor]:
-    """The top ids followed by `also`, their tempered logits, and the log-sum-exp of all the others [T]."""
+def find_top(head: Projection, also: Tensor, request: Request) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The top ids followed by `also`, their tempered logits, the log-sum-exp of the others [T], and any entropy."""
     count, k = len(also), request.topk
     shape = tile_sizes(head.device).ranking
     ids_by_tile = IdsByTile(also, request.vocab_size, shape)
-    scratch = head.buffer()
+    scratch, softmax_scratch = head.buffer(), head.buffer()
     picked = torch.zeros_like(also, dtype=request.dtype)
     top_ids, top_logits, others = also.new_empty(count, k), picked.new_empty(count, k), picked.new_empty(count)
+    entropy = picked.new_empty(count) if request.entropy else None
     for rows in spans(count, shape.rows):
         top = RunningTopAndRest(k, rows.stop - rows.start, shape.columns, scratch, request.temperature)
+        softmax = RunningSoftmax(head.scale, softmax_scratch)
         for columns in spans(request.vocab_size, shape.columns):
             logits = head.logits(rows, columns)
+            if entropy is not None:
+                softmax.add(logits, logits)
             slots, cells = ids_by_tile.within(rows, columns)
             copy_cells(logits, cells, picked, slots)
             logits.view(-1).index_fill_(0, cells, MASKED)
             top.add(logits, columns.start)
         distinct = picked[rows].masked_fill(~first_copies(also[rows]), MASKED)
         top_ids[rows], top_logits[rows], others[rows] = top.finish(also[rows], distinct)
-    return torch.cat([top_ids, also], dim=1), torch.cat([top_logits, picked], dim=1).div_(request.temperature), others
+        if entropy is not None:
+            entropy[rows] = (softmax.log2_mass() / LOG2_E - softmax.mean(0) / request.temperature).clamp_(min=0)
+    tempered = torch.cat([top_logits, picked], dim=1).div_(request.temperature)
+    return torch.cat([top_ids, also], dim=1), tempered, others, entropy

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transfer_queue as tq
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.spec import RunSpec
 from verl_opd.errors import UserError
@@ -21,18 +21,19 @@ _PACKAGES = ("verl-opd", "verl", "torch", "transformers", "ray", "TransferQueue"
 class RecordKeeping:
     """A mixin over verl's trainers. Their checkpoint callback would not do: it fires before validation."""
 
-    config: Any
+    config: DictConfig
     spec: RunSpec
     global_steps: int
     trainer_mode: str
     train_dataloader: Any
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: DictConfig) -> None:
         super().__init__(config)  # type: ignore[call-arg]
         self._run_folder = RunFolder(self.spec.run_folder)
         self._ledger = CheckpointLedger(self.spec.run_folder)
         self.progress = Progress()
         self._loader_before_step: Any = None
+        self._gradient_steps_before_step = 0
 
     def _load_checkpoint(self) -> None:
         trainer = self.config.trainer
@@ -45,8 +46,8 @@ class RecordKeeping:
             return
         if not self.global_steps or (resumed or own).resolve() != own.resolve():
             self._ledger.disown_all()
-        config: Any = OmegaConf.to_container(self.config, resolve=True)
-        self._run_folder.add_launch(self.global_steps, _versions(), config)
+        resolved: Any = OmegaConf.to_container(self.config, resolve=True)
+        self._run_folder.add_launch(self.global_steps, _versions(), resolved)
         OmegaConf.save(self.config, self._run_folder.path / "config.yaml", resolve=True)
 
     def _reissue_inflight_prompts(self, partition_id: str = "train") -> int:
@@ -62,18 +63,22 @@ class RecordKeeping:
         self._ledger.add(self.global_steps)
 
     def on_step_begin(self) -> None:
+        self._gradient_steps_before_step = self.progress.gradient_steps
         if self.trainer_mode == "sync":  # the async modes save the prompts in flight instead
             self._loader_before_step = copy.deepcopy(self.train_dataloader.state_dict())
         super().on_step_begin()  # type: ignore[misc]
 
-    def save_before_stopping(self, steps_done: int) -> Path:
-        """Saves the weights of the last whole step, so that a resume repeats the step that failed."""
+    def save_before_stopping(self, steps_done: int) -> str:
+        """Saves the weights of the last whole step, so that a resume repeats the step that failed. Says where."""
         mid_step, self.global_steps = steps_done < self.global_steps, steps_done
+        saved = f"Step {steps_done} is saved in {self._ledger.path(steps_done)}"
         if self._ledger.latest != steps_done:
             self._save_checkpoint()
             if mid_step and self._loader_before_step:
                 torch.save(self._loader_before_step, self._ledger.path(steps_done) / "data.pt")
-        return self._ledger.path(steps_done)
+            if mid_step and (updates := self.progress.gradient_steps - self._gradient_steps_before_step):
+                saved += f", with the {updates} update(s) that step {steps_done + 1} had made before it failed"
+        return saved
 
     def record_step(
         self, metrics: dict[str, Any], samples: list[Sample], by_position: PositionKL | None = None

@@ -32,7 +32,7 @@ def advantage_fields(
     if algorithm.use_kl_in_reward:
         data, metrics = apply_kl_penalty(data, kl_ctrl=kl_controller, kl_penalty=algorithm.kl_penalty)
         stored.append("token_level_rewards")
-    if spec.runs_old_log_prob_pass and "rollout_log_probs" in data.batch and data.batch["response_mask"].any():
+    if spec.old_policy_is_recomputed and "rollout_log_probs" in data.batch and data.batch["response_mask"].any():
         data, correction_metrics = compute_rollout_correction_and_add_to_batch(data, algorithm.rollout_correction)
         metrics |= correction_metrics
         stored += [name for name in ("response_mask", "rollout_is_weights") if name in data.batch]
@@ -55,11 +55,15 @@ def _episode_advantages(rewards: Tensor, groups: np.ndarray, keys: Sequence[str]
     last_row = {episodes[row]: row for row in sorted(range(len(keys)), key=lambda row: int(numbers[row]))}
     rows, place = list(last_row.values()), {episode: place for place, episode in enumerate(last_row)}
     name = algorithm.adv_estimator
-    estimator = grpo if name in ("grpo", "opd_grpo") else get_adv_estimator_fn(name)
+    estimator = grpo if name == "grpo" else get_adv_estimator_fn(name)  # verl's entry for grpo ignores the config
+    # The loss adds the teacher term token by token, through the registered `opd`. Here it is 0.
+    agreeing = torch.zeros(len(rows), 1)
+    log_probs = {"teacher_log_probs": agreeing, "old_log_probs": agreeing} if name == "opd_grpo" else {}
     advantages, _ = estimator(
         token_level_rewards=rewards[rows, None],
         response_mask=torch.ones(len(rows), 1),
         index=groups[rows],
         config=algorithm,
+        **log_probs,
     )
     return advantages[[place[episode] for episode in episodes], 0]

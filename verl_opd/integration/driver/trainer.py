@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 import transfer_queue as tq
+from omegaconf import DictConfig
 from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
 from verl.trainer.ppo.utils import Role
 from verl.trainer.ppo.v1.trainer_base import get_trainer_cls, register_trainer
@@ -17,12 +18,16 @@ from verl.utils.debug import marked_timer
 
 from verl_opd.config.lookups import TEACHER_KL_METRIC, TRAINER_MODES, TRAINER_PREFIX
 from verl_opd.config.spec import EnvironmentSpec, spec_of
-from verl_opd.errors import UserError
+from verl_opd.errors import UserError, original_error
 from verl_opd.integration.driver import reward_advantages, scored_batch
 from verl_opd.integration.driver.records import RecordKeeping
 from verl_opd.integration.driver.rollout_watch import RolloutWatch
 from verl_opd.integration.driver.scored_batch import ScoredBatch
-from verl_opd.integration.worker.actor import TEACHER_COEF, ActorWorker
+from verl_opd.integration.plugin import require_hooks
+from verl_opd.integration.registries import import_user_libraries
+from verl_opd.integration.worker.actor import UPDATE_INFO, ActorWorker
+from verl_opd.integration.worker.loss import UpdateInfo
+from verl_opd.objectives.needs import Input
 from verl_opd.runs.folder import PositionKL, Sample
 from verl_opd.runs.marker import require_marker
 
@@ -33,14 +38,17 @@ _VerlTrainer: Any = object  # one of verl's trainers follows the mixin in each c
 
 
 class DistillationTrainerMixin(RecordKeeping, _VerlTrainer):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: DictConfig) -> None:
         # verl branches on the literal name of the mode.
         config.trainer.v1.trainer_mode = config.trainer.v1.trainer_mode.removeprefix(TRAINER_PREFIX)
+        require_hooks()
+        import_user_libraries(config.actor_rollout_ref.model.external_lib)
         self.spec = spec_of(config)
         require_marker(self.spec.launch_marker)
         _require_one_node_for_own_environment(self.spec.environment)
         super().__init__(config)
         self.use_teacher_policy = any(teacher.placement.in_pool for teacher in self.spec.teachers)
+        self.use_reference_policy = self.spec.objective.need_of(Input.REFERENCE) is not None
         self._watch = RolloutWatch(self.spec.teacher_requests.max_failed_share)
         self._watch_replay_buffer()
         self._in_step = False
@@ -48,11 +56,12 @@ class DistillationTrainerMixin(RecordKeeping, _VerlTrainer):
         self._position_kl: PositionKL | None = None
 
     def _init_resource_pool_mgr(self) -> None:
-        # `distillation.enabled` alone would make verl demand a teacher pool.
-        distillation = self.config.distillation
-        enabled, distillation.enabled = distillation.enabled, self.use_teacher_policy
-        super()._init_resource_pool_mgr()
-        distillation.enabled = enabled
+        # verl reads from these two keys whether to make room for a teacher pool and for a reference model.
+        with (
+            _setting(self.config.distillation, "enabled", self.use_teacher_policy),
+            _setting(self.config.actor_rollout_ref.actor, "use_kl_loss", self.use_reference_policy),
+        ):
+            super()._init_resource_pool_mgr()
         for role, stock in self.role_worker_mapping.items():
             if role != Role.Critic:
                 bases = (ActorWorker, stock.__ray_actor_class__)
@@ -93,13 +102,13 @@ class DistillationTrainerMixin(RecordKeeping, _VerlTrainer):
     def fit(self, agent_loop_manager: Any) -> None:
         try:
             super().fit(agent_loop_manager)
-        except UserError as error:
-            steps_done = self.global_steps - self._in_step
+        except UserError as remote:
+            error, steps_done = original_error(remote), self.global_steps - self._in_step
             if steps_done == 0 or self.config.trainer.val_only:
                 raise
             try:
                 with self._devices_for_training(give_back=False):
-                    saved = f"Step {steps_done} is saved in {self.save_before_stopping(steps_done)}"
+                    saved = self.save_before_stopping(steps_done)
             except Exception as failure:
                 raise UserError(f"{error}\nNo checkpoint could be saved: {failure}") from error
             raise UserError(f"{error}\n{saved}; the same command resumes from it.") from error
@@ -155,9 +164,11 @@ class DistillationTrainerMixin(RecordKeeping, _VerlTrainer):
         return batch
 
     def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
-        if self.spec.runs_old_log_prob_pass or self.spec.bypass_mode:
-            return super()._compute_old_log_prob(batch, metrics)
-        return batch
+        if self.spec.runs_old_log_prob_pass:
+            with _setting(self.config.algorithm.rollout_correction, "bypass_mode", False):
+                batch = super()._compute_old_log_prob(batch, metrics)
+        # This puts the sampler's log-probs in `old_log_probs`.
+        return super()._compute_old_log_prob(batch, metrics) if self.spec.bypass_mode else batch
 
     def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
         fields, more_metrics = reward_advantages.advantage_fields(
@@ -177,13 +188,24 @@ class DistillationTrainerMixin(RecordKeeping, _VerlTrainer):
         return batch
 
     def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        coef = 1.0
         if term := self.spec.objective.teacher_term:
-            coef = term.coef_at(self.global_steps, self.total_training_steps)
-            batch.extra_info[TEACHER_COEF] = metrics["actor/distillation/teacher_coef"] = coef
-        batch = super()._update_actor(batch, metrics)
+            coef = metrics["actor/distillation/teacher_coef"] = term.coef_at(
+                self.global_steps, self.total_training_steps
+            )
+        batch.extra_info[UPDATE_INFO] = UpdateInfo(
+            teacher_coef=coef,
+            progress=(self.global_steps - 1) / self.total_training_steps,
+            ends_batch=self.local_trigger_step == self.parameter_sync_step - 1,
+        )
+        try:
+            batch = super()._update_actor(batch, metrics)
+        except UserError:
+            self.progress.gradient_steps += self._reports()[0].updates_before_fault
+            raise
 
         scored = self._scored(batch)
-        if not self.spec.runs_old_log_prob_pass:
+        if not self.spec.old_policy_is_recomputed:
             metrics.update(scored.sampler_mismatch_metrics())
         metrics.update(scored.metrics_by_teacher())
         batching = self.spec.batching
@@ -247,6 +269,15 @@ def _require_one_node_for_own_environment(environment: EnvironmentSpec | None) -
             f"openenv.app is served on one machine's loopback, and this Ray cluster has {nodes} nodes. "
             "Start the server yourself, and set openenv.app=null and openenv.url to its address."
         )
+
+
+@contextmanager
+def _setting(section: DictConfig, key: str, value: Any) -> Iterator[None]:
+    own, section[key] = section[key], value
+    try:
+        yield
+    finally:
+        section[key] = own
 
 
 def _fetch(batch: Any, fields: list[str]) -> Any:

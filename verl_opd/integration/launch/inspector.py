@@ -14,9 +14,11 @@ from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.utils import create_rl_dataset, need_critic
 from verl.utils import config as verl_config
 
-from verl_opd.config.model_files import ModelFiles, describe_model
+from verl_opd.config.guards.facts import Registries
+from verl_opd.config.model_files import ModelFiles, describe_model, noise_rates
 from verl_opd.config.objective import objective_of
 from verl_opd.config.spec import CORRECTION_KEYS
+from verl_opd.integration.registries import added_losses, import_user_libraries
 from verl_opd.objectives.needs import Input
 
 _FILTER_CHUNK = 1024
@@ -34,8 +36,22 @@ class VerlInspector:
 
     def __init__(self) -> None:
         self.verl_version = verl.__version__
-        self.estimators = tuple(core_algos.ADV_ESTIMATOR_REGISTRY)
-        self.policy_losses = tuple(core_algos.POLICY_LOSS_REGISTRY)
+
+    def load_registries(self, external_lib: Any) -> Registries:
+        with _silenced():
+            import_user_libraries(external_lib)
+        return Registries(
+            tuple(core_algos.ADV_ESTIMATOR_REGISTRY), tuple(core_algos.POLICY_LOSS_REGISTRY), added_losses()
+        )
+
+    def adapter_has_dropout(self, path: str) -> bool:
+        from peft import PeftConfig
+
+        try:
+            with _silenced():
+                return any(noise_rates(PeftConfig.from_pretrained(path)).values())
+        except ValueError:  # only the workers fetch a remote one
+            return True
 
     def read_model(self, model: dict[str, Any]) -> ModelFiles:
         from verl.workers.config import HFModelConfig

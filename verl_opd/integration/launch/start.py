@@ -13,10 +13,10 @@ from omegaconf import DictConfig, OmegaConf
 from verl_opd.config.guards import apply_guards
 from verl_opd.config.lookups import CPU_WEIGHT_TRANSPORT, TRAINER_PREFIX, has_preset, is_on_cpu
 from verl_opd.config.paths import anchor_paths
-from verl_opd.errors import UserError
+from verl_opd.errors import UserError, original_error
 from verl_opd.integration.launch.console import quiet_console
 from verl_opd.integration.launch.inspector import VerlInspector
-from verl_opd.integration.plugin import PRESET_ENV
+from verl_opd.integration.plugin import PRESET_ENV, require_hooks
 from verl_opd.runs.marker import marked
 
 # `main_ppo` validates and then runs; reading the data once is enough.
@@ -40,7 +40,14 @@ def check(overrides: Sequence[str]) -> str:
         raise UserError(str(error).split("\nConfig search path")[0]) from None
     if not has_preset(config):
         raise UserError("No preset is selected. Add algorithm=opd, opd_pg, opd_grpo or dr_grpo, or a recipe=.")
-    return apply_guards(config, VerlInspector(), launching=False)
+    return _guarded(config, launching=False)
+
+
+def _guarded(config: DictConfig, launching: bool) -> str:
+    try:
+        return apply_guards(config, VerlInspector(), launching)
+    finally:
+        require_hooks()  # the guards import the parts of verl that are hooked
 
 
 def guard_launch(config: DictConfig) -> None:
@@ -48,7 +55,7 @@ def guard_launch(config: DictConfig) -> None:
     if OmegaConf.to_container(config) == _last_guarded:
         return
     try:
-        print(apply_guards(config, VerlInspector(), launching=True), flush=True)
+        print(_guarded(config, launching=True), flush=True)
     except UserError as error:
         raise SystemExit(str(error)) from None
     _last_guarded = OmegaConf.to_container(config)
@@ -68,11 +75,7 @@ def launched(config: DictConfig) -> Iterator[Any]:
                 _start_preset(config, stack)
             yield config
     except UserError as error:
-        # Ray's copy of an exception has the remote traceback for its message.
-        cause: Any = error
-        while hasattr(cause, "cause"):
-            cause = cause.cause
-        raise SystemExit(f"verl-opd stopped: {cause}") from None
+        raise SystemExit(f"verl-opd stopped: {original_error(error)}") from None
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         raise SystemExit(130) from None

@@ -4,6 +4,7 @@ from typing import Any
 
 import ray
 import torch
+from omegaconf import DictConfig
 from pydantic import PrivateAttr
 from torch import Tensor
 from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
@@ -34,7 +35,7 @@ class _OutputWithFields(AgentLoopOutput):
 
 # verl offers only the finished Ray actor, which cannot be subclassed.
 class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
-    def __init__(self, config: Any, llm_client: Any, teacher_client: Any, reward_workers: Any) -> None:
+    def __init__(self, config: DictConfig, llm_client: Any, teacher_client: Any, reward_workers: Any) -> None:
         super().__init__(config, llm_client, teacher_client or {}, reward_workers)
         self.distillation_enabled = False  # verl would score only an episode's last output
         self._spec = spec_of(config)

@@ -2,6 +2,8 @@
 
 import copy
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,17 +20,20 @@ from verl.utils.memory_utils import aggressive_empty_cache
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from verl_opd.config.spec import RunSpec
+from verl_opd.errors import UserError
 from verl_opd.integration import batch_layout
 from verl_opd.integration.batch_layout import ResponseLayout
+from verl_opd.integration.plugin import require_hooks
 from verl_opd.integration.worker.engine_repairs import building_engines, settle_trainable_dtypes
 from verl_opd.integration.worker.head_access import HeadAccess, head_access_for
 from verl_opd.integration.worker.local_teachers import LocalTeacher
-from verl_opd.integration.worker.loss import TrainingLoss
+from verl_opd.integration.worker.loss import TrainingLoss, UpdateInfo
 from verl_opd.integration.worker.saved_student import finish_saved_student
 from verl_opd.integration.worker.token_passes import ComparisonPass, LogProbPass, TokenPass
+from verl_opd.objectives.needs import Input
 from verl_opd.runs.marker import require_marker
 
-TEACHER_COEF = "opd_teacher_coef"
+UPDATE_INFO = "opd_update_info"
 _ON_ACTOR_RANKS = make_nd_compute_dataproto_dispatch_fn(mesh_name="actor")
 
 
@@ -39,6 +44,7 @@ class RankReport:
     dp_rank: int
     broken_teachers: dict[int, str] = field(default_factory=dict)
     records: dict[int, Tensor] = field(default_factory=dict)
+    updates_before_fault: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,10 @@ class ActorWorker(ActorRolloutRefWorker):
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def init_model(self) -> None:
+        require_hooks()
         require_marker(self.spec.launch_marker)
+        for function in self.spec.objective.functions:
+            function.load()  # this node may not see its file
         with building_engines():
             self._build_models()
 
@@ -86,7 +95,7 @@ class ActorWorker(ActorRolloutRefWorker):
         if spec.student_has_adapter:
             settle_trainable_dtypes(self.actor.engine)
         self._actor_config = omega_conf_to_dataclass(config.actor)
-        self._loss_config = omega_conf_to_dataclass(self.distillation_config.distillation_loss)
+        self._distillation_config = omega_conf_to_dataclass(self.distillation_config)
         self._teachers = {
             index: LocalTeacher(spec, index, config, self.actor.engine, self._access)
             for index, teacher in enumerate(spec.teachers)
@@ -99,14 +108,13 @@ class ActorWorker(ActorRolloutRefWorker):
 
     @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="ref"))
     def compute_ref_log_prob(self, data: TensorDict) -> TensorDict:
-        _select_pass(self.ref, self._ref_access, LogProbPass(self.spec, for_teacher_term=False), data)
+        _select_pass(self.ref, self._ref_access, LogProbPass(self.spec, is_reference=True), data)
         return super().compute_ref_log_prob(data)
 
     @register(dispatch_mode=_ON_ACTOR_RANKS)
     def compute_log_prob(self, data: TensorDict) -> TensorDict:
         is_reference = tensordict_utils.get(data, "no_lora_adapter", default=False)
-        for_teacher_term = self.spec.objective.teacher_term is not None and not is_reference
-        _select_pass(self.actor, self._access, LogProbPass(self.spec, for_teacher_term), data)
+        _select_pass(self.actor, self._access, LogProbPass(self.spec, is_reference), data)
         return super().compute_log_prob(data)
 
     @register(dispatch_mode=_ON_ACTOR_RANKS)
@@ -124,7 +132,9 @@ class ActorWorker(ActorRolloutRefWorker):
                 scored.setdefault(name, {}).update(rows)
             if scoring.head_weight is not None:
                 heads[index] = scoring.head_weight
-        fields = batch_layout.merged_teacher_fields(data, scored, self.spec.objective.topk)
+        objective = self.spec.objective
+        with_entropy = objective.need_of(Input.TEACHER_ENTROPY) is not None
+        fields = batch_layout.merged_teacher_fields(data, scored, objective.topk, with_entropy)
         self._held = HeldScores(data["input_ids"].values().clone(), fields, heads)
         if self.actor.engine.is_mp_src_rank_with_outputs():
             self._report.broken_teachers = self._broken_teachers(data.update(fields), teacher_of_row)
@@ -163,19 +173,20 @@ class ActorWorker(ActorRolloutRefWorker):
 
     @register(dispatch_mode=_ON_ACTOR_RANKS)
     def update_actor(self, data: TensorDict) -> TensorDict:
-        heads, coef = self._take_teacher_scores(data), tensordict_utils.pop(data, TEACHER_COEF, default=1.0)
-        loss = TrainingLoss(self.spec, self._actor_config, self._loss_config, coef, heads)
+        heads, update = self._take_teacher_scores(data), tensordict_utils.pop(data, UPDATE_INFO, default=UpdateInfo())
+        loss = TrainingLoss(self.spec, self._actor_config, self._distillation_config, update, heads)
         _select_pass(self.actor, self._access, loss, data)
         if self.spec.batching.whole_batches:
             # Episodes with several outputs add rows, and verl would spread those over more updates.
             rows = len(data) * self.actor.engine.get_data_parallel_size()
             tensordict_utils.assign_non_tensor(data, mini_batch_size=rows)
         try:
-            output = super().update_actor(data)
+            with _stopping_at_a_fault(self.actor.engine, loss, self._report):
+                output = super().update_actor(data)
         finally:
             heads.clear()  # device memory that the rollouts need back
         self._report.records = loss.records
-        for local in self._averaged:
+        for local in self._averaged if update.ends_batch else []:
             local.follow_student(local.teacher.ema or 0.0)
         return output
 
@@ -197,6 +208,28 @@ class ActorWorker(ActorRolloutRefWorker):
         for local in self._averaged:
             local.load(local_path)
         super().load_checkpoint(local_path, *arguments, **options)
+
+
+@contextmanager
+def _stopping_at_a_fault(engine: Any, loss: TrainingLoss, report: RankReport) -> Iterator[None]:
+    """All ranks stop together, before a faulty function's gradient is applied. verl has no hook at that point."""
+    forward_and_backward = engine.forward_backward_batch
+
+    def checked(*arguments: Any, **options: Any) -> Any:
+        output = forward_and_backward(*arguments, **options)
+        faults = [None] * dist.get_world_size()
+        dist.all_gather_object(faults, loss.fault())
+        if any(faults):
+            raise UserError(next(filter(None, faults)))
+        report.updates_before_fault += 1
+        return output
+
+    if loss.watched:
+        engine.forward_backward_batch = checked
+    try:
+        yield
+    finally:
+        engine.forward_backward_batch = forward_and_backward
 
 
 def _restore_padding_index(engine: Any) -> None:

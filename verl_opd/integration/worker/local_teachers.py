@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from omegaconf import OmegaConf, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 from torch import Tensor
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
@@ -41,7 +41,7 @@ _UNREAD = ModelSummary(vocab_size=0, stop_ids=[])
 
 
 class LocalTeacher:
-    def __init__(self, spec: RunSpec, index: int, config: Any, student: Any, student_access: HeadAccess) -> None:
+    def __init__(self, spec: RunSpec, index: int, config: DictConfig, student: Any, student_access: HeadAccess) -> None:
         """`config` is `actor_rollout_ref`, and `student` is the student's engine."""
         self._spec, self._index, self._config, self._student = spec, index, config, student
         self.teacher = teacher = spec.teachers[index]
@@ -123,7 +123,7 @@ def _shards(engine: Any) -> list[Tensor]:
     return [parameter.to_local() if hasattr(parameter, "to_local") else parameter for parameter in parameters]
 
 
-def _forward_only_engine(teacher: Teacher, config: Any, its: ModelSummary, student: ModelSummary) -> Any:
+def _forward_only_engine(teacher: Teacher, config: DictConfig, its: ModelSummary, student: ModelSummary) -> Any:
     """Built from `actor_rollout_ref.ref`, but not in the reference model's slot: a run may need both."""
     actor = omega_conf_to_dataclass(config.actor)
     worker = TrainingWorker(
@@ -139,7 +139,7 @@ def _forward_only_engine(teacher: Teacher, config: Any, its: ModelSummary, stude
     return worker.engine
 
 
-def model_config_of(teacher: Teacher, config: Any) -> Any:
+def model_config_of(teacher: Teacher, config: DictConfig) -> Any:
     model = copy.deepcopy(config.model)
     if teacher.placement.is_student:
         model.mtp.enable = model.mtp.enable_train = False  # its extra heads would run and never be read
@@ -150,7 +150,7 @@ def model_config_of(teacher: Teacher, config: Any) -> Any:
 
 
 def engine_config_of(
-    teacher: Teacher, config: Any, its: ModelSummary = _UNREAD, student: ModelSummary = _UNREAD
+    teacher: Teacher, config: DictConfig, its: ModelSummary = _UNREAD, student: ModelSummary = _UNREAD
 ) -> Any:
     actor = config.actor
     section = "megatron" if actor.strategy == "megatron" else "fsdp_config"

@@ -1,52 +1,80 @@
 """The training loss of every preset, on one micro-batch. It is the same for every engine."""
 
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from verl.trainer.distillation.losses import get_distillation_loss_fn
-from verl.trainer.ppo.core_algos import agg_loss, get_adv_estimator_fn, get_policy_loss_fn, kl_penalty
-from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
+from verl.trainer.distillation.losses import DISTILLATION_LOSS_REGISTRY
+from verl.trainer.ppo.core_algos import get_adv_estimator_fn, get_policy_loss_fn, kl_penalty
 from verl.utils.metric import AggregationType, Metric
 
-from verl_opd.config.objective import SAMPLED_ESTIMATORS, VERL_LOSS_MODES
 from verl_opd.config.spec import RunSpec
-from verl_opd.core.divergences import DIVERGENCES
+from verl_opd.core.comparison import DivergenceChoice
+from verl_opd.core.divergences import as_kl_blend
+from verl_opd.core.log_probs import bound_impossible
 from verl_opd.integration import batch_layout
-from verl_opd.integration.batch_layout import ResponseLayout
-from verl_opd.integration.worker.diagnostics import Diagnostics
+from verl_opd.integration.loss_modes import per_token_divergence
+from verl_opd.integration.worker.micro_batch import MicroBatch
+from verl_opd.integration.worker.registered_loss import per_token_registered_loss
 from verl_opd.integration.worker.token_passes import ComparisonPass
+from verl_opd.objectives.fields import zero_outside
+from verl_opd.objectives.needs import Input
+from verl_opd.objectives.slots import DIVERGENCE, NamedFunction, Slot
+from verl_opd.objectives.watched import WatchedFunction
 
 _K3_CLAMP = 10  # built into verl's k3
 
 
+@dataclass(frozen=True)
+class UpdateInfo:
+    """Where in the run an update is, which only the trainer knows."""
+
+    teacher_coef: float = 1.0
+    progress: float = 0.0
+    ends_batch: bool = True  # `separate_async` sends each mini-batch by itself
+
+
 class TrainingLoss(ComparisonPass):
-    """policy loss + coef × distillation loss − entropy bonus + reference KL, whichever of them are on."""
+    """policy loss + direct loss + token loss − entropy bonus + reference KL, whichever of them are on."""
 
     def __init__(
         self,
         spec: RunSpec,
         actor_config: Any,
-        loss_config: Any,
-        teacher_coef: float = 1.0,
+        distillation_config: Any,
+        update: UpdateInfo,
         teacher_heads: dict[int, Tensor] | None = None,
     ) -> None:
-        super().__init__(spec, teacher_heads, spec.objective.divergence)
-        self.actor_config = actor_config
-        self.loss_config = loss_config
-        term = spec.objective.teacher_term
-        self.teacher_term = term and replace(term, coef=teacher_coef)
+        objective = spec.objective
+        self.actor_config, self.distillation_config, self.update = actor_config, distillation_config, update
+        self.watched = _watched_functions(spec)
+        choice = None
+        if divergence := objective.divergence:
+            watched = self.watched.get(DIVERGENCE)
+            function = watched.of_distributions if watched else divergence.function.load()
+            choice = DivergenceChoice(function, divergence.support, divergence.tail)
+        with_distribution = objective.need_of(Input.STUDENT_TOP_K) is not None
+        super().__init__(spec, teacher_heads, choice or objective.truncated_kl, with_distribution)
+
+    def fault(self) -> str | None:
+        """What has gone wrong in a user's function on this rank."""
+        return next(filter(None, (function.fault() for function in self.watched.values())), None)
 
     def __call__(self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None) -> tuple[Tensor, dict]:
-        batch = _MicroBatch(self, model_output, data)
+        batch = MicroBatch(self.spec, self.actor_config, model_output, data)
+        model_output.pop("student_dist", None)  # Megatron keeps each micro-batch's outputs until the last has run
         self.keep_records(batch.layout, batch.outputs)
-        objective, actor = self.spec.objective, self.actor_config
+        objective, actor, parts = self.spec.objective, self.actor_config, _Terms(self, batch, model_output)
         terms = []
         if objective.has_policy_loss:
-            terms.append(batch.policy_loss())
+            terms.append(parts.policy_loss())
         if objective.loss_mode:
-            terms.append(objective.loss_coef * batch.distillation_loss())
+            terms.append(objective.loss_coef * parts.direct_loss())
+        if objective.token_loss:
+            terms.append(objective.token_loss_coef * parts.token_loss(objective.token_loss))
         if actor.entropy_coeff:
             terms.append(-actor.entropy_coeff * batch.aggregated(batch.outputs["entropy"], "actor/entropy_loss"))
         if actor.use_kl_loss:
@@ -55,137 +83,157 @@ class TrainingLoss(ComparisonPass):
         return torch.stack(terms).sum(), batch.diagnostics.metrics()
 
 
-class _MicroBatch:
-    """The terms of the loss, on tensors [B, R] that are 0 wherever a token does not count."""
+def _watched_functions(spec: RunSpec) -> dict[Slot, WatchedFunction]:
+    """All but the divergences with a gradient derived by hand, which the heads must get as they are."""
+    objective = spec.objective
+    loaded = [(named, named.load()) for named in objective.functions]
+    watched = {named.slot: WatchedFunction(str(named), each) for named, each in loaded if not as_kl_blend(each)}
+    if objective.registered_loss:
+        watched[DIVERGENCE] = WatchedFunction(f"{DIVERGENCE.key}={objective.loss_mode}", per_token_registered_loss)
+    return watched
 
-    def __init__(self, loss: TrainingLoss, model_output: dict[str, Tensor], data: Any) -> None:
-        self._loss, self._spec, self._model_output, self._data = loss, loss.spec, model_output, data
-        self.layout = layout = ResponseLayout(data)
-        self.outputs = {name: layout.from_sequences(output) for name, output in model_output.items()}
-        self._totals = {
-            "dp_size": data["dp_size"],
-            "batch_num_tokens": max(1, data["batch_num_tokens"]),
-            "global_batch_size": max(1, data["global_batch_size"]),
-            # verl would take the micro-batch's own width, which changes with the split.
-            "loss_scale_factor": loss.actor_config.loss_scale_factor or self._spec.max_response_length,
-        }
-        self.diagnostics = Diagnostics(layout, self._totals)
-        self.diagnostics.describe_student(self.outputs, self._spec.vocabulary)
-        if self._spec.teachers:
-            self._teacher_log_probs = loss.teacher_log_probs(layout)
-            self.diagnostics.describe_comparison(self.outputs, self._teacher_log_probs)
 
-        self._mask = layout.padded("response_mask").bool()
-        self._weights = self.masked("rollout_is_weights") if "rollout_is_weights" in data else None
-        self._correct_for_sampler()
-        self.log_probs = self.outputs["log_probs"].masked_fill(~self._mask, 0)
-        # Without the old-log-prob pass the ratio is exactly 1, and its gradient is that of the log-prob.
-        self._old_log_probs = self.masked("old_log_probs") if "old_log_probs" in data else self.log_probs.detach()
+class _Terms:
+    """Each tensor is computed when a term or a function first asks for it."""
 
-    def masked(self, field: str) -> Tensor:
-        return self.layout.padded(field).masked_fill(~self._mask, 0)
-
-    def aggregated(self, per_token: Tensor, metric: str | None = None) -> Tensor:
-        mode = self._loss.actor_config.loss_agg_mode
-        total = agg_loss(per_token.masked_fill(~self._mask, 0), self._mask, mode, **self._totals)
-        if metric:
-            self.diagnostics.add_share_of_total(metric, total)
-        return total
-
-    def _correct_for_sampler(self) -> None:
-        """Importance weights and rejection, where the trainer had no old log-probs to compute them from."""
-        spec, correction = self._spec, self._spec.rollout_correction
-        if "rollout_log_probs" not in self._data:
-            return
-        sampler = self.layout.padded("rollout_log_probs")
-        if spec.runs_old_log_prob_pass:
-            before_update = self.layout.padded("old_log_probs")
-        else:
-            before_update = self.outputs["log_probs"].detach()
-            if (correction["rollout_is"] or correction["rollout_rs"]) and self._mask.any():
-                weights, mask, _ = compute_rollout_correction_and_rejection_mask(
-                    before_update, sampler, self._mask.long(), **correction
-                )
-                self._mask = mask.bool()
-                self._weights = None if weights is None else weights.batch["rollout_is_weights"]
-        if spec.sequence_error_threshold is not None:
-            live = self.layout.live
-            error = (before_update - sampler).abs().exp().masked_fill(~live, 0).sum(dim=1) / live.sum(dim=1).clamp(
-                min=1
-            )
-            rejected = error > spec.sequence_error_threshold
-            self._mask = self._mask & ~rejected[:, None]
-            self.diagnostics.add_row_mean("seq_logprob_error_masked_share", rejected)
+    def __init__(self, loss: TrainingLoss, batch: MicroBatch, model_output: dict[str, Tensor]) -> None:
+        self._loss, self._batch, self._model_output = loss, batch, model_output
+        self._objective, self._diagnostics = loss.spec.objective, batch.diagnostics
 
     def policy_loss(self) -> Tensor:
-        actor, term = self._loss.actor_config, self._loss.teacher_term
-        advantages = self.masked("advantages")  # the rewards' part
-        if term:
-            student = self.outputs["symbol_log_probs"].detach()
-            if batch_layout.OLD_SYMBOL_LOG_PROBS in self._data:
-                student = self.layout.from_sequences(self._data[batch_layout.OLD_SYMBOL_LOG_PROBS])
-            teacher_term, _ = get_adv_estimator_fn("opd")(
-                token_level_rewards=None,
-                response_mask=self._mask,
-                config={"teacher_advantage": vars(term)},
-                teacher_log_probs=self._teacher_log_probs,
-                old_log_probs=student,
-            )
-            advantages = advantages + teacher_term
-            self.diagnostics.add_token_mean("distillation/teacher_advantage", teacher_term)
-            if term.clip is not None:
-                self.diagnostics.note_clamped((self._teacher_log_probs - student).abs() > term.clip)
+        actor, own = self._loss.actor_config, self._objective.token_advantage
+        advantages = self._weighted(self._result_of(own, "token_advantage") if own else self._advantage)
         mode = actor.policy_loss.loss_mode
-        totals, scale = self._totals, 1.0
+        totals, scale = self._batch.totals, 1.0
         if mode == "geo_mean":  # verl 0.9.1 averages this one over the micro-batch, whatever the totals
             scale = len(advantages) * totals["dp_size"] / totals["global_batch_size"]
             totals = totals | {"dp_size": 1, "global_batch_size": len(advantages)}
         loss = scale * self._policy_gradient(mode, actor, totals, advantages, "actor/")
-        self.diagnostics.add_share_of_total("actor/pg_loss", loss)
+        self._diagnostics.add_share_of_total("actor/pg_loss", loss)
         return loss
 
-    def _policy_gradient(self, mode: str, config: Any, totals: dict, advantages: Tensor, metric_prefix: str) -> Tensor:
-        config.global_batch_info.update(totals)
-        loss, metrics = get_policy_loss_fn(mode)(
-            old_log_prob=self._old_log_probs.masked_fill(~self._mask, 0),
-            log_prob=self.log_probs,
-            advantages=advantages,
-            response_mask=self._mask,
-            loss_agg_mode=self._loss.actor_config.loss_agg_mode,
-            config=config,
-            # In bypass mode the ratio is already against the sampler.
-            rollout_is_weights=None if self._spec.bypass_mode else self._weights,
-        )
-        for name, value in metrics.items():
-            self.diagnostics.add(metric_prefix + name.removeprefix("actor/"), Metric(AggregationType.MEAN, value))
-        return loss
-
-    def distillation_loss(self) -> Tensor:
-        objective = self._spec.objective
-        per_token = self._per_token_distillation_loss()
-        self.diagnostics.add_range("distillation/loss", per_token)
-        if objective.loss_mode not in VERL_LOSS_MODES:
-            self.diagnostics.add_token_mean("distillation/loss", per_token)
+    def direct_loss(self) -> Tensor:
+        objective, batch, per_token = self._objective, self._batch, self._divergence
+        self._diagnostics.add_range("distillation/loss", per_token)
+        if not objective.follows_verl:
+            self._diagnostics.add_token_mean("distillation/loss", per_token)
         if objective.loss_max_clamp is not None:
-            self.diagnostics.note_clamped(per_token.abs() > objective.loss_max_clamp)
+            self._diagnostics.note_clamped(per_token.abs() > objective.loss_max_clamp)
             per_token = per_token.clamp(-objective.loss_max_clamp, objective.loss_max_clamp)
         if objective.loss_as_advantage:
-            advantages = -per_token.detach().masked_fill(~self._mask, 0)
-            loss = self._policy_gradient("vanilla", self._loss.loss_config, self._totals, advantages, "distillation/")
+            advantages = self._weighted(-per_token.detach().masked_fill(~batch.mask, 0))
+            loss_config = self._loss.distillation_config.distillation_loss
+            loss = self._policy_gradient("vanilla", loss_config, batch.totals, advantages, "distillation/")
         else:
-            loss = self.aggregated(per_token if self._weights is None else per_token * self._weights)
-        if objective.loss_mode in VERL_LOSS_MODES:  # verl's modes log what verl logs
-            self.diagnostics.add_share_of_total("distillation/loss", loss)
+            loss = self._aggregated_with_weights(per_token)
+        if objective.follows_verl:
+            self._diagnostics.add_share_of_total("distillation/loss", loss)
         return loss
 
-    def _per_token_distillation_loss(self) -> Tensor:
-        mode = self._spec.objective.loss_mode
-        if mode in DIVERGENCES:
-            return get_distillation_loss_fn(mode)(self._loss.actor_config, None, self._model_output, self._data)[0]
-        if mode not in SAMPLED_ESTIMATORS:
-            return self.outputs["divergence"]
-        per_token = kl_penalty(self.outputs["symbol_log_probs"], self._teacher_log_probs, mode)
-        self.diagnostics.add_token_mean("distillation/abs_loss", per_token.abs())
+    def token_loss(self, function: NamedFunction) -> Tensor:
+        return self._aggregated_with_weights(self._result_of(function, "token_loss"))
+
+    def _aggregated_with_weights(self, per_token: Tensor) -> Tensor:
+        importance = self._batch.importance_weights
+        return self._batch.aggregated(self._weighted(per_token if importance is None else per_token * importance))
+
+    def _weighted(self, per_token: Tensor) -> Tensor:
+        return per_token if self._token_weight is None else per_token * self._token_weight
+
+    @cached_property
+    def _token_weight(self) -> Tensor | None:
+        function = self._objective.token_weight
+        return self._result_of(function, "token_weight") if function else None
+
+    def _result_of(self, function: NamedFunction, metric: str) -> Tensor:
+        # Outside no_grad, since another term may need the gradient of a field that is first asked for here.
+        fields = [self._field(name) for name in function.fields]
+        with torch.set_grad_enabled(function.slot.has_gradient):
+            result = self._loss.watched[function.slot].of_fields(fields, self._batch.mask)
+        self._diagnostics.add_token_mean(f"distillation/{metric}", result)
+        return result
+
+    def _field(self, name: str) -> Tensor | float:
+        batch, layout = self._batch, self._batch.layout
+        if name == "progress":
+            return self._loss.update.progress
+        if name == "on_policy":
+            return batch.mask.new_ones(len(batch.mask))
+        per_token: dict[str, Callable[[], Tensor]] = {
+            "log_prob": lambda: batch.outputs["symbol_log_probs"],
+            "old_log_prob": batch.old_symbol_log_probs,
+            "teacher_log_prob": lambda: batch.teacher_log_probs,
+            "ref_log_prob": lambda: layout.from_sequences(batch.data[batch_layout.REF_SYMBOL_LOG_PROBS]),
+            "student_dist": lambda: batch.outputs["student_dist"],
+            "teacher_dist": self._teacher_dist,
+            "divergence": lambda: self._divergence,
+            "entropy": lambda: batch.outputs["entropy"],
+            "teacher_entropy": lambda: layout.padded(batch_layout.TEACHER_ENTROPY),
+            "reward_advantage": lambda: batch.masked("advantages"),
+            "advantage": lambda: self._advantage,
+            "mask": lambda: batch.mask,
+            "tokens": lambda: layout.padded("responses").long(),
+        }
+        return zero_outside(batch.mask, per_token[name]())
+
+    def _teacher_dist(self) -> Tensor:
+        top, tail = (self._batch.layout.padded(batch_layout.TEACHER_SCORES[name]) for name in ("log_probs", "tail"))
+        return bound_impossible(torch.cat([top, tail[..., None]], dim=-1))
+
+    @cached_property
+    def _advantage(self) -> Tensor:
+        batch, term = self._batch, self._objective.teacher_term
+        from_rewards = batch.masked("advantages")
+        if not term:
+            return from_rewards
+        student = batch.old_symbol_log_probs()
+        teacher_term, _ = get_adv_estimator_fn("opd")(
+            token_level_rewards=None,
+            response_mask=batch.mask,
+            config={"teacher_advantage": vars(replace(term, coef=self._loss.update.teacher_coef))},
+            teacher_log_probs=batch.teacher_log_probs,
+            old_log_probs=student,
+        )
+        self._diagnostics.add_token_mean("distillation/teacher_advantage", teacher_term)
+        if term.clip is not None:
+            self._diagnostics.note_clamped((batch.teacher_log_probs - student).abs() > term.clip)
+        return from_rewards + teacher_term
+
+    @cached_property
+    def _divergence(self) -> Tensor:
+        values, watched = self._unchecked_divergence(), self._loss.watched.get(DIVERGENCE)
+        return watched.finite(values, self._batch.mask) if watched else values
+
+    def _unchecked_divergence(self) -> Tensor:
+        objective, batch, loss = self._objective, self._batch, self._loss
+        mode = objective.loss_mode
+        if objective.divergence:
+            registered = DISTILLATION_LOSS_REGISTRY.get(mode, per_token_divergence)
+            return registered(loss.actor_config, loss.distillation_config, self._model_output, batch.data)[0]
+        if objective.registered_loss:
+            return per_token_registered_loss(batch, objective, loss.actor_config, loss.distillation_config)
+        if objective.truncated_kl:
+            return batch.outputs["divergence"]
+        per_token = kl_penalty(batch.outputs["symbol_log_probs"], batch.teacher_log_probs, mode)
+        self._diagnostics.add_token_mean("distillation/abs_loss", per_token.abs())
         if mode in ("k3", "low_var_kl"):
-            self.diagnostics.note_clamped(per_token >= _K3_CLAMP)
+            self._diagnostics.note_clamped(per_token >= _K3_CLAMP)
         return per_token
+
+    def _policy_gradient(self, mode: str, clips: Any, totals: dict, advantages: Tensor, metric_prefix: str) -> Tensor:
+        """`clips` is the dataclass of verl's from which the policy loss reads its settings."""
+        batch = self._batch
+        clips.global_batch_info.update(totals)
+        loss, metrics = get_policy_loss_fn(mode)(
+            old_log_prob=batch.old_log_probs,
+            log_prob=batch.log_probs,
+            advantages=advantages,
+            response_mask=batch.mask,
+            loss_agg_mode=self._loss.actor_config.loss_agg_mode,
+            config=clips,
+            # In bypass mode the ratio is already against the sampler.
+            rollout_is_weights=None if self._loss.spec.bypass_mode else batch.importance_weights,
+        )
+        for name, value in metrics.items():
+            self._diagnostics.add(metric_prefix + name.removeprefix("actor/"), Metric(AggregationType.MEAN, value))
+        return loss

@@ -41,16 +41,18 @@ class TokenPass(ABC):
 class LogProbPass(TokenPass):
     """verl's old-policy and reference passes."""
 
-    def __init__(self, spec: RunSpec, for_teacher_term: bool) -> None:
+    def __init__(self, spec: RunSpec, is_reference: bool) -> None:
         self._spec = spec
-        self._for_teacher_term = for_teacher_term
+        self._field = batch_layout.REF_SYMBOL_LOG_PROBS if is_reference else batch_layout.OLD_SYMBOL_LOG_PROBS
+        objective = spec.objective
+        self._is_compared = objective.reads("ref_log_prob") if is_reference else objective.need_of(Input.OLD_LOG_PROBS)
 
     def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
         sampled = layout.at_live("responses")[slots]
-        if not self._for_teacher_term:
+        if not self._is_compared:
             return score_policy(head, sampled, self._spec.sampling)
         outputs = score_student(head, sampled, self._spec.sampling, self._spec.vocabulary)
-        outputs[batch_layout.OLD_SYMBOL_LOG_PROBS] = outputs.pop("symbol_log_probs")
+        outputs[self._field] = outputs.pop("symbol_log_probs")
         return outputs
 
 
@@ -69,9 +71,13 @@ class TeacherPass(TokenPass):
 
     def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
         sampled = layout.at_live("responses")[slots]
-        scores = top_symbols(head, self._spec.objective.topk, sampled, self._spec.vocabulary)
+        objective = self._spec.objective
+        with_entropy = objective.need_of(Input.TEACHER_ENTROPY) is not None
+        scores = top_symbols(head, objective.topk, sampled, self._spec.vocabulary, with_entropy)
         outputs = batch_layout.teacher_fields(scores)
-        if self._spec.objective.need_of(Input.TEACHER_STATES):
+        if scores.entropy is not None:
+            outputs[batch_layout.TEACHER_ENTROPY] = scores.entropy
+        if objective.need_of(Input.TEACHER_STATES):
             assert isinstance(head, LinearHead), "the guards refuse this support for any other head"
             outputs[batch_layout.TEACHER_HIDDEN] = head.hidden
             if self.output.head_weight is None:
@@ -94,14 +100,15 @@ class ComparisonPass(TokenPass):
         spec: RunSpec,
         teacher_heads: dict[int, Tensor] | None = None,
         choice: DivergenceChoice | TruncatedForwardKL | None = None,
+        with_distribution: bool = False,
     ) -> None:
-        self.spec, self._choice = spec, choice
+        self.spec, self._choice, self._with_distribution = spec, choice, with_distribution
         self._teacher_heads = teacher_heads or {}
         self.records: dict[int, Tensor] = {}  # [response length, RECORD]
 
     def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
         if not self.spec.teachers:
-            return score_policy(head, layout.at_live("responses")[slots], self.spec.sampling)
+            return score_student(head, layout.at_live("responses")[slots], self.spec.sampling, self.spec.vocabulary)
         if len(self._teacher_heads) < 2:
             return self._compare(head, layout, slots, next(iter(self._teacher_heads.values()), None))
         # Hidden states mean something only with their own teacher's head.
@@ -118,7 +125,9 @@ class ComparisonPass(TokenPass):
             hidden = layout.at_live(batch_layout.TEACHER_HIDDEN)[slots, : weight.shape[1]]
             states = TeacherStates(hidden.to(weight.dtype), weight)
         sampled, teacher = layout.at_live("responses")[slots], layout.teacher_scores(slots)
-        return compare(head, sampled, teacher, spec.sampling, spec.vocabulary, self._choice, states)
+        return compare(
+            head, sampled, teacher, spec.sampling, spec.vocabulary, self._choice, states, self._with_distribution
+        )
 
     def teacher_log_probs(self, layout: ResponseLayout) -> Tensor:
         return bound_impossible(layout.padded(batch_layout.TEACHER_SCORES["sampled"]))

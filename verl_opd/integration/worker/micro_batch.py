@@ -1,0 +1,77 @@
+"""One micro-batch as tensors [B, R]: which tokens count, their importance weights, and verl's aggregation."""
+
+from typing import Any
+
+from torch import Tensor
+from verl.trainer.ppo.core_algos import agg_loss
+from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
+
+from verl_opd.config.spec import RunSpec
+from verl_opd.core.log_probs import bound_impossible
+from verl_opd.integration import batch_layout
+from verl_opd.integration.batch_layout import TEACHER_SCORES, ResponseLayout
+from verl_opd.integration.worker.diagnostics import Diagnostics
+
+
+class MicroBatch:
+    def __init__(self, spec: RunSpec, actor_config: Any, model_output: dict[str, Tensor], data: Any) -> None:
+        self._spec, self._aggregation, self.data = spec, actor_config.loss_agg_mode, data
+        self.layout = layout = ResponseLayout(data)
+        self.outputs = {name: layout.from_sequences(output) for name, output in model_output.items()}
+        self.totals = {
+            "dp_size": data["dp_size"],
+            "batch_num_tokens": max(1, data["batch_num_tokens"]),
+            "global_batch_size": max(1, data["global_batch_size"]),
+            # verl would take the micro-batch's own width, which changes with the split.
+            "loss_scale_factor": actor_config.loss_scale_factor or spec.max_response_length,
+        }
+        self.diagnostics = Diagnostics(layout, self.totals)
+        self.diagnostics.describe_student(self.outputs, spec.vocabulary)
+        if spec.teachers:
+            self.teacher_log_probs = bound_impossible(layout.padded(TEACHER_SCORES["sampled"]))
+            self.diagnostics.describe_comparison(self.outputs, self.teacher_log_probs)
+
+        self.mask = layout.padded("response_mask").bool()
+        self.importance_weights = self.masked("rollout_is_weights") if "rollout_is_weights" in data else None
+        self._correct_for_sampler()
+        self.log_probs = self.outputs["log_probs"].masked_fill(~self.mask, 0)
+        # Without the old-log-prob pass the ratio is exactly 1, and its gradient is that of the log-prob.
+        self.old_log_probs = self.masked("old_log_probs") if "old_log_probs" in data else self.log_probs.detach()
+
+    def masked(self, field: str) -> Tensor:
+        return self.layout.padded(field).masked_fill(~self.mask, 0)
+
+    def old_symbol_log_probs(self) -> Tensor:
+        if batch_layout.OLD_SYMBOL_LOG_PROBS in self.data:
+            return self.layout.from_sequences(self.data[batch_layout.OLD_SYMBOL_LOG_PROBS])
+        return self.outputs["symbol_log_probs"].detach()
+
+    def aggregated(self, per_token: Tensor, metric: str | None = None) -> Tensor:
+        total = agg_loss(per_token.masked_fill(~self.mask, 0), self.mask, self._aggregation, **self.totals)
+        if metric:
+            self.diagnostics.add_share_of_total(metric, total)
+        return total
+
+    def _correct_for_sampler(self) -> None:
+        """Importance weights and rejection, where the trainer had no old log-probs to compute them from."""
+        spec, correction = self._spec, self._spec.rollout_correction
+        if "rollout_log_probs" not in self.data:
+            return
+        sampler = self.layout.padded("rollout_log_probs")
+        if spec.old_policy_is_recomputed:
+            before_update = self.layout.padded("old_log_probs")
+        else:
+            before_update = self.outputs["log_probs"].detach()
+            if (correction["rollout_is"] or correction["rollout_rs"]) and self.mask.any():
+                weights, mask, _ = compute_rollout_correction_and_rejection_mask(
+                    before_update, sampler, self.mask.long(), **correction
+                )
+                self.mask = mask.bool()
+                self.importance_weights = None if weights is None else weights.batch["rollout_is_weights"]
+        if spec.sequence_error_threshold is not None:
+            live = self.layout.live
+            errors = (before_update - sampler).abs().exp().masked_fill(~live, 0)
+            error = errors.sum(dim=1) / live.sum(dim=1).clamp(min=1)
+            rejected = error > spec.sequence_error_threshold
+            self.mask = self.mask & ~rejected[:, None]
+            self.diagnostics.add_row_mean("seq_logprob_error_masked_share", rejected)

@@ -7,11 +7,13 @@ import sys
 import pytest
 
 from verl_opd.paths import PACKAGE
+from verl_opd.teachers.placements import PLACEMENTS
 
 FRAMEWORKS = {"verl", "ray", "transfer_queue", "hydra", "tensordict", "megatron"}
 # A part may import those of earlier lines.
 LAYERS = [
-    {"core", "errors", "paths", "user_functions", "whole_file"},
+    {"core", "errors", "paths", "whole_file"},
+    {"user_functions"},
     {"objectives"},
     {"teachers", "environments", "runs", "data", "rewards"},
     {"config", "report", "demo"},
@@ -50,3 +52,25 @@ def test_imports(module):
 def test_there_is_no_import_cycle():
     graph = {module: set(imports_of(module)) & MODULES.keys() for module in MODULES}
     assert set(graphlib.TopologicalSorter(graph).static_order()) == MODULES.keys()
+
+
+def modules_with(is_sought):
+    trees = {module: ast.parse(path.read_text()) for module, path in MODULES.items()}
+    return {module.removeprefix("verl_opd.") for module, tree in trees.items() if any(map(is_sought, ast.walk(tree)))}
+
+
+def comparing(*words):
+    return modules_with(lambda node: isinstance(node, ast.Compare) and any(word in ast.unparse(node) for word in words))
+
+
+def test_only_their_own_modules_branch_on_reverse_weight_or_a_placements_name():
+    assert comparing("reverse_weight") == {"core.divergences"}
+    assert comparing(*map(repr, PLACEMENTS)) == set()
+
+
+def test_an_untyped_config_is_taken_only_where_verl_dictates_the_signature():
+    def is_untyped_config(node):
+        return isinstance(node, ast.arg) and node.arg == "config" and ast.unparse(node.annotation) == "Any"
+
+    called_by_verl = ("estimators", "loss_modes", "cpu.rollout", "cpu.server")
+    assert modules_with(is_untyped_config) == {f"integration.{name}" for name in called_by_verl}

@@ -10,7 +10,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
 from verl.utils.config import omega_conf_to_dataclass
 
-from tests.support.configs import config_with
+from tests.support.configs import config_with, leaves
 from tests.support.runs import ACTOR, LOSS, ROLLOUT, TEACHER
 from verl_opd.integration import plugin
 from verl_opd.integration.launch.start import compose, guard_launch
@@ -183,11 +183,6 @@ def test_a_hook_that_fails_says_so_loudly_and_stops_a_presets_launch(caplog, mon
     assert [record.levelno for record in caplog.records] == [logging.ERROR] and "failed to load" in caplog.text
     with pytest.raises(SystemExit, match=r"could not hook into verl \(no_such_module:install: No module"):
         guard_launch(config_with("algorithm=opd"))
-
-
-def leaves(tree, prefix=""):
-    for name, value in tree.items():
-        yield from leaves(value, f"{prefix}{name}.") if isinstance(value, dict) and value else [prefix + name]
 
 
 def test_the_reference_lists_exactly_the_keys_that_the_presets_add():

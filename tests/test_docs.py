@@ -7,6 +7,7 @@ import subprocess
 import datasets
 import pytest
 
+from tests.support.batches import DenseBatch, run_loss, training_loss
 from tests.support.tiny_models import make_prompts, save_model, save_prompts
 from verl_opd.cli.main import main
 from verl_opd.paths import CONFIGS
@@ -67,8 +68,39 @@ def stand_ins(tmp_path_factory):
         yield root
 
 
+def save_python_files(page):
+    """A Python block that starts with a file's name is a part of that file."""
+    for name, source in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL):
+        with open(name, "a") as file:
+            file.write(source)
+
+
 def test_the_readme(capsys):
+    save_python_files("README.md")
+    (own,) = re.findall(r"Add `(\S+)` to the launch", (ROOT / "README.md").read_text())
     run("".join(blocks("README.md")), capsys)
+    assert "weighted by mine.py:sure_teacher" in run(f"{blocks('README.md')[-1].rstrip()} {own}", capsys)[0]
+
+
+def test_your_own_objective(capsys, monkeypatch, stand_ins):
+    save_python_files("docs/your-own-objective.md")
+    monkeypatch.syspath_prepend(stand_ins)  # as `python -m` does
+    script, batch = "".join(blocks("docs/your-own-objective.md")), DenseBatch.random(0)
+    plans = run(script, capsys)
+    assert len(plans) == 5 and not any("made-up" in plan or "padding" in plan for plan in plans)
+    for command in commands(script):
+        loss = training_loss(*command[3:])
+        _, gradient, _ = run_loss(loss, batch, batch.as_nested(loss.spec, ["advantages", "ref_log_prob"]))
+        assert loss.fault() is None and gradient.isfinite().all() and gradient.any()
+
+
+def test_the_overrides_in_the_tables_of_objectives(capsys):
+    launch = blocks("README.md")[-1].rstrip() + " reward.custom_reward_function.path=pkg://verl_opd.rewards.math"
+    listed = re.findall(r"`(algorithm=\w+ [^`]+)`", (ROOT / "docs" / "objectives.md").read_text())
+    assert len(listed) == 9
+    for overrides in listed:
+        (plan,) = run(f"{launch} {overrides}", capsys)
+        assert all("is not installed here" in line for line in plan.splitlines() if line.startswith("  warning")), plan
 
 
 def test_the_quick_start(capsys, stand_ins, tmp_path, monkeypatch):

@@ -1,1 +1,1 @@
-"""On-policy distillation for verl. The Python API is `verl_opd.core`; every other module is internal."""
+"""On-policy distillation for verl. The Python API is `core`, `objectives` and `report.write_report`."""

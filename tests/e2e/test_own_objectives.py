@@ -16,6 +16,7 @@ pytestmark = pytest.mark.e2e
 
 MODEL = "actor_rollout_ref.model"
 REWARD = (f"reward.custom_reward_function.path={SUPPORT}/run_extras.py", "reward.custom_reward_function.name=low_words")
+FAILS_HALF_WAY = "+algorithm.token_weight.options.fail_from=0.5"
 STOPS = (2, *range(80, 92))
 
 
@@ -57,7 +58,7 @@ def assert_four_slots(run, student, teacher):
 @pytest.fixture(scope="module")
 def two_nodes(start, student, tmp_path_factory):
     """One rank on each node, which works in another folder than the file's. The weight fails on one at step 3."""
-    overrides = ("trainer.total_training_steps=4", "+algorithm.token_weight.options.fail_from=0.5")
+    overrides = ("trainer.total_training_steps=4", FAILS_HALF_WAY)
     folder = tmp_path_factory.mktemp("launch")
     return launch_four_slots(start, student, folder, *overrides, simulate=["--nodes", "2"]).wait(expect_success=False)
 
@@ -87,9 +88,19 @@ def test_infinity_at_a_live_token_names_the_function_and_saves_the_last_whole_st
 @pytest.mark.parametrize("layout", [None, "tensor_model", "context"])
 def test_the_four_slots_on_two_ranks(start, student, tiny, tmp_path, layout):
     engine = ("model_engine=megatron", f"{ACTOR}.megatron.{layout}_parallel_size=2") if layout else ()
-    overrides = ("trainer.n_gpus_per_node=2", "trainer.save_freq=-1", *engine)
-    run = launch_four_slots(start, student, tmp_path, *overrides, simulate=[] if layout else None).wait()
-    assert_four_slots(run, student, tiny.teacher)
+    overrides = ("trainer.n_gpus_per_node=2", "trainer.total_training_steps=2", FAILS_HALF_WAY, *engine)
+    run = launch_four_slots(start, student, tmp_path, *overrides, simulate=[] if layout else None)
+    assert_four_slots(run.wait(expect_success=False), student, tiny.teacher)
+    assert "sure_teacher returns NaN or infinity" in run.log and "Step 1 is saved in" in run.log
+
+
+@pytest.mark.slow
+def test_a_file_that_a_node_cannot_see_stops_the_run_before_any_model_is_built(start, tmp_path):
+    shutil.copy(own_reference.FILE, tmp_path / "mine.py")
+    # Another folder for each process, as a local disk is on each node.
+    own = "algorithm.token_weight.fn=/proc/self/cwd/mine.py:sure_teacher"
+    run = start("algorithm=opd", own, folder=tmp_path, simulate=["--nodes", "2"]).wait(expect_success=False)
+    assert f"verl-opd stopped: {own} cannot be loaded" in run.log and not (run.folder / "events.jsonl").exists()
 
 
 @pytest.fixture(scope="module")
@@ -175,9 +186,11 @@ def test_the_built_ins_learn_from_a_server_in_every_mode(train, tiny, divergence
 
 
 @pytest.mark.slow
-def test_a_fault_after_some_updates_of_a_batch_says_what_the_checkpoint_holds(start, tmp_path):
+@pytest.mark.parametrize("mode", ["sync", "separate_async"])
+def test_a_fault_after_some_updates_of_a_batch_says_what_the_checkpoint_holds(start, tmp_path, mode):
     source = "import itertools\ncalls = itertools.count(1)\ndef late(mask):\n    return mask / (next(calls) != 4)\n"
     (tmp_path / "late.py").write_text(source)
     overrides = ("algorithm=opd", "algorithm.token_weight.fn=late.py:late", f"{ACTOR}.ppo_mini_batch_size=4")
-    run = start(*overrides, "trainer.total_training_steps=3", folder=tmp_path).wait(expect_success=False)
+    overrides += ("trainer.total_training_steps=3", f"trainer.v1.trainer_mode={mode}")
+    run = start(*overrides, folder=tmp_path).wait(expect_success=False)
     assert "global_step_1, with the 1 update(s) that step 2 had made before it failed" in run.log

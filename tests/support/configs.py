@@ -29,3 +29,8 @@ def config_with(*overrides):
                 reference.override_transformer_config = {}  # as Hydra does; OmegaConf would write into the actor's
             OmegaConf.update(config, key.lstrip("+"), value, merge=False, force_add=key.startswith("+"))
     return config
+
+
+def leaves(tree, prefix=""):
+    for name, value in tree.items():
+        yield from leaves(value, f"{prefix}{name}.") if isinstance(value, dict) and value else [prefix + name]

@@ -54,8 +54,8 @@ def warm_python(folder, variables=None):
 
 
 class Run:
-    def __init__(self, folder, overrides, python=None, env=None, simulate=None):
-        """`simulate` holds the flags for scripts/simulate.py, to launch through it."""
+    def __init__(self, folder, overrides, python=None, env=None, simulate=None, config=None):
+        """`simulate` holds the flags for scripts/simulate.py, to launch through it. `config` is a stored file."""
         require_isolation()
         self.folder, self._mark = Path(folder), uuid.uuid4().hex
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -67,6 +67,8 @@ class Run:
             "actor_rollout_ref.model.external_lib=engine_spy",
         ]
         command = [*(python or [sys.executable]), "-m", "verl.trainer.main_ppo"]
+        if config:
+            command += [f"--config-path={config.parent}", f"--config-name={config.stem}"]
         if simulate is not None:
             command = [sys.executable, str(SIMULATE), *simulate, *(["--python", shlex.join(python)] if python else [])]
         elif python:

@@ -23,10 +23,11 @@ def overview(runs: Sequence[Run]) -> Overview:
 def _cells(run: Run) -> dict[str, str]:
     # Chosen settings only: a report gets passed around, and a whole config may hold a server's credentials.
     distilled = run.setting("distillation.enabled") is not False
+    loss = str(run.setting("distillation.distillation_loss.loss_mode") or "")  # a user's own comes with its path
     return {
         "Student": _model_name(run.setting("actor_rollout_ref.model.path")),
         "Teacher": _teachers(run) if distilled else "",
-        "Loss": str(run.setting("distillation.distillation_loss.loss_mode") or "") if distilled else "",
+        "Loss": loss.rpartition("/")[2] if distilled else "",
         "Learning rate": str(run.setting("actor_rollout_ref.actor.optim.lr") or ""),
         "Policy iterations": f"{run.steps[-1].step:,}",
         "Gradient steps": "".join(f"{count:,.0f}" for count in run.finite_values(GRADIENT_STEPS)[-1:]),

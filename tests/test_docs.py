@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 
 import datasets
 import pytest
@@ -65,6 +66,7 @@ def stand_ins(tmp_path_factory):
         save_prompts(root / f"{name}.parquet", prompts, hint=prompts, data_source=["math", "code"] * 256)
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
+        patch.setattr(sys, "path", sys.path.copy())  # check adds its folder
         yield root
 
 
@@ -82,9 +84,8 @@ def test_the_readme(capsys):
     assert "weighted by mine.py:sure_teacher" in run(f"{blocks('README.md')[-1].rstrip()} {own}", capsys)[0]
 
 
-def test_your_own_objective(capsys, monkeypatch, stand_ins):
+def test_your_own_objective(capsys):
     save_python_files("docs/your-own-objective.md")
-    monkeypatch.syspath_prepend(stand_ins)  # as `python -m` does
     script, batch = "".join(blocks("docs/your-own-objective.md")), DenseBatch.random(0)
     plans = run(script, capsys)
     assert len(plans) == 5 and not any("made-up" in plan or "padding" in plan for plan in plans)

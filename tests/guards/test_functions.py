@@ -85,6 +85,8 @@ BAD_SETTINGS = {
     f"{DIVERGENCE}=jsd +{LOSS}.options.reverse_weight=2": "reverse_weight=2 must lie between 0 and 1",
     f"{DIVERGENCE}=k2 +{LOSS}.options.alpha=2": "takes none",
     "+algorithm.token_loss.options.beta=2": f"{TOKEN_LOSS}=null takes none",
+    "+algorithm.token_weight.below=2": "an option is +algorithm.token_weight.options.below",
+    "+algorithm.teacher_advantage.enable=true": "algorithm.teacher_advantage.enable is not a key",
     "algorithm.token_weight=mine.py:f": f"must be a group of keys. Set {WEIGHT}=",
     f"algorithm=opd_pg {ADVANTAGE}=rlsd": "needs task rewards",
     "algorithm=opd_grpo algorithm.adv_estimator=rloo": "algorithm.teacher_advantage.enabled=true",

@@ -24,6 +24,7 @@ def call(function):
 @pytest.mark.parametrize(
     ("function", "values", "gradients"),
     [
+        (lambda x, mask: x, [-1, -2], [1, 1]),
         (lambda x, mask: x / mask, [-1, -2], [1, 1]),
         (lambda x, mask: x.cumsum(-1) / mask, [-1, -3], [2, 1]),
         (lambda x, mask: x.sum(-1, keepdim=True) / x, [3, 1.5], [1.5, -0.75]),

@@ -13,7 +13,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from verl_opd.core.log_probs import NO_ID
+from verl_opd.core.log_probs import NO_ID, bound_impossible
 from verl_opd.core.symbols import SymbolScores
 
 # Fields that we add. Those of a teacher have one entry for each response token.
@@ -76,6 +76,10 @@ class ResponseLayout:
     def teacher_scores(self, slots: Tensor) -> SymbolScores:
         values = {name: self.at_live(field)[slots] for name, field in TEACHER_SCORES.items()}
         return SymbolScores(**values | {"ids": values["ids"].long()})
+
+    def teacher_log_probs(self) -> Tensor:
+        """[B, R], of the answers' own tokens."""
+        return bound_impossible(self.padded(TEACHER_SCORES["sampled"]))
 
     def padded(self, field: str) -> Tensor:
         """[B, R, ...] of such a field, with 0 wherever a token is not live."""

@@ -34,6 +34,7 @@ _ABSENT = object()
 # In order: each rule sees the rewrites and the facts of those before it.
 _RULES = (
     defaults.missing_keys_get_defaults,
+    defaults.objective_keys_are_known,
     defaults.added_teachers_get_defaults,
     read_registries,
     values.values_in_range,

@@ -1,4 +1,4 @@
-"""Fills in the keys that a config lacks. `configs/opd_parts/base.yaml` holds the defaults."""
+"""Holds a config's keys against `configs/opd_parts/base.yaml`, and fills in those that it lacks."""
 
 import functools
 from typing import Any
@@ -12,6 +12,7 @@ from verl_opd.errors import nearest
 from verl_opd.paths import CONFIGS
 
 _VERLS_TEACHER_KEYS = ("key", "model_path", "num_replicas", "inference")
+_OBJECTIVE_GROUPS = ("teacher_advantage", "token_advantage", "token_weight", "token_loss")
 
 
 @functools.cache
@@ -36,6 +37,15 @@ def _fill(group: DictConfig, defaults: dict[str, Any], prefix: str) -> Findings:
             example = f"{key}.{next(iter(default))}" if default else f"+{key}.NAME"
             yield Refusal(f"{key}={shown(group[name])} must be a group of keys. Set {example}=... instead.")
             yield Rewrite(key, default, None)
+
+
+def objective_keys_are_known(config: DictConfig, facts: Facts) -> Findings:
+    """Hydra takes any key that is typed with `+`, and nothing would read it."""
+    for group in _OBJECTIVE_GROUPS:
+        key, known = f"algorithm.{group}", base_defaults()["algorithm"][group]
+        for unknown in [name for name in config.algorithm[group] if name not in known]:
+            as_option = f", and an option is +{key}.options.{unknown}" if "options" in known else ""
+            yield Refusal(f"{key}.{unknown} is not a key. Those of {key} are {', '.join(known)}{as_option}.")
 
 
 def added_teachers_get_defaults(config: DictConfig, facts: Facts) -> Findings:

@@ -53,19 +53,17 @@ def functions_work(config: DictConfig, facts: Facts) -> Findings:
     objective = objective_of(config)
     vocab_size = facts.student.summary.vocab_size if facts.student else 1024
     for function in objective.functions:
-        symbols = (
-            min(objective.topk + 1, vocab_size + 1) if function.slot.takes_fields else _symbols(objective, vocab_size)
-        )
         with torch.enable_grad():
-            yield from _try(function, symbols, vocab_size)
+            yield from _try(function, min(_symbols(function, objective, vocab_size), vocab_size + 1), vocab_size)
 
 
-def _symbols(objective: Objective, vocab_size: int) -> int:
-    """How many a divergence is given."""
-    assert objective.divergence
+def _symbols(function: NamedFunction, objective: Objective, vocab_size: int) -> int:
+    """The width of the distributions that it is given."""
+    if function.slot.takes_fields or not objective.divergence:
+        return objective.topk + 1
     if objective.divergence.support == "full":
         return vocab_size
-    return min(objective.topk, vocab_size) + (objective.divergence.tail == "bucket")
+    return objective.topk + (objective.divergence.tail == "bucket")
 
 
 def _try(function: NamedFunction, symbols: int, vocab_size: int) -> Findings:
@@ -92,14 +90,10 @@ def _try(function: NamedFunction, symbols: int, vocab_size: int) -> Findings:
     if function.slot.has_gradient and not watched.gave_gradient:
         _result(watched, function, fields | {"progress": 1.0})  # it may only set in later
         if not watched.gave_gradient:
-            sources = (
-                [name for name, field in FIELDS.items() if field.has_gradient]
-                if function.slot.takes_fields
-                else ["student"]
-            )
+            trained = " or ".join(name for name, field in FIELDS.items() if field.has_gradient)
             yield Refusal(
-                f"{function} has no gradient, so it would teach nothing. Compute it from {' or '.join(sources)}, "
-                "without detach() or no_grad."
+                f"{function} has no gradient, so it would teach nothing. "
+                f"Compute it from {trained if function.slot.takes_fields else 'student'}, without detach() or no_grad."
             )
 
 

@@ -40,6 +40,7 @@ def check(overrides: Sequence[str]) -> str:
         raise UserError(str(error).split("\nConfig search path")[0]) from None
     if not has_preset(config):
         raise UserError("No preset is selected. Add algorithm=opd, opd_pg, opd_grpo or dr_grpo, or a recipe=.")
+    sys.path.insert(0, os.getcwd())  # as `python -m` does, so that the user's modules are found alike
     return _guarded(config, launching=False)
 
 

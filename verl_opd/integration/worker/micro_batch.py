@@ -7,9 +7,8 @@ from verl.trainer.ppo.core_algos import agg_loss
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
 
 from verl_opd.config.spec import RunSpec
-from verl_opd.core.log_probs import bound_impossible
 from verl_opd.integration import batch_layout
-from verl_opd.integration.batch_layout import TEACHER_SCORES, ResponseLayout
+from verl_opd.integration.batch_layout import ResponseLayout
 from verl_opd.integration.worker.diagnostics import Diagnostics
 
 
@@ -28,7 +27,7 @@ class MicroBatch:
         self.diagnostics = Diagnostics(layout, self.totals)
         self.diagnostics.describe_student(self.outputs, spec.vocabulary)
         if spec.teachers:
-            self.teacher_log_probs = bound_impossible(layout.padded(TEACHER_SCORES["sampled"]))
+            self.teacher_log_probs = layout.teacher_log_probs()
             self.diagnostics.describe_comparison(self.outputs, self.teacher_log_probs)
 
         self.mask = layout.padded("response_mask").bool()

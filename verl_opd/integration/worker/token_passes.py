@@ -18,7 +18,6 @@ from verl_opd.core.comparison import (
 )
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.protocol import Head
-from verl_opd.core.log_probs import bound_impossible
 from verl_opd.core.symbols import top_symbols
 from verl_opd.integration import batch_layout
 from verl_opd.integration.batch_layout import ResponseLayout
@@ -129,13 +128,10 @@ class ComparisonPass(TokenPass):
             head, sampled, teacher, spec.sampling, spec.vocabulary, self._choice, states, self._with_distribution
         )
 
-    def teacher_log_probs(self, layout: ResponseLayout) -> Tensor:
-        return bound_impossible(layout.padded(batch_layout.TEACHER_SCORES["sampled"]))
-
     def keep_records(self, layout: ResponseLayout, outputs: dict[str, Tensor]) -> None:
         columns = dict(outputs)
         if self.spec.teachers:
-            columns["disagreement"] = outputs["symbol_log_probs"] - self.teacher_log_probs(layout)
+            columns["disagreement"] = outputs["symbol_log_probs"] - layout.teacher_log_probs()
         missing = torch.full_like(outputs["log_probs"], torch.nan)
         record = torch.stack([columns.get(name, missing).detach() for name in RECORD], dim=-1)
         self.records = layout.by_row(record) | self.records  # a later epoch does not replace the first

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor
 
 from verl_opd.core import divergence
-from verl_opd.core.divergences import named_divergence
+from verl_opd.core.divergences import Divergence, jsd, reverse_kl
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.protocol import FullTeacher
+from verl_opd.objectives.watched import WatchedFunction
 
 TOPK = 64
 _STOP_IDS = 2
 CPU_FLOOR_BLOCK = 1024, 1056  # positions, ids
+_AS_A_USERS_OWN = WatchedFunction("reverse_kl", reverse_kl).of_distributions  # by autograd
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,10 @@ def ours_topk(inputs: Inputs, *, diagnostics: bool) -> Pass:
     return run
 
 
-def ours_full(inputs: Inputs, *, kind: str, diagnostics: bool = False) -> Pass:
+def ours_full(inputs: Inputs, *, function: Divergence, diagnostics: bool = False) -> Pass:
     def run() -> Tensor:
         head = LinearHead(inputs.hidden, inputs.weight)
-        teacher = FullTeacher(inputs.teacher_hidden, inputs.teacher_weight, named_divergence(kind))
+        teacher = FullTeacher(inputs.teacher_hidden, inputs.teacher_weight, function)
         if diagnostics:
             scores = head.score(inputs.ids, entropy=True, topk=TOPK + _STOP_IDS, teacher=teacher)
         else:
@@ -150,10 +152,11 @@ CASES = {
     "ours-top64-diagnostics": Case(partial(ours_topk, diagnostics=True), "floor"),
     "trl-reverse-kl": Case(partial(trl_full, beta=1.0), "floor-teacher", "trl"),
     "liger-reverse-kl": Case(partial(liger_full, beta=1.0), "floor-teacher", "liger-kernel", compiles=True),
-    "ours-reverse-kl": Case(partial(ours_full, kind="reverse_kl"), "floor-teacher"),
+    "ours-reverse-kl": Case(partial(ours_full, function=reverse_kl), "floor-teacher"),
+    "ours-own-reverse-kl": Case(partial(ours_full, function=_AS_A_USERS_OWN), "floor-teacher"),
     "floor-teacher": Case(partial(floor, teacher=True), "floor-teacher"),
-    "ours-jsd": Case(partial(ours_full, kind="jsd"), "floor-teacher"),
+    "ours-jsd": Case(partial(ours_full, function=jsd), "floor-teacher"),
     "liger-jsd": Case(partial(liger_full, beta=0.5), "floor-teacher", "liger-kernel", compiles=True),
     "trl-jsd": Case(partial(trl_full, beta=0.5), "floor-teacher", "trl"),
-    "ours-jsd-diagnostics": Case(partial(ours_full, kind="jsd", diagnostics=True), "floor-teacher"),
+    "ours-jsd-diagnostics": Case(partial(ours_full, function=jsd, diagnostics=True), "floor-teacher"),
 }

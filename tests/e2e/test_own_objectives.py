@@ -8,14 +8,13 @@ from transformers import GenerationConfig
 
 from tests.support import own_reference, reference
 from tests.support.run_extras import low_words
-from tests.support.runs import ACTOR, GREEDY, LOSS, ROLLOUT, SUPPORT, TEACHER
+from tests.support.runs import ACTOR, GREEDY, LOSS, REWARD, ROLLOUT, TEACHER
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import load_model, make_tokenizer, prompt_ids, save_model, save_prompts
 
 pytestmark = pytest.mark.e2e
 
 MODEL = "actor_rollout_ref.model"
-REWARD = (f"reward.custom_reward_function.path={SUPPORT}/run_extras.py", "reward.custom_reward_function.name=low_words")
 FAILS_HALF_WAY = "+algorithm.token_weight.options.fail_from=0.5"
 STOPS = (2, *range(80, 92))
 

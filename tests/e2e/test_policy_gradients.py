@@ -5,12 +5,11 @@ from statistics import mean
 import pytest
 import torch
 
-from tests.support.runs import ACTOR, GREEDY, ROLLOUT, SUPPORT, TEACHER
+from tests.support.runs import ACTOR, GREEDY, REWARD, ROLLOUT, TEACHER
 from tests.support.tiny_models import save_prompts
 
 pytestmark = pytest.mark.e2e
 
-REWARD = (f"reward.custom_reward_function.path={SUPPORT}/run_extras.py", "reward.custom_reward_function.name=low_words")
 WEIGHTS = "algorithm.rollout_correction.rollout_is=token"
 WITH_PASS = "algorithm.force_on_policy_ratio=false"
 STEPS = 12

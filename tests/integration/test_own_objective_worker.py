@@ -6,12 +6,11 @@ import torch
 from tests.simulation.stand_ins import environment
 from tests.support import own_reference, reference, workers
 from tests.support.ranks import on_two_ranks
-from tests.support.runs import ACTOR, LOSS, SUPPORT
+from tests.support.runs import ACTOR, LOSS, REWARD
 from tests.support.tiny_models import load_model, save_gentle_model
 from verl_opd.errors import UserError
 
 MODEL, LAYOUT = "actor_rollout_ref.model", f"{ACTOR}.megatron"
-REWARD = (f"reward.custom_reward_function.path={SUPPORT}/run_extras.py", "reward.custom_reward_function.name=low_words")
 ADVANTAGES = [0.5, -1.0, 0.25, 1.5, -0.5, 9.0]
 FOUR = own_reference.four_slots()
 FSDP = {

@@ -25,6 +25,7 @@ LOSS = "distillation.distillation_loss"
 ACTOR = "actor_rollout_ref.actor"
 ROLLOUT = "actor_rollout_ref.rollout"
 GREEDY = f"{ROLLOUT}.top_k=1"
+REWARD = (f"reward.custom_reward_function.path={SUPPORT}/run_extras.py", "reward.custom_reward_function.name=low_words")
 RESPONSE_LENGTH = 10
 TINY = (
     "data.train_batch_size=8",

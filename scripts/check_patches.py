@@ -43,6 +43,7 @@ SHARED_IMPORTS = (
     "transformers.models.llama.modeling_llama",
     "datasets",
     "fastapi",
+    "megatron.core",
     "peft",
     "ray",
     "tensordict",

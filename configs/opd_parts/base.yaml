@@ -7,6 +7,7 @@ verl_opd:
   facts: null
   registered_loss: null
   launch_marker: null
+  chose_packing: false
   strategies: {dp: fsdp2}
   stale_rollouts: {colocate_async: token, separate_async: token}
 
@@ -86,6 +87,8 @@ distillation:
       placement: auto
       # The base URL of a running vLLM or SGLang server.
       url: null
+      # For placement=colocated: a LoRA adapter on top of model_path.
+      adapter_path: null
       # The data column with the teacher's own prompt.
       prompt_key: null
       # For placement=self: the share of the student's weights that the teacher takes on after each step.
@@ -136,6 +139,8 @@ data:
 actor_rollout_ref:
   model:
     path: null
+    # auto packs the samples of each model for which that is exact; true refuses the others.
+    use_remove_padding: auto
   actor:
     strategy: ${oc.select:verl_opd.strategies.${model_engine},${model_engine}}
     # One update per batch.

@@ -7,6 +7,7 @@ from omegaconf import DictConfig
 CPU_ROLLOUT = "transformers"
 CPU_WEIGHT_TRANSPORT = "cpu_file"
 OPENENV_LOOP = "openenv"
+TEMPERED_LOG_PROBS = "tempered_logprobs"  # a mode of the CPU rollout: after the temperature, and before any cut
 TEACHER_KL_METRIC = "val-aux/teacher_kl"
 TRAINER_MODES = ("sync", "colocate_async", "separate_async")
 TRAINER_PREFIX = "opd_"  # before a mode, it names our trainer for that mode

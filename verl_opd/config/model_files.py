@@ -1,27 +1,36 @@
 """Reads what a model's config and tokenizer say about it, without touching its weights."""
 
 import re
-import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from verl_opd.config.spec import ModelSummary
+from verl_opd.models.skeleton import build_skeleton
 
 # Config keys that make a training pass random. Those of a classifier or a summary are for other heads.
 _NOISE = re.compile(r"(?!.*(classifier|summary)).*(dropout|pdrop|layerdrop|drop_path|jitter)")
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
-@dataclass(frozen=True)
+@dataclass
 class ModelFiles:
     summary: ModelSummary
     tokenizer: Any
     processor: Any  # None for a text model
     context_length: int | None
     text_config: Any
+    hf_config: Any
+    location: str  # a folder, or a name on the hub
+    trust_remote_code: bool
+
+    def learn(self, **facts: Any) -> None:
+        self.summary = replace(self.summary, **facts)
+
+    def skeleton(self) -> Any:
+        return build_skeleton(self.hf_config, self.trust_remote_code)
 
     @property
     def chat_template(self) -> str | None:
@@ -42,17 +51,28 @@ def noise_rates(text_config: Any) -> dict[str, float]:
     }
 
 
-def describe_model(hf_config: Any, generation_config: Any, tokenizer: Any, processor: Any) -> ModelFiles:
-    text_config = hf_config.get_text_config()
+def describe_model(loaded: Any) -> ModelFiles:
+    """`loaded` is verl's `HFModelConfig`."""
+    hf_config, text_config = loaded.hf_config, loaded.hf_config.get_text_config()
+    stop_ids = stop_ids_of(loaded.tokenizer, loaded.generation_config)
     summary = ModelSummary(
         vocab_size=text_config.vocab_size,
-        stop_ids=stop_ids_of(tokenizer, generation_config),
+        stop_ids=[token for token in stop_ids if token < text_config.vocab_size],
         dropout=any(noise_rates(text_config).values()),
         logit_free_blocker=_logit_free_blocker(hf_config),
         layers=getattr(text_config, "num_hidden_layers", 0),
         experts=max(getattr(text_config, name, 0) or 0 for name in _EXPERT_COUNTS),
     )
-    return ModelFiles(summary, tokenizer, processor, _context_length(text_config), text_config)
+    return ModelFiles(
+        summary,
+        loaded.tokenizer,
+        loaded.processor,
+        _context_length(text_config),
+        text_config,
+        hf_config,
+        loaded.local_path,
+        loaded.trust_remote_code,
+    )
 
 
 def _context_length(text_config: Any) -> int | None:
@@ -78,14 +98,9 @@ class _BodyOutput:
 
 def _logit_free_blocker(hf_config: Any) -> str | None:
     """Runs the model's own code around its head, on the meta device, to see whether the head's output is final."""
-    import transformers
-
-    for auto_class in (transformers.AutoModelForImageTextToText, transformers.AutoModelForCausalLM):
-        with suppress(Exception), warnings.catch_warnings(), torch.device("meta"):
-            warnings.simplefilter("ignore")
-            model = auto_class.from_config(hf_config, attn_implementation="eager", trust_remote_code=False)
-            break
-    else:
+    try:
+        model = build_skeleton(hf_config, trust_remote_code=False)
+    except Exception:
         return "its code is not part of transformers"
     head = model.get_output_embeddings()
     if type(head) is not torch.nn.Linear or head.bias is not None:

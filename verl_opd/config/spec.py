@@ -1,6 +1,6 @@
 """All that the trainer and its workers need to know of a run."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,12 @@ class ModelSummary:
     server: dict[str, str] | None = None  # what the probe of a URL found
     layers: int = 0
     experts: int = 0
+    files_are_checked: bool = False
+    # Of a model on FSDP; see `models.trial`.
+    attention: str | None = None
+    why_attention: str | None = None
+    layout: str | None = None
+    why_layout: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ class KeepBest:
 class RunSpec:
     objective: Objective
     sampling: SamplingSpec
-    vocabulary: SharedVocabulary
+    vocabulary: SharedVocabulary  # as the student sees it
     student: ModelSummary
     teachers: tuple[Teacher, ...]
     teacher_models: tuple[ModelSummary, ...]
@@ -80,6 +86,9 @@ class RunSpec:
     keep_best: KeepBest | None
     run_folder: Path
     launch_marker: Path | None
+
+    def vocabulary_of(self, teacher: int) -> SharedVocabulary:
+        return replace(self.vocabulary, model_size=self.teacher_models[teacher].vocab_size)
 
     @property
     def old_policy_is_recomputed(self) -> bool:
@@ -103,7 +112,7 @@ def spec_of(config: DictConfig) -> RunSpec:
     correction = config.algorithm.rollout_correction
     merge = config.distillation.merge_stop_tokens
     size = min(model.vocab_size for model in models)
-    stop_ids = {token for model in (models if merge else [student]) for token in model.stop_ids if token < size}
+    stop_ids = {token for model in (models if merge else [student]) for token in model.stop_ids}
     folder, marker = Path(config.trainer.default_local_dir), config.verl_opd.launch_marker
     return RunSpec(
         objective=objective_of(config),
@@ -114,6 +123,7 @@ def spec_of(config: DictConfig) -> RunSpec:
             merge_stops=merge and bool(teachers),
             # Servers return untempered log-probs.
             temperature=temperature if all(teacher.placement.in_trainer for teacher in teachers) else 1.0,
+            model_size=student.vocab_size,
         ),
         student=student,
         teachers=teachers,

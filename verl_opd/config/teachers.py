@@ -20,6 +20,7 @@ class Teacher:
     key: str  # the value of the `teacher_key` column that selects it
     placement: Placement
     model_path: str | None
+    adapter_path: str | None
     url: str | None
     prompt_key: str | None
     ema: float | None
@@ -29,6 +30,14 @@ class Teacher:
 
     def setting(self, field: str) -> str:
         return f"distillation.teacher_models.{self.name}.{field}"
+
+    @property
+    def named(self) -> str:
+        return f"{self.setting('model_path')}={self.model_path}"
+
+    @property
+    def unset_adapter_key(self) -> str | None:
+        return None if self.adapter_path else self.setting("adapter_path")
 
 
 def is_filled_in(entry: Any) -> bool:
@@ -60,6 +69,7 @@ def teachers_of(config: DictConfig) -> tuple[Teacher, ...]:
                 key=name if entry.key is None else str(entry.key),
                 placement=placement,
                 model_path=student.path if placement.is_student else entry.model_path,
+                adapter_path=entry.get("adapter_path"),
                 url=entry.url,
                 prompt_key=entry.prompt_key,
                 ema=entry.ema,
@@ -71,7 +81,7 @@ def teachers_of(config: DictConfig) -> tuple[Teacher, ...]:
     return tuple(teachers)
 
 
-def token_budget(teacher: Teacher, section: Any, streams_without_logits: bool) -> int | None:
+def token_budget(teacher: Teacher, section: Any, streams_without_logits: bool, is_packed: bool = True) -> int | None:
     """The tokens of one of its micro-batches, or None for the student's fixed rows. `section` is `actor_rollout_ref`.
 
     On FSDP, a teacher with an engine of its own streams all its weights to the GPU for each micro-batch.
@@ -92,5 +102,5 @@ def token_budget(teacher: Teacher, section: Any, streams_without_logits: bool) -
     else:
         return None
     is_flash = attention_of(model).startswith("flash_attention")
-    most = _MOST_TOKENS if is_flash and model.use_remove_padding else _MOST_TOKENS_UNDER_A_MASK
+    most = _MOST_TOKENS if is_flash and is_packed and model.use_remove_padding else _MOST_TOKENS_UNDER_A_MASK
     return int(max(students, min(_ROOM * students, most)))

@@ -42,6 +42,7 @@ class TeacherStates:
 
     hidden: Tensor
     weight: Tensor
+    vocabulary: SharedVocabulary | None = None  # as the teacher sees it, if that differs
 
 
 def score_policy(head: Head, sampled: Tensor, sampling: SamplingSpec) -> dict[str, Tensor]:
@@ -104,7 +105,7 @@ def compare(
         outputs["divergence"] = scores.divergence
     else:
         own_symbols = ids[:, teacher.ids.shape[1] :]
-        there = _teacher_at(states, own_symbols, sampled, vocabulary)
+        there = _teacher_at(states, own_symbols, sampled, states.vocabulary or vocabulary)
         outputs["divergence"] = _topk_divergence(at_symbols(scores, own_symbols, sampled, vocabulary), there, choice)
     return outputs
 
@@ -124,11 +125,11 @@ def _score_both_views(
     topk: int = 0,
 ) -> tuple[dict[str, Tensor], Scores]:
     """One pass over the head, or two where the teacher's temperature or vocabulary is not the policy's."""
-    same_view = (sampling.temperature, sampling.vocab_size) == (vocabulary.temperature, vocabulary.size)
+    same_view = (sampling.temperature, sampling.vocab_size) == (vocabulary.temperature, vocabulary.scored_size)
     scores = head.score(
         torch.cat([ids, vocabulary.stops_and_sampled(sampled)], dim=1),
         temperature=vocabulary.temperature,
-        vocab_size=vocabulary.size,
+        vocab_size=vocabulary.scored_size,
         entropy=same_view,
         topk=topk,
         teacher=full,
@@ -136,7 +137,8 @@ def _score_both_views(
     outputs = _policy_outputs(scores) if same_view else score_policy(head, sampled, sampling)
     symbol_log_probs = at_symbols(scores, ids[:, :0], sampled, vocabulary).sampled
     # A padding id that only the student has is impossible for the teacher, and so is pushed down like any other.
-    outputs["symbol_log_probs"] = torch.where(sampled < vocabulary.size, symbol_log_probs, outputs["log_probs"])
+    is_symbol = vocabulary.symbols(sampled) != NO_ID
+    outputs["symbol_log_probs"] = torch.where(is_symbol, symbol_log_probs, outputs["log_probs"])
     return outputs, scores
 
 
@@ -144,7 +146,7 @@ def _score_both_views(
 def _teacher_at(states: TeacherStates, symbols: Tensor, sampled: Tensor, vocabulary: SharedVocabulary) -> SymbolScores:
     ids = torch.cat([symbols, vocabulary.stops_and_sampled(sampled)], dim=1)
     head = LinearHead(states.hidden, states.weight)
-    scores = head.score(ids, temperature=vocabulary.temperature, vocab_size=vocabulary.size)
+    scores = head.score(ids, temperature=vocabulary.temperature, vocab_size=vocabulary.scored_size)
     return at_symbols(scores, symbols, sampled, vocabulary)
 
 

@@ -12,12 +12,27 @@ from verl_opd.core.log_probs import ABSENT, NO_ID, log_remaining_mass
 
 @dataclass(frozen=True)
 class SharedVocabulary:
-    """What student and teacher are compared on."""
+    """What student and teacher are compared on, as one of them sees it."""
 
     size: int  # the ids that both models have; either may pad its vocabulary beyond them
     stop_ids: tuple[int, ...]
     merge_stops: bool
     temperature: float = 1.0
+    model_size: int | None = None  # this model's ids; None if no stop id lies beyond them
+
+    @property
+    def own_stop_ids(self) -> tuple[int, ...]:
+        return tuple(token for token in self.stop_ids if self.model_size is None or token < self.model_size)
+
+    @property
+    def scored_size(self) -> int:
+        """The ids that this model's distribution spans: the shared ones, and on to its last merged stop."""
+        return max([self.size, *(token + 1 for token in self.own_stop_ids if self.merged_ids)])
+
+    def readable(self, ids: Tensor) -> Tensor:
+        """For an id that it lacks, this model reads its own stop token, or else token 0."""
+        lacking = ids >= (self.model_size or self.size)
+        return torch.where(lacking, self.is_stop(ids) * next(iter(self.own_stop_ids), 0), ids)
 
     @property
     def merged_ids(self) -> tuple[int, ...]:
@@ -35,7 +50,8 @@ class SharedVocabulary:
     def stops_and_sampled(self, sampled: Tensor) -> Tensor:
         """[T] -> [T, stop ids + 1]: the ids that every score needs beside its top k."""
         stops = sampled.new_tensor(self.stop_ids).expand(len(sampled), len(self.stop_ids))
-        return torch.cat([stops, sampled.masked_fill(sampled >= self.size, NO_ID)[:, None]], dim=1)
+        ids = torch.cat([stops, sampled[:, None]], dim=1)
+        return ids.masked_fill(ids >= self.scored_size, NO_ID)
 
 
 @dataclass(frozen=True)
@@ -105,9 +121,10 @@ def top_symbols(
     head: Head, k: int, sampled: Tensor, vocabulary: SharedVocabulary, entropy: bool = False
 ) -> SymbolScores:
     """A model's own top k symbols, without gradient."""
-    tokens = min(k + len(vocabulary.merged_ids), vocabulary.size)  # merging can free that many places
+    size = vocabulary.scored_size
+    tokens = min(k + len(vocabulary.merged_ids) + size - vocabulary.size, size)  # that many may be no symbol
     also = vocabulary.stops_and_sampled(sampled)
-    scores = head.top(tokens, also, temperature=vocabulary.temperature, vocab_size=vocabulary.size, entropy=entropy)
+    scores = head.top(tokens, also, temperature=vocabulary.temperature, vocab_size=size, entropy=entropy)
     stop = scores.log_probs[:, tokens:-1].logsumexp(dim=1)
     symbols = _likeliest_symbols(scores.ids[:, :tokens], scores.log_probs[:, :tokens], stop, k, vocabulary)
     return at_symbols(scores, symbols, sampled, vocabulary)

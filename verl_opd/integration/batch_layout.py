@@ -4,7 +4,7 @@ B is the number of rows and R the longest response. A "live" token is a response
 N live tokens are numbered row by row. The model's output for a token sits one position before that token.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -110,7 +110,9 @@ def row_values(data: TensorDict, field: str) -> list[int]:
     return (values.values() if values.is_nested else values).flatten().tolist()
 
 
-def teacher_batch(data: TensorDict, rows: list[int], size: int, own_prompts: bool, vocab_size: int) -> TensorDict:
+def teacher_batch(
+    data: TensorDict, rows: list[int], size: int, own_prompts: bool, readable: Callable[[Tensor], Tensor]
+) -> TensorDict:
     """What a teacher reads of `rows`, filled up to `size` with short rows that have no live token."""
     from verl.trainer.ppo.padding_utils import build_padding_position_ids
     from verl.utils.tensordict_utils import get_tensordict, nested_tensor_from_tensor_list
@@ -122,9 +124,8 @@ def teacher_batch(data: TensorDict, rows: list[int], size: int, own_prompts: boo
     columns: dict[str, list[Any]] = {name: [] for name in ("input_ids", "responses", "loss_mask", "position_ids")}
     for row in rows + [-1] * (size - len(rows)):
         prompt, response, mask = (prompts[row], responses[row], masks[row]) if row >= 0 else (filler,) * 3
-        # A student with a wider vocabulary can sample a padding id, for which the teacher has no embedding.
         ids = torch.cat([prompt, response])
-        columns["input_ids"].append(ids.masked_fill(ids >= vocab_size, 0))
+        columns["input_ids"].append(readable(ids))
         columns["responses"].append(response)
         columns["loss_mask"].append(mask)
         unchanged = row >= 0 and not own_prompts

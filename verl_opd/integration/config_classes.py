@@ -37,6 +37,7 @@ class DistillationLossConfig(stock.DistillationLossConfig):
 class TeacherConfig(stock.DistillationTeacherModelConfig):
     placement: str = "auto"
     url: str | None = None
+    adapter_path: str | None = None
     prompt_key: str | None = None
     ema: float | None = None
     max_token_len_per_gpu: int | None = None

@@ -1,8 +1,7 @@
 """What the rules know beyond the config: the models' files and the data."""
 
 import os
-from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
+from dataclasses import asdict, dataclass, field
 from typing import Any, Protocol
 
 from omegaconf import DictConfig, OmegaConf
@@ -11,6 +10,8 @@ from verl_opd.config.guards.findings import MODEL, Caution, Findings, Refusal, R
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import teachers_of
 from verl_opd.errors import first_line
+from verl_opd.models.adapters import CONFIG_FILE
+from verl_opd.models.trial import Trial
 
 _STUDENT_FILE_KEYS = (
     "path",
@@ -37,9 +38,11 @@ class Inspector(Protocol):
     verl_version: str
 
     def load_registries(self, external_lib: Any) -> Registries: ...
-    def adapter_has_dropout(self, path: str) -> bool: ...
+    def local_copy(self, path: str) -> str: ...
     def read_model(self, model: dict[str, Any]) -> ModelFiles: ...
+    def try_model(self, files: ModelFiles, attention: str, longest: int) -> Trial: ...
     def read_prompts(self, files: Any, data_config: Any, student: ModelFiles, is_train: bool) -> Any: ...
+    def is_stock(self, dataset: Any) -> bool: ...
     def count_short_enough(self, dataset: Any, enough: int) -> int: ...
     def has_builtin_reward(self, data_source: str) -> bool: ...
     def load_reward_function(self, config: DictConfig) -> None: ...
@@ -59,8 +62,8 @@ class Facts:
 
     @property
     def tables(self) -> dict[str, Any]:
-        """The rows behind each data set, unless a custom class hides them."""
-        return {key: dataset.dataframe for key, dataset in self.datasets.items() if hasattr(dataset, "dataframe")}
+        """The rows behind each data set, unless a custom class hides or changes them."""
+        return {key: dataset.dataframe for key, dataset in self.datasets.items() if self.inspector.is_stock(dataset)}
 
     def refusal_at_launch(self, text: str) -> Refusal | Caution:
         return Refusal(text) if self.launching else Caution(text)
@@ -82,12 +85,6 @@ def read_registries(config: DictConfig, facts: Facts) -> Findings:
 def read_models(config: DictConfig, facts: Facts) -> Findings:
     model: Any = OmegaConf.to_container(config.actor_rollout_ref.model, resolve=True)
     facts.student = yield from _read_model(f"{MODEL}.path", {key: model[key] for key in _STUDENT_FILE_KEYS}, facts)
-    if facts.student and model["lora_rank"] and "lm_head" in model["target_modules"]:
-        facts.student = replace(
-            facts.student, summary=replace(facts.student.summary, logit_free_blocker="LoRA is on its head")
-        )
-    if facts.student and model["lora_adapter_path"] and facts.inspector.adapter_has_dropout(model["lora_adapter_path"]):
-        facts.student = replace(facts.student, summary=replace(facts.student.summary, dropout=True))
     for teacher in teachers_of(config):
         files = facts.student
         if not teacher.placement.is_student:
@@ -109,18 +106,17 @@ def _read_model(key: str, source: dict[str, Any], facts: Facts, needs_weights: b
     if str(path).startswith(("/", ".", "~")) and not os.path.isdir(path):
         yield Refusal(f"{key}={path} is not a folder. {remedy}")
         return None
+    if os.path.exists(os.path.join(path, CONFIG_FILE)) and not os.path.exists(os.path.join(path, "config.json")):
+        adapter_key = (
+            f"{MODEL}.lora_adapter_path" if key.startswith(MODEL) else key.replace("model_path", "adapter_path")
+        )
+        yield Refusal(f"{key}={path} is an adapter. Set {key} to its base model, and {adapter_key}={path}.")
+        return None
     try:
-        files = facts.inspector.read_model(source)
+        return facts.inspector.read_model(source)
     except Exception as error:
         yield Refusal(f"{key}={path} cannot be read ({first_line(error)}). {remedy}")
         return None
-    if (
-        needs_weights
-        and os.path.isdir(path)
-        and not any(file.suffix in (".safetensors", ".bin") for file in Path(path).iterdir())
-    ):
-        yield facts.refusal_at_launch(f"{key}={path} holds no weights (*.safetensors or *.bin). {remedy}")
-    return files
 
 
 def read_data(config: DictConfig, facts: Facts) -> Findings:

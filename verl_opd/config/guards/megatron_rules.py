@@ -2,7 +2,6 @@
 
 import importlib.util
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from omegaconf import DictConfig
@@ -50,7 +49,7 @@ def dropout_is_the_engines(config: DictConfig, facts: Facts) -> Findings:
         key: overrides[key] for key in _MEGATRONS_DROPOUTS if key in overrides
     }
     dropout = any(rates.values()) or bool(section.model.lora.rank and section.model.lora.dropout)
-    facts.student = replace(facts.student, summary=replace(facts.student.summary, dropout=dropout))
+    facts.student.learn(dropout=dropout)
 
 
 def model_overrides_are_read(config: DictConfig, facts: Facts) -> Findings:

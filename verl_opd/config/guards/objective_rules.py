@@ -5,7 +5,7 @@ from omegaconf import DictConfig
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Caution, Findings, Refusal, shown
 from verl_opd.config.objective import SIGNED_ESTIMATORS, Objective, TeacherTerm, objective_of, teacher_term_of
-from verl_opd.config.passes import corrects_rollouts, reasons_of_other_features, reasons_ratio_is_not_one
+from verl_opd.config.passes import reasons_of_other_features, reasons_ratio_is_not_one
 from verl_opd.objectives.fields import FIELDS
 from verl_opd.objectives.needs import Input
 from verl_opd.objectives.slots import NamedFunction
@@ -148,8 +148,7 @@ def forced_ratio_is_true(config: DictConfig, facts: Facts) -> Findings:
 
 
 def corrections_can_be_computed(config: DictConfig, facts: Facts) -> Findings:
-    algorithm, rollout = config.algorithm, config.actor_rollout_ref.rollout
-    correction = algorithm.rollout_correction
+    algorithm, correction = config.algorithm, config.algorithm.rollout_correction
     if correction.bypass_mode:
         key = "algorithm.rollout_correction.bypass_mode"
         conflicts = [reason.cause for reason in reasons_of_other_features(config)]
@@ -157,13 +156,6 @@ def corrections_can_be_computed(config: DictConfig, facts: Facts) -> Findings:
             conflicts.append("algorithm.force_on_policy_ratio asks for another old policy")
         for conflict in conflicts:
             yield Refusal(f"{key}=true takes the sampler as the old policy, but {conflict}. Set {key}=false.")
-    if (corrects_rollouts(config) or correction.bypass_mode) and rollout.logprobs_mode != "processed_logprobs":
-        is_the_policy = rollout.logprobs_mode in (None, "raw_logprobs") and rollout.temperature == 1
-        if not is_the_policy:
-            yield Refusal(
-                f"The rollout correction needs the log-probs that were sampled from, and {ROLLOUT}.logprobs_mode="
-                f"{rollout.logprobs_mode} gives others. Set {ROLLOUT}.logprobs_mode=processed_logprobs."
-            )
     if config.trainer.v1.trainer_mode != "sync" and not (correction.rollout_is or correction.bypass_mode):
         yield Caution(
             "Async rollouts are stale, and go uncorrected. Set algorithm.rollout_correction.rollout_is=token."

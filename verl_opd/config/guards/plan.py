@@ -8,6 +8,7 @@ from verl_opd.config.objective import Objective
 from verl_opd.config.passes import data_parallel_size, mini_batches_per_step, old_log_prob_pass
 from verl_opd.config.spec import ModelSummary, RunSpec, spec_of
 from verl_opd.config.teachers import Teacher
+from verl_opd.models.trial import ALONE, PACKED, PADDED
 from verl_opd.objectives.needs import Input
 from verl_opd.objectives.slots import NamedFunction
 
@@ -19,6 +20,11 @@ _VERL_MODES = {
     "abs": "|log q − log p| on the sampled token, which follows no KL",
 }
 _ALIASES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
+_LAYOUTS = {
+    PACKED: "samples are packed",
+    PADDED: "samples are sorted by length and padded",
+    ALONE: "samples run one at a time",
+}
 _LONGEST_VALUE = 60
 
 
@@ -122,21 +128,34 @@ def _student(config: DictConfig, spec: RunSpec) -> str:
     where = (
         f"{config.actor_rollout_ref.actor.strategy} on {_counted(devices, 'CPU rank' if is_on_cpu(config) else 'GPU')}"
     )
-    return f"{config.actor_rollout_ref.model.path}, {where}; {_head(config, spec.logit_free, spec.student)}"
+    model = config.actor_rollout_ref.model
+    name = _with_adapter(model.path, model.lora_adapter_path)
+    return f"{name}, {where}; {_head(config, spec.logit_free, spec.student)}{_micro_batches(spec.student)}"
+
+
+def _with_adapter(model: str | None, adapter: str | None) -> str:
+    return f"{model} with the adapter {adapter}" if adapter else str(model)
+
+
+def _micro_batches(model: ModelSummary) -> str:
+    text = f"; {model.attention} attention, since {model.why_attention}" if model.why_attention else ""
+    if model.layout:
+        text += f"; {_LAYOUTS[model.layout]}, since {model.why_layout or 'they do not affect each other'}"
+    return text
 
 
 def _teacher(config: DictConfig, spec: RunSpec, teacher: Teacher, model: ModelSummary) -> str:
     distillation = config.distillation
     frozen = "with its adapter off" if teacher.is_adapter_off else "frozen at the start"
     text = teacher.placement.description.format(
-        model=teacher.model_path,
+        model=_with_adapter(teacher.model_path, teacher.adapter_path),
         devices=_counted(distillation.nnodes * distillation.n_gpus_per_node, "device"),
         url=teacher.url,
         server=model.server["kind"] if model.server else "not contacted",
         kept=frozen if teacher.ema is None else f"as a moving average at rate {teacher.ema:g}",
     )
     if teacher.placement.in_trainer:
-        text += f"; {_head(config, spec.teachers_are_logit_free, model)}"
+        text += f"; {_head(config, spec.teachers_are_logit_free, model)}{_micro_batches(model)}"
     if need := spec.objective.need_of(Input.TEACHER_ENTROPY):
         text += f"; computes its entropy, for {need.by}"
     if teacher.prompt_key:

@@ -1,10 +1,13 @@
 """Settings that the guards change, because the result is the same or the intent is plain. The plan lists each."""
 
+import json
+
 from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Findings, Refusal, Rewrite
 from verl_opd.config.lookups import OPENENV_LOOP, is_on_cpu, uses_openenv
+from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.objective import objective_of
 from verl_opd.config.passes import corrects_rollouts, sequence_shards
 from verl_opd.config.teachers import is_filled_in, teachers_of
@@ -153,10 +156,8 @@ def student_gets_a_chat_template(config: DictConfig, facts: Facts) -> Findings:
                     f"Set {MODEL}.custom_chat_template, or {MODEL}.tokenizer_path to an instruct model."
                 )
             return
-        template, why = (
-            facts.teachers[lender.name].chat_template,
-            "the student has no chat template, so it uses the teacher's",
-        )
+        template = _with_lenders_tokens(facts.teachers[lender.name], student)
+        why = "the student has no chat template, so it uses the teacher's"
         # In a config, "${" would start an interpolation.
         key, value = (
             ("tokenizer_path", lender.model_path) if "${" in str(template) else ("custom_chat_template", template)
@@ -166,9 +167,14 @@ def student_gets_a_chat_template(config: DictConfig, facts: Facts) -> Findings:
         (student.processor or student.tokenizer).chat_template = student.tokenizer.chat_template = template
 
 
-def vision_models_pad_on_cpu(config: DictConfig, facts: Facts) -> Findings:
-    if is_on_cpu(config) and facts.student and facts.student.processor:
-        yield Rewrite(f"{MODEL}.use_remove_padding", False, "verl packs vision models only for flash attention")
+def _with_lenders_tokens(lender: ModelFiles, student: ModelFiles) -> str:
+    """A template's `eos_token` and the like are those of whichever tokenizer renders it."""
+    template, own = str(lender.chat_template), student.tokenizer.special_tokens_map
+    theirs = dict.fromkeys(own, "") | lender.tokenizer.special_tokens_map
+    differing = {name: token for name, token in theirs.items() if name in template and token != own.get(name)}
+    settings = (f"{{% set {name} = {json.dumps(token, ensure_ascii=False)} %}}" for name, token in differing.items())
+    # Jinja drops a line break that follows a tag, and the template may begin with one.
+    return "".join(f"{setting}\n" for setting in settings) + template
 
 
 def no_idle_reward_workers(config: DictConfig, facts: Facts) -> Findings:

@@ -86,26 +86,6 @@ def cpu_has_no_other_models(config: DictConfig, facts: Facts) -> Findings:
         )
 
 
-def adapter_is_the_engines(config: DictConfig, facts: Facts) -> Findings:
-    """verl takes either engine's keys for LoRA, and so skips the reference model, but trains every weight."""
-    model = config.actor_rollout_ref.model
-    if is_megatron(config):
-        for key, unset, megatrons in (
-            ("lora_rank", 0, "lora.rank"),
-            ("lora_adapter_path", "null", "lora.adapter_path"),
-        ):
-            if model[key]:
-                yield Refusal(
-                    f"{MODEL}.{key} is for FSDP, and Megatron would train every weight. "
-                    f"Set {MODEL}.{key}={unset} and {MODEL}.{megatrons}={model[key]}."
-                )
-    elif model.lora.rank and not (model.lora_rank or model.lora_adapter_path):
-        yield Refusal(
-            f"{MODEL}.lora.rank is for Megatron, and FSDP would train every weight. "
-            f"Set {MODEL}.lora.rank=0 and {MODEL}.lora_rank={model.lora.rank}."
-        )
-
-
 def every_node_reaches_the_servers(config: DictConfig, facts: Facts) -> Findings:
     """verl spreads its agent workers, which call teachers and environments, over all nodes."""
     pools = {"trainer": config.trainer, ROLLOUT: config.actor_rollout_ref.rollout, "distillation": config.distillation}
@@ -199,7 +179,6 @@ RULES = (
     backends_exist,
     cpu_is_one_fsdp2_host,
     cpu_has_no_other_models,
-    adapter_is_the_engines,
     every_node_reaches_the_servers,
     head_can_be_reached,
     checkpoints_can_be_kept,

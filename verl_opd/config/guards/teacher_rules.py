@@ -133,7 +133,14 @@ def check_stops_and_templates(config: DictConfig, facts: Facts) -> Findings:
                 yield Caution(
                     f"{stops}. Pure reverse KL barely teaches a student to stop; {LOSS}.loss_mode=mixed_kl does."
                 )
-        if its.chat_template and student.chat_template not in (None, its.chat_template):
+        shared = min(its.summary.vocab_size, student.summary.vocab_size)
+        last_stop = max([0, *its.summary.stop_ids, *student.summary.stop_ids])
+        if last_stop >= shared and objective.divergence and objective.divergence.support == "full":
+            yield Refusal(
+                f"{LOSS}.support=full compares the same ids on both sides, and only one of the student and "
+                f"{teacher.model_path} has the stop id {last_stop}. Set {LOSS}.support=teacher_topk."
+            )
+        if its.chat_template and not (student.chat_template or its.chat_template).endswith(its.chat_template):
             yield Caution(f"The chat templates differ, and {teacher.model_path} will read prompts in the student's.")
 
 

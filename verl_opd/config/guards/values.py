@@ -8,7 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Findings, Refusal, Rewrite, shown
+from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Findings, Refusal, Rewrite, shown
 from verl_opd.config.lookups import TRAINER_MODES
 from verl_opd.config.objective import SAMPLED_ESTIMATORS, VERL_LOSS_MODES
 from verl_opd.core.comparison import SUPPORTS
@@ -69,7 +69,7 @@ def _share(example: float) -> _Range:
     return _number("a number from 0 to 1", lambda v: 0 <= v <= 1, example)
 
 
-def _text(example: str) -> _Range:
+def _text(example: str | None) -> _Range:
     return _Range("text", lambda v: isinstance(v, str) and bool(v), example)
 
 
@@ -123,6 +123,9 @@ def _ranges(config: DictConfig, facts: Facts) -> dict[str, _Range]:
         "data.train_batch_size": _count(128),
         "data.max_prompt_length": _count(1024),
         "data.max_response_length": _count(2048),
+        f"{MODEL}.use_remove_padding": automatic,
+        f"{MODEL}.lora_rank": _count(0, least=0),
+        f"{MODEL}.lora_adapter_path": _text(None).or_null(),
         f"{ACTOR}.strategy": _one_of("fsdp2", "fsdp")
         if "fsdp_config" in config.actor_rollout_ref.actor
         else _one_of("megatron"),
@@ -144,6 +147,7 @@ def _ranges(config: DictConfig, facts: Facts) -> dict[str, _Range]:
         f"{ROLLOUT}.val_kwargs.n": _count(1),
         f"{ROLLOUT}.temperature": _not_negative(1.0),
         f"{ROLLOUT}.top_p": _number("above 0 and at most 1", lambda v: 0 < v <= 1, 1.0),
+        f"{ROLLOUT}.top_k": _count(-1, least=-1).or_null(),
         f"{ROLLOUT}.tensor_model_parallel_size": _count(1),
         f"{ROLLOUT}.agent.num_workers": _count(8),
         "trainer.nnodes": _count(1),
@@ -164,6 +168,7 @@ def _ranges(config: DictConfig, facts: Facts) -> dict[str, _Range]:
         teacher = f"distillation.teacher_models.{name}"
         ranges[f"{teacher}.placement"] = _one_of("auto", *PLACEMENTS)
         ranges[f"{teacher}.url"] = url.or_null()
+        ranges[f"{teacher}.adapter_path"] = _text(None).or_null()
         ranges[f"{teacher}.prompt_key"] = _text("teacher_prompt").or_null()
         ranges[f"{teacher}.ema"] = _number("above 0 and at most 1", lambda v: 0 < v <= 1, 0.01).or_null()
         ranges[f"{teacher}.max_token_len_per_gpu"] = _count(65536).or_null()

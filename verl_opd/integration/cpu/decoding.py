@@ -1,6 +1,7 @@
 """Batched decoding with a KV cache, and prompt scoring, on a transformers model."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from verl_opd.integration.cpu.sampling import Sampling
 from verl_opd.integration.rollout.pool_replies import SAMPLED_LOG_PROBS
+
+_TRIAL = ((7, 2), (3, 3))  # tokens of a prompt and of its answer
 
 
 @dataclass(eq=False)
@@ -32,6 +35,11 @@ class Request:
     def finished(self) -> bool:
         return bool(self.token_ids) and (len(self.token_ids) >= self.max_tokens or self.token_ids[-1] in self.stop_ids)
 
+    def extend(self, logits: Tensor) -> None:
+        token, log_prob = self.sampling.draw(logits, self.prompt_ids + self.token_ids, self.generator)
+        self.token_ids.append(token)
+        self.log_probs.append(log_prob)
+
 
 @torch.inference_mode()
 def decode(
@@ -50,9 +58,7 @@ def decode(
 
     while True:
         for request, logits in zip(requests, output.logits[:, -1], strict=True):
-            token, log_prob = request.sampling.draw(logits, request.prompt_ids + request.token_ids, request.generator)
-            request.token_ids.append(token)
-            request.log_probs.append(log_prob)
+            request.extend(logits)
             if request.finished:
                 on_finish(request)
         running = torch.tensor([row for row, request in enumerate(requests) if not request.finished])
@@ -71,6 +77,41 @@ def decode(
             use_cache=True,
         )
         next_position = next_position + 1
+
+
+@torch.inference_mode()
+def decode_without_cache(
+    model: Any, requests: Sequence[Request], on_finish: Callable[[Request], object], should_abort: Callable[[], bool]
+) -> None:
+    """The same for any causal model, slowly: each token takes a pass over its whole text, alone."""
+    for request in requests:
+        while not request.finished:
+            context = request.prompt_ids + request.token_ids
+            logits = model(input_ids=torch.tensor([context]), use_cache=False).logits[0]
+            if request.prompt_topk is not None and not request.token_ids:
+                request.prompt_scores = _score_prompt(logits, request)
+            request.extend(logits[-1])
+            if should_abort() and not request.finished:
+                return
+        on_finish(request)
+
+
+def decodes_exactly(model: Any) -> bool:
+    """Whether its cache holds all its state, and padding on the left leaves no trace."""
+
+    def log_probs(decoder: Callable[..., None]) -> Tensor:
+        ids = [token % model.config.get_text_config().vocab_size for token in range(5, 12)]
+        greedy, generator = Sampling(temperature=0), torch.Generator()
+        requests = [Request(ids[:length], tokens, frozenset(), greedy, generator) for length, tokens in _TRIAL]
+        decoder(model, requests, lambda request: None, lambda: False)
+        return torch.tensor([log_prob for request in requests for log_prob in request.log_probs])
+
+    if model.dtype != torch.float32 or hasattr(model.config, "vision_config"):
+        return True  # rounding would hide the answer, and images need `decode`
+    expected = log_probs(decode_without_cache)
+    with suppress(Exception):
+        return bool((log_probs(decode) - expected).abs().max() < 1e-3)
+    return False
 
 
 def _left_padded(rows: Sequence[Tensor]) -> Tensor:

@@ -11,6 +11,7 @@ from verl.workers.rollout.replica import RolloutMode, RolloutReplica
 from verl.workers.rollout.utils import ensure_async_iterator
 
 from verl_opd.integration.cpu.server import TransformersServer
+from verl_opd.models.adapters import lora_scale
 
 _BUCKET_BYTES = 256 << 20
 
@@ -51,7 +52,7 @@ class WeightSender(BaseRollout):
         server = ray.get_actor(_server_name(self.replica_rank))
         adapter = options.get("peft_config") if options.get("base_sync_done") else None
         if adapter:
-            await server.load_adapter.remote(dict(weights), adapter["lora_alpha"] / adapter["r"])
+            await server.load_adapter.remote(dict(weights), lora_scale(adapter))
         else:
             bucket: dict[str, torch.Tensor] = {}
             async for name, weight in ensure_async_iterator(weights):

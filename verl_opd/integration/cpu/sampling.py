@@ -1,4 +1,4 @@
-"""Draws one token by vLLM's rules: penalty, temperature, top-k, then top-p."""
+"""Draws one token by vLLM's rules: penalty, temperature, min-p, top-k, then top-p."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ class Sampling:
     temperature: float = 1.0
     top_k: int = -1
     top_p: float = 1.0
+    min_p: float = 0.0
     repetition_penalty: float = 1.0
     logprobs_mode: str = "processed_logprobs"
 
@@ -26,7 +27,7 @@ class Sampling:
             processed = self._truncated(processed / self.temperature)
             token = int(torch.multinomial(processed.softmax(dim=0), 1, generator=generator))
         stage, quantity = self.logprobs_mode.split("_")
-        values = raw if stage == "raw" else processed
+        values = {"raw": raw, "tempered": raw / (self.temperature or 1), "processed": processed}[stage]
         return token, float((values.log_softmax(dim=0) if quantity == "logprobs" else values)[token])
 
     def _penalized(self, logits: Tensor, context: Sequence[int]) -> Tensor:
@@ -37,6 +38,8 @@ class Sampling:
         return logits.index_put((seen,), logits[seen] * penalty)
 
     def _truncated(self, logits: Tensor) -> Tensor:
+        if self.min_p > 0:
+            logits = logits.masked_fill(logits < logits.max() + math.log(self.min_p), -math.inf)
         if 0 < self.top_k < len(logits):
             logits = logits.masked_fill(logits < logits.topk(self.top_k).values[-1], -math.inf)
         if self.top_p < 1:

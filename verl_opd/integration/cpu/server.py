@@ -3,18 +3,22 @@
 import asyncio
 import hashlib
 import math
+import sys
 from collections import Counter
 from typing import Any
 
 import torch
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.fsdp_utils import normalize_peft_param_name
-from verl.utils.model import get_hf_auto_model_class
 from verl.workers.rollout.replica import TokenOutput
 
 from verl_opd.config.model_files import stop_ids_of
-from verl_opd.integration.cpu.decoding import Request, decode
+from verl_opd.integration.cpu.decoding import Request, decode, decode_without_cache, decodes_exactly
 from verl_opd.integration.cpu.sampling import Sampling
+from verl_opd.models.inspection import require_sound_files
+from verl_opd.models.quantization import dequantize_on_load
+from verl_opd.models.skeleton import auto_class_of, build_skeleton
+from verl_opd.models.trial import try_model
 
 _GATHER_SECONDS = 0.05  # requests that arrive this close together share a batch
 _SCORED_TOKENS_PER_BATCH = 4096  # scoring a prompt builds its logits
@@ -26,16 +30,11 @@ class TransformersServer:
         self._replica_rank = replica_rank
         model_config = omega_conf_to_dataclass(model_config)
         self._processor = model_config.processor
-        self._model = get_hf_auto_model_class(model_config.hf_config).from_pretrained(
-            model_config.local_path,
-            config=model_config.hf_config,
-            dtype=getattr(torch, config.dtype),
-            attn_implementation="sdpa",
-            trust_remote_code=model_config.trust_remote_code,
-        )
-        self._model.eval().requires_grad_(False)
+        self._model = load_model(model_config, getattr(torch, config.dtype))
+        self._decode = decode if decodes_exactly(self._model) else decode_without_cache
         self._stop_ids = stop_ids_of(model_config.tokenizer, model_config.generation_config)
-        self._context = config.max_model_len or model_config.hf_config.get_text_config().max_position_embeddings
+        text_config = model_config.hf_config.get_text_config()
+        self._context = config.max_model_len or getattr(text_config, "max_position_embeddings", sys.maxsize)
         self._lora_bases: dict[str, torch.Tensor] = {}
         self._version: int | None = None
         self._times_seen: Counter[bytes] = Counter()
@@ -121,7 +120,7 @@ class TransformersServer:
             batch = self._next_batch()
             try:
                 await asyncio.to_thread(
-                    decode,
+                    self._decode,
                     self._model,
                     batch,
                     on_finish=lambda request: loop.call_soon_threadsafe(self._release, request),
@@ -176,6 +175,21 @@ class TransformersServer:
 
     async def ready(self) -> None:
         """Returns once the model is loaded."""
+
+
+def load_model(model_config: Any, dtype: torch.dtype) -> Any:
+    hf_config, trust_remote_code = model_config.hf_config, model_config.trust_remote_code
+    require_sound_files(model_config, f"The model {model_config.path}", None)
+    attention = try_model(build_skeleton(hf_config, trust_remote_code), "sdpa", longest=0).attention
+    dequantize_on_load(hf_config)
+    model = auto_class_of(hf_config).from_pretrained(
+        model_config.local_path,
+        config=hf_config,
+        dtype=dtype,
+        attn_implementation=attention,
+        trust_remote_code=trust_remote_code,
+    )
+    return model.eval().requires_grad_(False)
 
 
 def _single_experts(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -7,18 +7,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
+import datasets
 import torch
 import verl
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.utils import create_rl_dataset, need_critic
 from verl.utils import config as verl_config
+from verl.utils.dataset.rl_dataset import RLHFDataset
+from verl.utils.fs import copy_to_local
 
 from verl_opd.config.guards.facts import Registries
-from verl_opd.config.model_files import ModelFiles, describe_model, noise_rates
+from verl_opd.config.model_files import ModelFiles, describe_model
 from verl_opd.config.objective import objective_of
 from verl_opd.config.spec import CORRECTION_KEYS
 from verl_opd.integration.registries import added_losses, import_user_libraries
+from verl_opd.models.trial import PACKED, Trial, takes_boundaries, try_model, untried
 from verl_opd.objectives.needs import Input
 
 _FILTER_CHUNK = 1024
@@ -31,11 +35,32 @@ def _silenced() -> Iterator[None]:
         yield
 
 
+def _try_as_verl_runs_it(files: ModelFiles, conditions: tuple[str, int, int]) -> Trial:
+    """verl replaces the code of a few vision models, and tells some of those where each packed sample ends."""
+    from verl.models.transformers.monkey_patch import apply_monkey_patch
+
+    try:
+        trial = try_model(files.skeleton(), *conditions)
+    except Exception as error:
+        return untried(conditions[0], None, error)
+    if trial.layout == PACKED or not hasattr(files.hf_config, "vision_config"):
+        return trial
+    skeleton = files.skeleton()
+    forwards = {type(module): type(module).forward for module in skeleton.modules()}
+    try:
+        apply_monkey_patch(skeleton, use_remove_padding=False)
+        return try_model(skeleton, *conditions) if takes_boundaries(skeleton) else trial
+    finally:
+        for patched, forward in forwards.items():  # this may be the user's own process
+            patched.forward = forward
+
+
 class VerlInspector:
     """Implements `guards.facts.Inspector`."""
 
     def __init__(self) -> None:
         self.verl_version = verl.__version__
+        self._trials: dict[Any, Trial] = {}
 
     def load_registries(self, external_lib: Any) -> Registries:
         with _silenced():
@@ -44,21 +69,23 @@ class VerlInspector:
             tuple(core_algos.ADV_ESTIMATOR_REGISTRY), tuple(core_algos.POLICY_LOSS_REGISTRY), added_losses()
         )
 
-    def adapter_has_dropout(self, path: str) -> bool:
-        from peft import PeftConfig
-
-        try:
-            with _silenced():
-                return any(noise_rates(PeftConfig.from_pretrained(path)).values())
-        except ValueError:  # only the workers fetch a remote one
-            return True
+    def local_copy(self, path: str) -> str:
+        return str(copy_to_local(path))
 
     def read_model(self, model: dict[str, Any]) -> ModelFiles:
         from verl.workers.config import HFModelConfig
 
         with _silenced():
-            loaded = HFModelConfig(**model)
-            return describe_model(loaded.hf_config, loaded.generation_config, loaded.tokenizer, loaded.processor)
+            return describe_model(HFModelConfig(**model))
+
+    def try_model(self, files: ModelFiles, attention: str, longest: int) -> Trial:
+        # verl gives a model that places its images in space four rows of positions.
+        conditions = attention, longest, 4 if hasattr(files.processor, "get_rope_index") else 1
+        key = files.hf_config.to_json_string(), conditions
+        if key not in self._trials:
+            with _silenced():
+                self._trials[key] = _try_as_verl_runs_it(files, conditions)
+        return self._trials[key]
 
     def read_prompts(self, files: Any, data_config: Any, student: ModelFiles, is_train: bool) -> Any:
         # Detached from the whole config, which `datasets` would otherwise hash for each filter.
@@ -67,6 +94,11 @@ class VerlInspector:
         limit = data_config.train_max_samples if is_train else data_config.val_max_samples
         with _silenced():
             return create_rl_dataset(files, unfiltered, student.tokenizer, student.processor, is_train, limit)
+
+    def is_stock(self, dataset: Any) -> bool:
+        """Whether its rows are those of its table."""
+        has_table = isinstance(getattr(dataset, "dataframe", None), datasets.Dataset)
+        return has_table and type(dataset).__getitem__ is RLHFDataset.__getitem__
 
     def count_short_enough(self, dataset: Any, enough: int) -> int:
         """Stops at `enough`, since the run itself will tokenize every prompt again."""

@@ -51,7 +51,7 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
 
     async def _run_agent_loop(self, sampling_params: dict[str, Any], *arguments: Any, **row: Any) -> None:
         if not self.rollout_config.ignore_eos:
-            sampling_params = sampling_params | {"stop_token_ids": list(self._spec.vocabulary.stop_ids)}
+            sampling_params = sampling_params | {"stop_token_ids": list(self._spec.vocabulary.own_stop_ids)}
         try:
             await super()._run_agent_loop(sampling_params, *arguments, **row)
         except Exception as error:
@@ -88,7 +88,7 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
 
     def _completed(self, output: AgentLoopOutput) -> _OutputWithFields:
         output = _OutputWithFields.model_construct(output.model_fields_set, **dict(output))
-        stop_ids = self._spec.vocabulary.stop_ids
+        stop_ids = self._spec.vocabulary.own_stop_ids
         if not output.response_ids:
             # verl puts the reward on the last token, so an empty response becomes one masked token.
             output.response_ids, output.response_mask = [stop_ids[0]], [0]

@@ -90,19 +90,20 @@ class ServerTeachers:
 
     async def fields(self, index: int, prompt_ids: list[int], output: Any) -> dict[str, Tensor]:
         """Raises TeacherError once the retries are used up."""
-        vocab_size = self._spec.teacher_models[index].vocab_size
-        # A student with a wider vocabulary can sample a padding id, which would kill the server.
-        known = [token if token < vocab_size else 0 for token in output.response_ids]
+        vocabulary = self._spec.vocabulary_of(index)
+        # An id that only the student has would kill the server.
+        prompt, response = (vocabulary.readable(torch.tensor(ids)) for ids in (prompt_ids, output.response_ids))
+        sampled = torch.tensor(output.response_ids)
         media = {}
         if data := output.multi_modal_data:
             media = {f"{kind}_data": data.get(f"{kind}s") for kind in ("image", "video", "audio")}
             media |= {name: getattr(output, name) for name in ("mm_processor_kwargs", "mm_processor_output")}
-        reply = await self._clients[index].score(prompt_ids, known, **media)
+        reply = await self._clients[index].score(prompt.tolist(), response.tolist(), **media)
         scores = from_server(
             torch.from_numpy(reply.top_ids.astype(np.int64)),
             torch.from_numpy(reply.top_log_probs),
-            torch.tensor(output.response_ids),
+            torch.where(vocabulary.is_stop(sampled) & bool(vocabulary.merged_ids), response, sampled),
             torch.from_numpy(reply.token_log_probs),
-            self._spec.vocabulary,
+            vocabulary,
         )
         return batch_layout.teacher_fields(scores)

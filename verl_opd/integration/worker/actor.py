@@ -28,8 +28,10 @@ from verl_opd.integration.worker.engine_repairs import building_engines, settle_
 from verl_opd.integration.worker.head_access import HeadAccess, head_access_for
 from verl_opd.integration.worker.local_teachers import LocalTeacher
 from verl_opd.integration.worker.loss import TrainingLoss, UpdateInfo
-from verl_opd.integration.worker.saved_student import finish_saved_student
+from verl_opd.integration.worker.saved_student import export_in_place_of_verl, finish_saved_student
 from verl_opd.integration.worker.token_passes import ComparisonPass, LogProbPass, TokenPass
+from verl_opd.integration.worker.whole_weights import send_merged_weights_whole
+from verl_opd.models.inspection import require_sound_files
 from verl_opd.objectives.needs import Input
 from verl_opd.runs.marker import require_marker
 
@@ -82,16 +84,23 @@ class ActorWorker(ActorRolloutRefWorker):
 
     def _build_models(self) -> None:
         config = copy.deepcopy(self.config)  # verl renames keys of `ref` as it builds the reference model
+        spec, is_fsdp = self.spec, config.actor.strategy != "megatron"
+        if not spec.student.files_are_checked:
+            model, key = config.model, "actor_rollout_ref.model"
+            adapter_key = None if model.lora_adapter_path else f"{key}.lora_adapter_path"
+            require_sound_files(omega_conf_to_dataclass(model), f"{key}.path={model.path}", adapter_key, is_fsdp)
         super().init_model()
-        spec = self.spec
         logit_free = spec.logit_free and not spec.student.logit_free_blocker
         if self.ref:
-            self._ref_access = head_access_for(self.ref.engine, logit_free)
+            self._ref_access = head_access_for(self.ref.engine, logit_free, spec.student.layout)
         if not self.actor:
             return
-        self._access = head_access_for(self.actor.engine, logit_free)
-        if config.actor.strategy != "megatron" and "pad_token_id" not in config.model.override_config:
-            _restore_padding_index(self.actor.engine)
+        self._access = head_access_for(self.actor.engine, logit_free, spec.student.layout)
+        if is_fsdp:
+            export_in_place_of_verl(self.actor.engine)
+            send_merged_weights_whole(self.actor.engine)
+            if "pad_token_id" not in config.model.override_config:
+                _restore_padding_index(self.actor.engine)
         if spec.student_has_adapter:
             settle_trainable_dtypes(self.actor.engine)
         self._actor_config = omega_conf_to_dataclass(config.actor)
@@ -201,7 +210,8 @@ class ActorWorker(ActorRolloutRefWorker):
             local.save(local_path)
         super().save_checkpoint(local_path, *arguments, **options)
         if dist.get_rank() == 0:
-            finish_saved_student(Path(local_path), self.spec.vocabulary.stop_ids, self.config.model)
+            generation_config = self.actor.engine.model_config.generation_config
+            finish_saved_student(Path(local_path), self.spec.vocabulary.own_stop_ids, generation_config)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def load_checkpoint(self, local_path: str, *arguments: Any, **options: Any) -> None:

@@ -10,6 +10,9 @@ import wrapt
 from verl.utils import fsdp_utils
 from verl.utils.device import get_torch_device
 
+from verl_opd.integration.worker.model_loading import load_any_causal_model
+from verl_opd.integration.worker.padded_batches import sort_padded_micro_batches
+
 _HEAD, _EMBEDDING = "output_layer.weight", "embedding.word_embeddings.weight"
 
 
@@ -20,6 +23,8 @@ def building_engines() -> Iterator[None]:
 
     _repair_bridges()
     _repair_snapshots()
+    load_any_causal_model()
+    sort_padded_micro_batches()
     cast = PreTrainedModel.to
 
     @functools.wraps(cast)

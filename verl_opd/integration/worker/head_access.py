@@ -13,6 +13,7 @@ from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.logits import LogitsHead
 from verl_opd.core.heads.protocol import Head
 from verl_opd.integration.batch_layout import ResponseLayout
+from verl_opd.integration.worker.padded_batches import LAYOUT
 from verl_opd.integration.worker.token_passes import TokenPass
 
 
@@ -27,10 +28,10 @@ class HeadAccess(ABC):
         tensordict_utils.assign_non_tensor(data, **flags, distillation_use_topk=isinstance(self, MegatronHeadAccess))
 
 
-def head_access_for(engine: Any, logit_free: bool) -> HeadAccess:
+def head_access_for(engine: Any, logit_free: bool, layout: str | None = None) -> HeadAccess:
     if engine.engine_config.strategy == "megatron":
         return MegatronHeadAccess(engine)
-    return FsdpHeadAccess(engine, logit_free)
+    return FsdpHeadAccess(engine, logit_free, layout)
 
 
 def _at_live_positions(
@@ -50,8 +51,8 @@ def _at_live_positions(
 class FsdpHeadAccess(HeadAccess):
     """Replaces methods on the engine instance: verl's hook for losses gets logits that are already built."""
 
-    def __init__(self, engine: Any, logit_free: bool) -> None:
-        self._engine = engine
+    def __init__(self, engine: Any, logit_free: bool, layout: str | None) -> None:
+        self._engine, self._sample_layout = engine, layout
         self._logit_free = logit_free
         self._prepare_inputs = engine.prepare_model_inputs
         engine.prepare_model_inputs = self._inputs
@@ -66,6 +67,10 @@ class FsdpHeadAccess(HeadAccess):
                     "Set distillation.distillation_loss.logit_free=false."
                 )
             self._head.forward = self._from_hidden
+
+    def set_flags(self, data: Any) -> None:
+        super().set_flags(data)
+        tensordict_utils.assign_non_tensor(data, **{LAYOUT: self._sample_layout})
 
     def loss_function(self, token_pass: TokenPass) -> Callable[..., Any]:
         self._pass = token_pass

@@ -23,6 +23,8 @@ from verl_opd.errors import UserError
 from verl_opd.integration import batch_layout
 from verl_opd.integration.worker.head_access import HeadAccess, head_access_for
 from verl_opd.integration.worker.token_passes import TeacherOutput, TeacherPass
+from verl_opd.models.inspection import require_sound_files
+from verl_opd.models.trial import PACKED
 from verl_opd.runs.folder import FORMAT_VERSION, check_format_version
 
 # What a teacher takes over from the student's model config; the rest describes the student alone.
@@ -49,31 +51,31 @@ class LocalTeacher:
         if teacher.is_adapter_off:
             self._engine, self._access = student, student_access
             return
-        self._engine = _forward_only_engine(teacher, config, spec.teacher_models[index], spec.student)
-        self._streams_without_logits = (
-            spec.teachers_are_logit_free and not spec.teacher_models[index].logit_free_blocker
-        )
-        self._access = head_access_for(self._engine, self._streams_without_logits)
+        its = spec.teacher_models[index]
+        self._engine = _forward_only_engine(teacher, config, its, spec.student)
+        self._streams_without_logits = spec.teachers_are_logit_free and not its.logit_free_blocker
+        self._access = head_access_for(self._engine, self._streams_without_logits, its.layout)
         if teacher.ema is not None:
             self.follow_student(1.0)  # a new adapter starts from random values
 
     def score(self, data: Any, rows: list[int]) -> TeacherOutput:
         """Every rank must call this, even with no rows: the engine's collectives need them all."""
-        actor, scoring = self._config.actor, TeacherPass(self._spec)
+        actor, scoring = self._config.actor, TeacherPass(self._spec, self._index)
         most = _largest_of_all_ranks(len(rows))
         if not most:
             return scoring.output
         micro_batch_size = 1 if actor.use_dynamic_bsz else actor.ppo_micro_batch_size_per_gpu
         multiple = micro_batch_size * micro_batch_group(actor)
         size = math.ceil(most / multiple) * multiple
-        vocab_size = self._spec.teacher_models[self._index].vocab_size
-        batch = batch_layout.teacher_batch(data, rows, size, self.teacher.prompt_key is not None, vocab_size)
+        readable = self._spec.vocabulary_of(self._index).readable
+        batch = batch_layout.teacher_batch(data, rows, size, self.teacher.prompt_key is not None, readable)
         # The teacher's own prompts may be longer than any that the configured budget allows for.
         longest = _largest_of_all_ranks(int(batch["input_ids"].offsets().diff().max()))
-        budget = token_budget(self.teacher, self._config, self._streams_without_logits)
+        is_packed = self._engine.model_config.use_remove_padding
+        budget = token_budget(self.teacher, self._config, self._streams_without_logits, is_packed)
         tensordict_utils.assign_non_tensor(
             batch,
-            use_remove_padding=self._config.model.use_remove_padding,
+            use_remove_padding=is_packed,
             use_dynamic_bsz=budget is not None,
             micro_batch_size_per_gpu=micro_batch_size,
             max_token_len_per_gpu=max(budget or 0, math.ceil(longest / sequence_shards(actor))),
@@ -125,11 +127,13 @@ def _shards(engine: Any) -> list[Tensor]:
 
 def _forward_only_engine(teacher: Teacher, config: DictConfig, its: ModelSummary, student: ModelSummary) -> Any:
     """Built from `actor_rollout_ref.ref`, but not in the reference model's slot: a run may need both."""
-    actor = omega_conf_to_dataclass(config.actor)
+    actor, model = omega_conf_to_dataclass(config.actor), omega_conf_to_dataclass(model_config_of(teacher, config, its))
+    if not (its.files_are_checked or teacher.placement.is_student):
+        require_sound_files(model, teacher.named, teacher.unset_adapter_key, actor.strategy != "megatron")
     worker = TrainingWorker(
         TrainingWorkerConfig(
             model_type="language_model",
-            model_config=omega_conf_to_dataclass(model_config_of(teacher, config)),
+            model_config=model,
             engine_config=omega_conf_to_dataclass(engine_config_of(teacher, config, its, student)),
             optimizer_config=actor.optim,
             checkpoint_config=actor.checkpoint,
@@ -139,14 +143,19 @@ def _forward_only_engine(teacher: Teacher, config: DictConfig, its: ModelSummary
     return worker.engine
 
 
-def model_config_of(teacher: Teacher, config: DictConfig) -> Any:
+def model_config_of(teacher: Teacher, config: DictConfig, its: ModelSummary = _UNREAD) -> Any:
     model = copy.deepcopy(config.model)
     if teacher.placement.is_student:
         model.mtp.enable = model.mtp.enable_train = False  # its extra heads would run and never be read
         return model
     overrides = {name: value for name, value in model.override_config.items() if name == "attn_implementation"}
-    shared = {key: model[key] for key in _SHARED_MODEL_KEYS}
-    return OmegaConf.create(shared | {"path": teacher.model_path, "override_config": overrides})
+    own = {key: model[key] for key in _SHARED_MODEL_KEYS} | {"path": teacher.model_path, "override_config": overrides}
+    if its.layout:
+        overrides["attn_implementation"], own["use_remove_padding"] = its.attention, its.layout == PACKED
+    if teacher.adapter_path:
+        # verl loads an adapter only if it is given some rank, and then takes the adapter's own.
+        own |= {"lora_adapter_path": teacher.adapter_path, "lora_rank": 1}
+    return OmegaConf.create(own)
 
 
 def engine_config_of(

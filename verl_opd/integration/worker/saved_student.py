@@ -1,51 +1,74 @@
-"""Completes the `huggingface` folder of a checkpoint, so that transformers loads the student as it was trained."""
+"""Writes the `huggingface` folder of a checkpoint, so that transformers loads the student as it was trained."""
 
+import copy
 import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from verl_opd.integration.worker.whole_weights import skeleton_of, whole_weights
+from verl_opd.models.skeleton import quietly
+from verl_opd.models.weights import read_headers
 from verl_opd.whole_file import replace_when_whole
 
 
-def finish_saved_student(actor_folder: Path, stop_ids: Sequence[int], model_config: Any) -> None:
+def export_in_place_of_verl(engine: Any) -> None:
+    """On FSDP. verl writes an adapter under peft's names, and fails on some architectures and generation configs."""
+    manager = engine.checkpoint_manager
+    if not manager.should_save_hf_model:
+        return
+    manager.checkpoint_save_contents = [part for part in manager.checkpoint_save_contents if part != "hf_model"]
+    save_the_rest = manager.save_checkpoint
+
+    def save_checkpoint(local_path: str, **options: Any) -> None:
+        # First, since verl ends by deleting older checkpoints.
+        _export(engine, Path(local_path) / "huggingface")
+        save_the_rest(local_path=local_path, **options)
+
+    manager.save_checkpoint = save_checkpoint
+
+
+def _export(engine: Any, folder: Path) -> None:
     from transformers import GenerationConfig
 
+    is_writer = dist.get_rank() == 0
+    weights = {name: weight.to("cpu", copy=True) for name, weight in whole_weights(engine) if is_writer}
+    if is_writer:
+        skeleton = skeleton_of(engine)
+        for tied, source in skeleton.all_tied_weights_keys.items():
+            if torch.equal(weights[tied], weights[source]):
+                del weights[tied]
+        skeleton.generation_config = GenerationConfig()
+        with quietly():
+            skeleton.save_pretrained(folder, state_dict=weights)
+    dist.barrier()
+
+
+def finish_saved_student(actor_folder: Path, stop_ids: Sequence[int], generation_config: Any) -> None:
+    from transformers import GenerationConfig
+
+    generation = copy.deepcopy(generation_config) or GenerationConfig()
+    generation.eos_token_id, generation._from_model_config = list(stop_ids), False
     for config_file in actor_folder.glob("**/huggingface/config.json"):
-        folder = config_file.parent
-        saved = (folder / "generation_config.json").exists()
-        generation = GenerationConfig.from_pretrained(folder) if saved else GenerationConfig()
-        generation.eos_token_id = list(stop_ids)
-        generation.save_pretrained(folder)
-        if model_config.lora_rank > 0:
-            _merge_adapter(folder, actor_folder)
+        # `save_pretrained` refuses settings that loading accepts, such as a temperature without `do_sample`.
+        generation.to_json_file(config_file.with_name("generation_config.json"), use_diff=True)
+        _state_the_dtype(config_file)
 
 
-def _merge_adapter(folder: Path, actor_folder: Path) -> None:
-    """verl saves a LoRA student under peft's names, which transformers would replace with random weights."""
-    from safetensors import safe_open
-    from safetensors.torch import load_file, save_file
-    from verl.utils.fsdp_utils import normalize_peft_param_name
-
-    files = sorted(folder.glob("*.safetensors"))
-    adapter: dict[str, torch.Tensor] = {}
-    for file in files:
-        with safe_open(file, "pt") as stored:
-            adapter |= {name: stored.get_tensor(name) for name in stored.keys() if "lora_" in name}  # noqa: SIM118
-    if not adapter:
+def _state_the_dtype(config_file: Path) -> None:
+    """transformers rounds the weights to the config's dtype, which verl takes from the model that it started with."""
+    headers = read_headers(config_file.parent.glob("*.safetensors"))
+    # Some models keep a few vectors in fp32 whatever their dtype.
+    dtypes = {header.dtype for header in headers.values() if header.is_floating_point() and header.dim() > 1}
+    if not dtypes:
         return
-    lora = json.loads((actor_folder / "lora_train_meta.json").read_text())
-    for file in files:
-        weights = load_file(file)
-        for name, base in weights.items():
-            if name.endswith(".base_layer.weight"):
-                down, up = (adapter[name.replace("base_layer", f"lora_{half}.default")].float() for half in "AB")
-                weights[name] = (base + lora["lora_alpha"] / lora["r"] * up @ down).to(base.dtype)
-        with replace_when_whole(file) as draft:
-            save_file(normalize_peft_param_name(weights), draft, metadata={"format": "pt"})
-    index_file = folder / "model.safetensors.index.json"
-    if index_file.exists():
-        index = json.loads(index_file.read_text())
-        index_file.write_text(json.dumps(index | {"weight_map": normalize_peft_param_name(index["weight_map"])}))
+    name = str(dtypes.pop() if len(dtypes) == 1 else torch.float32).removeprefix("torch.")
+    config = json.loads(config_file.read_bytes()) | {"dtype": name}
+    config |= {
+        key: part | {"dtype": name} for key, part in config.items() if isinstance(part, dict) and "dtype" in part
+    }
+    with replace_when_whole(config_file) as draft:
+        draft.write_text(json.dumps(config, indent=2))

@@ -64,15 +64,15 @@ class TeacherOutput:
 class TeacherPass(TokenPass):
     """Takes each micro-batch's results off the device as they come. verl would return them all at the end."""
 
-    def __init__(self, spec: RunSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: RunSpec, teacher: int) -> None:
+        self._spec, self._vocabulary = spec, spec.vocabulary_of(teacher)
         self.output = TeacherOutput()
 
     def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
         sampled = layout.at_live("responses")[slots]
         objective = self._spec.objective
         with_entropy = objective.need_of(Input.TEACHER_ENTROPY) is not None
-        scores = top_symbols(head, objective.topk, sampled, self._spec.vocabulary, with_entropy)
+        scores = top_symbols(head, objective.topk, sampled, self._vocabulary, with_entropy)
         outputs = batch_layout.teacher_fields(scores)
         if scores.entropy is not None:
             outputs[batch_layout.TEACHER_ENTROPY] = scores.entropy
@@ -109,20 +109,21 @@ class ComparisonPass(TokenPass):
         if not self.spec.teachers:
             return score_student(head, layout.at_live("responses")[slots], self.spec.sampling, self.spec.vocabulary)
         if len(self._teacher_heads) < 2:
-            return self._compare(head, layout, slots, next(iter(self._teacher_heads.values()), None))
+            return self._compare(head, layout, slots, next(iter(self._teacher_heads), None))
         # Hidden states mean something only with their own teacher's head.
         teachers = slots.new_tensor(batch_layout.row_values(layout.data, batch_layout.TEACHER))[layout.rows[slots]]
         groups = {index: (teachers == index).nonzero()[:, 0] for index in self._teacher_heads}
-        parts = [self._compare(head.rows(at), layout, slots[at], self._teacher_heads[i]) for i, at in groups.items()]
+        parts = [self._compare(head.rows(at), layout, slots[at], index) for index, at in groups.items()]
         order = torch.cat(list(groups.values())).argsort()
         return {name: torch.cat([part[name] for part in parts])[order] for name in parts[0]}
 
-    def _compare(self, head: Head, layout: ResponseLayout, slots: Tensor, weight: Tensor | None) -> dict[str, Tensor]:
+    def _compare(self, head: Head, layout: ResponseLayout, slots: Tensor, index: int | None) -> dict[str, Tensor]:
         spec = self.spec
         states = None
-        if weight is not None:
+        if index is not None:
+            weight = self._teacher_heads[index]
             hidden = layout.at_live(batch_layout.TEACHER_HIDDEN)[slots, : weight.shape[1]]
-            states = TeacherStates(hidden.to(weight.dtype), weight)
+            states = TeacherStates(hidden.to(weight.dtype), weight, spec.vocabulary_of(index))
         sampled, teacher = layout.at_live("responses")[slots], layout.teacher_scores(slots)
         return compare(
             head, sampled, teacher, spec.sampling, spec.vocabulary, self._choice, states, self._with_distribution

@@ -1,0 +1,132 @@
+"""Makes sure that each adapter is applied, whole: in the trainer, and in the student's rollouts."""
+
+from collections.abc import Generator
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.findings import MODEL, Caution, Findings, Refusal, Rewrite, shown
+from verl_opd.config.lookups import is_megatron
+from verl_opd.config.model_files import ModelFiles, noise_rates
+from verl_opd.config.teachers import teachers_of
+from verl_opd.errors import first_line
+from verl_opd.models.adapters import Adapter, examine_adapter, read_adapter_config
+from verl_opd.models.weights import BadFiles
+
+_ON_THE_HEAD = "LoRA is on its head"
+
+
+def adapter_is_the_engines(config: DictConfig, facts: Facts) -> Findings:
+    """verl takes either engine's keys for LoRA, and so skips the reference model, but trains every weight."""
+    model = config.actor_rollout_ref.model
+    if is_megatron(config):
+        for key, unset, megatrons in (
+            ("lora_rank", 0, "lora.rank"),
+            ("lora_adapter_path", "null", "lora.adapter_path"),
+        ):
+            if model[key]:
+                yield Refusal(
+                    f"{MODEL}.{key} is for FSDP, and Megatron would train every weight. "
+                    f"Set {MODEL}.{key}={unset} and {MODEL}.{megatrons}={model[key]}."
+                )
+        if model.lora.adapter_path and not model.lora.rank:
+            yield Refusal(f"{MODEL}.lora.adapter_path is not loaded at rank 0. Set {MODEL}.lora.rank to the adapter's.")
+        return
+    if model.lora.rank and not (model.lora_rank or model.lora_adapter_path):
+        yield Refusal(
+            f"{MODEL}.lora.rank is for Megatron, and FSDP would train every weight. "
+            f"Set {MODEL}.lora.rank=0 and {MODEL}.lora_rank={model.lora.rank}."
+        )
+    if model.lora.adapter_path and not model.lora_adapter_path:
+        yield Refusal(
+            f"{MODEL}.lora.adapter_path is for Megatron, and FSDP would not load it. "
+            f"Set {MODEL}.lora.adapter_path=null and {MODEL}.lora_adapter_path={model.lora.adapter_path}."
+        )
+
+
+def students_adapter_is_trained(config: DictConfig, facts: Facts) -> Findings:
+    model, student = config.actor_rollout_ref.model, facts.student
+    if is_megatron(config) or not student or not (model.lora_rank or model.lora_adapter_path):
+        return
+    if path := model.lora_adapter_path:
+        named, remedy = f"{MODEL}.lora_adapter_path={path}", f"Set it to an adapter that peft saved for {model.path}."
+    else:
+        named, remedy = f"LoRA on {MODEL}.target_modules={shown(model.target_modules)}", "Name layers that it has."
+    try:
+        location = path and facts.inspector.local_copy(path)
+        lora_config = read_adapter_config(location) if path else _new_adapter(model)
+        adapter = yield from _examined(student, lora_config, location)
+    except BadFiles as fault:
+        yield Refusal(f"{named} {fault}. {remedy}")
+        return
+    if path:
+        yield Rewrite(f"{MODEL}.lora_rank", lora_config.r, "the rank of the adapter that is continued")
+        yield Rewrite(f"{MODEL}.lora_alpha", lora_config.lora_alpha, None)
+        student.learn(dropout=student.summary.dropout or any(noise_rates(lora_config).values()))
+    is_tied = getattr(student.hf_config, "tie_word_embeddings", False)
+    if adapter.changes_embedding or (adapter.changes_head and is_tied):
+        part = "input embedding, which verl cannot shard" if adapter.changes_embedding else "head, which is tied"
+        way_out = "Merge it into the model, and train that" if path else "Leave that layer out"
+        yield Refusal(f"{named} changes the model's {part}. {way_out}.")
+    elif not adapter.is_plain:
+        yield Rewrite(f"{MODEL}.lora.merge", True, "rollout servers take only plain LoRA on linear layers")
+
+
+def _new_adapter(model: DictConfig) -> Any:
+    from peft import LoraConfig
+
+    keys: Any = OmegaConf.to_container(model, resolve=True)
+    targets = {key: keys.get(key) for key in ("target_modules", "target_parameters", "exclude_modules")}
+    return LoraConfig(r=model.lora_rank, lora_alpha=model.lora_alpha, **targets)
+
+
+def _examined(files: ModelFiles, lora_config: Any, location: str | None) -> Generator[Caution, None, Adapter]:
+    try:
+        skeleton = files.skeleton()
+    except Exception as error:
+        yield Caution(f"The adapter is not checked, since its model cannot be built here ({first_line(error)}).")
+        return Adapter(changes_head=False, changes_embedding=False, is_plain=False)
+    adapter = examine_adapter(skeleton, lora_config, location)
+    if adapter.changes_head:
+        files.learn(logit_free_blocker=_ON_THE_HEAD)
+    return adapter
+
+
+def standalone_rollouts_get_the_adapter(config: DictConfig, facts: Facts) -> Findings:
+    model = config.actor_rollout_ref.model
+    if config.trainer.v1.trainer_mode == "separate_async" and (model.lora_rank or model.lora.rank):
+        yield Rewrite(f"{MODEL}.lora.merge", True, "verl would send separate rollout servers the base weights alone")
+
+
+def teachers_adapters_are_applied(config: DictConfig, facts: Facts) -> Findings:
+    for teacher in teachers_of(config):
+        if not teacher.adapter_path:
+            continue
+        key, placement = teacher.setting("adapter_path"), teacher.placement
+        named, files = f"{key}={teacher.adapter_path}", facts.teachers.get(teacher.name)
+        merge = f"merge it into the model with peft's merge_and_unload, and set {key}=null"
+        if placement.is_student or not placement.in_trainer:
+            yield Refusal(
+                f"{named} is not applied with placement={placement.name}. "
+                f"Set {teacher.setting('placement')}=colocated; or {merge}."
+            )
+        elif is_megatron(config):
+            yield Refusal(f"{named} is not applied on Megatron. Use FSDP; or {merge}.")
+        elif files:
+            try:
+                location = facts.inspector.local_copy(teacher.adapter_path)
+                adapter = yield from _examined(files, read_adapter_config(location), location)
+            except BadFiles as fault:
+                yield Refusal(f"{named} {fault}. Set it to an adapter that peft saved for {teacher.model_path}.")
+                continue
+            if adapter.changes_embedding:
+                yield Refusal(f"{named} changes the model's input embedding, which verl cannot shard. First {merge}.")
+
+
+RULES = (
+    adapter_is_the_engines,
+    students_adapter_is_trained,
+    standalone_rollouts_get_the_adapter,
+    teachers_adapters_are_applied,
+)

@@ -1,0 +1,147 @@
+"""Checks each model's files, and chooses the attention and the layout of micro-batches under which it is exact."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import DictConfig
+
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.findings import ACTOR, MODEL, Caution, Findings, Refusal, Rewrite
+from verl_opd.config.lookups import CPU_ROLLOUT, attention_of, is_megatron, is_on_cpu
+from verl_opd.config.model_files import ModelFiles
+from verl_opd.config.passes import sequence_parallel_size
+from verl_opd.config.teachers import Teacher, teachers_of
+from verl_opd.errors import first_line
+from verl_opd.models.inspection import inspect_files
+from verl_opd.models.quantization import can_dequantize, quantization_of
+from verl_opd.models.trial import PACKED, PADDED, Trial
+from verl_opd.models.weights import BadFiles, listed, weight_files
+
+_PACKING = f"{MODEL}.use_remove_padding"
+
+
+@dataclass(frozen=True)
+class _Model:
+    named: str  # the override that chose it
+    files: ModelFiles
+    unset_adapter_key: str | None
+    teacher: Teacher | None = None
+
+    @property
+    def in_trainer(self) -> bool:
+        return self.teacher is None or self.teacher.placement.in_trainer
+
+
+def _loaded_models(config: DictConfig, facts: Facts) -> Iterator[_Model]:
+    student = config.actor_rollout_ref.model
+    if facts.student:
+        adapter_key = None if student.lora_adapter_path else f"{MODEL}.lora_adapter_path"
+        yield _Model(f"{MODEL}.path={student.path}", facts.student, adapter_key)
+    for teacher in teachers_of(config):
+        files, placement = facts.teachers.get(teacher.name), teacher.placement
+        if files and not (placement.is_student or placement.is_external):
+            yield _Model(teacher.named, files, teacher.unset_adapter_key, teacher)
+
+
+def files_fit(config: DictConfig, facts: Facts) -> Findings:
+    actor = config.actor_rollout_ref.actor
+    for model in _loaded_models(config, facts):
+        files, skeleton = model.files, None
+        if is_megatron(config) and not model.teacher and actor.megatron.use_dist_checkpointing:
+            files.learn(files_are_checked=True)  # its weights come from Megatron's own checkpoint
+            continue
+        try:
+            skeleton = None if quantization_of(files.hf_config) else files.skeleton()
+        except Exception as error:
+            yield Caution(f"{model.named} cannot be built here ({first_line(error)}), so its tensors are not checked.")
+        if skeleton and model.in_trainer and actor.strategy == "fsdp2" and not skeleton._no_split_modules:
+            side = config.actor_rollout_ref["ref" if model.teacher else "actor"]
+            if "transformer_layer_cls_to_wrap" not in side.fsdp_config.wrap_policy:
+                yield Refusal(f"{model.named} names no layers for FSDP2 to shard. Give its class _no_split_modules.")
+        try:
+            found = inspect_files(files.location, skeleton, model.named, model.unset_adapter_key)
+        except BadFiles as fault:
+            yield Refusal(str(fault))
+            continue
+        if found is None:
+            if os.path.isdir(files.location) and not weight_files(files.location):
+                yield facts.refusal_at_launch(
+                    f"{model.named} holds no weights (model.safetensors, pytorch_model.bin or an index of shards). "
+                    "Set it to a model's folder or its name on the Hugging Face hub."
+                )
+            continue
+        files.learn(files_are_checked=True)
+        if found.unused_tensors:
+            yield Caution(f"{model.named} holds {listed(found.unused_tensors)}, for which its config has no place.")
+        if found.other_adapters:
+            yield Caution(
+                f"{model.named} has an adapter in {found.other_adapters[0]}, which is not applied. "
+                f"To apply it, set {model.unset_adapter_key}."
+            )
+
+
+def quantized_models_can_be_loaded(config: DictConfig, facts: Facts) -> Findings:
+    for model in _loaded_models(config, facts):
+        method, teacher = quantization_of(model.files.hf_config), model.teacher
+        if not method:
+            continue
+        if teacher is None and not is_megatron(config):
+            yield Refusal(f"{model.named} is quantized ({method}), and FSDP cannot train it. Use its bf16 weights.")
+        elif (model.in_trainer or (teacher and teacher.pool_engine == CPU_ROLLOUT)) and not can_dequantize(method):
+            served = f", or serve it with vLLM and set {teacher.setting('url')}" if teacher else ""
+            yield Refusal(
+                f"{model.named} is quantized ({method}), which verl cannot load. Use its bf16 weights{served}."
+            )
+
+
+def attention_and_packing_are_exact(config: DictConfig, facts: Facts) -> Findings:
+    section = config.actor_rollout_ref
+    # A stored config holds what its launch chose, which nobody forced.
+    asked = "auto" if config.verl_opd.chose_packing else section.model.use_remove_padding
+    if is_megatron(config):  # its own layers are told where each sample ends
+        yield Rewrite(_PACKING, bool(section.model.use_remove_padding), None)
+        return
+    attention, longest = attention_of(section.model), section.rollout.prompt_length + section.rollout.response_length
+    for model in _loaded_models(config, facts):
+        if not model.in_trainer:
+            continue
+        trial = _tried(model.files, attention, longest, config, facts)
+        layout, why = trial.layout, trial.why_layout
+        if layout == PACKED and asked is False:
+            layout, why = PADDED, f"{_PACKING}=false"
+        elif layout != PACKED:
+            yield from _packing_is_not_required(model, trial, asked, config)
+        model.files.learn(attention=trial.attention, why_attention=trial.why_attention, layout=layout, why_layout=why)
+    if facts.student:
+        student = facts.student.summary
+        if student.why_attention:
+            yield Rewrite(f"{MODEL}.override_config.attn_implementation", student.attention, None)
+        yield Rewrite(_PACKING, student.layout == PACKED, student.why_layout if asked is True else None)
+        yield Rewrite("verl_opd.chose_packing", asked == "auto", None)
+
+
+def _tried(files: ModelFiles, attention: str, longest: int, config: DictConfig, facts: Facts) -> Trial:
+    trial = facts.inspector.try_model(files, attention, min(longest, files.context_length or longest))
+    if trial.layout == PACKED and files.processor and is_on_cpu(config):
+        why = "verl packs vision models only for flash attention"
+        return Trial(trial.attention, trial.why_attention, PADDED, why, is_conclusive=False)
+    return trial
+
+
+def _packing_is_not_required(model: _Model, trial: Trial, asked: Any, config: DictConfig) -> Findings:
+    if sequence_parallel_size(config) > 1:
+        elsewhere = f", or {model.teacher.setting('placement')}=pool" if model.teacher else ""
+        yield Refusal(
+            f"{ACTOR}.ulysses_sequence_parallel_size>1 needs packed samples, but with {model.named} "
+            f"{trial.why_layout}. Set {ACTOR}.ulysses_sequence_parallel_size=1{elsewhere}."
+        )
+    elif asked is True and trial.is_conclusive:
+        yield Refusal(
+            f"{_PACKING}=true packs several samples into one row, but with {model.named} {trial.why_layout}. "
+            f"Set {_PACKING}=auto."
+        )
+
+
+RULES = (files_fit, quantized_models_can_be_loaded, attention_and_packing_are_exact)

@@ -1,0 +1,59 @@
+"""Importance weights and mismatch masks compare two whole distributions, so the sampler must report its whole one."""
+
+from omegaconf import DictConfig
+
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.findings import ROLLOUT, Caution, Findings, Refusal, Rewrite, shown
+from verl_opd.config.lookups import CPU_ROLLOUT, TEMPERED_LOG_PROBS
+from verl_opd.config.passes import corrects_rollouts
+
+_MODE = f"{ROLLOUT}.logprobs_mode"
+_CORRECTION = "algorithm.rollout_correction"
+
+
+def sampler_reports_the_policy(config: DictConfig, facts: Facts) -> Findings:
+    rollout = config.actor_rollout_ref.rollout
+    mode, is_untempered = rollout.logprobs_mode, rollout.temperature in (0, 1)
+    is_corrected = corrects_rollouts(config) or config.algorithm.rollout_correction.bypass_mode
+    if mode == TEMPERED_LOG_PROBS and rollout.name != CPU_ROLLOUT:
+        yield Refusal(f"{_MODE}={mode} exists only with {ROLLOUT}.name={CPU_ROLLOUT}. Set it to processed_logprobs.")
+    # SGLang ignores the mode, and reports log-probs after the temperature and before any cut.
+    if rollout.name == "sglang" or not rollout.calculate_log_probs:
+        return
+    if mode == TEMPERED_LOG_PROBS or (mode in (None, "raw_logprobs") and is_untempered):
+        return
+    if mode != "processed_logprobs":
+        if is_corrected:
+            yield Refusal(
+                f"The rollout correction needs the log-probs that were sampled from, and {_MODE}={shown(mode)} gives "
+                f"others. Set {_MODE}=processed_logprobs."
+            )
+        return
+    cuts = _cuts(rollout)
+    if not (cuts or rollout.agent.agent_loop_config_path):  # a user's loop may ask for any cut, such as min_p
+        return
+    whole = TEMPERED_LOG_PROBS if rollout.name == CPU_ROLLOUT else "raw_logprobs"
+    if rollout.name == CPU_ROLLOUT or (rollout.name == "vllm" and is_untempered):
+        yield Rewrite(_MODE, whole, "the trainer's log-probs are from before top_p, top_k and min_p")
+        return
+    cause = f"At {ROLLOUT}.temperature={rollout.temperature}, {rollout.name} gives no log-probs from before"
+    if cuts and is_corrected:
+        uncut = " and ".join(f"{ROLLOUT}.{key}={off}" for key, off in cuts.items())
+        yield Refusal(
+            f"{cause} {' and '.join(cuts)}, so importance weights and mismatch masks would be wrong. Set {uncut}, or "
+            f"{ROLLOUT}.temperature=1, or turn off {_CORRECTION} and algorithm.seq_logprob_error_threshold."
+        )
+    elif cuts:
+        yield Caution(f"{cause} {' and '.join(cuts)}, so the metrics of the sampler's mismatch include that cut.")
+    elif is_corrected:
+        yield Caution(f"{cause} a cut. Your agent loop must not set top_p, top_k or min_p.")
+
+
+def _cuts(rollout: DictConfig) -> dict[str, int]:
+    """The keys that cut the distribution, with the values that turn them off."""
+    if rollout.temperature == 0:
+        return {}
+    return ({"top_p": 1} if rollout.top_p < 1 else {}) | ({"top_k": -1} if (rollout.top_k or 0) > 0 else {})
+
+
+RULES = (sampler_reports_the_policy,)

@@ -1,0 +1,39 @@
+"""Has verl's FSDP engine load any causal model."""
+
+import functools
+from typing import Any
+
+from verl.utils import model as verl_model
+from verl.workers.engine.fsdp import transformer_impl
+
+from verl_opd.models.quantization import dequantize_on_load
+from verl_opd.models.skeleton import auto_class_of
+
+_HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads")
+
+
+@functools.cache
+def load_any_causal_model() -> None:
+    choose_class, patch_model = verl_model.get_hf_auto_model_class, transformer_impl.apply_monkey_patch
+
+    def choose_class_with_head(hf_config: Any) -> Any:
+        """verl goes by the architecture's name, and gives `GPT2LMHeadModel` no head."""
+        from transformers import AutoModel
+
+        dequantize_on_load(hf_config)
+        chosen = choose_class(hf_config=hf_config)
+        return auto_class_of(hf_config) if chosen is AutoModel else chosen
+
+    def patch_whatever_its_heads(model: Any, **options: Any) -> None:
+        """verl reads both counts, to divide them among Ulysses ranks."""
+        config = model.config.get_text_config()
+        absent = [name for name in _HEAD_COUNTS if getattr(config, name, None) is None]
+        before = dict(vars(config))
+        vars(config).update(dict.fromkeys(absent, getattr(config, "num_attention_heads", 1)))
+        patch_model(model=model, **options)
+        for name in absent:
+            vars(config).pop(name)
+            vars(config).update({name: None} if name in before else {})
+
+    verl_model.get_hf_auto_model_class = choose_class_with_head
+    transformer_impl.apply_monkey_patch = patch_whatever_its_heads

@@ -1,0 +1,114 @@
+"""What a LoRA adapter does to a model, learnt by putting it on the model's skeleton."""
+
+import copy
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from verl_opd.errors import first_line
+from verl_opd.models.skeleton import quietly
+from verl_opd.models.weights import BadFiles, Fit, find_file, read_headers
+
+CONFIG_FILE = "adapter_config.json"
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# Where peft, verl's model merger and Megatron-Bridge leave an adapter.
+USUAL_PLACES = ("", "lora_adapter", "adapter")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    changes_head: bool
+    changes_embedding: bool
+    is_plain: bool  # it only adds B × A, at one scale, to linear layers of the body
+
+
+def adapters_beside(location: str, download: bool = False) -> list[str]:
+    """The subfolders of a model that hold an adapter; "" is the model's own folder."""
+    others = [file.parent.name for file in Path(location).glob(f"*/{CONFIG_FILE}")] if os.path.isdir(location) else []
+    places = dict.fromkeys([*USUAL_PLACES, *sorted(others)])
+    return [place for place in places if find_file(location, os.path.join(place, CONFIG_FILE), download)]
+
+
+def read_adapter_config(location: str) -> Any:
+    from peft import LoraConfig, PeftConfig
+
+    try:
+        with quietly():
+            config = PeftConfig.from_pretrained(location)
+    except Exception as error:
+        raise BadFiles(f"has no readable {CONFIG_FILE} ({first_line(error)})") from None
+    if not isinstance(config, LoraConfig):
+        raise BadFiles(f"is a {type(config).__name__.removesuffix('Config')} adapter, and not LoRA")
+    if not config.lora_alpha:
+        raise BadFiles(f"has lora_alpha=0 in its {CONFIG_FILE}, and so does nothing")
+    return config
+
+
+def with_adapter(skeleton: Any, lora_config: Any) -> Any:
+    """Changes the skeleton, and returns peft's wrapper of it."""
+    from peft import PeftModel
+
+    lora_config = copy.deepcopy(lora_config)
+    lora_config.init_lora_weights = lora_config.inference_mode = False  # some ways to start need real weights
+    with quietly(), torch.device("meta"):
+        return PeftModel(skeleton, lora_config, low_cpu_mem_usage=True)
+
+
+def examine_adapter(skeleton: Any, lora_config: Any, location: str | None) -> Adapter:
+    """Uses up the skeleton. With a `location`, the adapter's stored tensors must be exactly those that it needs."""
+    from peft.tuners import lora
+
+    head, embedding = skeleton.get_output_embeddings(), skeleton.get_input_embeddings()
+    try:
+        wrapper = with_adapter(skeleton, lora_config)
+    except Exception as error:
+        raise BadFiles(f"cannot be put on the model ({first_line(error)})") from None
+    trained = [name for name, weight in wrapper.named_parameters() if weight.requires_grad]
+    layers = [module for module in wrapper.modules() if isinstance(module, lora.LoraLayer)]
+    scale = lora_scale(lora_config.to_dict())
+    changes_head = skeleton.get_output_embeddings() is not head
+    adapter = Adapter(
+        changes_head=changes_head,
+        changes_embedding=skeleton.get_input_embeddings() is not embedding,
+        is_plain=not changes_head
+        and all(name.endswith(("lora_A.default.weight", "lora_B.default.weight")) for name in trained)
+        and all(
+            type(layer) is lora.Linear
+            and not (layer.fan_in_fan_out or layer.lora_variant)
+            and math.isclose(layer.scaling["default"], scale)
+            for layer in layers
+        ),
+    )
+    if location:
+        _require_own_tensors(wrapper, trained, location)
+    return adapter
+
+
+def lora_scale(lora_config: dict[str, Any]) -> float:
+    rank = lora_config["r"]
+    return float(lora_config["lora_alpha"] / (math.sqrt(rank) if lora_config.get("use_rslora") else rank))
+
+
+def _require_own_tensors(wrapper: Any, trained: list[str], location: str) -> None:
+    """peft only warns of a tensor that it does not find, and leaves that part of the adapter out."""
+    from peft import set_peft_model_state_dict
+
+    file = next(filter(None, (find_file(location, name, download=True) for name in _WEIGHT_FILES)), None)
+    if not file:
+        raise BadFiles(f"has no {_WEIGHT_FILES[0]}")
+    headers = read_headers([file])
+    try:
+        with quietly():
+            found = set_peft_model_state_dict(wrapper, headers)
+    except (RuntimeError, KeyError, ValueError) as error:
+        detail = " ".join(" ".join(str(error).splitlines()[:2]).split()).rstrip(".")
+        raise BadFiles(f"does not fit the model ({detail})") from None
+    missing = [name.replace(".default", "") for name in set(found.missing_keys) & set(trained)]
+    unused = [name.replace(".default", "") for name in found.unexpected_keys]
+    Fit(missing, (), unused).require("the model")
+    if unused:
+        raise BadFiles(f"holds tensors that its {CONFIG_FILE} does not name, such as {min(unused)}")

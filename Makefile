@@ -21,7 +21,7 @@ $(VENV)/.installed: pyproject.toml tests/simulation/requirements.txt
 	touch $@
 
 demo-models: install
-	$(BIN)/python scripts/download_demo_models.py
+	$(BIN)/python scripts/download_models.py HuggingFaceTB/SmolLM2-135M HuggingFaceTB/SmolLM2-360M-Instruct
 
 demo: demo-models
 	$(ISOLATED) $(BIN)/python -m verl.trainer.main_ppo recipe=demo
@@ -41,6 +41,7 @@ test: lint patches
 	$(ISOLATED) env OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
 test-slow: install
+	$(BIN)/python scripts/download_models.py openai-community/gpt2 EleutherAI/pythia-160m
 	$(ISOLATED) $(BIN)/python -m pytest -m slow
 
 test-stack:

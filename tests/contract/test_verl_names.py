@@ -35,6 +35,9 @@ PARAMETERS = {
     f"{AGENT}._agent_loop_postprocess": "self output validate kwargs",
     f"{AGENT}._compute_score": "self outputs kwargs",
     f"{FSDP}._build_fsdp_module": "self module",
+    f"{FSDP}._merged_lora_per_tensor_param": "self",
+    "verl.utils.fsdp_utils:_select_fsdp2_wrap_targets": "model fsdp_transformer_layer_cls_to_wrap",
+    "verl.workers.engine.utils:postprocess_batch_func": "output_lst indices data",
     f"{FSDP}._gather_and_unpad_packed": "self tensor pad_size",
     f"{FSDP}.prepare_model_inputs": "self micro_batch",
     f"{FSDP}.prepare_model_outputs": "self output output_args micro_batch logits_processor_func",
@@ -58,7 +61,16 @@ SOURCE = {
         'rollout_corr_config.get("bypass_mode", False)',
     ],
     "trainer/ppo/v1/agent_loop_tq.py": ['f"{uid}_{session_id}_{i}"', "output.as_dict()"],
-    "workers/engine/fsdp/transformer_impl.py": ["module.to(torch_dtype)"],
+    "workers/engine/fsdp/transformer_impl.py": [
+        "module.to(torch_dtype)",
+        "        from verl.utils.model import get_hf_auto_model_class",
+        "apply_monkey_patch(\n                model=module,",
+        "micro_batches, indices = prepare_micro_batches(\n            data=data, dp_group=",
+        "self.checkpoint_manager.save_checkpoint(\n            local_path=local_path,",
+        "self._is_lora = self.model_config.lora_rank > 0",
+        '"cu_seqlens" in signature(module.forward).parameters',
+    ],
+    "utils/checkpoint/checkpoint_manager.py": ['return "hf_model" in self.checkpoint_save_contents'],
     "experimental/separation/engine_workers.py": [
         "            from verl.utils.fsdp_utils import (\n                fsdp2_"
     ],

@@ -101,3 +101,37 @@ def test_a_sampled_id_that_the_teacher_lacks_is_flagged_and_keeps_its_gradient()
     got = compare(LinearHead(hidden, weight), sampled, teacher, SamplingSpec(1.0, 23), vocabulary)
     assert got["clamped"].all() and got["symbol_log_probs"].requires_grad
     torch.testing.assert_close(got["symbol_log_probs"], (hidden @ weight.T).log_softmax(1)[:, 22])
+
+
+@pytest.mark.parametrize("head", HEADS.values(), ids=HEADS)
+@pytest.mark.parametrize("support", ["teacher_topk", "student_topk"])
+@pytest.mark.parametrize("sizes", [(SHARED, SHARED + 1), (SHARED + 1, SHARED), (SHARED + 5, SHARED)])
+def test_a_stop_that_only_one_model_has_counts_as_stopping(head, support, sizes):
+    """The ids before it count in that model's tail, and those after it not at all."""
+    hidden, weight, their_hidden, their_weight, sampled = models(3, *sizes)
+    new_stop = min(max(sizes) - 1, SHARED + 2)
+    sampled[0] = new_stop if sizes[0] > SHARED else 1
+    ours, theirs = (SharedVocabulary(SHARED, (1, new_stop), True, model_size=size) for size in sizes)
+    teacher = top_symbols(head(their_hidden, their_weight), TOPK, sampled, theirs)
+    choice, states = DivergenceChoice(reverse_kl, support), TeacherStates(their_hidden, their_weight, theirs)
+    got = compare(head(hidden, weight), sampled, teacher, SamplingSpec(1.0, sizes[0]), ours, choice, states)
+
+    def shared_probs(logits):
+        probs = logits.double()[:, : new_stop + 1].softmax(1)
+        return probs[:, :SHARED] + torch.eye(SHARED)[1] * probs[:, new_stop:].sum(1, keepdim=True)
+
+    q, p = shared_probs(hidden @ weight.T), shared_probs(their_hidden @ their_weight.T).detach()
+    top = (p if support == "teacher_topk" else q).topk(TOPK).indices
+    q_top, p_top = (torch.cat([x.gather(1, top), 1 - x.gather(1, top).sum(1, keepdim=True)], 1) for x in (q, p))
+    expected = reference.kl(q_top, p_top)
+    assert torch.allclose(got["divergence"].double(), expected, rtol=1e-3, atol=1e-4)
+    assert (got["symbol_log_probs"][0].exp().item(), teacher.sampled[0].exp().item()) == pytest.approx(
+        (q[0, 1].item(), p[0, 1].item()), rel=1e-4
+    )
+    gradients = (torch.autograd.grad(values.sum(), weight)[0] for values in (got["divergence"], expected))
+    assert torch.allclose(*gradients, rtol=1e-3, atol=1e-3)
+
+
+def test_a_teacher_reads_its_own_stop_for_one_that_it_lacks():
+    vocabulary = SharedVocabulary(SHARED, (4, 22), True, model_size=SHARED)
+    assert vocabulary.readable(torch.tensor([7, 22, 21])).tolist() == [7, 4, 0]

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support import reference
+from tests.support.adapters import load_adapted
 from tests.support.runs import ACTOR, GREEDY, LOSS, RESPONSE_LENGTH, SUPPORT, TEACHER
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import CHAT_STOP, load_model, prompt_ids, save_gentle_model, save_prompts
@@ -149,11 +150,15 @@ def test_megatron_on_two_nodes_in_bf16(train, gentle):
 
 
 @pytest.mark.slow
-def test_lora_on_megatron_says_that_it_saved_an_adapter(train, gentle):
+def test_lora_on_megatron_saves_the_trained_adapter_and_says_so(train, gentle, tiny):
     lora = (f"{MODEL}.lora.rank=4", f"{MODEL}.lora.merge=true", f"{ACTOR}.use_kl_loss=true", "trainer.quiet=true")
+    lora += (f"{ACTOR}.optim.lr=1e-2", f"data.val_files={tiny.data}", "trainer.test_freq=1")
     run = train("algorithm=opd", "model_engine=megatron", *gentle.paths, *lora, simulate=["--bf16"])
     loss, _ = reference.distillation_step(load_model(gentle.student), load_model(gentle.teacher), run.first_episodes)
     assert run.first_step[0] == pytest.approx(loss, rel=BF16_TOLERANCE)
     adapter = run.folder / "global_step_1" / "actor" / "model" / "huggingface" / "adapter"
     assert f"The student's adapter is saved in {adapter}" in run.log and "The student is saved" not in run.log
-    assert (adapter / "adapter_model.safetensors").exists()
+    student = load_adapted(gentle.student, adapter)
+    episodes = reference.greedy_episodes(student, tiny.prompts, RESPONSE_LENGTH, [CHAT_STOP])
+    trained, _ = reference.distillation_step(student, load_model(gentle.teacher), episodes)
+    assert run.curve("val-aux/teacher_kl") == pytest.approx([trained], rel=BF16_TOLERANCE)

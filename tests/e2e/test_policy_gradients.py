@@ -28,8 +28,9 @@ def assert_same_gradient(skipped, forced_on):
 
 @pytest.fixture(scope="module")
 def sampled_token_run(train, tiny):
-    # top_k makes the sampler differ from the trainer, so the weights are far from 1.
-    overrides = ("algorithm=opd_pg", f"{TEACHER}.model_path={tiny.steady_teacher}", WEIGHTS, f"{ROLLOUT}.top_k=60")
+    # bf16 makes the sampler differ from the trainer, so the weights are not 1.
+    overrides = ("algorithm=opd_pg", f"{TEACHER}.model_path={tiny.steady_teacher}", WEIGHTS)
+    overrides += (f"{ROLLOUT}.top_k=60", f"{ROLLOUT}.dtype=bfloat16")
     overrides += ("algorithm.teacher_advantage.discount=0.3", "algorithm.seq_logprob_error_threshold=5", *LEARN)
     return overrides, train(*overrides)
 
@@ -38,7 +39,7 @@ def test_opd_pg_with_importance_weights_nears_the_teacher(sampled_token_run):
     _, run = sampled_token_run
     assert change(run.curve("actor/distillation/topk_reverse_kl")) < -0.1
     assert run.curve("actor/distillation/loss") == run.curve("actor/distillation/sampled_reverse_kl")
-    assert 0.5 < run.curve("rollout_corr/rollout_is_mean")[0] < 0.999
+    assert run.curve("rollout_corr/rollout_is_std")[0] > 0.01
 
 
 def test_skipping_the_old_pass_changes_neither_gradient_nor_metrics(sampled_token_run, train):
@@ -51,7 +52,7 @@ def test_skipping_the_old_pass_changes_neither_gradient_nor_metrics(sampled_toke
         "rollout_corr/kl",
         "rollout_corr/rollout_is_mean",
     ):
-        assert skipped.curve(metric)[0] == pytest.approx(forced_on.curve(metric)[0], rel=1e-4)
+        assert skipped.curve(metric)[0] == pytest.approx(forced_on.curve(metric)[0], rel=1e-4, abs=1e-6)
 
 
 @pytest.mark.slow

@@ -1,8 +1,8 @@
 """What the guards make of a user's functions, and of entries in verl's registries."""
 
 import pytest
-from peft import LoraConfig
 
+from tests.support.adapters import save_adapter
 from tests.support.own_reference import four_slots
 from tests.support.runs import ACTOR, LOSS, TEACHER
 from tests.support.tiny_models import save_model
@@ -156,8 +156,8 @@ def test_four_good_functions_get_no_warning(guard):
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.1])
-def test_the_old_pass_runs_with_an_adapters_dropout(guard, tmp_path, rate):
-    LoraConfig(r=4, lora_dropout=rate).save_pretrained(tmp_path)
+def test_the_old_pass_runs_with_an_adapters_dropout(guard, tiny, tmp_path, rate):
+    save_adapter(tmp_path, tiny.student, lora_dropout=rate)
     config = guard("algorithm=opd_pg", f"{MODEL}.lora_adapter_path={tmp_path}").config
     assert spec_of(config).runs_old_log_prob_pass == bool(rate)
 

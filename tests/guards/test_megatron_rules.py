@@ -99,3 +99,9 @@ def test_betas_give_way_to_megatrons_own_keys(check):
 
 def test_an_override_that_the_bridge_does_not_read_is_pointed_out(check):
     assert "output_router_logits does not reach" in check(f"+{MODEL}.override_config.output_router_logits=false").plan
+
+
+def test_the_students_vocabulary_is_not_padded(guard):
+    layout = ("model_engine=megatron", "trainer.n_gpus_per_node=2", f"{ACTOR}.megatron.tensor_model_parallel_size=2")
+    with pytest.raises(Refused, match="should_pad_vocab adds rows to the student's 96 ids"):
+        guard(*layout, f"+{ACTOR}.megatron.override_transformer_config.should_pad_vocab=true", hardware=None)

@@ -42,6 +42,7 @@ SAID = {
     f"{MODEL}.path={{base_student}} distillation.merge_stop_tokens=false": "punished for stopping",
     f"{MODEL}.path={{base_student}} {TEACHER}.model_path={{dollar_template}}": f"{MODEL}.tokenizer_path=",
     f"{TEACHER}.model_path={{other_template}}": "The chat templates differ",
+    f"{MODEL}.path={{dropout}}": f"turn it off, set +{MODEL}.override_config.attention_dropout=0.0.",
     "trainer.total_training_steps=31": "Raise trainer.total_epochs",
 }
 

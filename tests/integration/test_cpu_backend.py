@@ -54,6 +54,14 @@ def test_log_probs_follow_logprobs_mode(tiny, mode, temperature):
     assert output.log_probs == pytest.approx(log_probs[range(len(log_probs)), output.token_ids].tolist(), abs=1e-4)
 
 
+@pytest.mark.parametrize("cut", [{"top_p": 0.5}, {"top_k": 3}, {"min_p": 0.3}])
+def test_tempered_log_probs_are_from_before_the_cut(cut):
+    probs, generator = torch.tensor([0.3, 0.25, 0.2, 0.05, 0.05, 0.05, 0.05, 0.05]), torch.Generator().manual_seed(0)
+    sampling = Sampling(temperature=0.5, logprobs_mode="tempered_logprobs", **cut)
+    drawn = dict(sampling.draw(0.5 * probs.log(), [], generator) for _ in range(60))
+    assert drawn == pytest.approx({token: probs[token].log().item() for token in range(2 if "top_p" in cut else 3)})
+
+
 def test_seeds_repeat_a_run_but_not_a_sample(tiny):
     prompts = [prompt_ids(tiny.prompts[0])] * 3 + [prompt_ids(tiny.prompts[1])]
 
@@ -71,8 +79,8 @@ def test_length_limits(tiny):
     assert lengths == [12, 4] and len(generate(server, [[5] * 40], max_tokens=30)[0].token_ids) == 6
     with pytest.raises(ValueError, match="no room"):
         generate(server, [[5] * 46])
-    with pytest.raises(TypeError, match="min_p"):
-        generate(server, [[5]], min_p=0.1)
+    with pytest.raises(TypeError, match="typical_p"):
+        generate(server, [[5]], typical_p=0.1)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import reference, workers
+from tests.support.families import save_family
 from tests.support.ranks import on_two_ranks
 from tests.support.runs import ACTOR, LOSS, TEACHER
 from tests.support.tiny_models import load_model, make_tokenizer, save_model, save_prompts
@@ -16,6 +17,19 @@ CASES = {
     "untied, logits": ("student", "teacher", [f"{LOSS}.logit_free=false"], {}),
     "tied, logits": ("tied", "teacher", [f"{LOSS}.logit_free=false"], {}),
     "padded rows": ("student", "teacher", [f"{MODEL}.use_remove_padding=false"], {}),
+    "padded rows, fixed micro-batches, with a reference": (
+        "student",
+        "teacher",
+        [
+            f"{MODEL}.use_remove_padding=false",
+            f"{ACTOR}.use_dynamic_bsz=false",
+            f"{ACTOR}.ppo_micro_batch_size_per_gpu=3",
+            f"{ACTOR}.use_kl_loss=true",  # its gradient is 0 only if each row meets its own scores
+            f"{ACTOR}.kl_loss_coef=1",
+        ],
+        {},
+    ),
+    "a hybrid and its reference": ("hybrid", "teacher", [f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.kl_loss_coef=1"], {}),
     "pad_to_length": (
         "student",
         "teacher",
@@ -81,6 +95,7 @@ def folders(tiny, tmp_path_factory):
     capped = {"model_type": "gemma2", "final_logit_softcapping": 2.0, "attn_logit_softcapping": None}
     folders = {"student": tiny.student, "tied": tiny.tied_student, "teacher": tiny.teacher, "wide": tiny.padded_teacher}
     folders["capped"] = save_model(root / "capped", seed=7, **capped)
+    folders["hybrid"] = save_family(root / "hybrid", "LFM2")
     for seed, name in enumerate(["local", "local_teacher"]):
         model = load_model(save_model(root / name, seed=seed))
         for layer in model.model.layers:

@@ -9,10 +9,14 @@ class EchoConfig(LlamaConfig):
 
 
 class EchoMLP(LlamaMLP):
+    def __init__(self, config, layer_idx):
+        super().__init__(config)
+        self.layer_idx = layer_idx
+
     def forward(self, hidden):
         echo = hidden.cumsum(dim=1) - hidden
-        echo[..., :-1] = 0  # one faint channel
-        return super().forward(hidden + 0.1 * echo)
+        echo[..., :-1] = 0  # one faint channel, and none in the first layer
+        return super().forward(hidden + 0.1 * self.layer_idx * echo)
 
 
 class EchoForCausalLM(LlamaForCausalLM):
@@ -20,7 +24,8 @@ class EchoForCausalLM(LlamaForCausalLM):
 
     def __init__(self, config):
         super().__init__(config)
-        self.model.layers[-1].mlp = EchoMLP(config)
+        for index, layer in enumerate(self.model.layers):
+            layer.mlp = EchoMLP(config, index)
         self.post_init()
 
 

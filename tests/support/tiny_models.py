@@ -15,6 +15,7 @@ WORDS = ["user", "assistant", "system", "tool", "begin", "turn", "1", "2", *(f"w
 # verl's agent loop for the Qwen family insists on these two tokens.
 QWEN_WORDS = [*WORDS[:-2], "\n", "<|im_end|>"]
 VOCAB_SIZE = len(SPECIAL) + len(WORDS)
+NEW_STOP = VOCAB_SIZE
 CHAT_TEMPLATE = (
     "{% for message in messages %}<start> {{ message['role'] }} {{ message['content'] }} <end> {% endfor %}"
     "{% if add_generation_prompt %}<start> assistant {% endif %}"
@@ -40,6 +41,15 @@ def save_model(folder, seed, *, stop=CHAT_STOP, chat_template=CHAT_TEMPLATE, wor
     settings = sizes | heads | tokens | {"initializer_range": 0.2, "tie_word_embeddings": False} | config
     AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)).save_pretrained(folder)
     make_tokenizer(stop, chat_template, words).save_pretrained(folder)
+    return str(folder)
+
+
+def save_model_with_new_stop(folder, seed):
+    """It has one id more than the others, and stops at that."""
+    save_model(folder, seed, vocab_size=VOCAB_SIZE + 1, eos_token_id=NEW_STOP)
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "<new_end>"})
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 

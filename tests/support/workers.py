@@ -117,6 +117,8 @@ def _fsdp_gradients(engine):
         return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu().clone()
 
     is_first = engine.engine_config.strategy == "fsdp"
+    if is_first and not engine.engine_config.use_orig_params:
+        return {}  # torch cannot gather them
     gathered = FullyShardedDataParallel.summon_full_params(engine.module, writeback=False, with_grads=True)
     with gathered if is_first else nullcontext():
         trained = {name: parameter for name, parameter in engine.module.named_parameters() if parameter.requires_grad}

@@ -25,7 +25,7 @@ def inspect_files(
     `named` is the override that chose the model, and `adapter_key` the key that would put an adapter on it, unless
     that is set. Without a skeleton, only the files themselves are checked.
     """
-    beside = adapters_beside(location, download)
+    beside = adapters_beside(location)
     if "" in beside:
         raise BadFiles(
             f"{named} has an adapter among its own files, which only some loaders would apply. Move the adapter_* "

@@ -10,7 +10,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _POOL_SIZE = 1 << 22  # above the sum of any weight's dimensions
-_PERIOD = _CHUNK = 16
+_PERIOD = 16
+# A recurrent layer pads its input to a whole chunk, and squares that. The others would show only in a long row.
+_SHORT_LENGTHS = {"chunk_size": 16, "attention_chunk_size": 4, "floor_scale": 4}
+_FIRST_LAYERS = 4
 _BIAS_SCALE = 0.01  # larger ones would drown the tokens
 _MOST_ELEMENTS = 1 << 25
 _aten = torch.ops.aten
@@ -25,8 +28,10 @@ class Miniature(TorchDispatchMode):
         self._pool = torch.randn(_POOL_SIZE, generator=generator)
         _skip_repeated_layers(model)
         for module in model.modules():
-            if isinstance(getattr(module, "chunk_size", None), int):
-                module.chunk_size = _CHUNK  # a recurrent layer pads its input to a whole chunk, and squares that
+            for owner in (module, getattr(module, "config", None)):
+                for name, length in _SHORT_LENGTHS.items():
+                    if type(getattr(owner, name, None)) is int:
+                        setattr(owner, name, length)
         _compute_buffers(model)
         for module in model.modules():
             for name, weight in list(module.named_parameters(recurse=False)):
@@ -78,14 +83,14 @@ def _compute_buffers(model: Any) -> None:
 
 
 def _skip_repeated_layers(model: Any) -> None:
-    """One layer of each kind shows all that the others would."""
+    """The first few layers, the last, and one of each other kind show all that the rest would."""
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or []
     for stack in [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]:
         firsts: dict[Any, Any] = {}
         for index, layer in enumerate(stack):
             if type(layer).__name__ in (model._no_split_modules or ()):
                 first = firsts.setdefault((str(layer_types[index : index + 1]), _settings_of(layer)), layer)
-                if first is layer:
+                if first is layer or index < _FIRST_LAYERS or index == len(stack) - 1:
                     layer.register_forward_hook(lambda module, inputs, output: setattr(module, "last_output", output))
                 else:
                     layer.forward = functools.partial(_pass_through, first)

@@ -43,7 +43,9 @@ def try_model(skeleton: Any, attention: str, longest: int, position_rows: int = 
             if passes.packing_is_exact(chosen):
                 return Trial(chosen, why)
         except Exception as error:
-            return Trial(chosen, why) if takes_boundaries(skeleton) else untried(chosen, why, error)
+            # These kernels need a GPU, and keep to the boundaries that they are given.
+            has_own_kernels = takes_boundaries(skeleton) and importlib.util.find_spec("fla")
+            return Trial(chosen, why) if has_own_kernels else untried(chosen, why, error)
         with suppress(Exception):
             if not passes.padding_is_exact():
                 return Trial(chosen, why, ALONE, "a sample depends on the others of its micro-batch")

@@ -44,12 +44,16 @@ def listed(names: Collection[str]) -> str:
     return ", ".join(sorted(names)[:_NAMED]) + more
 
 
-def find_file(location: str, name: str, download: bool) -> str | None:
-    """`location` is a folder, or a name on the hub."""
-    from transformers.utils import cached_file
+def _find_files(location: str, names: list[str], download: bool) -> list[str]:
+    from transformers.utils.hub import cached_files
 
     lenient = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    return cached_file(location, name, local_files_only=not download, **lenient)
+    return cached_files(location, names, local_files_only=not download, **lenient) or []
+
+
+def find_file(location: str, name: str, download: bool) -> str | None:
+    """`location` is a folder, or a name on the hub."""
+    return next(iter(_find_files(location, [name], download)), None)
 
 
 def weight_files(location: str, download: bool = False) -> list[str]:
@@ -58,11 +62,12 @@ def weight_files(location: str, download: bool = False) -> list[str]:
         if whole := find_file(location, name, download):
             return [whole]
         if index := find_file(location, f"{name}.index.json", download):
-            shards = {shard: find_file(location, shard, download) for shard in _shards_of(Path(index))}
-            absent = [shard for shard, file in shards.items() if not file]
+            shards = _shards_of(Path(index))
+            files = _find_files(location, shards, download)
+            absent = [shard for shard in shards if not any(file.endswith(shard) for file in files)]
             if absent and (download or os.path.isdir(location)):
                 raise BadFiles(f"lacks {', '.join(absent[:_NAMED])}, which its {name}.index.json lists")
-            return [] if absent else [str(file) for file in shards.values()]
+            return [] if absent else files
     return []
 
 

@@ -6,12 +6,12 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import MODEL, Caution, Findings, Refusal, Rewrite, shown
+from verl_opd.config.guards.findings import ACTOR, MODEL, Caution, Findings, Refusal, Rewrite, shown
 from verl_opd.config.lookups import is_megatron
 from verl_opd.config.model_files import ModelFiles, noise_rates
 from verl_opd.config.teachers import teachers_of
 from verl_opd.errors import first_line
-from verl_opd.models.adapters import Adapter, examine_adapter, read_adapter_config
+from verl_opd.models.adapters import Adapter, adapter_file, examine_adapter, read_adapter_config
 from verl_opd.models.weights import BadFiles
 
 _ON_THE_HEAD = "LoRA is on its head"
@@ -56,7 +56,7 @@ def students_adapter_is_trained(config: DictConfig, facts: Facts) -> Findings:
     try:
         location = path and facts.inspector.local_copy(path)
         lora_config = read_adapter_config(location) if path else _new_adapter(model)
-        adapter = yield from _examined(student, lora_config, location)
+        adapter = yield from _examined(config, facts, named, student, lora_config, location)
     except BadFiles as fault:
         yield Refusal(f"{named} {fault}. {remedy}")
         return
@@ -65,10 +65,9 @@ def students_adapter_is_trained(config: DictConfig, facts: Facts) -> Findings:
         yield Rewrite(f"{MODEL}.lora_alpha", lora_config.lora_alpha, None)
         student.learn(dropout=student.summary.dropout or any(noise_rates(lora_config).values()))
     is_tied = getattr(student.hf_config, "tie_word_embeddings", False)
-    if adapter.changes_embedding or (adapter.changes_head and is_tied):
-        part = "input embedding, which verl cannot shard" if adapter.changes_embedding else "head, which is tied"
+    if is_tied and (adapter.changes_embedding or adapter.changes_head):
         way_out = "Merge it into the model, and train that" if path else "Leave that layer out"
-        yield Refusal(f"{named} changes the model's {part}. {way_out}.")
+        yield Refusal(f"{named} changes the embedding or the head, and the rollouts keep those tied. {way_out}.")
     elif not adapter.is_plain:
         yield Rewrite(f"{MODEL}.lora.merge", True, "rollout servers take only plain LoRA on linear layers")
 
@@ -81,15 +80,24 @@ def _new_adapter(model: DictConfig) -> Any:
     return LoraConfig(r=model.lora_rank, lora_alpha=model.lora_alpha, **targets)
 
 
-def _examined(files: ModelFiles, lora_config: Any, location: str | None) -> Generator[Caution, None, Adapter]:
+def _examined(
+    config: DictConfig, facts: Facts, named: str, files: ModelFiles, lora_config: Any, location: str | None
+) -> Generator[Caution | Refusal, None, Adapter]:
     try:
         skeleton = files.skeleton()
     except Exception as error:
         yield Caution(f"The adapter is not checked, since its model cannot be built here ({first_line(error)}).")
-        return Adapter(changes_head=False, changes_embedding=False, is_plain=False)
-    adapter = examine_adapter(skeleton, lora_config, location)
+        return Adapter(changes_head=False, changes_embedding=False, is_on_linear_layers=False, is_plain=False)
+    file = location and adapter_file(location)
+    if location and not file:
+        yield facts.refusal_at_launch(f"{named} has no adapter_model.safetensors. Download or save the adapter again.")
+    adapter = examine_adapter(skeleton, lora_config, file)
     if adapter.changes_head:
         files.learn(logit_free_blocker=_ON_THE_HEAD)
+    if not adapter.is_on_linear_layers and config.actor_rollout_ref.actor.strategy == "fsdp":
+        yield Refusal(
+            f"{named} is more than LoRA on linear layers, which FSDP1 cannot shard. Set {ACTOR}.strategy=fsdp2."
+        )
     return adapter
 
 
@@ -116,12 +124,9 @@ def teachers_adapters_are_applied(config: DictConfig, facts: Facts) -> Findings:
         elif files:
             try:
                 location = facts.inspector.local_copy(teacher.adapter_path)
-                adapter = yield from _examined(files, read_adapter_config(location), location)
+                yield from _examined(config, facts, named, files, read_adapter_config(location), location)
             except BadFiles as fault:
                 yield Refusal(f"{named} {fault}. Set it to an adapter that peft saved for {teacher.model_path}.")
-                continue
-            if adapter.changes_embedding:
-                yield Refusal(f"{named} changes the model's input embedding, which verl cannot shard. First {merge}.")
 
 
 RULES = (

@@ -1,6 +1,7 @@
 """Settings that verl's Megatron engine would ignore, and models that it cannot divide."""
 
 import importlib.util
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -101,6 +102,12 @@ def models_can_be_divided(config: DictConfig, facts: Facts) -> Findings:
     layout, own = section.actor.megatron, overrides_of(section.actor.megatron)
     for key, problem in _misfits(student, layout, own, _OVERRIDES):
         yield Refusal(f"{key} cannot divide {MODEL}.path: {problem}. Change it.")
+    ids = student.summary.vocab_size
+    if own.get("should_pad_vocab") and ids % (math.gcd(ids, 128) * layout.tensor_model_parallel_size):
+        yield Refusal(
+            f"{_OVERRIDES}.should_pad_vocab adds rows to the student's {ids} ids, and transformers could not load its "
+            f"export. Remove it, with a {_LAYOUT}.tensor_model_parallel_size that divides them."
+        )
     if not student.summary.experts and layout.expert_model_parallel_size > 1:
         yield Refusal(f"{_LAYOUT}.expert_model_parallel_size needs a student with experts. Set it to 1.")
     references = overrides_of(section.ref.megatron)

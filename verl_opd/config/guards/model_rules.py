@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, MODEL, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.lookups import CPU_ROLLOUT, attention_of, is_megatron, is_on_cpu
-from verl_opd.config.model_files import ModelFiles
+from verl_opd.config.model_files import ModelFiles, noise_rates
 from verl_opd.config.passes import sequence_parallel_size
 from verl_opd.config.teachers import Teacher, teachers_of
 from verl_opd.errors import first_line
@@ -98,10 +98,11 @@ def quantized_models_can_be_loaded(config: DictConfig, facts: Facts) -> Findings
 
 def attention_and_packing_are_exact(config: DictConfig, facts: Facts) -> Findings:
     section = config.actor_rollout_ref
-    # A stored config holds what its launch chose, which nobody forced.
-    asked = "auto" if config.verl_opd.chose_packing else section.model.use_remove_padding
+    asked = section.model.use_remove_padding
+    if asked and config.verl_opd.chose_packing:  # a stored config holds what its launch chose, which nobody forced
+        asked = "auto"
     if is_megatron(config):  # its own layers are told where each sample ends
-        yield Rewrite(_PACKING, bool(section.model.use_remove_padding), None)
+        yield Rewrite(_PACKING, bool(asked), None)
         return
     attention, longest = attention_of(section.model), section.rollout.prompt_length + section.rollout.response_length
     for model in _loaded_models(config, facts):
@@ -144,4 +145,12 @@ def _packing_is_not_required(model: _Model, trial: Trial, asked: Any, config: Di
         )
 
 
-RULES = (files_fit, quantized_models_can_be_loaded, attention_and_packing_are_exact)
+def dropout_is_meant(config: DictConfig, facts: Facts) -> Findings:
+    if is_megatron(config) or not facts.student:
+        return
+    if rates := [key for key, rate in noise_rates(facts.student.text_config).items() if rate]:
+        overrides = " ".join(f"+{MODEL}.override_config.{key}=0.0" for key in rates)
+        yield Caution(f"The student trains with dropout, and samples without. To turn it off, set {overrides}.")
+
+
+RULES = (files_fit, quantized_models_can_be_loaded, dropout_is_meant, attention_and_packing_are_exact)

@@ -53,15 +53,21 @@ def backends_exist(config: DictConfig, facts: Facts) -> Findings:
                 f"{key}.name={engine.name} is not installed here. "
                 f'Run pip install "verl[{engine.name}]", or add hardware=cpu.'
             )
-    attention = attention_of(config.actor_rollout_ref.model)
-    if not is_megatron(config) and attention == "flash_attention_2" and not importlib.util.find_spec("flash_attn"):
+    # The guards may have given a model another attention than the config's.
+    models = [files.summary for files in (facts.student, *facts.teachers.values()) if files]
+    attentions = {
+        attention_of(config.actor_rollout_ref.model),
+        *(model.attention for model in models if model.attention),
+    }
+    if not is_megatron(config) and "flash_attention_2" in attentions and not importlib.util.find_spec("flash_attn"):
         yield facts.refusal_at_launch(
             "flash-attn, verl's default attention, is not installed here. Install it, "
             f"or set +{MODEL}.override_config.attn_implementation=sdpa."
         )
-    if sequence_parallel_size(config) > 1 and not attention.startswith("flash_attention"):
+    unpatched = sorted(attention for attention in attentions if not attention.startswith("flash_attention"))
+    if sequence_parallel_size(config) > 1 and unpatched:
         yield Refusal(
-            f"{ACTOR}.ulysses_sequence_parallel_size>1 is silently wrong with attn_implementation={attention}, "
+            f"{ACTOR}.ulysses_sequence_parallel_size>1 is silently wrong with attn_implementation={unpatched[0]}, "
             f"which verl does not patch. Set {ACTOR}.ulysses_sequence_parallel_size=1, or use flash_attention_2."
         )
 

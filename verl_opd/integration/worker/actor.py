@@ -248,10 +248,9 @@ def _restore_padding_index(engine: Any) -> None:
 
     model, embedding = engine.model_config, engine.module.get_input_embeddings()
     own = AutoConfig.from_pretrained(model.local_hf_config_path, trust_remote_code=model.trust_remote_code)
-    if embedding.padding_idx == model.tokenizer.pad_token_id:
-        getattr(embedding, "_fsdp_wrapped_module", embedding).padding_idx = getattr(
-            own.get_text_config(), "pad_token_id", None
-        )
+    for table in embedding.modules():  # FSDP and peft may have wrapped it
+        if isinstance(table, torch.nn.Embedding) and table.padding_idx == model.tokenizer.pad_token_id:
+            table.padding_idx = getattr(own.get_text_config(), "pad_token_id", None)
 
 
 def _select_pass(worker: TrainingWorker, access: HeadAccess, token_pass: TokenPass, data: TensorDict) -> None:

@@ -1,11 +1,13 @@
-"""Has verl's FSDP engine load any causal model."""
+"""Has verl's FSDP engine load any causal model, with any LoRA adapter."""
 
 import functools
 from typing import Any
 
+from verl.utils import fsdp_utils
 from verl.utils import model as verl_model
 from verl.workers.engine.fsdp import transformer_impl
 
+from verl_opd.models.adapters import adapted_layers
 from verl_opd.models.quantization import dequantize_on_load
 from verl_opd.models.skeleton import auto_class_of
 
@@ -15,6 +17,7 @@ _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads")
 @functools.cache
 def load_any_causal_model() -> None:
     choose_class, patch_model = verl_model.get_hf_auto_model_class, transformer_impl.apply_monkey_patch
+    select_units = fsdp_utils._select_fsdp2_wrap_targets
 
     def choose_class_with_head(hf_config: Any) -> Any:
         """verl goes by the architecture's name, and gives `GPT2LMHeadModel` no head."""
@@ -35,5 +38,11 @@ def load_any_causal_model() -> None:
             vars(config).pop(name)
             vars(config).update({name: None} if name in before else {})
 
+    def select_around_adapters(model: Any, layer_names: Any) -> list[Any]:
+        """FSDP2 cannot take peft's wrapper of an embedding or a head as a unit. It joins the root, as tied ones do."""
+        adapted = {module for _, layer in adapted_layers(model) for module in layer.modules()}
+        return [module for module in select_units(model, layer_names) if module not in adapted]
+
+    fsdp_utils._select_fsdp2_wrap_targets = select_around_adapters
     verl_model.get_hf_auto_model_class = choose_class_with_head
     transformer_impl.apply_monkey_patch = patch_whatever_its_heads

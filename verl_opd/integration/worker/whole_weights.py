@@ -1,6 +1,7 @@
 """The student's weights on FSDP as plain transformers has them: gathered one by one, with any adapter merged in."""
 
 import copy
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,13 +12,13 @@ from verl.utils.fsdp_utils import offload_fsdp_model_to_cpu
 from verl.utils.model import convert_weight_keys
 from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
-from verl_opd.models.adapters import with_adapter
+from verl_opd.models.adapters import adapted_layers, with_adapter
 from verl_opd.models.skeleton import build_skeleton, quietly
 
 _PEFT_PREFIX = "base_model.model."
 
 
-def unwrapped(engine: Any) -> Any:
+def _unwrapped(engine: Any) -> Any:
     return getattr(engine.module, "_fsdp_wrapped_module", engine.module)
 
 
@@ -29,27 +30,24 @@ def skeleton_of(engine: Any) -> Any:
 def whole_weights(engine: Any) -> Iterator[tuple[str, Tensor]]:
     """Every rank must take all of them. The model in training is never written to."""
     shards = engine.module.state_dict()
-    if adapters := getattr(unwrapped(engine), "peft_config", None):
+    if hasattr(_unwrapped(engine), "peft_config"):
         shards = {name.removeprefix(_PEFT_PREFIX): shard for name, shard in shards.items()}
-        skeleton = skeleton_of(engine)
-        with_adapter(skeleton, adapters["default"])
-        for path, layer in _adapted_layers(skeleton):
+        for path, layer in _adapted_skeleton_layers(engine):
             own = {name: _gathered(shards.pop(f"{path}.{name}")) for name in layer.state_dict()}
             yield from ((f"{path}.{name}", weight) for name, weight in _merged(layer, own).items())
     yield from ((name, _gathered(shard)) for name, shard in shards.items())
 
 
+@functools.cache
+def _adapted_skeleton_layers(engine: Any) -> list[tuple[str, Any]]:
+    skeleton = skeleton_of(engine)
+    with_adapter(skeleton, _unwrapped(engine).peft_config["default"])
+    return list(adapted_layers(skeleton))
+
+
 def _gathered(shard: Tensor) -> Tensor:
     shard = shard.to(get_device_id())
     return shard.full_tensor() if hasattr(shard, "full_tensor") else shard
-
-
-def _adapted_layers(module: torch.nn.Module, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, child in module.named_children():
-        if hasattr(child, "base_layer") or hasattr(child, "unload_and_optionally_merge_module"):
-            yield prefix + name, child
-        else:
-            yield from _adapted_layers(child, f"{prefix}{name}.")
 
 
 def _merged(layer: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -67,7 +65,7 @@ def send_merged_weights_whole(engine: Any) -> None:
     """For `lora.merge`. verl merges shard by shard, skips what the root holds, and leaves the experts stacked."""
 
     def for_rollouts() -> Iterator[tuple[str, Tensor]]:
-        model = unwrapped(engine)
+        model = _unwrapped(engine)
         renamed = (
             pair for whole in whole_weights(engine) for pair in convert_weight_keys(dict([whole]), model).items()
         )

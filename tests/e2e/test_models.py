@@ -1,0 +1,155 @@
+"""Other families, adapters, stop tokens and cut samplers through `main_ppo`."""
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support import reference
+from tests.support.adapters import load_adapted, save_adapter
+from tests.support.families import save_family
+from tests.support.runs import ACTOR, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, SUPPORT, TEACHER
+from tests.support.tiny_models import (
+    CHAT_STOP,
+    NEW_STOP,
+    load_model,
+    prompt_ids,
+    save_model_with_new_stop,
+    save_prompts,
+)
+
+pytestmark = pytest.mark.e2e
+
+MODEL = "actor_rollout_ref.model"
+
+
+def exported(run, step):
+    return AutoModelForCausalLM.from_pretrained(run.folder / f"global_step_{step}" / "actor" / "huggingface")
+
+
+@pytest.fixture(scope="module")
+def hybrid_run(train, tiny, tmp_path_factory):
+    """A hybrid MoE goes on with its adapter, under `top_p`, on a data set class of the user's."""
+    root = tmp_path_factory.mktemp("hybrid")
+    student, teacher = save_family(root / "student", "Qwen3-Next"), save_family(root / "teacher", "LFM2", seed=1)
+    adapters = save_adapter(root / "ours", student), save_adapter(root / "theirs", teacher, use_rslora=True)
+    run = train(
+        "algorithm=opd",
+        f"{MODEL}.path={student}",
+        f"{MODEL}.lora_adapter_path={adapters[0]}",
+        f"{TEACHER}.model_path={teacher}",
+        f"{TEACHER}.adapter_path={adapters[1]}",
+        f"data.custom_cls.path={SUPPORT}/own_data_sets.py",
+        "data.custom_cls.name=FromPandas",
+        f"data.val_files={tiny.data}",
+        f"{ROLLOUT}.top_p=0.7",
+        f"{ROLLOUT}.temperature=0.8",
+        "algorithm.rollout_correction.rollout_is=token",
+        "algorithm.seq_logprob_error_threshold=1.05",
+        f"{ACTOR}.use_kl_loss=true",
+        f"{ACTOR}.kl_loss_coef=1e-9",
+        f"{ACTOR}.optim.lr=3e-3",
+        "trainer.total_training_steps=2",
+        "trainer.test_freq=2",
+    )
+    return run, load_adapted(student, adapters[0]), load_adapted(teacher, adapters[1])
+
+
+def test_a_hybrids_first_step_is_that_of_unpacked_samples(hybrid_run):
+    run, student, teacher = hybrid_run
+    right = reference.distillation_step(student, teacher, run.first_episodes, temperature=0.8)
+    assert run.first_step == pytest.approx(right, rel=1e-4)
+    assert run.log.count("sorted by length and padded") == 2
+
+
+def test_under_top_p_the_weights_are_1_and_no_sequence_is_masked(hybrid_run):
+    run = hybrid_run[0]
+    assert run.curve("rollout_corr/rollout_is_mean") == pytest.approx([1, 1], abs=1e-4)
+    assert run.curve("actor/seq_logprob_error_masked_share") == [0, 0]
+
+
+def test_the_export_is_the_student_that_was_validated(hybrid_run, tiny):
+    run, _, teacher = hybrid_run
+    student = exported(run, 2)
+    episodes = reference.greedy_episodes(student, tiny.prompts, RESPONSE_LENGTH, [CHAT_STOP])
+    right, _ = reference.distillation_step(student, teacher, episodes, temperature=0.8)
+    assert run.curve("val-aux/teacher_kl") == pytest.approx([right], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_separate_rollout_servers_follow_an_adapter(train, tiny):
+    overrides = ("algorithm=opd", "trainer.v1.trainer_mode=separate_async", f"{MODEL}.lora_rank=4")
+    overrides += ("actor_rollout_ref.hybrid_engine=false", f"data.val_files={tiny.data}", "trainer.test_freq=3")
+    run = train(*overrides, f"{ACTOR}.optim.lr=1e-2", "trainer.total_training_steps=3")
+    student = exported(run, 3)
+    episodes = reference.greedy_episodes(student, tiny.prompts, RESPONSE_LENGTH, [CHAT_STOP])
+    right, _ = reference.distillation_step(student, load_model(tiny.teacher), episodes)
+    assert run.curve("val-aux/teacher_kl") == pytest.approx([right], rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("student", "teacher"), [("GPT-OSS", "Gemma 2"), ("Gemma 2", "GPT-OSS")])
+def test_models_that_need_eager_attention_sample_and_teach_exactly(train, tiny, tmp_path, student, teacher):
+    student, teacher = save_family(tmp_path / "student", student), save_family(tmp_path / "teacher", teacher, seed=1)
+    models = (f"{MODEL}.path={student}", f"{TEACHER}.model_path={teacher}", f"{TEACHER}.placement=pool")
+    run = train("algorithm=opd", *models, GREEDY, "trainer.total_training_steps=2", f"{ACTOR}.optim.lr=1e-2")
+    right = reference.distillation_step(load_model(student), load_model(teacher), run.first_episodes)
+    assert run.first_step == pytest.approx(right, rel=1e-4)
+    assert max(run.curve("training/rollout_probs_diff_max")) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("placement", ["colocated", "pool"])
+@pytest.mark.parametrize("owner", ["teacher", "student"])
+def test_a_student_learns_to_stop_whichever_model_has_the_stop_token(train, tiny, tmp_path, owner, placement):
+    student = save_model_with_new_stop(tmp_path / "student", seed=1) if owner == "student" else tiny.student
+    source = save_model_with_new_stop(tmp_path / "teacher", seed=3) if owner == "teacher" else tiny.teacher
+    teacher = load_model(source)
+    direction = torch.ones(teacher.config.hidden_size)
+    teacher.model.embed_tokens.weight.data += 100 * direction
+    teacher.lm_head.weight.data[NEW_STOP if owner == "teacher" else CHAT_STOP] = 0.25 * direction
+    teacher.save_pretrained(tmp_path / "teacher")
+    AutoTokenizer.from_pretrained(source).save_pretrained(tmp_path / "teacher")
+    models = (f"{MODEL}.path={student}", f"{TEACHER}.model_path={tmp_path}/teacher", f"{TEACHER}.placement={placement}")
+    learning = (f"{LOSS}.loss_mode=forward_kl", f"{ACTOR}.optim.lr=1e-2", "trainer.total_training_steps=10")
+    trained = exported(train("algorithm=opd", *models, *learning), 10)
+    stops = trained.generation_config.eos_token_id
+    assert stops == ([CHAT_STOP, NEW_STOP] if owner == "student" else [CHAT_STOP])
+    chances = [trained(torch.tensor([prompt_ids(text)])).logits[0, -1].softmax(0)[stops].sum() for text in tiny.prompts]
+    print(f"P(stop) {min(chances):.4f}")
+    assert min(chances) > 0.99
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-160m"])
+def test_a_real_model_nears_a_copy_of_itself_with_noise(train, tmp_path, name):
+    """`make test-slow` downloads them."""
+    student = snapshot_download(name, local_files_only=True, allow_patterns="config.json")
+    torch.manual_seed(0)
+    teacher = load_model(student)
+    for weight in teacher.parameters():
+        weight.data += 0.02 * weight.data.std() * torch.randn_like(weight) * (weight.dim() == 2)
+    teacher.save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(student).save_pretrained(tmp_path)
+    texts = [f"The {thing} is" for thing in ("sky", "city", "old song", "best book", "war", "price", "dog", "plan")]
+    data = save_prompts(tmp_path / "data.parquet", texts)
+    dropout = [f"+{MODEL}.override_config.{part}_pdrop=0.0" for part in ("attn", "embd", "resid") if "gpt2" in name]
+    run = train(
+        "algorithm=opd",
+        f"{MODEL}.path={name}",
+        f"{MODEL}.custom_chat_template='{{% for message in messages %}}{{{{ message.content }}}}{{% endfor %}}'",
+        f"{TEACHER}.model_path={tmp_path}",
+        f"data.train_files={data}",
+        f"{ACTOR}.optim.lr=1e-6",
+        "trainer.total_training_steps=3",
+        GREEDY,
+        *dropout,
+        env={"HF_HUB_OFFLINE": "1"},
+    )
+    before, after = (
+        reference.distillation_step(model, teacher, run.first_episodes)
+        for model in (load_model(student), exported(run, 3))
+    )
+    print(f"losses {run.curve('actor/distillation/loss')}; on the first answers {before[0]:.5f} -> {after[0]:.5f}")
+    assert run.first_step == pytest.approx(before, rel=0.01)
+    assert after[0] < before[0] and run.curve("actor/distillation/loss")[2] < run.first_step[0]

@@ -5,7 +5,8 @@ import pytest
 from tests.e2e.test_policy_gradients import LEARN, REWARD, change
 from tests.e2e.test_teachers import added, greedy_episodes
 from tests.support import reference
-from tests.support.runs import GREEDY, ROLLOUT, TEACHER
+from tests.support.adapters import load_adapted, save_adapter
+from tests.support.runs import ACTOR, GREEDY, ROLLOUT, TEACHER
 from tests.support.tiny_models import load_model, save_prompts
 from tests.support.vllm_server import CPU_ENVIRONMENT, serve_vllm
 
@@ -64,3 +65,21 @@ def test_opd_grpo_with_vllm_rollouts_and_both_teachers(train, tiny, vllm_everywh
     assert all(change(run.curve(f"teacher/{name}/sampled_reverse_kl")) < -0.1 for name in ("teacher_model", "pooled"))
     assert max(run.curve("training/rollout_probs_diff_max")) < 1e-3  # the rollouts follow the weights
     assert sum(run.curve("training/teacher_failures")) == 0
+
+
+@pytest.mark.parametrize("kind", ["use_rslora", "use_dora"], ids=["as an adapter", "merged"])
+def test_vllm_follows_an_adapter_and_reports_log_probs_from_before_its_cut(
+    train, tiny, vllm_everywhere, tmp_path, kind
+):
+    adapter = save_adapter(tmp_path / "adapter", tiny.student, **{kind: True})
+    cut = (f"{ROLLOUT}.top_p=0.7", f"{ROLLOUT}.top_k=20", "algorithm.rollout_correction.rollout_is=token")
+    overrides = (*vllm_everywhere(tiny.teacher), f"actor_rollout_ref.model.lora_adapter_path={adapter}", *cut)
+    run = train(
+        "algorithm=opd", *overrides, f"{ACTOR}.optim.lr=1e-2", "trainer.total_training_steps=2", env=CPU_ENVIRONMENT
+    )
+    right = reference.distillation_step(
+        load_adapted(tiny.student, adapter), load_model(tiny.teacher), run.first_episodes
+    )
+    assert run.first_step == pytest.approx(right, rel=1e-4)
+    assert run.curve("rollout_corr/rollout_is_mean") == pytest.approx([1, 1], abs=1e-4)
+    assert max(run.curve("training/rollout_probs_diff_max")) < 1e-4

@@ -66,7 +66,9 @@ AS_ON_GPUS = {
     "LoRA on bf16 weights": Case(f"{BF16} {ACTOR}.fsdp_config.model_dtype=bf16", adapter={}),
     "FSDP1, tied": Case(FSDP1, student="tied"),
     "FSDP1, LoRA, both sides": Case(FSDP1, adapter={}, teachers_adapter={}),
-    "FSDP1, LoRA on the head": Case(FSDP1, adapter={"target_modules": ["lm_head", "q_proj"]}),
+    "FSDP1, LoRA on the head": Case(
+        f"{FSDP1} {ACTOR}.optim.lr=2e-2", adapter={"target_modules": ["lm_head", "q_proj"]}
+    ),
 }
 
 

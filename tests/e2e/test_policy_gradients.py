@@ -28,10 +28,12 @@ def assert_same_gradient(skipped, forced_on):
 
 @pytest.fixture(scope="module")
 def sampled_token_run(train, tiny):
-    # bf16 makes the sampler differ from the trainer, so the weights are not 1.
-    overrides = ("algorithm=opd_pg", f"{TEACHER}.model_path={tiny.steady_teacher}", WEIGHTS)
-    overrides += (f"{ROLLOUT}.top_k=60", f"{ROLLOUT}.dtype=bfloat16")
+    overrides = ("algorithm=opd_pg", f"{TEACHER}.model_path={tiny.steady_teacher}", WEIGHTS, f"{ROLLOUT}.top_k=60")
+    # bf16 makes the sampler differ from the trainer. One answer at a time, its first step repeats whatever the timing.
+    overrides += (f"{ROLLOUT}.dtype=bfloat16", f"{ROLLOUT}.max_num_seqs=1")
     overrides += ("algorithm.teacher_advantage.discount=0.3", "algorithm.seq_logprob_error_threshold=5", *LEARN)
+    # Later steps vary with rounding, so the fall has to outgrow their noise.
+    overrides += ("trainer.total_training_steps=20",)
     return overrides, train(*overrides)
 
 

@@ -1,6 +1,6 @@
-"""Times `verl-opd check` on large models, with and without the checks of their files and code.
+"""Times `verl-opd check` on large models, with and without the checks of their files and code, and a refused launch.
 
-    python benchmarks/guards.py [--rounds N]
+    scripts/isolated python benchmarks/guards.py [--rounds N]
 
 The weights are sparse files: real headers, and no disk behind them. Each run is a new process, and reads the model
 twice, as student and as teacher.
@@ -9,13 +9,14 @@ twice, as student and as teacher.
 import argparse
 import json
 import math
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+from peak_memory import peak_mib
 
 _QWEN = {"vocab_size": 151936, "head_dim": 128, "max_position_embeddings": 40960, "tie_word_embeddings": False}
 _DENSE = {"hidden_size": 5120, "intermediate_size": 25600, "num_attention_heads": 64, "num_key_value_heads": 8}
@@ -50,22 +51,38 @@ def _write_model(folder: Path, model_type: str, sizes: dict[str, int]) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": index}))
 
 
+def _overrides(folder: str) -> list[str]:
+    from verl_opd.paths import PACKAGE
+
+    return [
+        "algorithm=opd",
+        f"actor_rollout_ref.model.path={folder}",
+        f"distillation.teacher_models.teacher_model.model_path={folder}",
+        f"data.train_files={PACKAGE}/demo/capitals_train.jsonl",
+    ]
+
+
 def _check_once(folder: str, with_checks: bool) -> None:
     start = time.perf_counter()
     from verl_opd.config import guards
     from verl_opd.integration.launch.start import check
-    from verl_opd.paths import PACKAGE
 
     if not with_checks:
         guards._RULES = tuple(rule for rule in guards._RULES if not rule.__module__.endswith("model_rules"))
-    models = [
-        f"actor_rollout_ref.model.path={folder}",
-        f"distillation.teacher_models.teacher_model.model_path={folder}",
-    ]
-    check(
-        ["algorithm=opd", *models, f"data.train_files={PACKAGE}/demo/capitals_train.jsonl", "data.train_batch_size=8"]
+    check([*_overrides(folder), "data.train_batch_size=8"])
+    print(json.dumps([time.perf_counter() - start, peak_mib()]))
+
+
+def _refuse_once(folder: str) -> float:
+    """Seconds from typing the command to its refusal, imports included."""
+    command = [sys.executable, "-m", "verl.trainer.main_ppo", *_overrides(folder), f"hydra.run.dir={folder}/hydra"]
+    start = time.perf_counter()
+    launch = subprocess.run(
+        [*command, "hardware=cpu", "data.train_batch_size=100000"], capture_output=True, text=True, cwd=folder
     )
-    print(json.dumps([time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024]))
+    if "refuses this run" not in launch.stderr:
+        raise SystemExit(f"The launch was not refused:\n{launch.stderr}")
+    return time.perf_counter() - start
 
 
 def main() -> None:
@@ -83,6 +100,8 @@ def main() -> None:
                 runs = [json.loads(subprocess.check_output(command).splitlines()[-1]) for _ in range(arguments.rounds)]
                 seconds, peak = map(statistics.median, zip(*runs, strict=True))
                 print(f"{name}, {side} the checks: {seconds:.1f} s, {peak:.0f} MiB at the peak")
+            seconds = statistics.median(_refuse_once(folder) for _ in range(arguments.rounds))
+            print(f"{name}, a refused launch: {seconds:.1f} s")
 
 
 if __name__ == "__main__":

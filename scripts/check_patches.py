@@ -24,6 +24,8 @@ import pytest
 
 PATCH_FOLDER = Path(__file__).resolve().parents[1] / "patches"
 
+FORK = multiprocessing.get_context("fork")
+
 ENVIRONMENT = {
     "VERL_USE_EXTERNAL_PLUGINS": "none",
     "VERL_USE_EXTERNAL_MODULES": "",
@@ -99,11 +101,17 @@ def added_tests(patch: Path) -> list[str]:
     return re.findall(r"^\+\+\+ b/(tests/\S*test_\w+_on_cpu\.py)$", patch.read_text(), re.MULTILINE)
 
 
-def run_tests(tree: Path, patches: Sequence[Path]) -> list[Outcome]:
-    """Run the tests of `patches` in a new process, which imports verl from `tree`."""
-    test_files = [test_file for patch in patches for test_file in added_tests(patch)]
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        return process.submit(_run_pytest, tree, test_files).result()
+def run_tests(stock: Path, tested: Sequence[Path], applied: Sequence[Path]) -> list[Outcome]:
+    """Run the tests of `tested` in a new process, which imports a copy of the verl in `stock` with `applied`."""
+    test_files = [test_file for patch in tested for test_file in added_tests(patch)]
+    with tempfile.TemporaryDirectory(dir=stock.parent) as folder:
+        tree = Path(folder)
+        # git replaces the files that it patches, so the links never write through to `stock`.
+        shutil.copytree(stock / "verl", tree / "verl", copy_function=os.link)
+        git_apply(tree, applied)
+        git_apply(tree, [patch for patch in tested if patch not in applied], "--include=tests/*")
+        with ProcessPoolExecutor(1, FORK) as process:
+            return process.submit(_run_pytest, tree, test_files).result()
 
 
 def _run_pytest(tree: Path, test_files: list[str]) -> list[Outcome]:
@@ -138,37 +146,60 @@ def report_passing(label: str, outcomes: list[Outcome]) -> bool:
     return bool(outcomes) and not others
 
 
-def check(tree: Path, patches: Sequence[Path]) -> list[str]:
-    """Return the names of the checks that went wrong."""
+def import_shared_modules() -> None:
     os.environ.update(ENVIRONMENT)
+    # Imports make millions of objects and next to no garbage.
+    gc.disable()
     for module in SHARED_IMPORTS:
         importlib.import_module(module)
     # Otherwise each fork's collector would walk, and so copy, every object of those packages.
     gc.freeze()
-    # The copy keeps the installed bytecode; new bytecode could be mistaken for that of the next patch.
-    sys.dont_write_bytecode = True
+    gc.enable()
 
-    copy_installed_verl(tree)
-    git_apply(tree, patches, "--include=tests/*")
-    stock_outcomes = run_tests(tree, patches)
-    git_apply(tree, patches, "--include=tests/*", "--reverse")
+
+def check(scratch: Path, selected: Sequence[Path], patches: Sequence[Path], jobs: int) -> list[str]:
+    """Return the names of the checks of `selected` that went wrong."""
+    import_shared_modules()
+    # The copies keep the installed bytecode, and none lives long enough to use more.
+    sys.dont_write_bytecode = True
+    stock = scratch / "stock"
+    copy_installed_verl(stock)
 
     wrong = []
-    for patch in patches:
-        print(patch.name, flush=True)
-        test_files = added_tests(patch)
-        if not report_failing("before", [outcome for outcome in stock_outcomes if outcome.test_file in test_files]):
-            wrong.append(f"{patch.name} (before)")
-        git_apply(tree, [patch])
-        if not report_passing("after", run_tests(tree, [patch])):
-            wrong.append(f"{patch.name} (after)")
-        git_apply(tree, [patch], "--reverse")
+    pool = ProcessPoolExecutor(jobs, FORK)
+    try:
+        # The two long runs go first, so that the short ones fill in around them.
+        before = pool.submit(run_tests, stock, selected, [])
+        together = pool.submit(run_tests, stock, selected, patches)
+        alone = {patch: pool.submit(run_tests, stock, [patch], [patch]) for patch in selected}
 
-    print("All patches", flush=True)
-    git_apply(tree, patches)
-    if not report_passing("together", run_tests(tree, patches)):
-        wrong.append("all patches together")
+        for patch in selected:
+            print(patch.name, flush=True)
+            test_files = added_tests(patch)
+            stock_outcomes = [outcome for outcome in before.result() if outcome.test_file in test_files]
+            if not report_failing("before", stock_outcomes):
+                wrong.append(f"{patch.name} (before)")
+            if not report_passing("after", alone[patch].result()):
+                wrong.append(f"{patch.name} (after)")
+
+        print("All patches", flush=True)
+        if not report_passing("together", together.result()):
+            wrong.append("all patches together")
+    finally:
+        pool.shutdown(cancel_futures=True)
     return wrong
+
+
+def select(patches: Sequence[Path], names: Sequence[str]) -> list[Path]:
+    """Return the patches that `names` give by number, name or path, or all of them if there are no names."""
+    selected = set()
+    for name in names:
+        wanted = Path(name).name.removesuffix(".patch").zfill(4)
+        matches = [patch for patch in patches if wanted in (patch.stem, *patch.stem.split("-", 1))]
+        if not matches:
+            sys.exit(f"No patch in {PATCH_FOLDER} has the number or name {name!r}.")
+        selected.update(matches)
+    return sorted(selected or patches)
 
 
 def apply_all(tree: Path, patches: Sequence[Path]) -> None:
@@ -183,17 +214,24 @@ def apply_all(tree: Path, patches: Sequence[Path]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", metavar="PATCH", nargs="*", help="check only these, by number or name")
+    parser.add_argument("--jobs", type=int, default=2, help="test runs side by side (default: %(default)s)")
     parser.add_argument("--apply-all", metavar="DIR", type=Path, help="leave a fully patched DIR/verl; run no tests")
     arguments = parser.parse_args()
+    if arguments.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    if arguments.apply_all and arguments.names:
+        parser.error("--apply-all applies every patch, and takes no names")
     patches = sorted(PATCH_FOLDER.glob("*.patch"))
     if arguments.apply_all:
         apply_all(arguments.apply_all.resolve(), patches)
         return
+    selected = select(patches, arguments.names)
     with tempfile.TemporaryDirectory(prefix="verl-patches-") as scratch:
-        wrong = check(Path(scratch).resolve(), patches)
+        wrong = check(Path(scratch).resolve(), selected, patches, arguments.jobs)
     if wrong:
         sys.exit(f"Wrong: {', '.join(wrong)}")
-    print(f"Each of the {len(patches)} patches has a test that fails before it and passes after it.")
+    print(f"Each of the {len(selected)} patches checked has a test that fails before it and passes after it.")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
-"""What a quiet run says that it has saved."""
+"""A quiet run's progress bar and summary."""
+
+from contextlib import closing
 
 import pytest
 
-from verl_opd.integration.launch.console import summary
+from verl_opd.integration.launch.console import ProgressBar, summary
 from verl_opd.runs.checkpoints import CheckpointLedger
-from verl_opd.runs.folder import RunFolder
+from verl_opd.runs.folder import RunFolder, Sample, Step
 
 
 @pytest.mark.parametrize(
@@ -26,3 +28,65 @@ def test_the_summary_names_what_is_there(tmp_path, file, said):
     CheckpointLedger(tmp_path).add(3)
     (line,) = summary(RunFolder(tmp_path)).strip().splitlines()
     assert line.startswith(said.format(tmp_path / "global_step_3"))
+
+
+def validation(step, score, answer):
+    return Step(step, {"val-core/a/acc/mean@1": score}, [Sample("val", "user\nWhy?\nassistant", [answer], [0], score)])
+
+
+def test_the_summary_compares_the_first_validation_with_the_last(tmp_path):
+    folder = RunFolder(tmp_path)
+    for step in (validation(0, 0.0, "No"), validation(5, 0.5, "Hm"), validation(9, 1.0, "So"), Step(10, {}, [])):
+        folder.add_step(step)
+    assert summary(folder).strip().splitlines()[:5] == [
+        "Why?",
+        "  before (score 0)  No",
+        "  after  (score 1)  So",
+        "",
+        "val-core/a/acc/mean@1: 0.00 at step 0, 1.00 at step 9",
+    ]
+
+
+def test_a_single_validation_is_not_compared_with_itself(tmp_path):
+    RunFolder(tmp_path).add_step(validation(0, 1.0, "So"))
+    lines = summary(RunFolder(tmp_path)).strip().splitlines()
+    assert lines[:4] == ["Why?", "  answer (score 1)  So", "", "val-core/a/acc/mean@1: 1.00 at step 0"]
+
+
+def last_bar(capsys):
+    return capsys.readouterr().err.split("\r")[-1]
+
+
+def test_the_bar_never_reads_what_the_folder_held_before(tmp_path, capsys):
+    folder = RunFolder(tmp_path)
+    folder.add_step(Step(90, {"actor/loss": 9.0}, []))
+    with open(folder.steps_path, "a") as file:
+        file.write('{"version": 2}\n{"version": 1, "st')  # reading this would raise
+    with closing(ProgressBar(folder, 10)) as bar:
+        folder.add_launch(0, {}, {})
+        bar.refresh()
+        assert last_bar(capsys).startswith("Starting Ray")
+        for step in (1, 2):
+            folder.add_step(Step(step, {"actor/loss": step / 4}, []))
+            bar.refresh()
+    shown = last_bar(capsys)
+    assert shown.startswith("Training") and " 2/10 " in shown and "loss=0.500" in shown and "<-" not in shown
+
+
+def test_the_bar_waits_for_a_line_that_is_half_written(tmp_path, capsys):
+    folder = RunFolder(tmp_path)
+    with closing(ProgressBar(folder, 10)) as bar, open(folder.steps_path, "a") as file:
+        for half in ('{"version": 1, "step": 7, "metr', 'ics": {}, "samples": [], "position_kl": null}\n'):
+            file.write(half)
+            file.flush()
+            bar.refresh()
+    assert " 7/10 " in last_bar(capsys)
+
+
+def test_the_bar_of_a_launch_that_only_validates_does_not_say_training(tmp_path, capsys):
+    folder = RunFolder(tmp_path)
+    with closing(ProgressBar(folder, 10)) as bar:
+        folder.add_launch(4, {}, {"trainer": {"val_only": True}})
+        folder.add_step(validation(4, 1.0, "So"))
+        bar.refresh()
+    assert last_bar(capsys).startswith("Validated: 100%")

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from verl_opd.report import write_report
-from verl_opd.report.runs import ENTROPY, GRADIENT_STEPS, LENGTH, LOSS, REWARD, TEACHER_KL, TRUNCATED
+from verl_opd.report.runs import ENTROPY, GRADIENT_NORM, GRADIENT_STEPS, LENGTH, LOSS, REWARD, TEACHER_KL, TRUNCATED
 from verl_opd.runs.folder import PositionKL, RunFolder, Sample, Step
 
 ACCURACY = "val-core/openai/gsm8k/acc/mean@16"
@@ -123,6 +123,9 @@ def test_only_chosen_settings_leave_the_config(page, tmp_path):
         (ENTROPY, [3.0] * 5 + [0.4] * 5, []),
         (ENTROPY, [0.06] * 5 + [0.05] * 5, []),
         (ENTROPY, [0.0], []),
+        (GRADIENT_NORM, [1.0, math.nan, 1.0], ["Gradient not finite"]),
+        (GRADIENT_NORM, [math.inf], ["Gradient not finite"]),
+        (GRADIENT_NORM, [0.0, 1e9], []),
     ],
 )
 def test_flags(page, metric, values, expected):

@@ -19,11 +19,16 @@ Point = tuple[float, float]
 
 
 @dataclass(frozen=True)
-class Line:
+class Style:
     colour: int
     label: str
-    points: Sequence[Point]  # a value that is not finite leaves a gap
     dashed: bool = False
+
+
+@dataclass(frozen=True)
+class Line:
+    style: Style
+    points: Sequence[Point]  # a value that is not finite leaves a gap
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,9 @@ class Mark:
 
 @dataclass(frozen=True)
 class Trace:
-    line: Line
+    """A line as drawn. It does not keep the points, of which there is one for each step."""
+
+    style: Style
     path: str
     band: str  # the lowest to the highest value, where points were averaged
     dots: list[Mark]
@@ -103,6 +110,7 @@ def _trace(line: Line, x_label: str, x_axis: _Axis, y_axis: _Axis) -> Trace:
         [point for point in line.points[start : start + size] if _drawable(point[1])]
         for start in range(0, len(line.points), size)
     ]
+    label = line.style.label
     paths, bands, dots = [], [], []
     for stretch in (list(group) for filled, group in groupby(buckets, key=bool) if filled):
         means = [(fmean(x for x, _ in bucket), fmean(y for _, y in bucket)) for bucket in stretch]
@@ -113,7 +121,7 @@ def _trace(line: Line, x_label: str, x_axis: _Axis, y_axis: _Axis) -> Trace:
             bands.append(path(lows + highs[::-1]) + "Z")
         if len(line.points) <= _MAX_DOTS or len(means) == 1:  # a path of one point draws nothing
             dots += [
-                Mark(x_axis.place(x), y_axis.place(y), f"{line.label}: {short_number(y, 4)} at {x_label} {x:,.0f}")
+                Mark(x_axis.place(x), y_axis.place(y), f"{label}: {short_number(y, 4)} at {x_label} {x:,.0f}")
                 for x, y in means
             ]
-    return Trace(line, "".join(paths), "".join(bands), dots)
+    return Trace(line.style, "".join(paths), "".join(bands), dots)

@@ -1,11 +1,11 @@
-"""Signs that a run went wrong. Each rule compares the run's first steps with its last."""
+"""Signs that a run went wrong. A rule looks for bad steps, or compares the run's first steps with its last."""
 
 import math
 from dataclasses import dataclass
 from statistics import fmean
 
 from verl_opd.report.formatting import short_number
-from verl_opd.report.runs import ENTROPY, LENGTH, LOSS, TRUNCATED, Run
+from verl_opd.report.runs import ENTROPY, GRADIENT_NORM, LENGTH, LOSS, TRUNCATED, Run
 
 _LENGTH_GROWTH = 2.0
 _TRUNCATED_SHARE = 0.5
@@ -22,7 +22,8 @@ class Flag:
 
 
 def flags(run: Run) -> list[Flag]:
-    return [flag for rule in (_loss_not_finite, _length_explosion, _entropy_collapse) if (flag := rule(run))]
+    rules = (_loss_not_finite, _gradient_not_finite, _length_explosion, _entropy_collapse)
+    return [flag for rule in rules if (flag := rule(run))]
 
 
 def _loss_not_finite(run: Run) -> Flag | None:
@@ -33,6 +34,18 @@ def _loss_not_finite(run: Run) -> Flag | None:
         "Loss not finite",
         f"It was NaN or infinite at {len(steps):,} step(s), first at step {steps[0]:,}. "
         "Resume from an earlier checkpoint with a lower learning rate.",
+    )
+
+
+def _gradient_not_finite(run: Run) -> Flag | None:
+    steps = [step for step, norm in run.series(GRADIENT_NORM) if not math.isfinite(norm)]
+    if not steps:
+        return None
+    return Flag(
+        "Gradient not finite",
+        f"Its norm was NaN or infinite at {len(steps):,} step(s), first at step {steps[0]:,}. FSDP skips such an "
+        "update. Megatron applies it, unless it has a loss scaler, and that ruins the weights. "
+        "Resume from a checkpoint before that step.",
     )
 
 

@@ -29,7 +29,7 @@ def _cells(run: Run) -> dict[str, str]:
         "Teacher": _teachers(run) if distilled else "",
         "Loss": loss.rpartition("/")[2] if distilled else "",
         "Learning rate": str(run.setting("actor_rollout_ref.actor.optim.lr") or ""),
-        "Policy iterations": f"{run.steps[-1].step:,}",
+        "Policy iterations": f"{run.last_step:,}",
         "Gradient steps": "".join(f"{count:,.0f}" for count in run.finite_values(GRADIENT_STEPS)[-1:]),
         "Tokens": "".join(map(short_number, run.finite_values(TOKENS)[-1:])),
     }

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from verl_opd.report.charts import Chart, Line, draw
+from verl_opd.report.charts import Chart, Line, Style, draw
 from verl_opd.report.formatting import short_number
 from verl_opd.report.runs import ENTROPY, LENGTH, LOSS, REWARD, TEACHER_KL, TRUNCATED, VALIDATION_SCORE, Run
 
@@ -13,7 +13,7 @@ XAxis = Sequence[Mapping[int, float]]
 
 
 class LegendEntry(NamedTuple):
-    line: Line
+    style: Style
     text: str
 
 
@@ -26,7 +26,7 @@ class Panel:
 
 
 def x_axes(runs: Sequence[Run]) -> dict[str, XAxis]:
-    axes: dict[str, XAxis] = {"policy iteration": [{step.step: step.step for step in run.steps} for run in runs]}
+    axes: dict[str, XAxis] = {"policy iteration": [{n: n for n in run.outline.step_numbers()} for run in runs]}
     gradient_steps = [by_step for run in runs if (by_step := run.gradient_steps()) is not None]
     if len(gradient_steps) == len(runs):
         axes["gradient step"] = gradient_steps
@@ -53,23 +53,22 @@ def curve_panels(runs: Sequence[Run], axes: Mapping[str, XAxis]) -> list[Panel]:
 
 def position_panel(runs: Sequence[Run]) -> Panel | None:
     """Each run's first and last KL along the answer."""
-    legend = []
+    lines, legend = [], []
     for run in runs:
-        measured = [(step.step, step.position_kl) for step in run.steps if step.position_kl and step.position_kl.kl]
-        for step, bins in measured[:1] + measured[1:][-1:]:
-            points = list(zip(bins.starts, bins.kl, strict=False))
-            line = Line(run.index, f"{run.name}, step {step:,}", points, dashed=step != measured[-1][0])
-            legend.append(LegendEntry(line, f"step {step:,}"))
-    if not legend:
+        measured = [(step.step, step.position_kl) for step in run.with_position_kl if step.position_kl]
+        for step, bins in measured:
+            style = Style(run.index, f"{run.name}, step {step:,}", dashed=step != measured[-1][0])
+            lines.append(Line(style, list(zip(bins.starts, bins.kl, strict=False))))
+            legend.append(LegendEntry(style, f"step {step:,}"))
+    if not lines:
         return None
-    lines = [entry.line for entry in legend]
     chart = draw(lines, "token position", max((x for line in lines for x, _ in line.points), default=0))
     return Panel("KL by position in the answer", "sampled reverse KL, first and last step", [chart], legend)
 
 
 def _validation_titles(runs: Sequence[Run]) -> dict[str, str]:
     titles = {}
-    for metric in sorted({metric for run in runs for step in run.steps for metric in step.metrics}):
+    for metric in sorted({metric for run in runs for metric in run.outline.metric_names()}):
         if match := VALIDATION_SCORE.fullmatch(metric):
             source = "" if match["source"] == "default" else f": {match['source']}"
             titles[metric] = f"Validation {'accuracy' if match['kind'] == 'acc' else 'reward'}{source}"
@@ -81,13 +80,13 @@ def _curve_panel(title: str, metric: str, runs: Sequence[Run], axes: Mapping[str
     charts = []
     for label, axis in axes.items():
         lines = [
-            Line(run.index, run.name, [(x_of[step], value) for step, value in values])
+            Line(Style(run.index, run.name), [(x_of[step], value) for step, value in values])
             for run, values, x_of in zip(runs, series, axis, strict=True)
             if values
         ]
         # Every panel spans the same steps, so that they can be read against each other.
         charts.append(draw(lines, label, max(max(x_of.values()) for x_of in axis)))
-    legend = [LegendEntry(trace.line, _first_to_last(trace.line)) for trace in charts[0].traces]
+    legend = [LegendEntry(line.style, _first_to_last(line)) for line in lines]
     return Panel(title, metric, charts, legend)
 
 

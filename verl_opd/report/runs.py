@@ -1,4 +1,4 @@
-"""A run as the report sees it: a name, its steps, and its metrics as series."""
+"""A run as the report sees it: a name, its metrics as series, and the few steps that are shown whole."""
 
 import math
 import re
@@ -9,6 +9,7 @@ from typing import Any
 
 from verl_opd.errors import UserError
 from verl_opd.runs.folder import Launch, RunFolder, Step
+from verl_opd.runs.outline import Outline
 
 LOSS = "actor/distillation/loss"
 REWARD = "critic/score/mean"
@@ -18,32 +19,40 @@ TRUNCATED = "actor/distillation/truncated_share"
 ENTROPY = "actor/entropy"
 GRADIENT_STEPS = "training/gradient_steps"
 TOKENS = "training/tokens"
+GRADIENT_NORM = "actor/grad_norm"
 VALIDATION_SCORE = re.compile(r"val-core/(?P<source>.+)/(?P<kind>acc|reward)/mean@(?P<samples>\d+)")
+# A step logs about a hundred metrics. Only these and the validation scores are kept in memory.
+_SHOWN = {LOSS, REWARD, TEACHER_KL, LENGTH, TRUNCATED, ENTROPY, GRADIENT_STEPS, TOKENS, GRADIENT_NORM}
 
 
 @dataclass(frozen=True)
 class Run:
     index: int  # picks its colour
     name: str
-    steps: list[Step]
+    outline: Outline
+    last_step: int
     launch: Launch | None  # the latest
+    # Of the steps that have each of these, the first and the last.
+    with_validation_samples: list[Step]
+    with_training_samples: list[Step]
+    with_position_kl: list[Step]
 
     def series(self, metric: str) -> list[tuple[int, float]]:
         """(step, value) wherever the metric was logged, finite or not."""
-        return [(step.step, step.metrics[metric]) for step in self.steps if metric in step.metrics]
+        return list(self.outline.series(metric))
 
     def finite_values(self, metric: str) -> list[float]:
-        return [value for _, value in self.series(metric) if math.isfinite(value)]
+        return [value for _, value in self.outline.series(metric) if math.isfinite(value)]
 
     def gradient_steps(self) -> dict[int, float] | None:
         """The gradient steps done by each step; None if the run trained without logging them."""
-        if self.steps[-1].step > 0 and not self.finite_values(GRADIENT_STEPS):
+        logged = {step: count for step, count in self.outline.series(GRADIENT_STEPS) if math.isfinite(count)}
+        if self.last_step > 0 and not logged:
             return None
         done = 0.0
         by_step = {}
-        for step in self.steps:
-            logged = step.metrics.get(GRADIENT_STEPS, math.nan)
-            by_step[step.step] = done = logged if math.isfinite(logged) else done
+        for step in self.outline.step_numbers():
+            by_step[step] = done = logged.get(step, done)
         return by_step
 
     def setting(self, key: str) -> Any:
@@ -67,20 +76,29 @@ def _load_run(index: int, name: str, folder: Path) -> Run:
         raise UserError(f"{folder} is not a folder. Pass the trainer.default_local_dir of a run.")
     run_folder = RunFolder(folder)
     try:
-        steps, launches = run_folder.steps(), run_folder.launches()
+        outline, launch = Outline(run_folder, _shown_metrics), run_folder.latest_launch()
+        ends = outline.ends_with_samples("val"), outline.ends_with_samples("train"), outline.ends_with_position_kl()
     except OSError as error:
         raise UserError(f"Cannot read the run in {folder}: {error}. Check its permissions.") from error
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(
             f"The run in {folder} has a record that verl-opd did not write ({error!r}). Remove the edited line."
         ) from error
-    if not steps and launches:
+    if outline.last_step is None and launch:
         raise UserError(f"The run in {folder} has not finished a step or a validation yet. Try again when it has.")
-    if not steps:
+    if outline.last_step is None:
         inside = sorted(path.parent for pattern in ("*", "*/*") for path in folder.glob(f"{pattern}/steps.jsonl"))
         example = f", such as {inside[0]}" if inside else ""
         raise UserError(f"{folder} holds no run of verl-opd. Pass a run's trainer.default_local_dir{example}.")
-    return Run(index, name, steps, launches[-1] if launches else None)
+    return Run(index, name, outline, outline.last_step, launch, *ends)
+
+
+def _shown_metrics(metrics: dict[str, float]) -> dict[str, float]:
+    return {
+        name: value
+        for name, value in metrics.items()
+        if name in _SHOWN or (name.startswith("val-core/") and VALIDATION_SCORE.fullmatch(name))
+    }
 
 
 def _distinct_names(folders: Sequence[Path]) -> list[str]:

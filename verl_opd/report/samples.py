@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from verl_opd.report.formatting import short_number
 from verl_opd.report.runs import Run
-from verl_opd.runs.folder import Sample
+from verl_opd.runs.folder import Sample, Step
 
 # In nats. Fixed, so that a shade means the same in every answer, step and run.
 SHADE_THRESHOLDS = (0.25, 1.0, 2.0, 4.0)
@@ -31,7 +31,8 @@ class Token(NamedTuple):
 class Answer:
     step: int
     reward: float | None
-    length: int
+    length: int  # the least that it can be, if the end is not known
+    end_is_known: bool
     mean_disagreement: float | None
     head: list[Token]
     omitted: int
@@ -46,10 +47,9 @@ class Example:
 
 def validation_examples(run: Run) -> list[Example]:
     """The last validation's answers, each after the first validation's answer to the same prompt."""
-    validations = _sampled_steps(run, "val")
-    if not validations:
+    compared = _by_prompt(run.with_validation_samples, "val")
+    if not compared:
         return []
-    compared = validations[:1] + validations[1:][-1:]
     return [
         Example(_shortened(prompt), [_answer(step, found[prompt]) for step, found in compared if prompt in found])
         for prompt in list(compared[-1][1])[:_MAX_PROMPTS]
@@ -60,29 +60,35 @@ def training_examples(run: Run) -> list[Example]:
     """The answers of the last step that kept any."""
     return [
         Example(_shortened(prompt), [_answer(step, sample)])
-        for step, found in _sampled_steps(run, "train")[-1:]
+        for step, found in _by_prompt(run.with_training_samples[-1:], "train")
         for prompt, sample in list(found.items())[:_MAX_PROMPTS]
     ]
 
 
-def _sampled_steps(run: Run, split: str) -> list[tuple[int, dict[str, Sample]]]:
-    """Each step that has samples of the split, with one sample for each prompt."""
-    steps = [(step.step, {each.prompt: each for each in step.samples if each.split == split}) for step in run.steps]
-    return [(step, found) for step, found in steps if found]
+def _by_prompt(steps: list[Step], split: str) -> list[tuple[int, dict[str, Sample]]]:
+    """For each step, one sample of the split for each prompt."""
+    return [(step.step, {each.prompt: each for each in step.samples if each.split == split}) for step in steps]
 
 
 def _answer(step: int, sample: Sample) -> Answer:
     scored = list(zip_longest(sample.tokens, sample.disagreement[: len(sample.tokens)]))
-    finite = [value for _, value in scored if value is not None and math.isfinite(value)]
-    omitted = max(0, len(scored) - _HEAD_TOKENS - _TAIL_TOKENS)
+    length, mean = sample.known_length, sample.mean_disagreement
+    if mean is None and (finite := [value for _, value in scored if value is not None and math.isfinite(value)]):
+        mean = fmean(finite)
+    if length is None:  # a tail would pass for the end
+        head, tail = scored, []
+    else:
+        gap_at = min(_HEAD_TOKENS, len(scored)) if sample.gap_at is None else sample.gap_at
+        head, tail = scored[:gap_at][:_HEAD_TOKENS], scored[gap_at:][-_TAIL_TOKENS:]
     return Answer(
         step=step,
         reward=sample.reward,
-        length=len(scored),
-        mean_disagreement=fmean(finite) if finite else None,
-        head=[_token(*pair) for pair in scored[:_HEAD_TOKENS]],
-        omitted=omitted,
-        tail=[_token(*pair) for pair in scored[_HEAD_TOKENS + omitted :]],
+        length=length or len(scored),
+        end_is_known=length is not None,
+        mean_disagreement=mean,
+        head=[_token(*pair) for pair in head],
+        omitted=(length or len(scored)) - len(head) - len(tail),
+        tail=[_token(*pair) for pair in tail],
     )
 
 

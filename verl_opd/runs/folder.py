@@ -3,20 +3,24 @@
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from verl_opd.errors import UserError
+from verl_opd.runs.json_lines import append_line, read_lines
 
 FORMAT_VERSION = 1
+# A sample with no `length` was stored as its first tokens, up to this many.
+_CUT_WITHOUT_LENGTH = 2048
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One answer, token by token."""
+    """One answer, token by token. Of a long one, `tokens` and `disagreement` hold the start and then the end."""
 
     split: str  # "train" or "val"
     prompt: str
@@ -24,6 +28,16 @@ class Sample:
     # log student - log teacher for each token; None where it was not scored (an observation, a run with no teacher).
     disagreement: list[float | None]
     reward: float | None
+    length: int | None = None  # of the whole answer
+    gap_at: int | None = None  # the index in `tokens` before which the middle was left out
+    mean_disagreement: float | None = None  # over the finite values of the whole answer
+
+    @property
+    def known_length(self) -> int | None:
+        """None if the answer may have gone on after `tokens`."""
+        if self.length is not None:
+            return self.length
+        return None if len(self.tokens) == _CUT_WITHOUT_LENGTH else len(self.tokens)
 
 
 @dataclass(frozen=True)
@@ -60,59 +74,74 @@ class RunFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
 
+    @property
+    def launches_path(self) -> Path:
+        return self.path / "launches.jsonl"
+
+    @property
+    def steps_path(self) -> Path:
+        return self.path / "steps.jsonl"
+
     def add_launch(self, step: int, versions: dict[str, str], config: dict[str, Any]) -> None:
         time = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        self._append("launches.jsonl", asdict(Launch(time, step, versions, config)))
+        append_line(self.launches_path, {"version": FORMAT_VERSION, **asdict(Launch(time, step, versions, config))})
 
     def add_step(self, step: Step) -> None:
-        # JSON has no NaN or infinity; float() reads their names back.
-        metrics = {name: value if math.isfinite(value) else str(value) for name, value in step.metrics.items()}
-        self._append("steps.jsonl", asdict(step) | {"metrics": metrics})
+        record = {
+            "version": FORMAT_VERSION,
+            "step": step.step,
+            # JSON has no NaN or infinity; float() reads their names back.
+            "metrics": {name: value if math.isfinite(value) else str(value) for name, value in step.metrics.items()},
+            "samples": [vars(sample) for sample in step.samples],  # asdict would copy every token
+            "position_kl": step.position_kl and vars(step.position_kl),
+        }
+        append_line(self.steps_path, record)
 
     def launches(self) -> list[Launch]:
-        return [Launch(**record) for record in self._read("launches.jsonl")]
+        return [Launch(**record) for record in _records(self.launches_path)]
+
+    def latest_launch(self) -> Launch | None:
+        return next((Launch(**record) for record in deque(_records(self.launches_path), maxlen=1)), None)
 
     def steps(self) -> list[Step]:
-        """The history of the latest weights, in order: steps that a resume went back over are left out."""
+        """The history of the latest weights, in order: steps that a resume went back over are left out.
+
+        This holds every token of every step. For a run of any length, use `outline.Outline`.
+        """
         history: list[Step] = []
-        for record in self._read("steps.jsonl"):
-            step = Step(
-                step=record["step"],
-                metrics={name: float(value) for name, value in record["metrics"].items()},
-                samples=[Sample(**sample) for sample in record["samples"]],
-                position_kl=record["position_kl"] and PositionKL(**record["position_kl"]),
-            )
+        for step in map(parse_step, _records(self.steps_path)):
             while history and history[-1].step > step.step:
                 history.pop()
             if history and history[-1].step == step.step:
-                step = _merged(history.pop(), step)
+                step = merged(history.pop(), step)
             history.append(step)
         return history
 
-    def _append(self, name: str, record: Mapping[str, Any]) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
-        with open(self.path / name, "a+b") as file:
-            if file.tell():
-                file.seek(-1, os.SEEK_END)
-                if file.read(1) != b"\n":  # a killed run left half a line
-                    file.write(b"\n")
-            file.write(json.dumps({"version": FORMAT_VERSION, **record}).encode() + b"\n")
 
-    def _read(self, name: str) -> Iterator[dict[str, Any]]:
-        path = self.path / name
-        if not path.exists():
-            return
-        with open(path, "rb") as file:
-            for line in file:
-                try:
-                    record = json.loads(line)
-                except ValueError:  # half a line, from a killed run or one that is writing now
-                    continue
-                check_format_version(record.pop("version", None) if isinstance(record, dict) else None, path)
-                yield record
+def _records(path: Path) -> Iterator[dict[str, Any]]:
+    return (record for _, line in read_lines(path) if (record := parse_record(line, path)) is not None)
 
 
-def _merged(earlier: Step, later: Step) -> Step:
+def parse_record(line: bytes, path: Path) -> dict[str, Any] | None:
+    """None for half a line, from a killed run or one that is writing now."""
+    try:
+        record: dict[str, Any] = json.loads(line)
+    except ValueError:
+        return None
+    check_format_version(record.pop("version", None) if isinstance(record, dict) else None, path)
+    return record
+
+
+def parse_step(record: dict[str, Any]) -> Step:
+    return Step(
+        step=record["step"],
+        metrics={name: float(value) for name, value in record["metrics"].items()},
+        samples=[Sample(**sample) for sample in record["samples"]],
+        position_kl=record["position_kl"] and PositionKL(**record["position_kl"]),
+    )
+
+
+def merged(earlier: Step, later: Step) -> Step:
     """A resume validates the step that it starts from again; that step's training figures still hold."""
     replaced = {sample.split for sample in later.samples}
     samples = [sample for sample in earlier.samples if sample.split not in replaced] + later.samples

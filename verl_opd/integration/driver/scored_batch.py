@@ -18,7 +18,9 @@ from verl_opd.runs.folder import PositionKL, Sample
 
 INPUT_FIELDS = ["prompts", "responses", "loss_mask", "rm_scores", "rollout_log_probs", batch_layout.TEACHER]
 _POSITION_BINS = 32
-_SAMPLE_TOKENS = 2048
+# What is stored of a longer answer. Its end shows whether it stops or loops.
+_HEAD_TOKENS, _TAIL_TOKENS = 1536, 512
+_CHARACTER_TOKENS = 4  # the most that one character can span
 
 
 class ScoredBatch:
@@ -87,14 +89,35 @@ class ScoredBatch:
         samples = []
         for prompt in sorted(rows, key=hash)[:count]:
             row = rows[prompt]
-            ids = responses[row][:_SAMPLE_TOKENS].tolist()
+            ids = responses[row].tolist()
             disagreement: list[float | None] = [None] * len(ids)
+            mean = None
             if self._spec.teachers:
-                scored = zip(self._columns["disagreement"][row].tolist(), self._live[row].tolist(), ids, strict=False)
-                disagreement = [round(value, 3) if live else None for value, live, _ in scored]
+                values, is_live = self._columns["disagreement"][row, : len(ids)], self._live[row, : len(ids)]
+                scored = zip(values.tolist(), is_live.tolist(), strict=True)
+                disagreement = [round(value, 3) if live else None for value, live in scored]
+                finite = values[is_live & values.isfinite()]
+                mean = float(finite.double().mean()) if len(finite) else None
+            gap_at = _HEAD_TOKENS if len(ids) > _HEAD_TOKENS + _TAIL_TOKENS else None
+            if gap_at:
+                del disagreement[_HEAD_TOKENS:-_TAIL_TOKENS]
+            tokens = _head_and_tail_texts(tokenizer, ids) if gap_at else _token_texts(tokenizer, ids)
             text = tokenizer.decode(prompt, skip_special_tokens=True)
-            samples.append(Sample(split, text, _token_texts(tokenizer, ids), disagreement, rewards[row]))
+            samples.append(Sample(split, text, tokens, disagreement, rewards[row], len(ids), gap_at, mean))
         return samples
+
+
+def _head_and_tail_texts(tokenizer: Any, ids: list[int]) -> list[str]:
+    """Each part is decoded with some of its neighbours, since a cut may fall inside a character or before a space."""
+
+    def starts_a_character(index: int) -> bool:
+        ends = range(index + 1, index + _CHARACTER_TOKENS + 1)
+        return any(not tokenizer.decode(ids[index:end]).startswith("\ufffd") for end in ends)
+
+    before_tail = len(ids) - _TAIL_TOKENS - 1
+    start = next(filter(starts_a_character, range(before_tail, before_tail - 4 * _CHARACTER_TOKENS, -1)), before_tail)
+    head = _token_texts(tokenizer, ids[: _HEAD_TOKENS + 1])[:_HEAD_TOKENS]
+    return head + _token_texts(tokenizer, ids[start:])[-_TAIL_TOKENS:]
 
 
 def _token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
@@ -103,7 +126,7 @@ def _token_texts(tokenizer: Any, ids: list[int]) -> list[str]:
     for end in range(1, len(ids) + 1):
         context = max(0, start - 1)  # some tokenizers drop the space that starts a text
         text = tokenizer.decode(ids[context:end])[len(tokenizer.decode(ids[context:start])) :]
-        is_partial = text.endswith("\ufffd") and end - start < 4 and end < len(ids)
+        is_partial = text.endswith("\ufffd") and end - start < _CHARACTER_TOKENS and end < len(ids)
         texts.append("" if is_partial else text)
         start = start if is_partial else end
     return texts

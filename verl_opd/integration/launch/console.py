@@ -5,20 +5,24 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stdout
 from pathlib import Path
 
 from tqdm import tqdm
 
 from verl_opd.config.lookups import TEACHER_KL_METRIC
 from verl_opd.runs.checkpoints import CheckpointLedger
-from verl_opd.runs.folder import RunFolder, Sample, Step
+from verl_opd.runs.folder import RunFolder, Sample, Step, parse_record
+from verl_opd.runs.json_lines import Follower
+from verl_opd.runs.outline import Outline, skim
+
+_VALIDATED = "validated"
 
 
 @contextmanager
 def quiet_console(run_folder: str, total_steps: int | None) -> Iterator[None]:
     folder, finished = RunFolder(run_folder), threading.Event()
-    follower = threading.Thread(target=_show_progress, args=(folder, len(folder.launches()), total_steps, finished))
+    follower = threading.Thread(target=_show_progress, args=(ProgressBar(folder, total_steps), finished))
     follower.start()
     try:
         with redirect_stdout(io.StringIO()), warnings.catch_warnings():
@@ -30,38 +34,70 @@ def quiet_console(run_folder: str, total_steps: int | None) -> Iterator[None]:
     print(summary(folder))
 
 
-def _show_progress(folder: RunFolder, earlier_launches: int, total: int | None, finished: threading.Event) -> None:
-    with tqdm(total=total, desc="Starting Ray and loading the models", unit="step", smoothing=0) as bar:
-        last_look = training = False
+class ProgressBar:
+    """Shows the steps that are written after it is made. It never reads what the folder already holds."""
+
+    def __init__(self, folder: RunFolder, total: int | None) -> None:
+        self._folder = folder
+        self._launches, self._steps = Follower(folder.launches_path), Follower(folder.steps_path)
+        self._bar = tqdm(total=total, desc="Starting Ray and loading the models", unit="step", smoothing=0, miniters=1)
+        self._started = False
+
+    def refresh(self) -> None:
+        bar, latest = self._bar, None
+        for line in self._steps.new_lines():
+            if found := skim(line, self._folder.steps_path):
+                latest = found.step
+                if (loss := found.metrics.get("actor/loss")) is not None:
+                    bar.set_postfix({"loss": f"{loss:.3f}"}, refresh=False)
+        if latest is not None and not self._started:
+            self._start(latest)
+        elif latest is not None and latest > bar.n:
+            bar.update(latest - bar.n)
+        if bar.fp.isatty():
+            bar.refresh()
+
+    def _start(self, step: int) -> None:
+        """Start-up, and the steps before a resume, must not count towards the time that is left."""
+        launches = (parse_record(line, self._folder.launches_path) for line in self._launches.new_lines())
+        only_validates = any(each and each["config"].get("trainer", {}).get("val_only") for each in launches)
+        bar, self._started = self._bar, True
+        bar.desc = "Training"
+        if only_validates:
+            bar.desc, bar.total, step = "Validated", 1, 1
+        bar.initial = bar.n = bar.last_print_n = step
+        bar.start_t = bar.last_print_t = time.time()
+        bar.refresh()
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def _show_progress(bar: ProgressBar, finished: threading.Event) -> None:
+    with closing(bar):
+        last_look = False
         while not last_look:
             last_look = finished.wait(1.0)
-            steps = folder.steps() if len(folder.launches()) > earlier_launches else []
-            if steps:
-                if not training:  # start-up would otherwise count towards the time that is left
-                    training, bar.desc, bar.initial, bar.n = True, "Training", steps[-1].step, steps[-1].step
-                    bar.start_t = time.time()
-                    bar.refresh()
-                loss = steps[-1].metrics.get("actor/loss")
-                bar.set_postfix({} if loss is None else {"loss": f"{loss:.3f}"}, refresh=False)
-                if steps[-1].step != bar.n:
-                    bar.update(steps[-1].step - bar.n)
-            if bar.fp.isatty():
-                bar.refresh()
+            bar.refresh()
 
 
 def summary(folder: RunFolder) -> str:
     from verl_opd.report import write_report
 
     lines = []
-    validated = [step for step in folder.steps() if any(name.startswith("val-") for name in step.metrics)]
-    if validated:
-        lines += _before_and_after(validated[0], validated[-1])
+    outline = Outline(folder, _mark_validation)
+    if validations := outline.ends_with_metric(_VALIDATED):
+        lines += _answers(validations) + _scores(validations)
     ledger = CheckpointLedger(folder.path)
     if ledger.latest is not None:
         lines += _what_is_saved(ledger.path(ledger.latest))
-    if folder.steps():
+    if outline.last_step is not None:
         lines.append(f"The report is {write_report([Path(folder.path)])}")
     return "\n".join(["", *lines])
+
+
+def _mark_validation(metrics: dict[str, float]) -> dict[str, float]:
+    return {_VALIDATED: 1.0} if any(name.startswith("val-") for name in metrics) else {}
 
 
 def _what_is_saved(checkpoint: Path) -> list[str]:
@@ -76,23 +112,35 @@ def _what_is_saved(checkpoint: Path) -> list[str]:
     ]
 
 
-def _before_and_after(first: Step, last: Step) -> list[str]:
+def _answers(validations: list[Step]) -> list[str]:
+    """Of the first and the last validation, or of the only one."""
+    labels = ("before", "after") if len(validations) > 1 else ("answer",)
+    by_prompt = [{each.prompt: each for each in step.samples if each.split == "val"} for step in validations]
     lines = []
-    after = {sample.prompt: sample for sample in last.samples if sample.split == "val"}
-    for before in first.samples:
-        if before.split == "val" and before.prompt in after:
+    for prompt in by_prompt[0]:
+        if prompt in by_prompt[-1]:
             # A chat ends with the question and the name of the role that answers.
-            question = [line for line in before.prompt.splitlines() if line.strip()][-2:][0]
-            lines += [_printable(question), _answer("before", before), _answer("after", after[before.prompt]), ""]
-    for name, value in last.metrics.items():
-        if name in first.metrics and (name.startswith("val-core/") or name == TEACHER_KL_METRIC):
-            lines.append(f"{name}: {first.metrics[name]:.2f} at step {first.step}, {value:.2f} at step {last.step}")
+            lines += [_printable(line) for line in prompt.splitlines() if line.strip()][-2:][:1]
+            lines += [*(_answer(label, found[prompt]) for label, found in zip(labels, by_prompt, strict=True)), ""]
     return lines
+
+
+def _scores(validations: list[Step]) -> list[str]:
+    return [
+        f"{name}: " + ", ".join(f"{step.metrics[name]:.2f} at step {step.step}" for step in validations)
+        for name in validations[-1].metrics
+        if name in validations[0].metrics and (name.startswith("val-core/") or name == TEACHER_KL_METRIC)
+    ]
 
 
 def _answer(label: str, sample: Sample) -> str:
     score = "" if sample.reward is None else f"(score {sample.reward:.2g})  "
-    return f"  {label:6} {score}{_printable(''.join(sample.tokens))}"
+    tokens, length = list(sample.tokens), sample.known_length
+    if length is None:
+        tokens.append(" [the rest, if any, was not stored]")
+    elif sample.gap_at is not None:
+        tokens.insert(sample.gap_at, f" [{length - len(tokens):,} tokens not shown] ")
+    return f"  {label:6} {score}{_printable(''.join(tokens))}"
 
 
 def _printable(text: str) -> str:

@@ -11,7 +11,7 @@ from tests.support import reference
 from tests.support.adapters import load_adapted
 from tests.support.runs import ACTOR, GREEDY, LOSS, RESPONSE_LENGTH, SUPPORT, TEACHER
 from tests.support.teacher_server import serve_model
-from tests.support.tiny_models import CHAT_STOP, load_model, prompt_ids, save_gentle_model, save_prompts
+from tests.support.tiny_models import CHAT_STOP, load_model, make_tokenizer, prompt_ids, save_gentle_model, save_prompts
 
 pytestmark = pytest.mark.e2e
 MODEL = "actor_rollout_ref.model"
@@ -149,16 +149,34 @@ def test_megatron_on_two_nodes_in_bf16(train, gentle):
     )
 
 
+def validated_episodes(dump):
+    """The answers that the run gave, since bf16 may tip a greedy choice. The dump leaves out special tokens."""
+    episodes = []
+    for row in map(json.loads, dump.read_text().splitlines()):
+        response = [*make_tokenizer().encode(row["output"]), CHAT_STOP][:RESPONSE_LENGTH]
+        episodes.append(reference.Episode(prompt_ids(" ".join(row["input"].split()[1:-1])), response))
+    return episodes
+
+
 @pytest.mark.slow
-def test_lora_on_megatron_saves_the_trained_adapter_and_says_so(train, gentle, tiny):
-    lora = (f"{MODEL}.lora.rank=4", f"{MODEL}.lora.merge=true", f"{ACTOR}.use_kl_loss=true", "trainer.quiet=true")
-    lora += (f"{ACTOR}.optim.lr=1e-2", f"data.val_files={tiny.data}", "trainer.test_freq=1")
-    run = train("algorithm=opd", "model_engine=megatron", *gentle.paths, *lora, simulate=["--bf16"])
-    loss, _ = reference.distillation_step(load_model(gentle.student), load_model(gentle.teacher), run.first_episodes)
-    assert run.first_step[0] == pytest.approx(loss, rel=BF16_TOLERANCE)
+@pytest.mark.parametrize(
+    ("flags", "ranks", "tolerance"), [([], 1, 1e-4), ([], 2, 1e-4), (["--bf16"], 1, BF16_TOLERANCE)], ids=str
+)
+def test_lora_on_megatron_saves_the_trained_adapter_and_says_so(train, gentle, tiny, flags, ranks, tolerance):
+    lora = (f"{MODEL}.lora.rank=4", f"{MODEL}.lora.merge=true", f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.optim.lr=1e-2")
+    layout = (f"trainer.n_gpus_per_node={ranks}", f"{ACTOR}.megatron.tensor_model_parallel_size={ranks}")
+    validation = (f"data.val_files={tiny.data}", "trainer.test_freq=1", "trainer.validation_data_dir=validation")
+    overrides = ("algorithm=opd", "model_engine=megatron", "trainer.quiet=true", GREEDY, *lora, *layout, *validation)
+    run = train(*overrides, *gentle.paths, simulate=flags)
+    teacher = load_model(gentle.teacher)
+    loss, _ = reference.distillation_step(load_model(gentle.student), teacher, run.first_episodes)
+    assert run.first_step[0] == pytest.approx(loss, rel=tolerance)
     adapter = run.folder / "global_step_1" / "actor" / "model" / "huggingface" / "adapter"
     assert f"The student's adapter is saved in {adapter}" in run.log and "The student is saved" not in run.log
-    student = load_adapted(gentle.student, adapter)
-    episodes = reference.greedy_episodes(student, tiny.prompts, RESPONSE_LENGTH, [CHAT_STOP])
-    trained, _ = reference.distillation_step(student, load_model(gentle.teacher), episodes)
-    assert run.curve("val-aux/teacher_kl") == pytest.approx([trained], rel=BF16_TOLERANCE)
+    episodes = validated_episodes(run.folder / "validation" / "1.jsonl")
+    trained, _ = reference.distillation_step(load_adapted(gentle.student, adapter), teacher, episodes)
+    untrained, _ = reference.distillation_step(load_model(gentle.student), teacher, episodes)
+    (validated,) = run.curve("val-aux/teacher_kl")
+    print(f"export {abs(validated / trained - 1):.1e}, base {abs(validated / untrained - 1):.1e}")
+    assert validated == pytest.approx(trained, rel=tolerance)
+    assert abs(validated - trained) < 0.2 * abs(validated - untrained)

@@ -85,6 +85,13 @@ def _adapters_only(chunks: dict[str, dict[str, Any]], peft: Any) -> dict[str, di
     }
 
 
+def _adapt_after_the_norm(linear: Any, **options: Any) -> Any:
+    """Stands for the bridge's branch for TransformerEngine, in which an adapter reads a fused norm's output."""
+    if hasattr(linear, "return_layernorm_output"):
+        linear.return_layernorm_output = True
+    return sys.modules["megatron.bridge.peft.utils"].get_adapter_attributes_from_linear(linear, **options)
+
+
 bridge = _without_init("megatron.bridge")
 for _package in ("models", "models.llama", "models.qwen"):
     _without_init(f"megatron.bridge.{_package}")
@@ -99,6 +106,6 @@ with _absent_packages():
     bridge.AutoBridge = importlib.import_module("megatron.bridge.models.conversion.auto_bridge").AutoBridge
     for _family in _FAMILIES:
         importlib.import_module(f"megatron.bridge.models.{_family}")
-    importlib.import_module("megatron.bridge.peft.lora")
+    importlib.import_module("megatron.bridge.peft.lora").get_adapter_attributes_from_linear = _adapt_after_the_norm
 # LoRA would take the empty classes above for TransformerEngine's.
 sys.modules["megatron.bridge.peft.utils"].HAVE_TE = False

@@ -33,10 +33,12 @@ class TELayerNormColumnParallelLinear(ColumnParallelLinear):
     def __init__(self, input_size: int, output_size: int, *, config: Any, **options: Any) -> None:
         super().__init__(input_size, output_size, config=config, **options)
         self.layer_norm_weight = _norm_weight(config, input_size)
+        self.return_layernorm_output = False
 
     def forward(self, states: Tensor, *_: Any, **__: Any) -> Any:
         normed = rms_norm(states, states.shape[-1:], self.layer_norm_weight, self.config.layernorm_epsilon)
-        return super().forward(normed)
+        output, bias = super().forward(normed)
+        return (output, bias, normed) if self.return_layernorm_output else (output, bias)
 
 
 class Attention(torch.nn.Module):

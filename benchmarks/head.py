@@ -10,7 +10,6 @@ import ctypes
 import gc
 import json
 import os
-import re
 import subprocess
 import sys
 import time
@@ -24,6 +23,7 @@ from statistics import median
 import torch
 from head_cases import CASES, CPU_FLOOR_BLOCK, make_inputs
 from head_floor_probe import FloorProbe
+from peak_memory import resident_bytes
 
 MIB = 2**20
 _WARM_UP_POSITIONS, _WARM_UP_VOCAB = 128, 8192
@@ -47,12 +47,6 @@ class Measurement:
     floor_seconds: float | None  # at the speed that the core had meanwhile; only on one CPU thread
 
 
-def _resident_bytes(field: str) -> int:
-    match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
-    assert match
-    return int(match[1]) * 1024
-
-
 def _reset_peak(device: str) -> int:
     """Forget the peak so far, and return the bytes in use."""
     gc.collect()
@@ -62,7 +56,7 @@ def _reset_peak(device: str) -> int:
     # Pages that the warm-up freed would otherwise be used again without being counted.
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    return _resident_bytes("VmRSS")
+    return resident_bytes("VmRSS")
 
 
 def _on_one_thread(device: str) -> bool:
@@ -94,7 +88,7 @@ def measure(job: Job) -> Measurement:
         start = _clock(job.device)
         loss = run()
         seconds = _clock(job.device) - start
-    peak = torch.cuda.max_memory_allocated() if job.device == "cuda" else _resident_bytes("VmHWM")
+    peak = torch.cuda.max_memory_allocated() if job.device == "cuda" else resident_bytes("VmHWM")
     gradient = 0 if inputs.weight.grad is None else inputs.weight.grad.nbytes
     floor = probe.seconds_per_block() * job.positions * job.vocab / (rows * columns) if probe else None
     return Measurement(seconds, (peak - before - gradient) / MIB, None if loss is None else loss.item(), floor)

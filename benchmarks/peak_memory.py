@@ -1,7 +1,14 @@
+"""The memory of this process alone. `ru_maxrss` would start from what its parent held."""
+
 import re
 from pathlib import Path
 
 
+def resident_bytes(field: str) -> int:
+    match = re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert match
+    return int(match[1]) * 1024
+
+
 def peak_mib() -> float:
-    """Of this process alone. `ru_maxrss` would start from what its parent held."""
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+    return resident_bytes("VmHWM") / 2**20

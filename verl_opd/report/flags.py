@@ -27,26 +27,23 @@ def flags(run: Run) -> list[Flag]:
 
 
 def _loss_not_finite(run: Run) -> Flag | None:
-    steps = [step for step, loss in run.series(LOSS) if not math.isfinite(loss)]
-    if not steps:
-        return None
-    return Flag(
-        "Loss not finite",
-        f"It was NaN or infinite at {len(steps):,} step(s), first at step {steps[0]:,}. "
-        "Resume from an earlier checkpoint with a lower learning rate.",
-    )
+    advice = "Resume from an earlier checkpoint with a lower learning rate."
+    return _not_finite(run, LOSS, title="Loss not finite", subject="It", advice=advice)
 
 
 def _gradient_not_finite(run: Run) -> Flag | None:
-    steps = [step for step, norm in run.series(GRADIENT_NORM) if not math.isfinite(norm)]
+    advice = (
+        "FSDP skips such an update. Megatron applies it, unless it has a loss scaler, and that ruins the weights. "
+        "Resume from a checkpoint before that step."
+    )
+    return _not_finite(run, GRADIENT_NORM, title="Gradient not finite", subject="Its norm", advice=advice)
+
+
+def _not_finite(run: Run, metric: str, *, title: str, subject: str, advice: str) -> Flag | None:
+    steps = [step for step, value in run.series(metric) if not math.isfinite(value)]
     if not steps:
         return None
-    return Flag(
-        "Gradient not finite",
-        f"Its norm was NaN or infinite at {len(steps):,} step(s), first at step {steps[0]:,}. FSDP skips such an "
-        "update. Megatron applies it, unless it has a loss scaler, and that ruins the weights. "
-        "Resume from a checkpoint before that step.",
-    )
+    return Flag(title, f"{subject} was NaN or infinite at {len(steps):,} step(s), first at step {steps[0]:,}. {advice}")
 
 
 def _length_explosion(run: Run) -> Flag | None:

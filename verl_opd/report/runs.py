@@ -76,7 +76,7 @@ def _load_run(index: int, name: str, folder: Path) -> Run:
         raise UserError(f"{folder} is not a folder. Pass the trainer.default_local_dir of a run.")
     run_folder = RunFolder(folder)
     try:
-        outline, launch = Outline(run_folder, _shown_metrics), run_folder.latest_launch()
+        outline, launches = Outline(run_folder, _shown_metrics), run_folder.launches()
         ends = outline.ends_with_samples("val"), outline.ends_with_samples("train"), outline.ends_with_position_kl()
     except OSError as error:
         raise UserError(f"Cannot read the run in {folder}: {error}. Check its permissions.") from error
@@ -84,13 +84,13 @@ def _load_run(index: int, name: str, folder: Path) -> Run:
         raise UserError(
             f"The run in {folder} has a record that verl-opd did not write ({error!r}). Remove the edited line."
         ) from error
-    if outline.last_step is None and launch:
+    if outline.last_step is None and launches:
         raise UserError(f"The run in {folder} has not finished a step or a validation yet. Try again when it has.")
     if outline.last_step is None:
         inside = sorted(path.parent for pattern in ("*", "*/*") for path in folder.glob(f"{pattern}/steps.jsonl"))
         example = f", such as {inside[0]}" if inside else ""
         raise UserError(f"{folder} holds no run of verl-opd. Pass a run's trainer.default_local_dir{example}.")
-    return Run(index, name, outline, outline.last_step, launch, *ends)
+    return Run(index, name, outline, outline.last_step, launches[-1] if launches else None, *ends)
 
 
 def _shown_metrics(metrics: dict[str, float]) -> dict[str, float]:

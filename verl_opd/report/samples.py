@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from verl_opd.report.formatting import short_number
 from verl_opd.report.runs import Run
-from verl_opd.runs.folder import Sample, Step
+from verl_opd.runs.folder import Sample
 
 # In nats. Fixed, so that a shade means the same in every answer, step and run.
 SHADE_THRESHOLDS = (0.25, 1.0, 2.0, 4.0)
@@ -47,7 +47,7 @@ class Example:
 
 def validation_examples(run: Run) -> list[Example]:
     """The last validation's answers, each after the first validation's answer to the same prompt."""
-    compared = _by_prompt(run.with_validation_samples, "val")
+    compared = [(step.step, step.samples_by_prompt("val")) for step in run.with_validation_samples]
     if not compared:
         return []
     return [
@@ -59,15 +59,10 @@ def validation_examples(run: Run) -> list[Example]:
 def training_examples(run: Run) -> list[Example]:
     """The answers of the last step that kept any."""
     return [
-        Example(_shortened(prompt), [_answer(step, sample)])
-        for step, found in _by_prompt(run.with_training_samples[-1:], "train")
-        for prompt, sample in list(found.items())[:_MAX_PROMPTS]
+        Example(_shortened(prompt), [_answer(step.step, sample)])
+        for step in run.with_training_samples[-1:]
+        for prompt, sample in list(step.samples_by_prompt("train").items())[:_MAX_PROMPTS]
     ]
-
-
-def _by_prompt(steps: list[Step], split: str) -> list[tuple[int, dict[str, Sample]]]:
-    """For each step, one sample of the split for each prompt."""
-    return [(step.step, {each.prompt: each for each in step.samples if each.split == split}) for step in steps]
 
 
 def _answer(step: int, sample: Sample) -> Answer:

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from datetime import datetime, timezone
@@ -57,6 +56,9 @@ class Step:
     samples: list[Sample]
     position_kl: PositionKL | None = None
 
+    def samples_by_prompt(self, split: str) -> dict[str, Sample]:
+        return {sample.prompt: sample for sample in self.samples if sample.split == split}
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -99,9 +101,6 @@ class RunFolder:
 
     def launches(self) -> list[Launch]:
         return [Launch(**record) for record in _records(self.launches_path)]
-
-    def latest_launch(self) -> Launch | None:
-        return next((Launch(**record) for record in deque(_records(self.launches_path), maxlen=1)), None)
 
     def steps(self) -> list[Step]:
         """The history of the latest weights, in order: steps that a resume went back over are left out.

@@ -115,7 +115,7 @@ def _what_is_saved(checkpoint: Path) -> list[str]:
 def _answers(validations: list[Step]) -> list[str]:
     """Of the first and the last validation, or of the only one."""
     labels = ("before", "after") if len(validations) > 1 else ("answer",)
-    by_prompt = [{each.prompt: each for each in step.samples if each.split == "val"} for step in validations]
+    by_prompt = [step.samples_by_prompt("val") for step in validations]
     lines = []
     for prompt in by_prompt[0]:
         if prompt in by_prompt[-1]:

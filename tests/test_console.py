@@ -81,12 +81,3 @@ def test_the_bar_waits_for_a_line_that_is_half_written(tmp_path, capsys):
             file.flush()
             bar.refresh()
     assert " 7/10 " in last_bar(capsys)
-
-
-def test_the_bar_of_a_launch_that_only_validates_does_not_say_training(tmp_path, capsys):
-    folder = RunFolder(tmp_path)
-    with closing(ProgressBar(folder, 10)) as bar:
-        folder.add_launch(4, {}, {"trainer": {"val_only": True}})
-        folder.add_step(validation(4, 1.0, "So"))
-        bar.refresh()
-    assert last_bar(capsys).startswith("Validated: 100%")

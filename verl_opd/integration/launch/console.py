@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from verl_opd.config.lookups import TEACHER_KL_METRIC
 from verl_opd.runs.checkpoints import CheckpointLedger
-from verl_opd.runs.folder import RunFolder, Sample, Step, parse_record
+from verl_opd.runs.folder import RunFolder, Sample, Step
 from verl_opd.runs.json_lines import Follower
 from verl_opd.runs.outline import Outline, skim
 
@@ -39,7 +39,7 @@ class ProgressBar:
 
     def __init__(self, folder: RunFolder, total: int | None) -> None:
         self._folder = folder
-        self._launches, self._steps = Follower(folder.launches_path), Follower(folder.steps_path)
+        self._steps = Follower(folder.steps_path)
         self._bar = tqdm(total=total, desc="Starting Ray and loading the models", unit="step", smoothing=0, miniters=1)
         self._started = False
 
@@ -59,12 +59,8 @@ class ProgressBar:
 
     def _start(self, step: int) -> None:
         """Start-up, and the steps before a resume, must not count towards the time that is left."""
-        launches = (parse_record(line, self._folder.launches_path) for line in self._launches.new_lines())
-        only_validates = any(each and each["config"].get("trainer", {}).get("val_only") for each in launches)
         bar, self._started = self._bar, True
         bar.desc = "Training"
-        if only_validates:
-            bar.desc, bar.total, step = "Validated", 1, 1
         bar.initial = bar.n = bar.last_print_n = step
         bar.start_t = bar.last_print_t = time.time()
         bar.refresh()

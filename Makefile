@@ -8,8 +8,9 @@ BIN := $(VENV)/bin
 ISOLATED := scripts/isolated
 # The second worker has the other tests while the first waits for training runs.
 PYTEST := -m pytest -n 2 --dist loadgroup
+TOKENIZERS := openai-community/gpt2 HuggingFaceTB/SmolLM2-360M-Instruct EleutherAI/pythia-160m
 
-.PHONY: install demo demo-openenv demo-models test lint patches test-slow test-stack test-gpu
+.PHONY: install demo demo-openenv demo-cross-tokenizer demo-models tokenizers test lint patches test-slow test-stack test-gpu
 
 install: $(VENV)/.installed
 
@@ -29,6 +30,13 @@ demo: demo-models
 demo-openenv: demo-models
 	$(ISOLATED) $(BIN)/python -m verl.trainer.main_ppo recipe=demo_openenv
 
+demo-cross-tokenizer: install
+	$(BIN)/python scripts/download_models.py openai-community/gpt2 HuggingFaceTB/SmolLM2-360M-Instruct
+	$(ISOLATED) $(BIN)/python -m verl.trainer.main_ppo recipe=demo_cross_tokenizer
+
+tokenizers: install
+	$(BIN)/python scripts/download_models.py --no-weights $(TOKENIZERS)
+
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -37,7 +45,7 @@ lint: install
 patches: install
 	$(ISOLATED) $(BIN)/python scripts/check_patches.py
 
-test: lint patches
+test: lint patches tokenizers
 	$(ISOLATED) env OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
 test-slow: install
@@ -46,6 +54,7 @@ test-slow: install
 
 test-stack:
 	scripts/install-stack.sh $(STACK_VENV)
+	$(STACK_VENV)/bin/python scripts/download_models.py --no-weights $(TOKENIZERS)
 	$(ISOLATED) env OMP_NUM_THREADS=1 $(STACK_VENV)/bin/python $(PYTEST) -m "not slow and not gpu"
 
 # Uses the active environment, which is the one with your vLLM and flash-attn.

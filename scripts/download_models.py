@@ -1,8 +1,13 @@
-"""Fetches the models that are named, so that the demos and the slow tests can run without a network."""
+"""Fetches the models that are named, so that the demos and the tests can run without a network."""
 
-import sys
+import argparse
 
 from huggingface_hub import snapshot_download
 
-for name in sys.argv[1:]:
-    snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"])
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("names", nargs="+")
+parser.add_argument("--no-weights", action="store_true", help="only the tokenizer and the config")
+arguments = parser.parse_args()
+weights = [] if arguments.no_weights else ["model.safetensors"]
+for name in arguments.names:
+    snapshot_download(name, allow_patterns=["*.json", "*.txt", *weights], ignore_patterns=["*/*"])

@@ -36,6 +36,14 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def spellers(tmp_path_factory):
+    """Folders of tiny models with different tokenizers."""
+    from tests.support.byte_models import save_all
+
+    return save_all(tmp_path_factory.mktemp("spellers"))
+
+
+@pytest.fixture(scope="session")
 def warm(tmp_path_factory):
     from tests.support.runs import warm_python
 

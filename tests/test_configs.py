@@ -96,6 +96,7 @@ PINNED = {
     },
     "recipe=demo": DEMO | {"data.max_response_length": 14},
     "recipe=demo_openenv": DEMO | {"openenv.app": "verl_opd.demo.game:app", "openenv.max_turns": 3},
+    "recipe=demo_cross_tokenizer": DEMO | {MODEL: "openai-community/gpt2", f"{TEACHER}.alignment": "auto"},
     "recipe=nemo_qwen3_4b": QWEN3
     | {
         MODEL: "Qwen/Qwen3-4B-Base",

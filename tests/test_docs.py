@@ -20,6 +20,7 @@ MODELS = [
     *(f"Qwen/Qwen3-{size}" for size in ("1.7B-Base", "4B", "4B-Base", "8B", "32B")),
     *(f"Qwen/Qwen2.5-{size}" for size in ("1.5B", "Math-1.5B", "Math-7B")),
     *(f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "135M-Instruct", "360M-Instruct")),
+    "openai-community/gpt2",
     "checkpoints/verl_opd/nemo_qwen3_4b/global_step_60/actor/huggingface",
 ]
 HUB_SETS = ["agentica-org/DeepScaleR-Preview-Dataset", "HuggingFaceH4/aime_2024", "HuggingFaceH4/MATH-500"]
@@ -123,6 +124,10 @@ def test_the_teachers(capsys):
     expected += [r"This answer is wrong:\n[another answer]", "for data_source=code"]
     for more, words in zip([block for block in others if block.startswith("$")], expected, strict=True):
         assert words in run(f"{launch.rstrip()} {more}", capsys)[0]
+
+
+def test_another_tokenizer(capsys):
+    run("".join(blocks("docs/tokenizers.md")), capsys)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -103,7 +103,9 @@ distillation:
       system_prompt: null
       # `(messages, row, group) -> messages or None`, as file.py:function or module:function; or successful_sibling.
       prompt_fn: null
-      # The template in which it reads prompts: student or own. auto is student.
+      # How its tokens are compared with the student's: ids or bytes. auto is ids where the tokenizers agree.
+      alignment: auto
+      # The template in which it reads prompts: student or own. auto is student where ids are compared, and else own.
       chat_template: auto
       # Options of that template, for the teacher alone. Add each with `+`.
       chat_template_kwargs: null

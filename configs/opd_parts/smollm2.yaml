@@ -1,5 +1,5 @@
 # @package _global_
-# What the two demos share: SmolLM2-135M, a base model, learns from SmolLM2-360M-Instruct.
+# What the demos share: a small base model learns from SmolLM2-360M-Instruct.
 actor_rollout_ref:
   model:
     path: HuggingFaceTB/SmolLM2-135M

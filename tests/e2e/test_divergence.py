@@ -13,7 +13,8 @@ def saved_steps(run):
     return sorted(int(path.parent.name.rpartition("_")[2]) for path in run.folder.glob("global_step_*/actor"))
 
 
-@pytest.mark.parametrize("engine", ["dp", pytest.param("megatron", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["dp", "megatron"])
 def test_nan_gradients_are_counted_flagged_and_stop_the_run(start, engine):
     options = {"env": {"SPY_NAN_FROM": "3"}, "simulate": ["--bf16"] if engine == "megatron" else None}
     run = start(*TWELVE, f"model_engine={engine}", f"{ACTOR}.optim.lr=1e-2", **options).wait(expect_success=False)

@@ -66,11 +66,13 @@ def assert_as_unbroken(resumed, whole, steps):
         assert resumed.curve(metric) == pytest.approx(whole.curve(metric), rel=1e-3), metric
 
 
-def test_ctrl_c_and_a_kill_during_a_save_leave_the_run_as_if_unbroken(start, train, tmp_path):
+@pytest.mark.parametrize("cold", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["warm", "cold"])
+def test_ctrl_c_and_a_kill_during_a_save_leave_the_run_as_if_unbroken(start, train, tmp_path, cold):
+    """Only after a cold start does the launch have the process group that a user's has."""
     overrides = (*with_state_everywhere(tmp_path, 12), "trainer.save_freq=5", "trainer.max_actor_ckpt_to_keep=1")
     whole = train(*overrides)
 
-    interrupted = start(*overrides, cold=True)
+    interrupted = start(*overrides, cold=cold)
     hold_up_a_rollout(interrupted, after_steps=1)
     assert len(interrupted.processes()) > 8
     os.killpg(interrupted.process.pid, signal.SIGINT)  # as a terminal does
@@ -90,8 +92,10 @@ def test_ctrl_c_and_a_kill_during_a_save_leave_the_run_as_if_unbroken(start, tra
     (killed.folder / "latest_checkpointed_iteration.txt").write_text("")  # the worst moment for the kill
 
     resumed = train(*overrides, folder=killed.folder)
-    assert f"resumes    from step {step}, in {resumed.folder}/global_step_{step}\n" in resumed.log
-    assert re.findall(r"\n  changed +([\w.]+)", resumed.log) == ["ray_kwargs.ray_init.runtime_env.py_executable"]
+    unchanged = "" if cold else "; no setting has changed"
+    assert f"resumes    from step {step}, in {resumed.folder}/global_step_{step}{unchanged}\n" in resumed.log
+    changed = re.findall(r"\n  changed +([\w.]+)", resumed.log)
+    assert changed == ["ray_kwargs.ray_init.runtime_env.py_executable"] * cold
     assert [launch.step for launch in RunFolder(resumed.folder).launches()] == [0, step, step]
     assert [path.parent.name for path in resumed.folder.glob("global_step_*/actor")] == ["global_step_12"]
     assert_as_unbroken(resumed, whole, 12)

@@ -126,6 +126,7 @@ def registries_run(train, tiny, tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_entries_of_verls_three_registries_train(registries_run):
     reward = float(rewards_of(registries_run.first_episodes).mean())
     assert registries_run.curve("critic/advantages/mean") == pytest.approx([reward - 2])
@@ -135,6 +136,7 @@ def test_entries_of_verls_three_registries_train(registries_run):
     assert registries_run.events.count(("update", "student")) == 4
 
 
+@pytest.mark.slow
 def test_in_bypass_mode_the_teacher_term_takes_the_student_from_before_the_updates(registries_run, tiny):
     model, episode = load_model(tiny.student), registries_run.first_episodes[0]
     log_q, log_p = (
@@ -148,6 +150,7 @@ def test_in_bypass_mode_the_teacher_term_takes_the_student_from_before_the_updat
     assert registries_run.curve("actor/distillation/sampled_reverse_kl") != pytest.approx([-d], rel=0.01)
 
 
+@pytest.mark.slow
 def test_an_averaged_teacher_moves_once_a_batch(registries_run, tiny):
     actor = registries_run.folder / "global_step_1" / "actor"
     (file,) = actor.glob("ema_*.pt")

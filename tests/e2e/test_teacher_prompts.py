@@ -174,6 +174,7 @@ def sdpo(tiny, folder):
     return prompts, (*overrides, *sizes, "trainer.total_training_steps=3", f"{ACTOR}.optim.lr_warmup_steps=0")
 
 
+@pytest.mark.slow
 def test_sdpo_takes_steps_also_where_no_answer_succeeds(train, tiny, tmp_path):
     prompts, overrides = sdpo(tiny, tmp_path)
     run = train(*overrides)

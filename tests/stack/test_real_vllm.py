@@ -6,6 +6,7 @@ from tests.e2e.test_policy_gradients import LEARN, REWARD, change
 from tests.e2e.test_teachers import added, greedy_episodes
 from tests.support import reference
 from tests.support.adapters import load_adapted, save_adapter
+from tests.support.byte_models import texts
 from tests.support.runs import ACTOR, GREEDY, ROLLOUT, TEACHER
 from tests.support.tiny_models import load_model, save_prompts
 from tests.support.vllm_server import CPU_ENVIRONMENT, serve_vllm
@@ -59,6 +60,21 @@ def test_a_teacher_behind_vllm_serve_agrees_with_the_colocated_one(train, tiny, 
     student = load_model(tiny.student)
     right = reference.distillation_step(student, load_model(tiny.teacher), greedy_episodes(student, prompts))
     assert run.first_step == pytest.approx(right, rel=1e-4)
+
+
+def test_another_tokenizer_on_vllm_agrees_with_the_colocated_teacher(train, spellers, vllm_everywhere, tmp_path):
+    data = save_prompts(tmp_path / "thrice.parquet", texts(3, 0) * 3, data_source=sorted(["near", "far", "pooled"] * 3))
+    with serve_vllm(spellers["digits"]) as url:
+        run = train(
+            *("algorithm=opd", *vllm_everywhere(spellers["digits"]), GREEDY, "data.train_batch_size=9"),
+            *(f"actor_rollout_ref.model.path={spellers['student']}", f"data.train_files={data}"),
+            *added("far", model_path=spellers["digits"], url=url),
+            env=CPU_ENVIRONMENT,
+        )
+    for name in ("topk_reverse_kl", "sampled_reverse_kl"):
+        colocated, *served = (run.curve(f"teacher/{its}/{name}")[0] for its in ("teacher_model", "far", "pooled"))
+        print(name, colocated, served)
+        assert served == pytest.approx([colocated] * 2, rel=1e-4)
 
 
 def test_opd_with_vllm_rollouts_and_both_teachers(train, tiny, vllm_everywhere):

@@ -13,8 +13,9 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 from tests.e2e.test_teachers import added
 from tests.support import reference
+from tests.support.byte_models import texts
 from tests.support.runs import ACTOR, GREEDY, RESPONSE_LENGTH, TEACHER
-from tests.support.tiny_models import chat
+from tests.support.tiny_models import chat, save_prompts
 from verl_opd.errors import UserError
 from verl_opd.integration.launch.start import check
 
@@ -128,3 +129,17 @@ def test_processors_that_disagree_are_refused(setup, tmp_path):
     other = save_vision_model(tmp_path, 1, image_mean=[0.1, 0.1, 0.1])
     with pytest.raises(UserError, match="disagree on image_mean"):
         check([*setup[2], f"{TEACHER}.model_path={other}"])
+
+
+@pytest.mark.parametrize("sees", ["student", "teacher"])
+def test_on_text_a_vision_model_can_be_compared_by_bytes(train, setup, spellers, tmp_path, sees):
+    """Its positions have four rows, and the other model's one. The pool's server finds its own."""
+    student, teacher = (setup[0], spellers["pieces"]) if sees == "student" else (spellers["digits"], setup[1])
+    data = save_prompts(tmp_path / "data.parquet", texts(4, 0) * 2, data_source=["near"] * 4 + ["pooled"] * 4)
+    run = train(
+        *("algorithm=opd", f"actor_rollout_ref.model.path={student}", f"data.train_files={data}", GREEDY),
+        *(f"{TEACHER}.model_path={teacher}", f"{TEACHER}.key=near", "data.max_prompt_length=64"),
+        *added("pooled", model_path=teacher, placement="pool"),
+    )
+    colocated, pooled = (run.curve(f"teacher/{name}/topk_reverse_kl") for name in ("teacher_model", "pooled"))
+    assert colocated == pytest.approx(pooled, rel=1e-4) and colocated[0] > 0

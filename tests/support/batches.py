@@ -21,10 +21,10 @@ from verl_opd.integration.worker.loss import TrainingLoss, UpdateInfo
 VOCAB, TOPK, LONGEST, STOP = 12, 4, 7, 0
 
 
-def training_loss(*overrides, vocab_size=VOCAB, progress=0.0):
+def training_loss(*overrides, vocab_size=VOCAB, progress=0.0, teacher=None, cells=None):
     config = config_with("algorithm=opd", f"{LOSS}.topk={TOPK}", f"data.max_response_length={LONGEST}", *overrides)
     model = {"vocab_size": vocab_size, "stop_ids": [STOP]}
-    config.verl_opd.facts = {"student": model, "teachers": {"teacher_model": model}}
+    config.verl_opd.facts = {"student": model, "teachers": {"teacher_model": teacher or model}}
     registered = added_losses().get(config.distillation.distillation_loss.loss_mode)
     config.verl_opd.registered_loss = registered
     sections = (config.actor_rollout_ref.actor, config.distillation)
@@ -32,6 +32,7 @@ def training_loss(*overrides, vocab_size=VOCAB, progress=0.0):
         spec_of(config),
         *map(omega_conf_to_dataclass, sections),
         UpdateInfo(config.algorithm.teacher_advantage.coef, progress),
+        cells=cells,
     )
 
 

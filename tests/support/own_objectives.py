@@ -33,3 +33,8 @@ def twice_the_gap(teacher_log_prob, old_log_prob):
 
 def clipped_ratio(log_prob, old_log_prob, *, is_clip=2.0):
     return (log_prob - old_log_prob).exp().clamp(max=is_clip)
+
+
+def squared_log_ratio(student, teacher):
+    """Unweighted, so it would show a slot that holds no symbol."""
+    return (student - teacher).square().sum(dim=-1) / 100

@@ -28,3 +28,7 @@ def starts_low(solution_str, extra_info, **_):
     with open(Path(os.environ["SPY_FOLDER"]) / "answers.jsonl", "a") as file:
         file.write(json.dumps([extra_info["prompt"], solution_str, reward]) + "\n")
     return reward
+
+
+def only_short_questions(messages, row, group):
+    return messages if messages[-1]["content"].count(" ") < 3 else None

@@ -13,6 +13,7 @@ class Episode:
     response: list[int]
     mask: list[int] | None = None
     teacher_prompt: list[int] | None = None
+    teacher_response: list[int] | None = None
 
 
 @torch.no_grad()

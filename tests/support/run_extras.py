@@ -44,3 +44,7 @@ class SeveralOutputs(SingleTurnAgentLoop):
             return whole.model_copy(update=cut | {"prompt_ids": prompt, "reward_score": 1.0}, deep=True)
 
         return [part(0, half), part(half, None)][: row["outputs"]] or [part(0, 0)]
+
+
+def letters(solution_str, **_):
+    return sum(map(str.isalpha, solution_str)) / max(1, len(solution_str))

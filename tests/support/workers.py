@@ -77,6 +77,7 @@ def share_of(worker, rows, routes=None, advantages=None):
     columns = {
         "prompts": [row.prompt for row in rows],
         batch_layout.TEACHER_PROMPT: [row.teacher_prompt or row.prompt for row in rows],
+        batch_layout.TEACHER_RESPONSE: [row.teacher_response or [0] for row in rows],
         "responses": [row.response for row in rows],
         "input_ids": [row.prompt + row.response for row in rows],
         "position_ids": [list(range(len(row.prompt + row.response))) for row in rows],

@@ -33,6 +33,11 @@ class ModelFiles:
         return build_skeleton(self.hf_config, self.trust_remote_code)
 
     @property
+    def position_rows(self) -> int:
+        """verl gives a model that places its images in space four rows of positions."""
+        return 4 if hasattr(self.processor, "get_rope_index") else 1
+
+    @property
     def chat_template(self) -> str | None:
         template = getattr(self.processor, "chat_template", None) or self.tokenizer.chat_template
         return template.get("default") if isinstance(template, dict) else template

@@ -1,6 +1,6 @@
 """All that the trainer and its workers need to know of a run."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,11 @@ class ModelSummary:
     why_attention: str | None = None
     layout: str | None = None
     why_layout: str | None = None
+    # Of a teacher that is compared by bytes. It reads the first of its `stop_ids` where the student stops.
+    by_bytes: bool = False
+    students_stop_ids: list[int] = field(default_factory=list)
+    has_template: bool = True
+    position_rows: int = 1
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ class Resume:
 class RunSpec:
     objective: Objective
     sampling: SamplingSpec
-    vocabulary: SharedVocabulary  # as the student sees it
+    vocabulary: SharedVocabulary  # of the ids that are compared, as the student sees it
     student: ModelSummary
     teachers: tuple[Teacher, ...]
     teacher_models: tuple[ModelSummary, ...]
@@ -99,7 +104,14 @@ class RunSpec:
     launch_marker: Path | None
 
     def vocabulary_of(self, teacher: int) -> SharedVocabulary:
-        return replace(self.vocabulary, model_size=self.teacher_models[teacher].vocab_size)
+        its = self.teacher_models[teacher]
+        if its.by_bytes:
+            return SharedVocabulary(its.vocab_size, tuple(its.stop_ids), merge_stops=True, model_size=its.vocab_size)
+        return replace(self.vocabulary, model_size=its.vocab_size)
+
+    @property
+    def byte_teachers(self) -> list[int]:
+        return [index for index, teacher in enumerate(self.teachers) if teacher.by_bytes]
 
     @property
     def old_policy_is_recomputed(self) -> bool:
@@ -126,13 +138,16 @@ def spec_of(config: DictConfig) -> RunSpec:
     student = ModelSummary(**facts["student"])
     teachers = teachers_of(config)
     teacher_models = tuple(ModelSummary(**facts["teachers"][teacher.name]) for teacher in teachers)
-    models = (student, *teacher_models)
+    models = (student, *(model for model in teacher_models if not model.by_bytes))
     # Greedy rollouts have no distribution of their own.
     temperature = config.actor_rollout_ref.rollout.temperature or 1.0
     correction = config.algorithm.rollout_correction
     merge = config.distillation.merge_stop_tokens
     size = min(model.vocab_size for model in models)
     stop_ids = {token for model in (models if merge else [student]) for token in model.stop_ids}
+    stop_ids |= {token for model in teacher_models for token in model.students_stop_ids}
+    # Servers return untempered log-probs, and tempering one split of a text is not tempering another.
+    is_tempered = all(teacher.placement.in_trainer and not teacher.by_bytes for teacher in teachers)
     folder, marker = Path(config.trainer.default_local_dir), config.verl_opd.launch_marker
     return RunSpec(
         objective=objective_of(config),
@@ -141,8 +156,7 @@ def spec_of(config: DictConfig) -> RunSpec:
             size=size,
             stop_ids=tuple(sorted(stop_ids)),
             merge_stops=merge and bool(teachers),
-            # Servers return untempered log-probs.
-            temperature=temperature if all(teacher.placement.in_trainer for teacher in teachers) else 1.0,
+            temperature=temperature if is_tempered else 1.0,
             model_size=student.vocab_size,
         ),
         student=student,

@@ -41,6 +41,14 @@ class Teacher:
         return f"{self.setting('model_path')}={self.model_path}"
 
     @property
+    def by_bytes(self) -> bool:
+        return self.reading.has_own_tokens
+
+    @property
+    def keys_in_use(self) -> str:
+        return " and ".join(map(self.setting, self.reading.keys_in_use))
+
+    @property
     def unset_adapter_key(self) -> str | None:
         return None if self.adapter_path else self.setting("adapter_path")
 
@@ -66,6 +74,7 @@ def teachers_of(config: DictConfig) -> tuple[Teacher, ...]:
     if not distillation.enabled:
         return ()
     teachers, entries = [], configured_teachers(distillation)
+    facts = OmegaConf.select(config, "verl_opd.facts.teachers") or {}  # none before the guards have read the files
     pooled = sum(placement_of(entry, distillation.nnodes).in_pool for entry in entries.values())
     for name, entry in entries.items():
         placement = placement_of(entry, distillation.nnodes)
@@ -79,7 +88,7 @@ def teachers_of(config: DictConfig) -> tuple[Teacher, ...]:
                 url=entry.url,
                 served_model_name=entry.get("served_model_name"),
                 api_key=_api_key_of(name, entries),
-                reading=_reading_of(entry, placement),
+                reading=_reading_of(entry, placement, facts.get(name) or {}),
                 ema=entry.ema,
                 max_token_len_per_gpu=entry.get("max_token_len_per_gpu"),
                 pool_engine=entry.inference.name,
@@ -99,15 +108,18 @@ def _api_key_of(name: str, entries: dict[str, Any]) -> ApiKey:
     return ApiKey(None if is_taken else API_KEY_VARIABLE, setting=setting)
 
 
-def _reading_of(entry: Any, placement: Placement) -> Reading:
+def _reading_of(entry: Any, placement: Placement, facts: Any) -> Reading:
     given = entry.get("chat_template_kwargs")
     options: Any = OmegaConf.to_container(given, resolve=True) if given else {}
+    by_bytes, template = bool(facts.get("by_bytes")), entry.get("chat_template")
+    is_own = template == "own" or (template == "auto" and by_bytes and facts.get("has_template"))
     return Reading(
         prompt_key=entry.prompt_key,
         system_prompt=entry.get("system_prompt"),
         prompt_fn=entry.get("prompt_fn"),
-        has_own_template=entry.get("chat_template") == "own" and not placement.is_student,
+        has_own_template=bool(is_own) and not placement.is_student,
         chat_template_kwargs=options,
+        has_own_tokens=by_bytes,
     )
 
 

@@ -1,6 +1,7 @@
 """Everything that the objectives need to know of a student at T positions, next to what its teacher said there."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -86,28 +87,50 @@ def compare(
 
     outputs, scores = _score_both_views(head, ids, sampled, sampling, vocabulary, full, topk=teacher.ids.shape[1])
     student = at_symbols(scores, teacher.ids, sampled, vocabulary)
-    outputs |= _diagnostics(student, teacher, scores, vocabulary)
+    assert scores.top_ids is not None
+    on_teachers_top = choice if support == "teacher_topk" else None
+    outputs |= topk_outputs(student, teacher, vocabulary.symbols(scores.top_ids), on_teachers_top)
     if with_distribution:
         outputs["student_dist"] = student.with_tail()
-    if choice is None:
+    if on_teachers_top or not isinstance(choice, DivergenceChoice):
         return outputs
-    if isinstance(choice, TruncatedForwardKL):
-        value, floored = truncated_forward_kl(
-            student.log_probs, teacher.log_probs, teacher.ids, choice.log_prob_min_clamp
-        )
-        outputs["divergence"], clamped = value.clamp(min=0), (floored | (value < 0)).float()
-        outputs["clamped"] = torch.maximum(outputs["clamped"], clamped)
-    elif support == "teacher_topk":
-        outputs["divergence"] = _topk_divergence(student, teacher, choice)
-    elif states is None:
+    if states is None:
         raise ValueError(f"support={support} needs the teacher's hidden states.")
-    elif scores.divergence is not None:
+    if scores.divergence is not None:
         outputs["divergence"] = scores.divergence
     else:
         own_symbols = ids[:, teacher.ids.shape[1] :]
         there = _teacher_at(states, own_symbols, sampled, states.vocabulary or vocabulary)
         outputs["divergence"] = _topk_divergence(at_symbols(scores, own_symbols, sampled, vocabulary), there, choice)
     return outputs
+
+
+def topk_outputs(
+    student: SymbolScores,
+    teacher: SymbolScores,
+    students_top: Tensor,
+    choice: DivergenceChoice | TruncatedForwardKL | None,
+) -> dict[str, Tensor]:
+    """The diagnostics and, given a `choice`, the `divergence`, from both sides' scores at the teacher's symbols."""
+    outputs = _diagnostics(student, teacher, students_top)
+    if isinstance(choice, TruncatedForwardKL):
+        value, floored = truncated_forward_kl(
+            student.log_probs, teacher.log_probs, teacher.ids, choice.log_prob_min_clamp
+        )
+        outputs["divergence"], clamped = value.clamp(min=0), (floored | (value < 0)).float()
+        outputs["clamped"] = torch.maximum(outputs["clamped"], clamped)
+    elif choice:
+        outputs["divergence"] = _topk_divergence(student, teacher, choice)
+    return outputs
+
+
+def score_beside_policy(
+    head: Head, ids: Tensor, sampled: Tensor, sampling: SamplingSpec, temperature: float, vocab_size: int, **more: Any
+) -> tuple[dict[str, Tensor], Scores]:
+    """`score_policy`, and the scores at `ids`, which end with `sampled`. A view of its own costs a second pass."""
+    same_view = (sampling.temperature, sampling.vocab_size) == (temperature, vocab_size)
+    scores = head.score(ids, temperature=temperature, vocab_size=vocab_size, entropy=same_view, **more)
+    return _policy_outputs(scores) if same_view else score_policy(head, sampled, sampling), scores
 
 
 def _policy_outputs(scores: Scores) -> dict[str, Tensor]:
@@ -124,17 +147,9 @@ def _score_both_views(
     full: FullTeacher | None,
     topk: int = 0,
 ) -> tuple[dict[str, Tensor], Scores]:
-    """One pass over the head, or two where the teacher's temperature or vocabulary is not the policy's."""
-    same_view = (sampling.temperature, sampling.vocab_size) == (vocabulary.temperature, vocabulary.scored_size)
-    scores = head.score(
-        torch.cat([ids, vocabulary.stops_and_sampled(sampled)], dim=1),
-        temperature=vocabulary.temperature,
-        vocab_size=vocabulary.scored_size,
-        entropy=same_view,
-        topk=topk,
-        teacher=full,
-    )
-    outputs = _policy_outputs(scores) if same_view else score_policy(head, sampled, sampling)
+    asked = torch.cat([ids, vocabulary.stops_and_sampled(sampled)], dim=1)
+    view = vocabulary.temperature, vocabulary.scored_size
+    outputs, scores = score_beside_policy(head, asked, sampled, sampling, *view, topk=topk, teacher=full)
     symbol_log_probs = at_symbols(scores, ids[:, :0], sampled, vocabulary).sampled
     # A padding id that only the student has is impossible for the teacher, and so is pushed down like any other.
     is_symbol = vocabulary.symbols(sampled) != NO_ID
@@ -169,17 +184,13 @@ def truncated_forward_kl(log_q: Tensor, log_p: Tensor, ids: Tensor, floor: float
 
 
 @torch.no_grad()
-def _diagnostics(
-    student: SymbolScores, teacher: SymbolScores, scores: Scores, vocabulary: SharedVocabulary
-) -> dict[str, Tensor]:
-    assert scores.top_ids is not None
+def _diagnostics(student: SymbolScores, teacher: SymbolScores, students_top: Tensor) -> dict[str, Tensor]:
     used = teacher.ids != NO_ID
     impossible = is_impossible(teacher.sampled) | (used & is_impossible(teacher.log_probs)).any(dim=1)
     return {
         "topk_reverse_kl": _topk_divergence(student, teacher, DivergenceChoice(reverse_kl)),
         "student_mass": student.log_probs.exp().sum(dim=1),
         "teacher_mass": teacher.log_probs.exp().sum(dim=1),
-        "overlap_ratio": is_among(teacher.ids, vocabulary.symbols(scores.top_ids)).sum(dim=1)
-        / used.sum(1).clamp(min=1),
+        "overlap_ratio": is_among(teacher.ids, students_top).sum(dim=1) / used.sum(1).clamp(min=1),
         "clamped": impossible.float(),
     }

@@ -14,6 +14,7 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from verl_opd.core.chunks import Chunks
 from verl_opd.core.log_probs import ABSENT, NO_ID, bound_impossible
 from verl_opd.core.symbols import SymbolScores
 
@@ -21,6 +22,8 @@ from verl_opd.core.symbols import SymbolScores
 ROW = "opd_row"  # [B, 1], the row's place in this rank's share of the batch
 TEACHER = "opd_teacher"  # [B, 1], the index of the row's teacher, or NO_TEACHER
 TEACHER_PROMPT = "opd_teacher_prompt"
+TEACHER_RESPONSE = "opd_teacher_response"  # in its own tokens, if bytes are compared. Scores first come at those
+CHUNK_STARTS = "opd_chunk_starts"
 TEACHER_ENTROPY = "opd_teacher_entropy"
 TEACHER_SCORES = {field.name: f"opd_teacher_{field.name}" for field in fields(SymbolScores) if field.name != "entropy"}
 # Comparable with a teacher's, which verl's own `old_log_probs` and `ref_log_prob` need not be.
@@ -36,6 +39,7 @@ def nested(rows: Sequence[Tensor]) -> Tensor:
 
 def teacher_fields(scores: SymbolScores) -> dict[str, Tensor]:
     values = {field: getattr(scores, name) for name, field in TEACHER_SCORES.items()}
+    values |= {} if scores.entropy is None else {TEACHER_ENTROPY: scores.entropy}
     return {field: value.float() if value.is_floating_point() else value.int() for field, value in values.items()}
 
 
@@ -71,6 +75,10 @@ class ResponseLayout:
         """[B, R], the live tokens of the rows that have a teacher."""
         return self.live & has_teacher(self.data).to(self.live.device)[:, None]
 
+    @cached_property
+    def chunks(self) -> Chunks:
+        return Chunks(self.live, self.padded(CHUNK_STARTS) if CHUNK_STARTS in self.data else None)
+
     def slots(self) -> Tensor:
         """For each position of the packed sequences, the number of the live token that it predicts, or -1."""
         slots = torch.full_like(self.data["input_ids"].values(), -1)
@@ -92,8 +100,8 @@ class ResponseLayout:
         return SymbolScores(**values | {"ids": values["ids"].long()})
 
     def teacher_log_probs(self) -> Tensor:
-        """[B, R], of the answers' own tokens."""
-        return bound_impossible(self.padded(TEACHER_SCORES["sampled"]))
+        """[B, R], of the answers' own tokens, or of their chunks."""
+        return self.chunks.total(bound_impossible(self.padded(TEACHER_SCORES["sampled"])))
 
     def padded(self, field: str) -> Tensor:
         """[B, R, ...] of such a field, with 0 wherever a token is not live."""
@@ -143,6 +151,14 @@ def has_teacher(data: TensorDict) -> Tensor:
     return torch.tensor([teacher != NO_TEACHER for teacher in teachers])
 
 
+def retold(data: TensorDict, position_rows: int) -> TensorDict:
+    """The rows in the tokens of a teacher with another tokenizer, as far as `teacher_batch` reads them."""
+    responses = data[TEACHER_RESPONSE]
+    positions = torch.zeros(len(data), position_rows, 1, dtype=torch.long).squeeze(1)
+    fields = {TEACHER_PROMPT: data[TEACHER_PROMPT], "responses": responses, "loss_mask": torch.ones_like(responses)}
+    return TensorDict(fields | {"position_ids": positions}, batch_size=[len(data)])
+
+
 def teacher_batch(
     data: TensorDict, rows: list[int], size: int, own_prompts: bool, readable: Callable[[Tensor], Tensor]
 ) -> TensorDict:
@@ -178,6 +194,8 @@ def merged_teacher_fields(
     merged, blanks = {}, unscored_fields(topk)
     if with_entropy:
         blanks[TEACHER_ENTROPY] = torch.full((1,), torch.nan)
+    if CHUNK_STARTS in scored:
+        merged[CHUNK_STARTS] = nested(list(scored.pop(CHUNK_STARTS).values()))
     masks = zip(data["loss_mask"].unbind(), has_teacher(data).tolist(), strict=True)
     untaught = {
         row: _fields_without_teacher(len(mask), topk) for row, (mask, has) in enumerate(masks) if not has and mask.any()

@@ -43,6 +43,7 @@ class TeacherConfig(stock.DistillationTeacherModelConfig):
     prompt_key: str | None = None
     system_prompt: str | None = None
     prompt_fn: str | None = None
+    alignment: str = "auto"
     chat_template: str = "auto"
     chat_template_kwargs: dict[str, Any] | None = None
     ema: float | None = None

@@ -9,6 +9,7 @@ from verl_opd.user_functions import load_function
 
 Messages = list[dict[str, Any]]
 SUCCESSFUL_SIBLING = "successful_sibling"
+_KEYS = {"has_own_template": "chat_template", "has_own_tokens": "alignment"}
 
 
 def successful_sibling(messages: Messages, row: Mapping[str, Any], group: list[dict[str, Any]]) -> Messages | None:
@@ -33,11 +34,12 @@ class Reading:
     prompt_fn: str | None = None
     has_own_template: bool = False
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    has_own_tokens: bool = False
 
     @property
     def keys_in_use(self) -> list[str]:
         """Empty if it reads the student's very tokens."""
-        return ["chat_template" if key == "has_own_template" else key for key, value in vars(self).items() if value]
+        return [_KEYS.get(key, key) for key, value in vars(self).items() if value]
 
     def load_prompt_fn(self) -> Any:
         return successful_sibling if self.prompt_fn == SUCCESSFUL_SIBLING else load_function(str(self.prompt_fn))
@@ -59,6 +61,17 @@ class Reading:
         if not (is_chat or result is None):
             raise TypeError(f"it returned {result!r:.80}, which is neither None nor a list of {{role, content}} dicts")
         return result
+
+    def renderer(self, teachers_tokenizer: Any, students_tokenizer: Any) -> Any:
+        return teachers_tokenizer if self.has_own_template else students_tokenizer
+
+    def ids(self, teachers_tokenizer: Any, students_tokenizer: Any, text: str) -> list[int]:
+        if self.has_own_template or not self.has_own_tokens:
+            return token_ids(self.renderer(teachers_tokenizer, students_tokenizer), text)
+        # The student's template has begun the text as the student's tokenizer does, and the teacher needs its own way.
+        start = teachers_tokenizer.bos_token_id
+        ids = token_ids(teachers_tokenizer, text.removeprefix(students_tokenizer.bos_token or ""))
+        return [start, *ids] if teachers_tokenizer.encode("a")[:1] == [start] else ids
 
     def text(self, tokenizer: Any, messages: Messages, students: Mapping[str, Any], tools: Sequence[Any] = ()) -> str:
         """`students` holds the options of the student's template, which may be a template itself."""

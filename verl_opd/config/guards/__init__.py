@@ -6,6 +6,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards import (
     adapter_rules,
+    alignment_rules,
     data_rules,
     defaults,
     folder_rules,
@@ -48,6 +49,7 @@ _RULES = (
     function_rules.signatures_fit,
     *rewrites.BEFORE_READING,
     read_models,
+    alignment_rules.alignments_are_chosen,
     *model_rules.RULES,
     *adapter_rules.RULES,
     megatron_rules.dropout_is_the_engines,
@@ -61,6 +63,7 @@ _RULES = (
     *need_rules.RULES,
     *teacher_rules.RULES,
     *prompt_rules.RULES,
+    *alignment_rules.RULES,
     *server_rules.RULES,
     *data_rules.RULES,
     *layout_rules.RULES,

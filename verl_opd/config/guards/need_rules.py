@@ -42,7 +42,11 @@ def _lacks(config: DictConfig, facts: Facts) -> Iterator[_Lack]:
             better = next(name for name, placement in PLACEMENTS.items() if lacking in placement.offers)
             yield _Lack(lacking, ", which a server cannot give", f"{teacher.setting('placement')}={better}")
         files = facts.teachers.get(teacher.name)
-        if teacher.placement.in_trainer and files and (blocker := files.summary.logit_free_blocker):
+        if teacher.by_bytes:
+            yield _Lack(
+                Input.TEACHER_STATES, f" over the student's ids, but {teacher.named} is compared by bytes", None
+            )
+        elif teacher.placement.in_trainer and files and (blocker := files.summary.logit_free_blocker):
             yield _Lack(Input.TEACHER_STATES, f" and a plain head, but for {teacher.model_path} {blocker}", None)
         elif teacher.is_adapter_off and config.distillation.distillation_loss.logit_free is False:
             yield _Lack(Input.TEACHER_STATES, f", which {LOSS}.logit_free=false hides", f"{LOSS}.logit_free=auto")

@@ -42,10 +42,11 @@ def describe_plan(
     rows += [
         ("teacher", _teacher(config, spec, *pair)) for pair in zip(spec.teachers, spec.teacher_models, strict=True)
     ]
-    if spec.teachers:
+    if len(spec.teachers) > len(spec.byte_teachers):
         vocabulary = spec.vocabulary
         stops = f"stop ids {list(vocabulary.stop_ids)}" + (" as one symbol" if vocabulary.merged_ids else "")
-        untempered = "" if vocabulary.temperature == spec.sampling.temperature else " (servers give no other)"
+        why = " (as bytes are)" if spec.byte_teachers else " (servers give no other)"
+        untempered = "" if vocabulary.temperature == spec.sampling.temperature else why
         rows.append(
             ("compared", f"at temperature {vocabulary.temperature:g}{untempered}, on {vocabulary.size:,} ids; {stops}")
         )

@@ -57,12 +57,11 @@ def own_prompts_can_be_made(config: DictConfig, facts: Facts) -> Findings:
         if reading.has_own_template and (uses_openenv(config) or config.actor_rollout_ref.rollout.multi_turn.enable):
             yield Caution(f"{teacher.setting('chat_template')}=own covers the prompt; later turns are the student's.")
         try:
-            yield from _tried(teacher, files.tokenizer, student, config, facts)
+            yield from _tried(teacher, its.tokenizer, student, config, facts)
         except Exception as error:
-            keys = " and ".join(map(teacher.setting, reading.keys_in_use))
             group = ", and made-up answers for its group" if reading.prompt_fn else ""
             yield Refusal(
-                f"With a row of the data{group}, no prompt can be made from {keys} "
+                f"With a row of the data{group}, no prompt can be made from {teacher.keys_in_use} "
                 f"({type(error).__name__}: {first_line(error)}). Correct that, or do not set it."
             )
 
@@ -82,13 +81,15 @@ def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictCo
     options: Any = OmegaConf.to_container(config.data.apply_chat_template_kwargs, resolve=True)
     group = [{"text": _MADE_UP_ANSWER, "reward": float(number == 0)} for number in range(rollout.n - 1)]
     growth, quoted, first = 0, 0, None
-    for row in _rows_of(teacher, config, facts):
+    for row in first_rows_of(teacher, config, facts):
         if (messages := reading.messages(row, group=group)) is None:
             continue
-        text = reading.text(tokenizer, messages, options)
+        text = reading.text(reading.renderer(tokenizer, student.tokenizer), messages, options)
         plain = Reading(reading.prompt_key)
         source = plain.text(student.tokenizer, plain.messages(row) or [], options)
-        growth = max(growth, len(token_ids(tokenizer, text)) - len(token_ids(student.tokenizer, source)))
+        growth = max(
+            growth, len(reading.ids(tokenizer, student.tokenizer, text)) - len(token_ids(student.tokenizer, source))
+        )
         quoted = max(quoted, text.count(_MADE_UP_ANSWER))
         first = first or (text, Reading().text(student.tokenizer, row["raw_prompt"], options))
     longest = max(rollout.prompt_length, _longest_in_column(reading, student, options, facts)) + growth
@@ -99,7 +100,7 @@ def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictCo
         yield Caution(f"The chat template leaves out or changes {teacher.setting('system_prompt')}.")
 
 
-def _rows_of(teacher: Teacher, config: DictConfig, facts: Facts) -> Iterator[dict[str, Any]]:
+def first_rows_of(teacher: Teacher, config: DictConfig, facts: Facts) -> Iterator[dict[str, Any]]:
     """Its training rows, as its `prompt_fn` will get them. Other rules refuse those that are left out."""
     dataset, table = facts.datasets.get("data.train_files", ()), facts.tables.get("data.train_files")
     column, is_alone = config.distillation.teacher_key, len(teachers_of(config)) == 1

@@ -169,14 +169,8 @@ def student_gets_a_chat_template(config: DictConfig, facts: Facts) -> Findings:
     student, template = facts.student, config.actor_rollout_ref.model.custom_chat_template
     if not student:
         return
-    lender = next(
-        (
-            teacher
-            for teacher in teachers_of(config)
-            if getattr(facts.teachers.get(teacher.name), "chat_template", None)
-        ),
-        None,
-    )
+    lenders = [each for each in teachers_of(config) if getattr(facts.teachers.get(each.name), "chat_template", None)]
+    lender = min(lenders, key=lambda teacher: teacher.by_bytes, default=None)
     if not (template or student.chat_template):
         if lender is None:
             if len(facts.teachers) == len(teachers_of(config)):
@@ -191,6 +185,12 @@ def student_gets_a_chat_template(config: DictConfig, facts: Facts) -> Findings:
         key, value = (
             ("tokenizer_path", lender.model_path) if "${" in str(template) else ("custom_chat_template", template)
         )
+        if key == "tokenizer_path" and lender.by_bytes:
+            yield Refusal(
+                f"{MODEL}.path has no chat template, and its teacher's cannot be lent. "
+                f"Set {MODEL}.custom_chat_template."
+            )
+            return
         yield Rewrite(f"{MODEL}.{key}", value, why)
     if template:
         (student.processor or student.tokenizer).chat_template = student.tokenizer.chat_template = template

@@ -1,4 +1,4 @@
-"""Refuses teachers that cannot give what the objective needs, or that do not speak the student's language."""
+"""Refuses teachers that cannot give what the objective needs, or would not see what the student saw."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -84,26 +84,8 @@ def pool_is_filled(config: DictConfig, facts: Facts) -> Findings:
         )
 
 
-def tokenizers_match(config: DictConfig, facts: Facts) -> Findings:
-    for teacher, its, student in teachers_with_files(config, facts):
-        ours, theirs = (
-            {token_id: token for token, token_id in files.tokenizer.get_vocab().items()} for files in (student, its)
-        )
-        added = {*student.tokenizer.added_tokens_decoder, *its.tokenizer.added_tokens_decoder}
-        one_sided = ours.keys() ^ theirs.keys()
-        clash = min(
-            {i for i in ours.keys() & theirs.keys() if ours[i] != theirs[i]} | (one_sided - added), default=None
-        )
-        if clash is not None:
-            yield Refusal(
-                f"{teacher.setting('model_path')}={teacher.model_path} and {MODEL}.path have different tokenizers: id "
-                f"{clash} is {theirs.get(clash)!r} for one and {ours.get(clash)!r} for the other. Tokens are compared "
-                f"by id, so set {teacher.setting('model_path')} to a model of the student's family."
-            )
-        elif one_sided:
-            yield Caution(
-                f"{len(one_sided)} added tokens are known to only one of the student and {teacher.model_path}."
-            )
+def top_k_fits(config: DictConfig, facts: Facts) -> Findings:
+    for _, its, student in teachers_with_files(config, facts):
         shared = min(its.summary.vocab_size, student.summary.vocab_size)
         if config.distillation.distillation_loss.topk > shared:
             yield Refusal(f"{LOSS}.topk exceeds the vocabulary of {shared} tokens. Set {LOSS}.topk={shared} or less.")
@@ -117,6 +99,8 @@ def check_stops_and_templates(config: DictConfig, facts: Facts) -> Findings:
     else:
         seeks_modes = not (objective.truncated_kl or objective.registered_loss)
     for teacher, its, student in teachers_with_files(config, facts):
+        if teacher.by_bytes:
+            continue
         if its.summary.stop_ids != student.summary.stop_ids:
             stops = f"The student stops at ids {student.summary.stop_ids} and its teacher at {its.summary.stop_ids}"
             if not config.distillation.merge_stop_tokens:
@@ -142,26 +126,32 @@ def check_stops_and_templates(config: DictConfig, facts: Facts) -> Findings:
             )
 
 
-def images_look_the_same(config: DictConfig, facts: Facts) -> Findings:
+def has_media(config: DictConfig, facts: Facts) -> bool:
     media = {config.data.image_key, config.data.video_key, config.data.audio_key}
-    has_media = any(media & set(table.column_names) for table in facts.tables.values())
-    if has_media and facts.student and not facts.student.processor:
+    return any(media & set(table.column_names) for table in facts.tables.values())
+
+
+def images_look_the_same(config: DictConfig, facts: Facts) -> Findings:
+    has_images = has_media(config, facts)
+    if has_images and facts.student and not facts.student.processor:
         yield Refusal(
             f"The data holds images, but {MODEL}.path has no processor that verl can load. Set it to a vision model, "
             "and install torchvision."
         )
     for teacher, its, student in teachers_with_files(config, facts):
-        if has_media and teacher.placement.is_external:
+        if teacher.by_bytes:
+            continue
+        if has_images and teacher.placement.is_external:
             yield Refusal(
                 f"Images cannot be sent to {teacher.setting('url')}. "
                 f"Set {teacher.setting('placement')}=colocated or pool."
             )
-        for key in teacher.reading.keys_in_use if has_media else ():
+        for key in teacher.reading.keys_in_use if has_images else ():
             unset = "student" if key == "chat_template" else "null"
             yield Refusal(f"{teacher.setting(key)} cannot carry the images of the student's prompt. Set it to {unset}.")
         ours, theirs = _processor_settings(student), _processor_settings(its)
         # In the trainer, a teacher is given the student's position ids even for text.
-        compared = ours.keys() | theirs.keys() if has_media else {"class"} if teacher.placement.in_trainer else set()
+        compared = ours.keys() | theirs.keys() if has_images else {"class"} if teacher.placement.in_trainer else set()
         if differing := sorted(name for name in compared if ours.get(name) != theirs.get(name)):
             yield Refusal(
                 f"The processors of {MODEL}.path and {teacher.setting('model_path')} disagree on "
@@ -182,7 +172,7 @@ RULES = (
     placement_is_complete,
     teachers_can_be_told_apart,
     pool_is_filled,
-    tokenizers_match,
+    top_k_fits,
     check_stops_and_templates,
     images_look_the_same,
 )

@@ -181,6 +181,7 @@ def _ranges(config: DictConfig, facts: Facts) -> dict[str, _Range]:
         for key in ("served_model_name", "api_key_env", "system_prompt"):
             ranges[f"{teacher}.{key}"] = _text(None).or_null()
         ranges[f"{teacher}.prompt_fn"] = _function(SUCCESSFUL_SIBLING, example=None)
+        ranges[f"{teacher}.alignment"] = _one_of("auto", "ids", "bytes")
         ranges[f"{teacher}.chat_template"] = _one_of("auto", "student", "own")
         ranges[f"{teacher}.chat_template_kwargs"] = _Range("a group of keys", OmegaConf.is_dict, None).or_null()
         ranges[f"{teacher}.ema"] = _number("above 0 and at most 1", lambda v: 0 < v <= 1, 0.01).or_null()

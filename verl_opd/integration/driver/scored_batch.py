@@ -26,7 +26,7 @@ _CHARACTER_TOKENS = 4  # the most that one character can span
 class ScoredBatch:
     def __init__(self, data: TensorDict, reports: Sequence[Any], spec: RunSpec, padding: Sequence[int] = ()) -> None:
         """`padding` lists the rows that verl has made up."""
-        self._data, self._spec = data, spec
+        self._data, self._reports, self._spec, self._padding = data, reports, spec, set(padding)
         self._live = self._padded("loss_mask").bool()
         has_teacher = batch_layout.has_teacher(data)
         self._taught = self._live & has_teacher[:, None]
@@ -82,6 +82,29 @@ class ScoredBatch:
                 metrics[f"{prefix}/topk_reverse_kl"] = float(self._columns["topk_reverse_kl"][its].mean())
                 metrics[f"{prefix}/sampled_reverse_kl"] = float(self._columns["disagreement"][its].mean())
         return metrics
+
+    def alignment_metrics(self) -> dict[str, float]:
+        teachers, by_prefix = self._spec.teachers, {"alignment": self._spec.byte_teachers}
+        if len(teachers) > 1:
+            by_prefix |= {f"teacher/{teachers[index].name}": [index] for index in self._spec.byte_teachers}
+        return {
+            f"{prefix}/{name}": value for prefix, its in by_prefix.items() for name, value in self._aligned(its).items()
+        }
+
+    def _aligned(self, teachers: list[int]) -> dict[str, float]:
+        routes = enumerate(batch_layout.row_values(self._data, batch_layout.TEACHER) if teachers else [])
+        if not (rows := [row for row, teacher in routes if teacher in teachers and row not in self._padding]):
+            return {}
+        answers, live = self._data["responses"].unbind(), int(self._live[rows].sum())
+        tokens = sum(len(answers[row]) for row in rows)
+        tallies = [tally for report in self._reports for teacher in teachers for tally in report.aligned[teacher]]
+        inside = sum(tally.inside for tally in tallies)
+        metrics = {
+            "one_to_one_share": sum(tally.one_to_one for tally in tallies) / tokens,
+            "inside_share": inside / tokens,
+            "masked_share": 1 - live / tokens,
+        }
+        return metrics | ({"named_mass": sum(tally.named_mass for tally in tallies) / (live - inside)} if live else {})
 
     def position_kl(self) -> PositionKL | None:
         if not self._spec.teachers:

@@ -193,7 +193,7 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing):
         scored = self._scored(batch, reports)
         if not self.spec.old_policy_is_recomputed:
             metrics.update(scored.sampler_mismatch_metrics())
-        metrics.update(scored.metrics_by_teacher())
+        metrics.update(scored.metrics_by_teacher() | scored.alignment_metrics())
         self.progress.tokens += scored.tokens
         self._samples, self._position_kl = (
             scored.samples("train", _TRAINING_SAMPLES, self.tokenizer),

@@ -79,8 +79,7 @@ class VerlInspector:
             return describe_model(HFModelConfig(**model))
 
     def try_model(self, files: ModelFiles, attention: str, longest: int) -> Trial:
-        # verl gives a model that places its images in space four rows of positions.
-        conditions = attention, longest, 4 if hasattr(files.processor, "get_rope_index") else 1
+        conditions = attention, longest, files.position_rows
         key = files.hf_config.to_json_string(), conditions
         if key not in self._trials:
             with _silenced():

@@ -25,7 +25,9 @@ from verl_opd.integration.rollout.reports import (
     AgentReport,
 )
 from verl_opd.integration.rollout.server_teachers import ServerTeachers
+from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
 from verl_opd.integration.rollout.teacher_prompts import Answer, Groups, TeacherPrompts
+from verl_opd.integration.vocabularies import vocabulary_pairs
 from verl_opd.teachers.reply import TeacherError
 
 
@@ -44,6 +46,8 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         self._spec = spec_of(config)
         self._servers = ServerTeachers(self._spec, teacher_client or {})
         self._prompts, self._groups = TeacherPrompts(self._spec, config, self.tokenizer, self.tools), Groups()
+        pairs = vocabulary_pairs(self._spec, self.tokenizer, config.actor_rollout_ref.model.trust_remote_code)
+        self._answers = TeacherAnswers(self._spec, pairs)
         self._report = AgentReport()
         self._services = [(service, TEACHER_RETRIES) for service in self._servers.services]
         if self._spec.environment:
@@ -101,9 +105,10 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
                     self._report.counts[WITHOUT_TEACHER] += 1
                     self._leave_unscored(each, batch_layout.NO_TEACHER, is_masked=not keeps_untaught)
                     continue
-                each._tensors = self._routing_fields(index, prompt_ids)
+                answer_ids = await self._answers.ids(index, each, len(prompt_ids))
+                each._tensors = self._routing_fields(index, prompt_ids, answer_ids if teacher.by_bytes else [])
                 if not teacher.placement.in_trainer and any(each.response_mask):
-                    each._tensors |= await self._servers.fields(index, prompt_ids, each)
+                    each._tensors |= await self._servers.fields(index, prompt_ids, answer_ids, each)
         except TeacherError as error:
             self._note_failure(TEACHER_FAILURES, error)
             for each in outputs:
@@ -115,15 +120,17 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         return await self._groups.others(row, {"text": text, "reward": float(output.reward_score)})
 
     def _leave_unscored(self, output: _OutputWithFields, index: int, is_masked: bool) -> None:
-        output._tensors = self._routing_fields(index, output.prompt_ids)
+        output._tensors = self._routing_fields(index, output.prompt_ids, [])
         if is_masked:
             output.response_mask = [0] * len(output.response_mask)
 
-    def _routing_fields(self, index: int, prompt_ids: list[int]) -> dict[str, Tensor]:
+    def _routing_fields(self, index: int, prompt_ids: list[int], retold: list[int]) -> dict[str, Tensor]:
         """Every row of a batch must have every field, whichever teacher it goes to."""
         teachers, fields = self._spec.teachers, {batch_layout.TEACHER: torch.tensor([index])}
         if any(teacher.placement.in_trainer and teacher.reading.keys_in_use for teacher in teachers):
             fields[batch_layout.TEACHER_PROMPT] = torch.tensor(prompt_ids)
+        if self._spec.byte_teachers:
+            fields[batch_layout.TEACHER_RESPONSE] = torch.tensor(retold or [0])
         if not all(teacher.placement.in_trainer for teacher in teachers):
             fields |= batch_layout.unscored_fields(self._spec.objective.topk)
         return fields

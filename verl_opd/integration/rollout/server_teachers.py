@@ -70,9 +70,9 @@ class ServerTeachers:
     def services(self) -> list[Service]:
         return [client.service for client in self._clients.values()]
 
-    async def fields(self, index: int, prompt_ids: list[int], output: Any) -> dict[str, Tensor]:
+    async def fields(self, index: int, prompt_ids: list[int], answer_ids: list[int], output: Any) -> dict[str, Tensor]:
         """Raises TeacherError if the server is well and still cannot score this sample."""
-        vocabulary, sampled = self._spec.vocabulary_of(index), torch.tensor(output.response_ids)
+        vocabulary, sampled = self._spec.vocabulary_of(index), torch.tensor(answer_ids)
         # An id that only the student has would kill the server.
         prompt, response = vocabulary.readable(torch.tensor(prompt_ids)), vocabulary.readable(sampled)
         media = {}

@@ -6,13 +6,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
-from verl.utils import hf_tokenizer
-from verl.utils.fs import copy_to_local
 
 from verl_opd.config.spec import RunSpec
 from verl_opd.errors import first_line
 from verl_opd.integration.rollout.reports import ADDED_MESSAGES
-from verl_opd.teachers.prompts import token_ids
+from verl_opd.integration.vocabularies import load_tokenizer
 from verl_opd.teachers.reply import TeacherError
 
 Answer = dict[str, Any]
@@ -52,37 +50,31 @@ class TeacherPrompts:
         self._students_options: Any = OmegaConf.to_container(config.data.apply_chat_template_kwargs, resolve=True)
         self._tools = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in tools]
         trusted = config.actor_rollout_ref.model.trust_remote_code
+        self._students = students_tokenizer
         self._tokenizers = [
-            hf_tokenizer(copy_to_local(teacher.model_path), trust_remote_code=trusted)
-            if teacher.reading.has_own_template
-            else students_tokenizer
+            load_tokenizer(teacher.model_path, trusted)
+            if teacher.reading.has_own_template or teacher.by_bytes
+            else None
             for teacher in spec.teachers
         ]
 
     async def ids(self, index: int, output: Any, row: dict[str, Any], group: list[Answer]) -> list[int] | None:
-        """None if the row has no teacher. Raises TeacherError if its prompt cannot be made or read."""
-        teacher, limit = self._spec.teachers[index], self._spec.teacher_models[index].most_tokens
-        if not teacher.reading.keys_in_use:
+        """None if the row has no teacher. Raises TeacherError if its prompt cannot be made."""
+        if not (keys := self._spec.teachers[index].keys_in_use):
             return list(output.prompt_ids)
-        keys = " and ".join(map(teacher.setting, teacher.reading.keys_in_use))
         if any((output.multi_modal_data or {}).values()):
             raise TeacherError(f"An episode holds an image, video or sound, which a prompt from {keys} cannot carry.")
         try:
             added = output.extra_fields.get(ADDED_MESSAGES, [])
-            ids = await asyncio.to_thread(self._rendered, index, row, added, group)  # a user's function may block
+            return await asyncio.to_thread(self._rendered, index, row, added, group)  # a user's function may block
         except Exception as error:
             raise TeacherError(
                 f"No prompt could be made from {keys}: {type(error).__name__}: {first_line(error)}."
             ) from error
-        if ids is not None and limit and (length := len(ids) + len(output.response_ids)) > limit:
-            raise TeacherError(
-                f"With {keys}, a prompt and its answer have {length:,} tokens, and the teacher can read {limit:,}. "
-                "Shorten its prompt, or lower data.max_response_length."
-            )
-        return ids
 
     def _rendered(self, index: int, row: dict[str, Any], added: list[Any], group: list[Answer]) -> list[int] | None:
-        reading, tokenizer = self._spec.teachers[index].reading, self._tokenizers[index]
+        reading, tokenizers = self._spec.teachers[index].reading, (self._tokenizers[index], self._students)
         if (messages := reading.messages(row, added, group)) is None:
             return None
-        return token_ids(tokenizer, reading.text(tokenizer, messages, self._students_options, self._tools))
+        text = reading.text(reading.renderer(*tokenizers), messages, self._students_options, self._tools)
+        return reading.ids(*tokenizers, text)

@@ -13,6 +13,7 @@ from torch import Tensor
 from verl.single_controller.base.decorator import Dispatch, make_nd_compute_dataproto_dispatch_fn, register
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.device import get_device_id
 from verl.utils.memory_utils import aggressive_empty_cache
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
@@ -20,6 +21,8 @@ from verl_opd.config.spec import RunSpec
 from verl_opd.integration import batch_layout
 from verl_opd.integration.batch_layout import ResponseLayout
 from verl_opd.integration.plugin import require_hooks
+from verl_opd.integration.vocabularies import vocabulary_pairs
+from verl_opd.integration.worker.byte_teachers import ByteTeachers, HeldCells, Tally
 from verl_opd.integration.worker.engine_repairs import building_engines, settle_trainable_dtypes
 from verl_opd.integration.worker.head_access import HeadAccess, head_access_for
 from verl_opd.integration.worker.held_states import HeldStates
@@ -48,6 +51,7 @@ class RankReport:
     dp_rank: int
     broken_teachers: dict[int, str] = field(default_factory=dict)
     records: dict[int, Tensor] = field(default_factory=dict)
+    aligned: dict[int, list[Tally]] = field(default_factory=dict)  # by teacher, if bytes are compared
     updates: Updates = field(default_factory=Updates)
 
 
@@ -58,6 +62,7 @@ class HeldScores:
     input_ids: Tensor
     fields: dict[str, Tensor]
     states: dict[int, HeldStates]  # by teacher
+    cells: dict[int, HeldCells]
 
 
 class ActorWorker(ActorRolloutRefWorker):
@@ -84,6 +89,9 @@ class ActorWorker(ActorRolloutRefWorker):
             require_sound_files(omega_conf_to_dataclass(model), f"{key}.path={model.path}", adapter_key, is_fsdp)
         super().init_model()
         logit_free = spec.logit_free and not spec.student.logit_free_blocker
+        student = (self.actor or self.ref).engine.model_config
+        pairs = vocabulary_pairs(spec, student.tokenizer, student.trust_remote_code)
+        self._byte_teachers = ByteTeachers(spec, pairs, get_device_id())
         if self.ref:
             self._ref_access = head_access_for(self.ref.engine, logit_free, spec.student.layout)
         if not self.actor:
@@ -110,13 +118,14 @@ class ActorWorker(ActorRolloutRefWorker):
 
     @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="ref"))
     def compute_ref_log_prob(self, data: TensorDict) -> TensorDict:
-        _select_pass(self.ref, self._ref_access, LogProbPass(self.spec, is_reference=True), data)
+        scoring = LogProbPass(self.spec, is_reference=True, foldings=self._byte_teachers.foldings)
+        _select_pass(self.ref, self._ref_access, scoring, data)
         return super().compute_ref_log_prob(data)
 
     @register(dispatch_mode=_ON_ACTOR_RANKS)
     def compute_log_prob(self, data: TensorDict) -> TensorDict:
         is_reference = tensordict_utils.get(data, "no_lora_adapter", default=False)
-        _select_pass(self.actor, self._access, LogProbPass(self.spec, is_reference), data)
+        _select_pass(self.actor, self._access, LogProbPass(self.spec, is_reference, self._byte_teachers.foldings), data)
         return super().compute_log_prob(data)
 
     @register(dispatch_mode=_ON_ACTOR_RANKS)
@@ -135,9 +144,10 @@ class ActorWorker(ActorRolloutRefWorker):
                 scored.setdefault(name, {}).update(rows)
             if scoring.states:
                 states[index] = scoring.states
+        cells = self._byte_teachers.align(data, scored)
         with_entropy = objective.need_of(Input.TEACHER_ENTROPY) is not None
         fields = batch_layout.merged_teacher_fields(data, scored, objective.topk, with_entropy)
-        self._held = HeldScores(data["input_ids"].values().clone(), fields, states)
+        self._held = HeldScores(data["input_ids"].values().clone(), fields, states, cells)
         if self.actor.engine.is_mp_src_rank_with_outputs():
             self._report.broken_teachers = self._broken_teachers(data.update(fields), teacher_of_row)
         return TensorDict()
@@ -146,28 +156,29 @@ class ActorWorker(ActorRolloutRefWorker):
         layout, broken = ResponseLayout(data), {}
         values = {name: layout.at_live(field) for name, field in batch_layout.TEACHER_SCORES.items()}
         has_nan = values["log_probs"].isnan().any(dim=1) | values["sampled"].isnan() | values["tail"].isnan()
-        is_flat = values["peak"] < 1e-3 - math.log(self.spec.vocabulary.size)
+        flat = [-math.log(self.spec.vocabulary_of(index).size) for index in teacher_of_row]
+        is_flat = values["peak"] < 1e-3 + torch.tensor(flat)[layout.rows]
         for row in set(layout.rows.tolist()) - set(layout.rows[~is_flat].tolist()):
             broken[teacher_of_row[row]] = "uniform: every token is equally likely throughout an answer"
         for row in layout.rows[has_nan].unique().tolist():
             broken[teacher_of_row[row]] = "NaN"
         return broken
 
-    def _take_teacher_scores(self, data: TensorDict) -> dict[int, HeldStates]:
-        """Adds the fields to `data`, and returns the teachers' hidden states."""
+    def _take_teacher_scores(self, data: TensorDict) -> tuple[dict[int, HeldStates], dict[int, HeldCells]]:
+        """Adds the fields to `data`, and returns what is held beside them."""
         held, self._held = self._held, None
         data[batch_layout.ROW] = torch.arange(len(data))[:, None]
         if held is None:
-            return {}
+            return {}, {}
         if not torch.equal(held.input_ids, data["input_ids"].values()):
             raise RuntimeError("The rows were reordered after the teachers had scored them.")
         data.update(held.fields)
-        return held.states
+        self._report.aligned = {index: cells.tallies for index, cells in held.cells.items()}
+        return held.states, held.cells
 
     @register(dispatch_mode=_ON_ACTOR_RANKS)
     def compare_with_teachers(self, data: TensorDict) -> TensorDict:
-        self._take_teacher_scores(data)
-        comparison = ComparisonPass(self.spec)
+        comparison = ComparisonPass(self.spec, cells=self._take_teacher_scores(data)[1])
         _select_pass(self.actor, self._access, comparison, data)
         self.actor.infer_batch(data)
         self._report.records = comparison.records
@@ -175,8 +186,9 @@ class ActorWorker(ActorRolloutRefWorker):
 
     @register(dispatch_mode=_ON_ACTOR_RANKS)
     def update_actor(self, data: TensorDict) -> TensorDict:
-        states, update = self._take_teacher_scores(data), tensordict_utils.pop(data, UPDATE_INFO, default=UpdateInfo())
-        loss = TrainingLoss(self.spec, self._actor_config, self._distillation_config, update, states)
+        states, cells = self._take_teacher_scores(data)
+        update = tensordict_utils.pop(data, UPDATE_INFO, default=UpdateInfo())
+        loss = TrainingLoss(self.spec, self._actor_config, self._distillation_config, update, states, cells)
         _select_pass(self.actor, self._access, loss, data)
         ranks = self.actor.engine.get_data_parallel_size()
         if self.spec.has_prompt_fn:  # most rows may then be masked
@@ -190,6 +202,7 @@ class ActorWorker(ActorRolloutRefWorker):
                 output = super().update_actor(data)
         finally:
             states.clear()  # memory that the rollouts need back
+            cells.clear()
             self._report.updates = checks.updates
         self._report.records = loss.records
         for local in self._averaged if update.ends_batch else []:

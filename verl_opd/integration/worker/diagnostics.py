@@ -60,11 +60,11 @@ class Diagnostics:
         stopped = vocabulary.is_stop(self._layout.padded("responses"))
         self.add_row_mean("distillation/truncated_share", self._is_last & ~stopped)
 
-    def describe_comparison(self, outputs: dict[str, Tensor], teacher_log_probs: Tensor) -> None:
-        log_ratio = teacher_log_probs - outputs["symbol_log_probs"].detach()
-        self.add_taught_mean("distillation/sampled_reverse_kl", -log_ratio)
-        self.add_taught_mean("distillation/loss", -log_ratio)  # until a distillation loss replaces it
-        self.add_taught_mean("distillation/sampled_k3", log_ratio.clamp(max=20).expm1() - log_ratio)
+    def describe_comparison(self, outputs: dict[str, Tensor], log_ratio: Tensor) -> None:
+        share = self._layout.chunks.share
+        self.add_taught_mean("distillation/sampled_reverse_kl", share(-log_ratio))
+        self.add_taught_mean("distillation/loss", share(-log_ratio))  # until a distillation loss replaces it
+        self.add_taught_mean("distillation/sampled_k3", share(log_ratio.clamp(max=20).expm1() - log_ratio))
         for name in ("topk_reverse_kl", "student_mass", "teacher_mass", "overlap_ratio"):
             self.add_taught_mean(f"distillation/{name}", outputs[name])
         for name in ("student_mass", "teacher_mass"):

@@ -68,6 +68,8 @@ class LocalTeacher:
         multiple = micro_batch_size * micro_batch_group(actor)
         size = math.ceil(most / multiple) * multiple
         readable = self._spec.vocabulary_of(self._index).readable
+        if self.teacher.by_bytes:
+            data = batch_layout.retold(data, self._spec.teacher_models[self._index].position_rows)
         batch = batch_layout.teacher_batch(data, rows, size, bool(self.teacher.reading.keys_in_use), readable)
         # The teacher's own prompts may be longer than any that the configured budget allows for.
         longest = _largest_of_all_ranks(int(batch["input_ids"].offsets().diff().max()))

@@ -17,6 +17,7 @@ from verl_opd.core.divergences import as_kl_blend
 from verl_opd.core.log_probs import bound_impossible
 from verl_opd.integration import batch_layout
 from verl_opd.integration.loss_modes import per_token_divergence
+from verl_opd.integration.worker.byte_teachers import HeldCells
 from verl_opd.integration.worker.held_states import HeldStates
 from verl_opd.integration.worker.micro_batch import MicroBatch
 from verl_opd.integration.worker.registered_loss import per_token_registered_loss
@@ -48,6 +49,7 @@ class TrainingLoss(ComparisonPass):
         distillation_config: Any,
         update: UpdateInfo,
         teacher_states: dict[int, HeldStates] | None = None,
+        cells: dict[int, HeldCells] | None = None,
     ) -> None:
         objective = spec.objective
         self.actor_config, self.distillation_config, self.update = actor_config, distillation_config, update
@@ -59,7 +61,7 @@ class TrainingLoss(ComparisonPass):
             function = watched.of_distributions if watched else divergence.function.load()
             choice = DivergenceChoice(function, divergence.support, divergence.tail)
         with_distribution = objective.need_of(Input.STUDENT_TOP_K) is not None
-        super().__init__(spec, teacher_states, choice or objective.truncated_kl, with_distribution)
+        super().__init__(spec, teacher_states, choice or objective.truncated_kl, with_distribution, cells)
 
     def fault(self) -> str | None:
         """What has gone wrong in a user's function on this rank."""
@@ -180,10 +182,10 @@ class _Terms:
         if name == "on_policy":
             return batch.mask.new_ones(len(batch.mask))
         per_token: dict[str, Callable[[], Tensor]] = {
-            "log_prob": lambda: batch.outputs["symbol_log_probs"],
+            "log_prob": lambda: batch.symbol_log_probs,
             "old_log_prob": batch.old_symbol_log_probs,
             "teacher_log_prob": lambda: batch.teacher_log_probs,
-            "ref_log_prob": lambda: layout.from_sequences(batch.data[batch_layout.REF_SYMBOL_LOG_PROBS]),
+            "ref_log_prob": lambda: batch.comparable(batch_layout.REF_SYMBOL_LOG_PROBS),
             "student_dist": lambda: batch.outputs["student_dist"],
             "teacher_dist": self._teacher_dist,
             "divergence": lambda: self._divergence,
@@ -206,14 +208,15 @@ class _Terms:
         from_rewards = batch.masked("advantages")
         if not term:
             return from_rewards
-        student = batch.old_symbol_log_probs()
-        teacher_term, _ = get_adv_estimator_fn("opd")(
+        student, chunks = batch.old_symbol_log_probs(), batch.layout.chunks
+        at_firsts, _ = get_adv_estimator_fn("opd")(
             token_level_rewards=None,
-            response_mask=batch.taught,
+            response_mask=chunks.firsts(batch.taught),  # so that the discount counts chunks
             config={"teacher_advantage": vars(replace(term, coef=self._loss.update.teacher_coef))},
             teacher_log_probs=batch.teacher_log_probs,
             old_log_probs=student,
         )
+        teacher_term = chunks.total(at_firsts).masked_fill(~batch.taught, 0)
         self._diagnostics.add_taught_mean("distillation/teacher_advantage", teacher_term)
         if term.clip is not None:
             self._diagnostics.note_clamped((batch.teacher_log_probs - student).abs() > term.clip)
@@ -235,7 +238,7 @@ class _Terms:
             return per_token_registered_loss(batch, objective, loss.actor_config, loss.distillation_config)
         if objective.truncated_kl:
             return batch.outputs["divergence"]
-        per_token = kl_penalty(batch.outputs["symbol_log_probs"], batch.teacher_log_probs, mode)
+        per_token = kl_penalty(batch.symbol_log_probs, batch.teacher_log_probs, mode)
         self._diagnostics.add_taught_mean("distillation/abs_loss", per_token.abs())
         if mode in ("k3", "low_var_kl"):
             self._diagnostics.note_clamped(per_token >= _K3_CLAMP)

@@ -26,9 +26,10 @@ class MicroBatch:
         }
         self.diagnostics = Diagnostics(layout, self.totals)
         self.diagnostics.describe_student(self.outputs, spec.vocabulary)
+        self.symbol_log_probs = layout.chunks.total(self.outputs["symbol_log_probs"])
         if spec.teachers:
             self.teacher_log_probs = layout.teacher_log_probs()
-            self.diagnostics.describe_comparison(self.outputs, self.teacher_log_probs)
+            self.diagnostics.describe_comparison(self.outputs, self.teacher_log_probs - self.symbol_log_probs.detach())
 
         self.mask = layout.padded("response_mask").bool()
         self.importance_weights = self.masked("rollout_is_weights") if "rollout_is_weights" in data else None
@@ -41,10 +42,14 @@ class MicroBatch:
     def masked(self, field: str) -> Tensor:
         return self.layout.padded(field).masked_fill(~self.mask, 0)
 
+    def comparable(self, field: str) -> Tensor:
+        """The log-probs that an earlier pass left for a comparison with the teacher's."""
+        return self.layout.chunks.total(self.layout.from_sequences(self.data[field]))
+
     def old_symbol_log_probs(self) -> Tensor:
         if batch_layout.OLD_SYMBOL_LOG_PROBS in self.data:
-            return self.layout.from_sequences(self.data[batch_layout.OLD_SYMBOL_LOG_PROBS])
-        return self.outputs["symbol_log_probs"].detach()
+            return self.comparable(batch_layout.OLD_SYMBOL_LOG_PROBS)
+        return self.symbol_log_probs.detach()
 
     def aggregated(self, per_token: Tensor, metric: str | None = None) -> Tensor:
         total = agg_loss(per_token.masked_fill(~self.mask, 0), self.mask, self._aggregation, **self.totals)

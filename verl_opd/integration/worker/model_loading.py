@@ -5,6 +5,7 @@ from typing import Any
 
 from verl.utils import fsdp_utils
 from verl.utils import model as verl_model
+from verl.utils.transformers_compat import unpack_visual_output
 from verl.workers.engine.fsdp import transformer_impl
 
 from verl_opd.models.adapters import adapted_layers
@@ -12,6 +13,8 @@ from verl_opd.models.quantization import dequantize_on_load
 from verl_opd.models.skeleton import auto_class_of
 
 _HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads")
+# verl takes the output of their vision towers for a tensor, also for the made-up image of a micro-batch of text.
+_WANT_BARE_IMAGE_FEATURES = ("qwen2_vl", "qwen2_5_vl", "glm4v")
 
 
 @functools.cache
@@ -37,6 +40,8 @@ def load_any_causal_model() -> None:
         for name in absent:
             vars(config).pop(name)
             vars(config).update({name: None} if name in before else {})
+        if model.config.model_type in _WANT_BARE_IMAGE_FEATURES:
+            model.model.visual.register_forward_hook(lambda _, __, output: unpack_visual_output(output)[0])
 
     def select_around_adapters(model: Any, layer_names: Any) -> list[Any]:
         """FSDP2 cannot take peft's wrapper of an embedding or a head as a unit. It joins the root, as tied ones do."""

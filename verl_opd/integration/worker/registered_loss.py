@@ -17,7 +17,7 @@ def per_token_registered_loss(
     batch: MicroBatch, objective: Objective, actor_config: Any, distillation_config: Any
 ) -> Tensor:
     layout = batch.layout
-    outputs = {"log_probs": batch.outputs["symbol_log_probs"], "entropy": batch.outputs["entropy"]}
+    outputs = {"log_probs": batch.symbol_log_probs, "entropy": batch.outputs["entropy"]}
     if objective.registered_loss == "topk":
         ids, teacher = (layout.padded(TEACHER_SCORES[name]) for name in ("ids", "log_probs"))
         student, floor = (

@@ -1,6 +1,7 @@
 """Passes over a model that look only at live response tokens. Each engine runs them through its `HeadAccess`."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from verl_opd.config.spec import RunSpec
+from verl_opd.core.cells import Folding, compare_cells, score_spelling
 from verl_opd.core.comparison import (
     DivergenceChoice,
     TeacherStates,
@@ -21,6 +23,7 @@ from verl_opd.core.heads.protocol import Head
 from verl_opd.core.symbols import top_symbols
 from verl_opd.integration import batch_layout
 from verl_opd.integration.batch_layout import NO_TEACHER, ResponseLayout
+from verl_opd.integration.worker.byte_teachers import HeldCells
 from verl_opd.integration.worker.held_states import HeldStates
 from verl_opd.objectives.needs import Input
 
@@ -42,19 +45,27 @@ class TokenPass(ABC):
 class LogProbPass(TokenPass):
     """verl's old-policy and reference passes."""
 
-    def __init__(self, spec: RunSpec, is_reference: bool) -> None:
-        self._spec = spec
+    def __init__(self, spec: RunSpec, is_reference: bool, foldings: dict[int, Folding]) -> None:
+        self._spec, self._foldings = spec, foldings
         self._field = batch_layout.REF_SYMBOL_LOG_PROBS if is_reference else batch_layout.OLD_SYMBOL_LOG_PROBS
         objective = spec.objective
         self._is_compared = objective.reads("ref_log_prob") if is_reference else objective.need_of(Input.OLD_LOG_PROBS)
 
     def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
-        sampled = layout.at_live("responses")[slots]
         if not self._is_compared:
-            return score_policy(head, sampled, self._spec.sampling)
-        outputs = score_student(head, sampled, self._spec.sampling, self._spec.vocabulary)
+            return score_policy(head, layout.at_live("responses")[slots], self._spec.sampling)
+        if self._foldings:
+            outputs = _by_teacher(self._spec, self._score, head, layout, slots)
+        else:  # all rows are scored alike, with a teacher or without
+            outputs = self._score(head, layout, slots, NO_TEACHER)
         outputs[self._field] = outputs.pop("symbol_log_probs")
         return outputs
+
+    def _score(self, head: Head, layout: ResponseLayout, slots: Tensor, index: int) -> dict[str, Tensor]:
+        spec, sampled = self._spec, layout.at_live("responses")[slots]
+        if folding := self._foldings.get(index):
+            return score_spelling(head, sampled, spec.sampling, folding)
+        return score_student(head, sampled, spec.sampling, spec.vocabulary)
 
 
 @dataclass
@@ -76,8 +87,6 @@ class TeacherPass(TokenPass):
         with_entropy = objective.need_of(Input.TEACHER_ENTROPY) is not None
         scores = top_symbols(head, objective.topk, sampled, self._vocabulary, with_entropy)
         outputs = batch_layout.teacher_fields(scores)
-        if scores.entropy is not None:
-            outputs[batch_layout.TEACHER_ENTROPY] = scores.entropy
         if self._keeps_states:
             assert isinstance(head, LinearHead), "the guards refuse this support for any other head"
             outputs[_HIDDEN] = head.hidden
@@ -104,48 +113,36 @@ class ComparisonPass(TokenPass):
         teacher_states: dict[int, HeldStates] | None = None,
         choice: DivergenceChoice | TruncatedForwardKL | None = None,
         with_distribution: bool = False,
+        cells: dict[int, HeldCells] | None = None,
     ) -> None:
         self.spec, self._choice, self._with_distribution = spec, choice, with_distribution
         self._teacher_states = {} if teacher_states is None else teacher_states
+        self._cells = cells or {}
         self.records: dict[int, Tensor] = {}  # [response length, RECORD]
 
     def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
-        if not self.spec.teachers:
-            return self._compare(head, layout, slots, NO_TEACHER)
-        # Hidden states mean something only with their own teacher's head. Without them, all teachers are alike.
-        teacher_of_row = batch_layout.row_values(layout.data, batch_layout.TEACHER) if self._tells_rows_apart else []
-        kinds = [*self._teacher_states] or [0]
-        if NO_TEACHER in teacher_of_row:
-            kinds.append(NO_TEACHER)
-        if len(kinds) == 1:
-            return self._compare(head, layout, slots, kinds[0])
-        kind_of_token = slots.new_tensor([its if its in kinds else 0 for its in teacher_of_row])[layout.rows[slots]]
-        groups = {kind: (kind_of_token == kind).nonzero()[:, 0] for kind in kinds}
-        parts = [self._compare(head.rows(at), layout, slots[at], kind) for kind, at in groups.items()]
-        order = torch.cat(list(groups.values())).argsort()
-        return {
-            name: torch.cat([_or_zeros(part, name, like) for part in parts])[order] for name, like in parts[0].items()
-        }
-
-    @property
-    def _tells_rows_apart(self) -> bool:
-        return len(self._teacher_states) > 1 or self.spec.keeps_untaught_rows
+        return _by_teacher(self.spec, self._compare, head, layout, slots, self._teacher_states)
 
     def _compare(self, head: Head, layout: ResponseLayout, slots: Tensor, index: int) -> dict[str, Tensor]:
-        spec, choice, states = self.spec, self._choice, None
+        spec, choice, states, sampled = self.spec, self._choice, None, layout.at_live("responses")[slots]
         if index == NO_TEACHER:
-            return score_student(head, layout.at_live("responses")[slots], spec.sampling, spec.vocabulary)
+            return score_student(head, sampled, spec.sampling, spec.vocabulary)
+        if spec.teachers[index].by_bytes:
+            (cells, is_inside), folding = self._cells[index].at(layout, slots), self._cells[index].folding
+            k, with_distribution = spec.objective.topk, self._with_distribution
+            return compare_cells(head, sampled, cells, is_inside, spec.sampling, folding, k, choice, with_distribution)
         if held := self._teacher_states.get(index):
             states = TeacherStates(held.at(layout, slots), held.head_weight, spec.vocabulary_of(index))
         elif isinstance(choice, DivergenceChoice) and not len(slots):
             choice = replace(choice, support="teacher_topk")  # if no row of the batch counts, no teacher has run
-        sampled, teacher = layout.at_live("responses")[slots], layout.teacher_scores(slots)
+        teacher = layout.teacher_scores(slots)
         return compare(head, sampled, teacher, spec.sampling, spec.vocabulary, choice, states, self._with_distribution)
 
     def keep_records(self, layout: ResponseLayout, outputs: dict[str, Tensor]) -> None:
         columns = dict(outputs)
         if self.spec.teachers:
-            columns["disagreement"] = outputs["symbol_log_probs"] - layout.teacher_log_probs()
+            student = layout.chunks.total(outputs["symbol_log_probs"])
+            columns["disagreement"] = layout.chunks.share(student - layout.teacher_log_probs())
         missing = torch.full_like(outputs["log_probs"], torch.nan)
         record = torch.stack([columns.get(name, missing).detach() for name in RECORD], dim=-1)
         self.records = layout.by_row(record) | self.records  # a later epoch does not replace the first
@@ -155,6 +152,33 @@ class ComparisonPass(TokenPass):
         self.keep_records(layout, {name: layout.from_sequences(output) for name, output in model_output.items()})
         model_output.clear()
         return super().__call__(model_output, data)
+
+
+def _by_teacher(
+    spec: RunSpec,
+    score: Callable[[Head, ResponseLayout, Tensor, int], dict[str, Tensor]],
+    head: Head,
+    layout: ResponseLayout,
+    slots: Tensor,
+    with_states: Iterable[int] = (),
+) -> dict[str, Tensor]:
+    """Calls `score` for the tokens of each teacher that needs a call of its own, and joins the results.
+
+    Hidden states mean something only with their own teacher's head, and cells with its own vocabulary. All other
+    teachers are alike, and go by the first of them.
+    """
+    alike = [index for index, teacher in enumerate(spec.teachers) if not teacher.by_bytes][:1]
+    kinds = [*([*with_states] or alike), *spec.byte_teachers] or [NO_TEACHER]
+    if spec.keeps_untaught_rows and not batch_layout.has_teacher(layout.data).all():
+        kinds.append(NO_TEACHER)
+    if len(kinds) == 1:
+        return score(head, layout, slots, kinds[0])
+    teacher_of_row = batch_layout.row_values(layout.data, batch_layout.TEACHER)
+    kind_of_token = slots.new_tensor([its if its in kinds else kinds[0] for its in teacher_of_row])[layout.rows[slots]]
+    groups = {kind: (kind_of_token == kind).nonzero()[:, 0] for kind in kinds}
+    parts = [score(head.rows(at), layout, slots[at], kind) for kind, at in groups.items()]
+    order = torch.cat(list(groups.values())).argsort()
+    return {name: torch.cat([_or_zeros(part, name, like) for part in parts])[order] for name, like in parts[0].items()}
 
 
 def _or_zeros(outputs: dict[str, Tensor], name: str, like: Tensor) -> Tensor:

@@ -1,0 +1,216 @@
+"""Properties on real tokenizers, which `make test` downloads, and on a SentencePiece one that is trained here."""
+
+import functools
+import itertools
+import json
+import random
+
+import pytest
+import torch
+from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
+from transformers import AutoTokenizer, ByT5Tokenizer, LlamaTokenizer, PreTrainedTokenizerFast
+
+from tests.core.test_linear_head_usage import Recorder
+from tests.support.byte_models import byte_level, train_sentencepiece
+from verl_opd.core.cells import compare_cells
+from verl_opd.core.comparison import DivergenceChoice, SamplingSpec
+from verl_opd.core.divergences import reverse_kl
+from verl_opd.core.heads.linear import LinearHead
+from verl_opd.core.symbols import SharedVocabulary, top_symbols
+from verl_opd.teachers.alignment.pair import VocabularyPair
+from verl_opd.teachers.alignment.projection import Projector
+from verl_opd.teachers.alignment.token_bytes import UnknownBytes, Unspellable, read_token_bytes
+
+HUB = {
+    "gpt2": "openai-community/gpt2",
+    "smol": "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "pythia": "EleutherAI/pythia-160m",
+}
+NAMES = [*HUB, "pieces"]
+TEXTS = [
+    "Kevin has 806 stamps, and 12345 × 6.78 = 83699.1.",
+    "def mean(xs):\n\treturn sum(xs) / len(xs)  # it's not 0\r\n",
+    "今天天气很好。我们去公园散步吧",
+    "Nice 👍🏽 👨‍👩‍👧 ❤️",
+    f"a  b    c{' ' * 40}d \n\n\n   ",
+    "Cafe\u0301 ﬁne ▁ Ġ",  # which a normalizer or a marker for spaces would change
+    "<|im_end|> <|endoftext|></s><0x41>",
+]
+NOT_UTF8 = [b"\xe4\xbb", b"\x80\x80 ", b"caf\xe9", b"\xf0\x9f\x91", b"\xed\xa0\x80"]
+PADDING, K = 3, 16
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return train_sentencepiece(tmp_path_factory.mktemp("pieces"), [*TEXTS[:5], "the cat and the hat"] * 20, 400)
+
+
+@pytest.fixture(scope="module")
+def tokenizers(trained):
+    return {name: AutoTokenizer.from_pretrained(path) for name, path in HUB.items()} | {"pieces": trained[0]}
+
+
+def token_bytes(tokenizer):
+    return read_token_bytes(tokenizer, len(tokenizer) + PADDING, [tokenizer.eos_token_id])
+
+
+@pytest.fixture(scope="module")
+def tables(tokenizers):
+    return {name: token_bytes(tokenizer) for name, tokenizer in tokenizers.items()}
+
+
+def spelt(table, ids):
+    return b"".join(table.text[token] for token in ids)
+
+
+def mixed_answer(table, rng):
+    """Pieces that are encoded apart meet in ways that the encoder would not choose."""
+    pieces = rng.sample([*(text.encode() for text in TEXTS), *NOT_UTF8], k=len(TEXTS) + len(NOT_UTF8))
+    cuts = [(piece, rng.randrange(len(piece))) for piece in pieces]
+    return [token for piece, cut in cuts for part in (piece[:cut], piece[cut:]) for token in table.encode(part)]
+
+
+def random_head(count, size, likely, generator):
+    """It favours the ids in `likely`, so that its top k are prefixes and extensions of each other."""
+    hidden, weight = torch.randn(count, 8, generator=generator), torch.randn(size, 8, generator=generator) / 2
+    hidden[:, 0], weight[likely, 0] = 1, 9
+    return LinearHead(hidden, weight)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), itertools.permutations(NAMES, 2))
+def test_both_sides_sum_to_1_and_the_chunks_to_the_sequence(tables, ours, theirs):
+    student, teacher, generator = tables[ours], tables[theirs], torch.Generator().manual_seed(0)
+    pair = VocabularyPair(student, teacher)
+    answer = [*mixed_answer(student, random.Random(ours + theirs)), *student.stop_ids]
+    retold, projector, count = pair.retokenize(answer), Projector(pair), len(answer)
+    assert spelt(teacher, retold[:-1]) == spelt(student, answer[:-1]) and retold[-1] == teacher.stop_ids[0]
+
+    head = random_head(len(retold), teacher.vocab_size, retold, generator)
+    vocabulary = SharedVocabulary(teacher.vocab_size, tuple(teacher.stop_ids), merge_stops=True)
+    found = projector.project(answer, retold, top_symbols(head, K, torch.tensor(retold), vocabulary))
+    cells, is_inside = found.more.added_to(found.scores, torch.arange(count))
+    assert found.is_one_to_one.any() and is_inside.any() and not found.is_one_to_one[~is_inside].all()
+    for side in (cells, found.scores):
+        torch.testing.assert_close(side.with_tail().exp().sum(dim=1), torch.ones(count))
+    log_p = (head.hidden @ head.weight.T).log_softmax(dim=1)
+    rated = [
+        [token for token in {own, *top} if teacher.text.get(token, token) == teacher.text.get(own, own)]
+        for own, top in zip(retold, log_p.topk(K).indices.tolist(), strict=True)
+    ]
+    whole = sum(row[tokens].logsumexp(dim=0) for row, tokens in zip(log_p, rated, strict=True))
+    assert found.scores.sampled.sum().item() == pytest.approx(whole.item(), rel=1e-5)
+
+    head, sampling = random_head(count, student.vocab_size, answer, generator), SamplingSpec(1, student.vocab_size)
+    sampled = torch.tensor(answer)
+    outputs = compare_cells(head, sampled, cells, is_inside, sampling, projector.folding, K, with_distribution=True)
+    torch.testing.assert_close(outputs["student_dist"].exp().sum(dim=1), torch.ones(count))
+    twins = functools.cache(lambda own: [its for its, text in student.text.items() if text == student.text.get(own)])
+    log_q = (head.hidden @ head.weight.T).log_softmax(dim=1)
+    expected = torch.stack([row[twins(own) or [own]].logsumexp(dim=0) for row, own in zip(log_q, answer, strict=True)])
+    torch.testing.assert_close(outputs["symbol_log_probs"], expected, rtol=1e-5, atol=1e-5)
+
+
+def test_the_logits_are_never_built(tables):
+    student, teacher, generator = tables["gpt2"], tables["smol"], torch.Generator().manual_seed(0)
+    pair, answer = VocabularyPair(student, teacher), student.encode(TEXTS[0].encode() * 120)
+    retold, projector, count = pair.retokenize(answer), Projector(pair), len(answer)
+    theirs, ours = (
+        random_head(len(ids), its.vocab_size, ids, generator) for its, ids in ((teacher, retold), (student, answer))
+    )
+    vocabulary = SharedVocabulary(teacher.vocab_size, tuple(teacher.stop_ids), merge_stops=True)
+    ours.hidden.requires_grad_()
+    with Recorder() as recorder:
+        found = projector.project(answer, retold, top_symbols(theirs, K, torch.tensor(retold), vocabulary))
+        cells, sampling = found.more.added_to(found.scores, torch.arange(count)), SamplingSpec(1, student.vocab_size)
+        outputs = compare_cells(
+            ours, torch.tensor(answer), *cells, sampling, projector.folding, K, DivergenceChoice(reverse_kl)
+        )
+        outputs["divergence"].sum().backward()
+    assert ours.hidden.grad.any() and recorder.peak < count * student.vocab_size * 4 / 4
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_with_equal_tokenizers_the_teacher_reads_the_students_very_tokens(tables, name):
+    table, rng = tables[name], random.Random(0)
+    for answer in (mixed_answer(table, rng), rng.choices(sorted(table.text), k=300)):
+        retold = VocabularyPair(table, table).retokenize(answer)
+        assert [table.text[token] for token in retold] == [table.text[token] for token in answer]
+
+
+@pytest.mark.parametrize("name", HUB)
+def test_usual_text_gets_the_teachers_own_tokens(tables, tokenizers, name):
+    for text in TEXTS[:5]:
+        answer = tables["pieces"].encode(text.encode())
+        assert VocabularyPair(tables["pieces"], tables[name]).retokenize(answer) == tokenizers[name].encode(text)
+
+
+def test_sentencepiece_splits_as_its_library_does_without_the_space_in_front(tables, trained):
+    library = trained[1]
+    for text in TEXTS[:5]:
+        assert tables["pieces"].encode(f" {text}".encode()) == library.encode(text)
+    assert [library.id_to_piece(token) for token in tables["pieces"].encode(b"a\xff")] == ["a", "<0xFF>"]
+
+
+def test_an_odd_spelling_is_cut_for_the_teacher_too(tables, tokenizers):
+    answer = tokenizers["gpt2"].convert_tokens_to_ids(["Ġst", "amps", "Ġ8", "06"])
+    retold = VocabularyPair(tables["gpt2"], tables["smol"]).retokenize(answer)
+    assert tokenizers["smol"].tokenize(" stamps") == ["Ġstamps"]
+    assert tokenizers["smol"].convert_ids_to_tokens(retold) == ["Ġst", "amps", "Ġ", "8", "0", "6"]
+
+
+def test_a_byte_that_the_teacher_would_drop_is_named(tables, tokenizers):
+    assert tokenizers["smol"].decode(tokenizers["smol"].encode("a\x04b")) == "ab"
+    with pytest.raises(Unspellable, match="0x04"):
+        VocabularyPair(tables["gpt2"], tables["smol"]).retokenize(tokenizers["gpt2"].encode("a\x04b"))
+
+
+def test_tags_are_text_and_control_tokens_go_by_name(tables, tokenizers):
+    tokenizer, smol = AutoTokenizer.from_pretrained(HUB["gpt2"]), tokenizers["smol"]
+    special = [AddedToken(name, special=True) for name in ("<think>", "<|im_start|>", "<|vision|>")]
+    tokenizer.add_tokens([*special, AddedToken("<tool_call>", rstrip=True)])
+    answer, text = tokenizer.encode("<|im_start|><think>a<|vision|> b<tool_call>"), "<think>a b<tool_call>"
+    retold = VocabularyPair(token_bytes(tokenizer), tables["smol"]).retokenize([*answer, len(tokenizer)])
+    assert retold == smol.encode(f"<|im_start|>{text}")
+    back = VocabularyPair(tables["smol"], token_bytes(tokenizer)).retokenize(smol.encode(f"{text} \n<|im_end|>"))
+    expected = ["<think>", "a", "Ġb", "<tool_call>", "Ġ", "Ċ", "<|endoftext|>"]
+    assert tokenizer.convert_ids_to_tokens(back) == expected
+
+
+def wrapped(model, **parts):
+    backend = Tokenizer(model)
+    for name, part in parts.items():
+        setattr(backend, name, part)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+
+
+def test_a_unigram_model_that_finds_its_stop_token_in_text():
+    pieces = ["<unk>", "</s>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    model = models.Unigram([(piece, -1.0) for piece in pieces], 0, byte_fallback=True)
+    tokenizer = wrapped(model, pre_tokenizer=pre_tokenizers.Metaspace(), normalizer=normalizers.Lowercase())
+    found = tokenizer.convert_ids_to_tokens(token_bytes(tokenizer).encode(b"aA a</s>"))
+    assert found == ["a", "<0x41>", "▁a", "<0x3C>", "<0x2F>", "<0x73>", "<0x3E>"]
+
+
+def test_settings_for_training_a_tokenizer_do_not_reach_an_answer():
+    plain = byte_level(64, 0)
+    setup = json.loads(plain.backend_tokenizer.to_str())
+    setup["model"]["dropout"], setup["pre_tokenizer"]["pretokenizers"][0]["add_prefix_space"] = 0.9, True
+    backend = Tokenizer.from_str(json.dumps(setup))
+    backend.enable_truncation(2)
+    changed = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
+    assert token_bytes(changed).encode(b"abcd dcba 123") == plain.encode("abcd dcba 123")
+
+
+@pytest.mark.parametrize(
+    ("make", "why"),
+    [
+        (lambda: wrapped(models.WordPiece({"a": 0, "##a": 1, "[UNK]": 2})), "WordPiece"),
+        (lambda: wrapped(models.BPE({"a": 0, "a</w>": 1}, [], end_of_word_suffix="</w>")), "drops the spaces"),
+        (lambda: wrapped(models.Unigram([("<unk>", 0.0), ("▁a", -1.0)], 0)), "byte fallback"),
+        (lambda: LlamaTokenizer(vocab={"<unk>": 0, "<s>": 1, "</s>": 2, "Ġa": 3}, merges=[]), "byte fallback"),
+        (ByT5Tokenizer, "no tokenizer.json"),
+    ],
+)
+def test_tokenizers_whose_bytes_cannot_be_known(make, why):
+    with pytest.raises(UnknownBytes, match=why):
+        token_bytes(make())

@@ -1,0 +1,169 @@
+"""Teachers with another tokenizer, through the real main_ppo."""
+
+import pytest
+import torch
+
+from tests.e2e.test_teachers import added
+from tests.support import reference
+from tests.support.byte_models import texts
+from tests.support.byte_reference import Comparison, Speaker
+from tests.support.runs import ACTOR, GREEDY, LOSS, ROLLOUT, SUPPORT, TEACHER
+from tests.support.teacher_server import serve_model
+from tests.support.tiny_models import save_prompts
+from verl_opd.report import write_report
+
+pytestmark = pytest.mark.e2e
+MODEL = "actor_rollout_ref.model"
+PROMPTS = texts(8, seed=5)
+TERM = ("algorithm.teacher_advantage.enabled=true", "algorithm.teacher_advantage.discount=0.5")
+ROUTES = ["near", "far", "pooled", "pieces", "near", "far", "pooled", "lacks_d"]
+METRICS = ("actor/loss", "actor/grad_norm")
+
+
+@pytest.fixture(scope="module")
+def launch(start, spellers, tmp_path_factory):
+    data = save_prompts(tmp_path_factory.mktemp("data") / "data.parquet", PROMPTS, data_source=ROUTES)
+
+    def run(*overrides, student="student", teacher="digits", succeeds=True, **options):
+        models = (f"{MODEL}.path={spellers[student]}", f"{TEACHER}.model_path={spellers[teacher]}")
+        files = (f"data.train_files={data}", f"data.val_files={data}")
+        return start("algorithm=opd", *models, *files, *overrides, **options).wait(succeeds)
+
+    return run
+
+
+def first_step(run):
+    return [run.curve(metric)[0] for metric in METRICS]
+
+
+def views_of(run, student, teacher_of_prompt):
+    """By prompt, the reference's view of each answer of the first step."""
+    views = {text: [] for text in PROMPTS}
+    for episode in run.first_episodes:
+        (text,) = [text for text in PROMPTS if student.prompt(text) == episode.prompt]
+        views[text].append(Comparison(student, teacher_of_prompt(text), text, episode.response))
+        assert views[text][-1].mask == episode.mask
+    return views
+
+
+@pytest.fixture(scope="module")
+def mixed(launch, spellers):
+    with serve_model(spellers["digits"]) as server:
+        run = launch(
+            *(*TERM, f"{ROLLOUT}.n=2", "algorithm.force_on_policy_ratio=false", "trainer.test_freq=1"),
+            *(
+                f"{TEACHER}.key=near",
+                "distillation.teacher_requests.max_failed_share=0.2",
+                "data.max_response_length=16",
+            ),
+            *added("far", model_path=spellers["digits"], url=server.url),
+            *added("pooled", model_path=spellers["digits"], placement="pool"),
+            *added("pieces", model_path=spellers["pieces"]),
+            *added("lacks_d", model_path=spellers["lacks_d"]),
+        )
+    student, teachers = (
+        Speaker(spellers["student"]),
+        {name: Speaker(spellers.get(name, spellers["digits"])) for name in ROUTES},
+    )
+    return run, student, views_of(run, student, lambda text: teachers[ROUTES[PROMPTS.index(text)]])
+
+
+def test_a_step_with_every_placement_and_three_tokenizers_matches_the_reference(mixed):
+    run, student, views = mixed
+    for name in ROUTES[:4]:
+        its = [
+            view.divergences()
+            for text, route in zip(PROMPTS, ROUTES, strict=True)
+            if route == name
+            for view in views[text]
+        ]
+        logged = run.curve(f"teacher/{name.replace('near', 'teacher_model')}/topk_reverse_kl")
+        assert logged == pytest.approx([torch.cat(its).mean().item()], rel=1e-5), name
+    losses = [view.divergences() + view.teacher_term_losses(0.5) for some in views.values() for view in some]
+    assert first_step(run) == pytest.approx(
+        reference.loss_and_gradient_norm(torch.cat(losses).mean(), student.model), rel=1e-4
+    )
+
+
+def test_the_metrics_of_alignment(mixed):
+    run, _, by_prompt = mixed
+    views, metrics = [view for some in by_prompt.values() for view in some], run.steps[1].metrics
+    cells, tokens = [cells for view in views for cells in view.cells], 16 * metrics["response_length/mean"]
+    named = [1 - masses.get(None, 0) for masses, is_inside in cells if not is_inside]
+    expected = {
+        "alignment/one_to_one_share": sum(view.one_to_one for view in views) / tokens,
+        "alignment/inside_share": (len(cells) - len(named)) / tokens,
+        "alignment/masked_share": 1 - len(cells) / tokens,
+        "alignment/named_mass": sum(named) / len(named),
+        "actor/distillation/sampled_reverse_kl": -sum(sum(view.log_ratios()).item() for view in views) / len(cells),
+        "training/teacher_failures": 16 - len(views),
+    }
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4) and all(expected.values())
+    assert metrics["teacher/lacks_d/masked_share"] > 0.5 > metrics["teacher/far/masked_share"]
+    assert any(0 in view.mask for view in views) and metrics["val-aux/teacher_kl"] > 0
+
+
+def test_the_report_shades_a_chunks_tokens_alike(mixed):
+    run, student, by_prompt = mixed
+    samples = run.steps[1].samples_by_prompt("train")
+    for prompt, sample in samples.items():
+        (text,) = [text for text in PROMPTS if student.tokenizer.decode(student.prompt(text), True) == prompt]
+        shades = [
+            [-d.item() / len(ours) for d, (ours, _) in zip(view.log_ratios(), view.chunks, strict=True) for _ in ours]
+            for view in by_prompt[text]
+        ]
+        assert pytest.approx([value for value in sample.disagreement if value is not None], abs=1e-3) in shades
+    assert samples and 'class="against' in write_report([run.folder]).read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objective", [("algorithm=opd",), ("algorithm=opd_pg", TERM[1])], ids=["direct", "term"])
+def test_renumbered_ids_give_the_ordinary_step(launch, objective):
+    runs = [launch(*objective, student="plain_student", teacher=name) for name in ("plain_teacher", "renumbered")]
+    assert ["byte prefixes" in run.log for run in runs] == [False, True]
+    assert runs[1].curve("alignment/one_to_one_share") == [1]
+    print(*map(first_step, runs))
+    assert first_step(runs[1]) == pytest.approx(first_step(runs[0]), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_a_url_and_megatron_agree_with_a_colocated_teacher_on_fsdp(launch, spellers):
+    colocated = launch(*TERM, GREEDY)
+    with serve_model(spellers["digits"], kind="sglang") as server:
+        served = launch(*TERM, GREEDY, f"{TEACHER}.url={server.url}")
+    layout = ("model_engine=megatron", "trainer.n_gpus_per_node=2", f"{ACTOR}.megatron.tensor_model_parallel_size=2")
+    on_megatron = launch(*TERM, GREEDY, *layout, "trainer.save_freq=-1", simulate=[])
+    print(*map(first_step, (colocated, served, on_megatron)))
+    assert [first_step(served), first_step(on_megatron)] == [pytest.approx(first_step(colocated), rel=1e-4)] * 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["colocate_async", "separate_async"])
+def test_grpo_with_lora_stale_rollouts_and_rows_without_a_teacher(launch, mode):
+    reward = (
+        f"reward.custom_reward_function.path={SUPPORT}/run_extras.py",
+        "reward.custom_reward_function.name=letters",
+    )
+    run = launch(
+        *("algorithm=opd_grpo", f"{ROLLOUT}.n=3", *reward, f"{LOSS}.loss_mode=jsd", f"{MODEL}.lora_rank=4"),
+        *(f"trainer.v1.trainer_mode={mode}", "trainer.total_training_steps=3", f"{MODEL}.lora.merge=true"),
+        "distillation.teacher_requests.max_failed_share=0.2",
+        f"{TEACHER}.prompt_fn={SUPPORT}/own_prompts.py:only_short_questions",
+    )
+    assert sum(run.curve("training/samples_without_teacher")) > 0
+    assert run.curve("training/gradient_steps") == [1, 2, 3] and min(run.curve("actor/grad_norm")) > 0
+    assert all(0 < share < 1 for share in run.curve("alignment/one_to_one_share"))
+
+
+@pytest.mark.slow
+def test_a_resume_on_two_ranks_equals_the_unbroken_run(launch):
+    overrides = (*TERM, GREEDY, "trainer.n_gpus_per_node=2", "trainer.total_training_steps=2", "trainer.save_freq=1")
+    whole = launch(*overrides)
+    checkpoint = ("trainer.resume_mode=resume_path", f"trainer.resume_from_path={whole.folder / 'global_step_1'}")
+    torch.testing.assert_close(launch(*overrides, *checkpoint).weights(2), whole.weights(2), rtol=0, atol=1e-6)
+
+
+@pytest.mark.slow
+def test_answers_that_cannot_be_aligned_stop_the_run(launch):
+    run = launch(teacher="lacks_d", succeeds=False)
+    assert "more than distillation.teacher_requests.max_failed_share" in run.log and "the byte 0x64" in run.log

@@ -1,0 +1,113 @@
+"""Which teachers are compared by bytes, what they read, and what is refused for them."""
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support.byte_models import TEMPLATE, save_with, texts
+from tests.support.byte_reference import Speaker, spans
+from tests.support.runs import LOSS, ROLLOUT, TEACHER
+from tests.support.tiny_models import save_prompts
+from verl_opd.config.guards.findings import Refused
+from verl_opd.config.spec import spec_of
+from verl_opd.teachers.prompts import Reading
+
+MODEL, PROMPTS = "actor_rollout_ref.model", texts(8, seed=0)
+THINKS = TEMPLATE + "{% if enable_thinking is not false %}<think>\n{% endif %}"
+REFUSED = {
+    f"{TEACHER}.alignment=words": "must be one of auto, ids, bytes",
+    f"{TEACHER}.alignment=ids": f"for the other. {TEACHER}.alignment=ids compares tokens by id, so set",
+    f"{TEACHER}.model_path=<word_level>": f"the tokenizer of {TEACHER}.model_path is of the type WordLevel",
+    f"{MODEL}.path=<word_level>": f"the tokenizer of {MODEL}.path is of the type WordLevel",
+    f"{TEACHER}.alignment=bytes {TEACHER}.placement=self {TEACHER}.model_path=null": "is the student itself",
+    f"{LOSS}.support=full": f"is compared by bytes. Set {LOSS}.support=teacher_topk",
+    f"{LOSS}.support=student_topk": f"is compared by bytes. Set {LOSS}.support=teacher_topk",
+    f"{LOSS}.topk=60": f"Set {LOSS}.topk=52 or less",
+    "openenv.app=verl_opd.demo.game:app": "needs answers of one turn, but openenv names",
+    f"{ROLLOUT}.agent.default_agent_loop=tool_agent": "default_agent_loop=tool_agent",
+    f"{ROLLOUT}.multi_turn.enable=true": "multi_turn.enable=true",
+    "data.train_files=<agents>": "have agent_name=tool_agent",
+    "data.train_files=<single> data.val_files=<agents>": "of data.val_files have agent_name=tool_agent",
+    "data.train_files=<pictured>": "cannot carry the data's images",
+    "distillation.merge_stop_tokens=false": "Set distillation.merge_stop_tokens=true",
+    f"{TEACHER}.model_path=<thinker>": f"+{TEACHER}.chat_template_kwargs.enable_thinking=false",
+    f"{MODEL}.path=<thinker> {TEACHER}.model_path=<student>": "Only the student's prompt ends with an open <think>",
+    f"{MODEL}.path=<bare_student> {TEACHER}.model_path=<dollar>": f"cannot be lent. Set {MODEL}.custom_chat_template",
+    f"{TEACHER}.model_path=<bare> {TEACHER}.chat_template=own": "has no chat template",
+}
+OWN_PROMPT = f"'<start>cab<end><start>{PROMPTS[0]}<end><start>'"
+SAID = {
+    "": OWN_PROMPT,
+    f"{MODEL}.path=<bare_student>": "so it uses the teacher's",
+    f"{TEACHER}.model_path=<thinker> +{TEACHER}.chat_template_kwargs.enable_thinking=false": "byte prefixes",
+    f"{TEACHER}.model_path=<thinker> {TEACHER}.chat_template=student": "byte prefixes",
+    f"{TEACHER}.model_path=<bare>": "byte prefixes",
+    f"{TEACHER}.model_path=<sibling> {TEACHER}.alignment=bytes": "100% of the tokens are one-to-one",
+    f"{TEACHER}.model_path=<sibling>": "compared   at temperature 1, on 64 ids",
+    # Only the rows of the teacher with the student's tokenizer have several turns.
+    f"data.train_files=<agents> {TEACHER}.key=a +distillation.teacher_models.b.model_path=<sibling> "
+    f"{ROLLOUT}.temperature=0.5": "at temperature 1 (as bytes are)",
+}
+
+
+@pytest.fixture(scope="module")
+def paths(spellers, tiny, tmp_path_factory):
+    root = tmp_path_factory.mktemp("alignment")
+
+    def with_template(name, source, template):
+        return save_with(root / name, AutoTokenizer.from_pretrained(spellers[source]), 0, template)
+
+    agents = {"agent_name": ["single_turn_agent", "tool_agent"] * 4, "data_source": ["a", "b"] * 4}
+    return spellers | {
+        "word_level": tiny.teacher,
+        "thinker": with_template("thinker", "teacher", THINKS),
+        "dollar": with_template("dollar", "teacher", "${{ 1 }}" + TEMPLATE),
+        "bare": with_template("bare", "teacher", None),
+        "bare_student": with_template("bare_student", "student", None),
+        "data": save_prompts(root / "data.parquet", PROMPTS),
+        "single": save_prompts(root / "single.parquet", PROMPTS, agent_name=["single_turn_agent"] * 8),
+        "agents": save_prompts(root / "agents.parquet", PROMPTS, **agents),
+        "pictured": save_prompts(root / "pictured.parquet", PROMPTS, images=[["a.png"]] * 8),
+    }
+
+
+@pytest.fixture
+def by_bytes(guard, paths):
+    def run(overrides=""):
+        overrides = f"{MODEL}.path=<student> {TEACHER}.model_path=<teacher> data.train_files=<data> {overrides}"
+        return guard(*overrides.replace("<", "{").replace(">", "}").format(**paths).split())
+
+    return run
+
+
+@pytest.mark.parametrize("overrides", REFUSED)
+def test_refused(by_bytes, overrides):
+    with pytest.raises(Refused) as refused:
+        by_bytes(overrides)
+    assert REFUSED[overrides] in str(refused.value)
+
+
+@pytest.mark.parametrize("overrides", SAID)
+def test_the_plan(by_bytes, overrides):
+    plan = by_bytes(overrides).plan
+    assert SAID[overrides] in plan and "stops at ids" not in plan
+
+
+def test_the_plan_gives_the_share_of_one_to_one_tokens(by_bytes, paths):
+    student, teacher = Speaker(paths["student"]), Speaker(paths["teacher"])
+    ours, theirs = ([set(spans(each.split(text))) for text in PROMPTS] for each in (student, teacher))
+    share = sum(len(a & b) for a, b in zip(ours, theirs, strict=True)) / sum(map(len, ours))
+    assert f"in the first 8 prompts, {share:.0%} of the tokens are one-to-one" in by_bytes().plan and 0 < share < 1
+
+
+def test_stop_tokens_go_by_name_and_never_by_the_teachers_id(by_bytes):
+    """The student has <eos> at 0 and <end> at 2; the teacher <end>, which ends its turns, at 1 and <eos> at 4."""
+    spec = spec_of(by_bytes().config)
+    assert (spec.vocabulary.own_stop_ids, spec.vocabulary_of(0).stop_ids) == ((0, 2), (1, 4))
+    assert (spec.vocabulary.size, spec.vocabulary_of(0).size) == (64, 52)
+
+
+def test_in_the_students_template_a_teacher_begins_as_its_own_tokenizer_does(paths):
+    pieces = AutoTokenizer.from_pretrained(paths["pieces"], add_bos_token=True)
+    plain, reading = AutoTokenizer.from_pretrained(paths["student"]), Reading(has_own_tokens=True)
+    assert reading.ids(pieces, plain, "ab") == pieces.encode("ab") and pieces.encode("ab")[0] == pieces.bos_token_id
+    assert reading.ids(plain, pieces, "<s>ab") == plain.encode("ab")

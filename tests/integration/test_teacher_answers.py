@@ -1,0 +1,50 @@
+"""What an agent worker makes of an answer for a teacher with another tokenizer."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support.byte_models import texts
+from tests.support.tiny_models import save_prompts
+from tests.support.workers import guarded_config
+from verl_opd.config.spec import spec_of
+from verl_opd.errors import UserError
+from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
+from verl_opd.integration.vocabularies import vocabulary_pairs
+from verl_opd.teachers.reply import TeacherError
+
+
+@pytest.fixture(scope="module")
+def retell(spellers, tmp_path_factory):
+    data = save_prompts(tmp_path_factory.mktemp("data") / "data.parquet", texts(8, 0))
+    spec = spec_of(guarded_config(spellers["student"], spellers["digits"], data))
+    student, teacher = (AutoTokenizer.from_pretrained(spellers[name]) for name in ("student", "digits"))
+    answers = TeacherAnswers(spec, vocabulary_pairs(spec, student, False))
+
+    def run(names, mask=None, prompt_length=5):
+        ids = student.convert_tokens_to_ids(names.split())
+        output = SimpleNamespace(response_ids=ids, response_mask=mask or [1] * len(ids))
+        return teacher.convert_ids_to_tokens(asyncio.run(answers.ids(0, output, prompt_length))), output.response_mask
+
+    return run
+
+
+def test_a_control_token_that_the_teacher_lacks_is_masked_alone(retell):
+    assert retell("a <note> 12 <start> <end>") == (["a", "1", "2", "<start>", "<end>"], [1, 0, 1, 1, 1])
+    assert retell("<end>", mask=[0]) == ([], [0])
+    with pytest.raises(TeacherError, match="only control tokens"):
+        retell("<note> <note>")
+
+
+def test_the_teachers_context_counts_its_own_tokens(retell):
+    assert retell("12", prompt_length=254)[0] == ["1", "2"]
+    with pytest.raises(TeacherError, match="have 257 tokens, and the teacher can read 256"):
+        retell("12", prompt_length=255)
+
+
+def test_a_turn_that_the_guards_could_not_foresee_stops_the_run(retell):
+    with pytest.raises(UserError, match="several turns") as raised:
+        retell("a b c", mask=[1, 0, 1])
+    assert not isinstance(raised.value, TeacherError)

@@ -1,0 +1,165 @@
+"""Chooses whether a teacher is compared by ids or by bytes, and refuses what bytes cannot serve."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.findings import MODEL, ROLLOUT, Caution, Findings, Note, Refusal
+from verl_opd.config.guards.prompt_rules import first_rows_of
+from verl_opd.config.guards.teacher_rules import has_media, teachers_with_files
+from verl_opd.config.lookups import uses_openenv
+from verl_opd.config.model_files import ModelFiles
+from verl_opd.config.teachers import Teacher, teachers_of
+from verl_opd.teachers.alignment.pair import VocabularyPair
+from verl_opd.teachers.alignment.token_bytes import UnknownBytes, Unspellable, read_token_bytes
+from verl_opd.teachers.prompts import Reading
+
+_SINGLE_TURN = "single_turn_agent"
+_OPEN_THINKING = re.compile(r"<[\w:]*think\w*>\s*$")
+_SAME_FAMILY = "to a model with the student's tokenizer"
+
+
+def alignments_are_chosen(config: DictConfig, facts: Facts) -> Findings:
+    for teacher, its, student in teachers_with_files(config, facts):
+        key, asked = teacher.setting("alignment"), config.distillation.teacher_models[teacher.name].alignment
+        if teacher.placement.is_student:
+            if asked == "bytes":
+                yield Refusal(f"{key}=bytes, but this teacher is the student itself. Set {key}=auto.")
+            continue
+        difference, one_sided = _compare_ids(student.tokenizer, its.tokenizer)
+        if difference and asked == "ids":
+            yield Refusal(
+                f"{teacher.named} and {MODEL}.path have different tokenizers: {difference}. "
+                f"{key}=ids compares tokens by id, so set {key}=auto."
+            )
+        elif difference or asked == "bytes":
+            _learn_for_bytes(its, student)
+            facts.tokenizer_differences[teacher.name] = difference
+        elif one_sided:
+            yield Caution(f"{one_sided} added tokens are known to only one of the student and {teacher.model_path}.")
+
+
+def _compare_ids(students: Any, teachers: Any) -> tuple[str | None, int]:
+    """How they differ, if by more than added tokens that only one has; and how many ids only one has."""
+    ours, theirs = ({number: token for token, number in each.get_vocab().items()} for each in (students, teachers))
+    added = {*students.added_tokens_decoder, *teachers.added_tokens_decoder}
+    one_sided = ours.keys() ^ theirs.keys()
+    clash = min({i for i in ours.keys() & theirs.keys() if ours[i] != theirs[i]} | (one_sided - added), default=None)
+    if clash is None:
+        return None, len(one_sided)
+    return f"id {clash} is {theirs.get(clash)!r} for one and {ours.get(clash)!r} for the other", len(one_sided)
+
+
+def _learn_for_bytes(its: ModelFiles, student: ModelFiles) -> None:
+    """A token at which either model stops is a stop token of the other too, if that has one of the same name."""
+    names = {name for each in (its, student) for name in each.tokenizer.convert_ids_to_tokens(each.summary.stop_ids)}
+
+    def stops(files: ModelFiles) -> set[int]:
+        named = {number for number, token in files.tokenizer.added_tokens_decoder.items() if token.content in names}
+        return {number for number in named if number < files.summary.vocab_size} | set(files.summary.stop_ids)
+
+    def as_end_of_turn(number: int) -> tuple[bool, bool, int]:
+        name = str(its.tokenizer.convert_ids_to_tokens(number))
+        return name not in str(its.chat_template), number != its.tokenizer.eos_token_id, number
+
+    its.learn(
+        by_bytes=True,
+        stop_ids=sorted(stops(its), key=as_end_of_turn),
+        students_stop_ids=sorted(stops(student)),
+        has_template=bool(its.chat_template),
+        position_rows=its.position_rows,
+    )
+
+
+def _byte_teachers(config: DictConfig, facts: Facts) -> Iterator[tuple[Teacher, ModelFiles, ModelFiles]]:
+    return (each for each in teachers_with_files(config, facts) if each[0].by_bytes)
+
+
+def bytes_are_known(config: DictConfig, facts: Facts) -> Findings:
+    for teacher, its, student in _byte_teachers(config, facts):
+        if not its.summary.stop_ids:
+            yield Refusal(f"{teacher.named} has no stop token. Give its tokenizer an eos_token.")
+        sides = []
+        for name, files, stop_ids in (
+            (f"{MODEL}.path", student, its.summary.students_stop_ids),
+            (teacher.setting("model_path"), its, its.summary.stop_ids),
+        ):
+            try:
+                sides.append(read_token_bytes(files.tokenizer, files.summary.vocab_size, stop_ids))
+            except UnknownBytes as error:
+                why, remedy = f"{teacher.setting('alignment')}=bytes", f"{teacher.setting('alignment')}=auto"
+                if difference := facts.tokenizer_differences[teacher.name]:
+                    why = f"{teacher.named} and {MODEL}.path have different tokenizers: {difference}"
+                    remedy = f"{teacher.setting('model_path')} {_SAME_FAMILY}"
+                yield Refusal(
+                    f"{why}. They cannot be compared by bytes: the tokenizer of {name} {error}. Set {remedy}."
+                )
+                break
+        else:
+            share = _one_to_one_share(VocabularyPair(*sides), teacher, config, facts)
+            yield Note("bytes", f"{teacher.name} is compared on shared byte prefixes, at temperature 1{share}")
+
+
+def _one_to_one_share(pair: VocabularyPair, teacher: Teacher, config: DictConfig, facts: Facts) -> str:
+    rows, tokens, matched = [], 0, 0
+    with suppress(Exception):  # the rules for prompts name the cause
+        rows = list(first_rows_of(teacher, config, facts))
+    for text in (message.get("content") for row in rows for message in row["raw_prompt"]):
+        with suppress(Unspellable):
+            ids = pair.student.tokens.encode(text.encode(errors="replace")) if isinstance(text, str) else []
+            tokens += len(ids)
+            matched += pair.one_to_one(ids)
+    return f"; in the first {len(rows)} prompts, {matched / tokens:.0%} of the tokens are one-to-one" if tokens else ""
+
+
+def answers_are_one_text(config: DictConfig, facts: Facts) -> Findings:
+    for teacher, _, _ in _byte_teachers(config, facts):
+        compared = f"{teacher.named} is compared by bytes, which"
+        remedy = f"{teacher.setting('model_path')} {_SAME_FAMILY}"
+        if cause := _cause_of_turns(teacher, config, facts):
+            yield Refusal(f"{compared} needs answers of one turn, but {cause}. Change that, or set {remedy}.")
+        if has_media(config, facts):
+            yield Refusal(f"{compared} cannot carry the data's images. Set {remedy}.")
+        if not config.distillation.merge_stop_tokens:
+            yield Refusal(f"{compared} takes all stop tokens as one. Set distillation.merge_stop_tokens=true.")
+
+
+def _cause_of_turns(teacher: Teacher, config: DictConfig, facts: Facts) -> str | None:
+    rollout, column = config.actor_rollout_ref.rollout, config.distillation.teacher_key
+    if uses_openenv(config):
+        return "openenv names an environment"
+    if rollout.agent.default_agent_loop != _SINGLE_TURN:
+        return f"{ROLLOUT}.agent.default_agent_loop={rollout.agent.default_agent_loop}"
+    tables = {key: table for key, table in facts.tables.items() if "agent_name" in table.column_names}
+    for key, table in tables.items():
+        is_routed = len(teachers_of(config)) > 1 and column in table.column_names
+        routes = map(str, table[column]) if is_routed else [teacher.key] * len(table)
+        for route, loop in zip(routes, table["agent_name"], strict=True):
+            if route == teacher.key and loop != _SINGLE_TURN:
+                return f"its rows of {key} have agent_name={loop}"
+    return f"{ROLLOUT}.multi_turn.enable=true" if rollout.multi_turn.enable and not tables else None
+
+
+def both_think_or_neither(config: DictConfig, facts: Facts) -> Findings:
+    options: Any = OmegaConf.to_container(config.data.apply_chat_template_kwargs, resolve=True)
+    chat = [{"role": "user", "content": "Why?"}]
+    for teacher, its, student in _byte_teachers(config, facts):
+        try:
+            theirs = teacher.reading.text(teacher.reading.renderer(its.tokenizer, student.tokenizer), chat, options)
+            ours = Reading().text(student.tokenizer, chat, options)
+        except Exception:  # the rules for prompts name the cause
+            continue
+        if bool(_OPEN_THINKING.search(ours)) != bool(opened := _OPEN_THINKING.search(theirs)):
+            yield Refusal(
+                f"Only the {'teacher' if opened else 'student'}'s prompt ends with an open <think>, so the teacher "
+                f"would take thoughts for an answer, or the reverse. Make them agree with "
+                f"+{teacher.setting('chat_template_kwargs')}.enable_thinking={'false' if opened else 'true'} or the "
+                f"like, or set {teacher.setting('chat_template')}=student."
+            )
+
+
+RULES = (bytes_are_known, answers_are_one_text, both_think_or_neither)

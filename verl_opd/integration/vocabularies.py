@@ -1,0 +1,27 @@
+"""A teacher's own tokenizer, for the workers that need it."""
+
+import functools
+from typing import Any
+
+from verl.utils import hf_tokenizer
+from verl.utils.fs import copy_to_local
+
+from verl_opd.config.spec import RunSpec
+from verl_opd.teachers.alignment.pair import VocabularyPair
+from verl_opd.teachers.alignment.token_bytes import read_token_bytes
+
+
+@functools.cache
+def load_tokenizer(model_path: str, trust_remote_code: bool) -> Any:
+    return hf_tokenizer(copy_to_local(model_path), trust_remote_code=trust_remote_code)
+
+
+def vocabulary_pairs(spec: RunSpec, students_tokenizer: Any, trust_remote_code: bool) -> dict[int, VocabularyPair]:
+    """By teacher, for those that are compared by bytes."""
+    if not spec.byte_teachers:
+        return {}
+    student, pairs = read_token_bytes(students_tokenizer, spec.student.vocab_size, spec.vocabulary.own_stop_ids), {}
+    for index in spec.byte_teachers:
+        tokenizer, its = load_tokenizer(spec.teachers[index].model_path, trust_remote_code), spec.teacher_models[index]
+        pairs[index] = VocabularyPair(student, read_token_bytes(tokenizer, its.vocab_size, its.stop_ids))
+    return pairs

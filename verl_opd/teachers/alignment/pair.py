@@ -1,0 +1,72 @@
+"""A student's and a teacher's vocabularies in one alphabet, and an answer in the teacher's tokens.
+
+A spelling has a letter for each byte. Stopping, and each control token that both models have, is one letter more, so
+that nothing further on needs a special case for them.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, groupby, pairwise
+
+from verl_opd.teachers.alignment.token_bytes import TokenBytes
+
+_STOP = 256  # the first letter that is no byte
+
+
+class Spellings:
+    """`of[id]` is empty for padding and for a control token that the other model lacks. `symbol` is the reverse."""
+
+    def __init__(self, tokens: TokenBytes, letters: dict[str, str]) -> None:
+        self.tokens = tokens
+        spelt = {token: piece.decode("latin-1") for token, piece in tokens.text.items()}
+        spelt |= {token: letters[name] for token, name in tokens.controls.items() if name in letters}
+        spelt |= dict.fromkeys(reversed(tokens.stop_ids), chr(_STOP))
+        self.of = [spelt.get(token, "") for token in range(tokens.vocab_size)]
+        self.symbol = {spelling: token for token, spelling in spelt.items()}
+
+    def is_text(self, token: int) -> bool:
+        return "" < self.of[token] < chr(_STOP)
+
+
+class VocabularyPair:
+    def __init__(self, student: TokenBytes, teacher: TokenBytes) -> None:
+        shared = sorted(set(student.controls.values()) & set(teacher.controls.values()))
+        letters = {name: chr(_STOP + 1 + number) for number, name in enumerate(shared)}
+        self.student, self.teacher = Spellings(student, letters), Spellings(teacher, letters)
+
+    def retokenize(self, answer: Sequence[int]) -> list[int]:
+        """The teacher's tokens for the student's, leaving out those with no spelling. Raises Unspellable."""
+        tokens = []
+        for is_text, run in groupby(answer, self.student.is_text):
+            if is_text:
+                tokens += self._text([self.student.tokens.text[token] for token in run])
+            else:
+                tokens += [self.teacher.symbol[spelling] for token in run if (spelling := self.student.of[token])]
+        return tokens
+
+    def one_to_one(self, answer: Sequence[int]) -> int:
+        """How many of the student's tokens are one token of the teacher's too."""
+        ours, theirs = (
+            _spans([len(side.of[token]) for token in tokens])
+            for side, tokens in ((self.student, answer), (self.teacher, self.retokenize(answer)))
+        )
+        return len(set(ours) & set(theirs))
+
+    def _text(self, pieces: list[bytes]) -> list[int]:
+        """The teacher's own split, but cut at the edges of each token that the student's encoder would not give.
+
+        Otherwise the teacher would rate the usual spelling, and an odd one would earn a large advantage.
+        """
+        data, student, teacher = b"".join(pieces), self.student.tokens, self.teacher.tokens
+        usual, own = student.encode(data), teacher.encode(data)
+        odd = set(_spans(list(map(len, pieces)))) - set(_spans([len(student.text[token]) for token in usual]))
+        if not odd:
+            return own
+        at_span = dict(zip(_spans([len(teacher.text[token]) for token in own]), own, strict=True))
+        within_odd = {place for start, end in odd for place in range(start + 1, end)}
+        cuts = sorted({edge for span in (*at_span, *odd) for edge in span} - within_odd)
+        covers = ([at_span[a, b]] if (a, b) in at_span else teacher.cover(data[a:b]) for a, b in pairwise(cuts))
+        return [token for cover in covers for token in cover]
+
+
+def _spans(lengths: list[int]) -> Iterator[tuple[int, int]]:
+    return pairwise(accumulate(lengths, initial=0))

@@ -16,7 +16,7 @@ LAYERS = [
     {"user_functions", "models", "services"},
     {"objectives"},
     {"teachers", "environments", "runs", "data", "rewards"},
-    {"config", "report", "demo"},
+    {"config", "report", "demo", "generation"},
     {"integration"},
     {"cli"},
 ]

@@ -66,6 +66,17 @@ distillation:
   # All stop tokens of both models count as one symbol, and rollouts stop at any of them.
   merge_stop_tokens: true
 
+  # Some prompts train on an answer from the data, and skip the rollout; see docs/given-answers.md.
+  off_policy:
+    # Their share of the prompts.
+    share: 0.0
+    # The data column with those answers: a text, or a list of messages.
+    response_key: response
+    # The last step that has any; null is every step.
+    steps: null
+    # The weight of their negative log-likelihood.
+    nll_coef: 0.0
+
   distillation_loss:
     _target_: verl_opd.integration.config_classes.DistillationLossConfig
     # A divergence (a name in verl_opd.objectives, or your own), a mode of verl's registry, or null for no direct loss.

@@ -9,11 +9,12 @@ from verl_opd.data.records import Columns
 def convert(tmp_path):
     """Prepares a file of the given name, written first if it has content, and returns the output's rows."""
 
-    def convert(name, content=None, *, prompt=None, answer=None, keep=(), **options):
+    def convert(name, content=None, *, prompt=None, answer=None, keep=(), response=None, **options):
         source = tmp_path / name
         if content is not None:
             source.write_bytes(content.encode() if isinstance(content, str) else content)
-        convert.summary = prepare(str(source), tmp_path / "out.parquet", Columns(prompt, answer, keep), **options)
+        columns = Columns(prompt, answer, keep, response)
+        convert.summary = prepare(str(source), tmp_path / "out.parquet", columns, **options)
         return pq.read_table(tmp_path / "out.parquet").to_pylist()
 
     return convert

@@ -53,17 +53,18 @@ def test_an_answer_becomes_text(pairs, written, text):
 
 
 @pytest.mark.parametrize("encode", [list, json.dumps, repr])
-def test_a_conversation_keeps_its_history_but_not_its_last_reply(convert, encode):
+def test_a_conversation_has_its_history_for_a_prompt_and_is_whole_in_the_response(convert, encode):
     rows = convert("a.jsonl", lines({"messages": encode([SYSTEM, USER, ASSISTANT, USER, ASSISTANT])}))
     assert rows[0]["prompt"] == [SYSTEM, USER, ASSISTANT, USER]
-    assert "lost their last assistant reply" in convert.summary.notes[0]
+    assert rows[0]["response"] == [SYSTEM, USER, ASSISTANT, USER, ASSISTANT]
+    assert "last assistant reply moved to the column response" in convert.summary.notes[0]
 
 
 @pytest.mark.parametrize(
     ("record", "message"),
     [
         ({"prompt": "Hi", "answer": ["1", "2"]}, "several parts"),
-        ({"messages": [{"from": "human", "value": "Hi"}]}, 'needs a "role" and a "content"'),
+        ({"messages": [{"from": "human", "text": "Hi"}]}, 'needs a "role" and a "content"'),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "more than text"),
     ],
 )

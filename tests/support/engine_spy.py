@@ -74,6 +74,12 @@ def _(engine, proceed):
     return proceed()
 
 
+@spy_on("get_per_tensor_param")
+def _(engine, proceed):
+    note("send", engine)
+    return proceed()
+
+
 @spy_on("save_checkpoint")
 def _(engine, proceed):
     engine.saves = getattr(engine, "saves", 0) + 1

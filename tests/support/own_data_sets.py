@@ -26,3 +26,9 @@ class FromPandas(FromAList):
 class WithMadeUpRows(RLHFDataset):
     def __getitem__(self, index):
         return super().__getitem__(index) | {"hint": "w1"}
+
+
+class WithAnswers(RLHFDataset):
+    def __getitem__(self, number):
+        row = super().__getitem__(number)
+        return row | {"echo": row["raw_prompt"][-1]["content"]}

@@ -38,3 +38,7 @@ def clipped_ratio(log_prob, old_log_prob, *, is_clip=2.0):
 def squared_log_ratio(student, teacher):
     """Unweighted, so it would show a slot that holds no symbol."""
     return (student - teacher).square().sum(dim=-1) / 100
+
+
+def half_where_given(mask, on_policy):
+    return mask * (0.5 + 0.5 * on_policy[:, None])

@@ -166,6 +166,15 @@ class Run:
         left = [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
         assert not left, left
 
+    def _events(self):
+        return [tuple(json.loads(line)) for line in (self.folder / "events.jsonl").read_text().splitlines()]
+
     @property
     def events(self):
-        return [tuple(json.loads(line)) for line in (self.folder / "events.jsonl").read_text().splitlines()]
+        """What the engines have built and computed."""
+        return [each for each in self._events() if each[0] != "send"]
+
+    @property
+    def updates_and_sends(self):
+        """A `U` for each update, and an `s` each time that the weights went to the rollout engines."""
+        return "".join({"update": "U", "send": "s"}.get(event, "") for event, _ in self._events())

@@ -33,6 +33,7 @@ _FAULTS = (
     "huge",
 )
 _TOKENS_PATH = "/inference/v1/generate"
+_SCORING_PATHS = {"vllm": ("/v1/completions", _TOKENS_PATH), "sglang": ("/generate",)}
 _LATEST_OPTIONS = ("prompt_logprob_start", "return_flat_raw_top_logprobs", "return_flat_raw_top_logprobs_b64")
 
 
@@ -69,6 +70,7 @@ def serve_teacher(
     adapters: dict[str, ScoreFn] | None = None,
     sorts_keys: bool = False,
     port: int = 0,
+    write: Callable[[dict], tuple[str, str]] | None = None,
 ) -> Iterator[TeacherServer]:
     """Serve `score_fn(ids) -> [len(ids), V]`, whose row i holds the log-probs of the token after ids[i].
 
@@ -76,11 +78,13 @@ def serve_teacher(
     launch probe, whose ids are `PROBE_IDS`. "null" and "minus_9999" strike the last token only, "uniform" and "nan"
     every token. "stall" never answers, and "huge" announces a gigabyte.
 
+    `write(request)` gives the text and the finish_reason of a completion.
+
     `release` is "pinned" (vLLM 0.24, SGLang 0.5.12), "latest" (vLLM 0.35 with --enable-scale-out, SGLang 1.0.1), or
     "locked" (vLLM 0.35 without that flag).
     """
     server = TeacherServer(score_fn, model, kind, max_model_len, max_logprobs, misbehave, root or model, api_key, port)
-    server.release, server.adapters, server.sorts_keys = release, adapters or {}, sorts_keys
+    server.release, server.adapters, server.sorts_keys, server.write = release, adapters or {}, sorts_keys, write
     thread = threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True)
     thread.start()
     try:
@@ -119,7 +123,8 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if not self._admit():
             return
-        if self.path not in {"vllm": ("/v1/completions", _TOKENS_PATH), "sglang": ("/generate",)}[server.kind]:
+        is_writing = self.path == "/v1/completions" and "stop_token_ids" in request
+        if not is_writing and self.path not in _SCORING_PATHS[server.kind]:
             return self._refuse(404, "Not Found")
         if self.path == _TOKENS_PATH:
             if server.release == "locked":
@@ -127,7 +132,7 @@ class _Handler(BaseHTTPRequestHandler):
             request |= request["sampling_params"] | {"prompt": request["token_ids"]}
         if server.release != "latest":
             request = {name: value for name, value in request.items() if name not in _LATEST_OPTIONS}
-        ids = request["prompt" if server.kind == "vllm" else "input_ids"]
+        ids = request["prompt" if "prompt" in request else "input_ids"]
         with server.counting:
             server.requests.append(ids)
             attempt = server.attempts[tuple(ids)]
@@ -157,6 +162,9 @@ class _Handler(BaseHTTPRequestHandler):
             return 200, b"<html>"
         if fault == "huge":
             return 200, b"{", 2**30
+        if "stop_token_ids" in request:
+            text, reason = server.write(request)
+            return 200, {"choices": _damaged([{"index": 0, "text": text, "finish_reason": reason}], fault)}
         if len(ids) >= server.max_model_len:
             return _error(400, f"This model's maximum context length is {server.max_model_len} tokens.")
         if server.kind == "vllm":

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from verl_opd.cli import check, prepare, report
+from verl_opd.cli import check, generate, prepare, report
 from verl_opd.errors import UserError
 
 
@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="verl-opd", description="Tools around a run. To train, use `python -m verl.trainer.main_ppo`."
     )
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for subcommand in (prepare, check, report):
+    for subcommand in (prepare, generate, check, report):
         subcommand.add_parser(subcommands)
     arguments = parser.parse_args(argv)
     try:

@@ -27,7 +27,16 @@ def add_parser(subcommands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--prompt", metavar="COLUMN", help=f"the column of prompts (default: one of {', '.join(PROMPT_COLUMNS)})"
     )
-    parser.add_argument("--answer", metavar="COLUMN", help="the column of answers (default: answer, if there is one)")
+    parser.add_argument(
+        "--answer",
+        metavar="COLUMN",
+        help="the column of final answers, for a reward (default: answer, if there is one)",
+    )
+    parser.add_argument(
+        "--response",
+        metavar="COLUMN",
+        help="the column of whole answers to train on (default: response, or else a conversation's last reply)",
+    )
     parser.add_argument(
         "--keep", action="append", default=[], metavar="COLUMN", help="carry this column through; may be repeated"
     )
@@ -67,7 +76,7 @@ def _run(arguments: argparse.Namespace) -> None:
         summary = prepare(
             arguments.input,
             arguments.output.expanduser(),
-            Columns(arguments.prompt, arguments.answer, tuple(arguments.keep)),
+            Columns(arguments.prompt, arguments.answer, tuple(arguments.keep), arguments.response),
             split=arguments.split,
             subset=arguments.subset,
             template=arguments.template,
@@ -80,6 +89,9 @@ def _run(arguments: argparse.Namespace) -> None:
         print(f"Note: {note}", file=sys.stderr)
     for path, rows in summary.rows.items():
         print(f"Wrote {rows:,} row(s) to {path}")
+    if summary.responses:
+        total = sum(summary.rows.values())
+        print(f"{summary.responses:,} of {total:,} have a response, which distillation.off_policy.share trains on.")
     if summary.answers:
         print(f"{summary.answers:,} of {sum(summary.rows.values()):,} have an answer.")
     else:

@@ -6,6 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from verl_opd.config.given import given_answers_of
 from verl_opd.config.lookups import is_megatron, uses_lora
 from verl_opd.config.objective import objective_of
 from verl_opd.objectives.needs import Input
@@ -121,7 +122,7 @@ def old_log_prob_pass(config: DictConfig, dropout: bool) -> tuple[bool, str]:
 
 @dataclass(frozen=True)
 class Batching:
-    whole_batches: bool
+    updates: int | None  # of each batch, however many rows it has; None: verl counts them from its rows
     rows_multiple: int  # every pass can divide a batch of this many rows among its ranks and micro-batches
     training_samples: int  # for each prompt
     validation_samples: int
@@ -134,8 +135,10 @@ def batching_of(config: DictConfig) -> Batching:
     if not actor.use_dynamic_bsz:
         scoring = (side.log_prob_micro_batch_size_per_gpu or 1 for side in (rollout, section.ref))
         multiple *= math.lcm(actor.ppo_micro_batch_size_per_gpu, *scoring)
+    # A given answer is one row where verl expects a group of them.
+    updates = mini_batches_per_step(config) if given_answers_of(config) else None
     return Batching(
-        whole_batches=trains_on_whole_batches(config),
+        updates=1 if trains_on_whole_batches(config) else updates,
         rows_multiple=multiple,
         training_samples=rollout.n,
         validation_samples=rollout.val_kwargs.n,

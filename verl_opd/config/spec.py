@@ -6,6 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_opd.config.given import GivenAnswers, given_answers_of
 from verl_opd.config.lookups import TEACHER_KL_METRIC, is_megatron, uses_lora, uses_openenv
 from verl_opd.config.objective import Objective, objective_of
 from verl_opd.config.passes import Batching, batching_of, old_log_prob_pass
@@ -77,6 +78,7 @@ class Resume:
 @dataclass(frozen=True)
 class RunSpec:
     objective: Objective
+    given: GivenAnswers | None
     sampling: SamplingSpec
     vocabulary: SharedVocabulary  # of the ids that are compared, as the student sees it
     student: ModelSummary
@@ -124,8 +126,9 @@ class RunSpec:
 
     @property
     def keeps_untaught_rows(self) -> bool:
-        """Whether a row that `prompt_fn` leaves without a teacher still learns, from its reward."""
-        return self.objective.task_rewards and self.has_prompt_fn
+        """Whether a row may have no teacher and still learn, from its reward or its given answer."""
+        from_given = bool(self.teachers and self.given and self.given.learn_untaught)
+        return from_given or (self.objective.task_rewards and self.has_prompt_fn)
 
     @property
     def teachers_are_logit_free(self) -> bool:
@@ -151,6 +154,7 @@ def spec_of(config: DictConfig) -> RunSpec:
     folder, marker = Path(config.trainer.default_local_dir), config.verl_opd.launch_marker
     return RunSpec(
         objective=objective_of(config),
+        given=given_answers_of(config),
         sampling=SamplingSpec(temperature, student.vocab_size),
         vocabulary=SharedVocabulary(
             size=size,

@@ -8,7 +8,7 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from verl_opd.data.output import check_replaceable, validation_path, write_parquet
-from verl_opd.data.records import Columns
+from verl_opd.data.records import RESPONSE_COLUMN, Columns
 from verl_opd.data.rows import RowBuilder
 from verl_opd.data.sources import read_records
 from verl_opd.data.spool import VERL_SCHEMA, Spool
@@ -21,6 +21,7 @@ DEFAULT_DATA_SOURCE = "default"
 class Summary:
     rows: dict[Path, int]  # of each file written
     answers: int  # rows that have one
+    responses: int
     notes: list[str]
 
 
@@ -38,7 +39,7 @@ def prepare(
     """Write `source` to `output` in verl's format. A `val_size` below 1 is a share of the rows."""
     _check_request(output, columns, data_source)
     records = read_records(source, columns, split, subset)
-    builder = RowBuilder(template, data_source or DEFAULT_DATA_SOURCE)
+    builder = RowBuilder(template, data_source or DEFAULT_DATA_SOURCE, columns)
     try:
         for path in [output, validation_path(output)] if val_size else [output]:
             check_replaceable(path, Path(source).expanduser())
@@ -52,7 +53,9 @@ def prepare(
                         spool.add(row, record.where)
             spool.flush()
             if not builder.rows:
-                raise UserError(f"{source} holds no prompts. Check that it is not empty, and the --prompt column.")
+                wanted = "prompts with a response" if columns.response else "prompts"
+                flags = "--prompt and --response columns" if columns.response else "--prompt column"
+                raise UserError(f"{source} holds no {wanted}. Check that it is not empty, and the {flags}.")
             held_out = _held_out(val_size, builder.rows)
             write_parquet(spool, output, builder.rows, held_out)
     except OSError as error:
@@ -64,7 +67,7 @@ def prepare(
     notes = builder.notes.lines()
     if not held_out and validation_path(output).exists():
         notes.append(f"{validation_path(output)} is from an earlier call; its rows may now be in {output} too")
-    return Summary(rows, builder.answers, notes)
+    return Summary(rows, builder.answers, builder.responses, notes)
 
 
 def _check_request(output: Path, columns: Columns, data_source: str | None) -> None:
@@ -72,6 +75,8 @@ def _check_request(output: Path, columns: Columns, data_source: str | None) -> N
         raise UserError(f"verl knows Parquet by its name, so the output must end in .parquet, and {output} does not.")
     if "data_source" in columns.keep and data_source is not None:
         raise UserError("--keep data_source and --data-source both set the same column. Drop one of them.")
+    if RESPONSE_COLUMN in columns.keep and columns.response is not None:
+        raise UserError("--keep response and --response both set the same column. Drop one of them.")
     for name in columns.keep:
         if name in VERL_SCHEMA.names and name != "data_source":
             raise UserError(f"--keep {name} would replace the {name} column that verl reads. Rename it in the input.")

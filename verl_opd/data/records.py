@@ -10,6 +10,8 @@ from verl_opd.errors import UserError
 # In characters. It bounds memory when a quote is never closed or a file has no line ends.
 MAX_RECORD_SIZE = 16_000_000
 PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
+_SHAREGPT_COLUMN = "conversations"  # only where there is none of those
+RESPONSE_COLUMN = "response"
 # In order of preference. The last is where a file that is already in verl's format keeps its answers.
 ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model")
 
@@ -21,6 +23,7 @@ class Record(NamedTuple):
     prompt: Any
     answer: Any
     kept: dict[str, Any]
+    response: Any = None
 
 
 @dataclass(frozen=True)
@@ -30,14 +33,16 @@ class Layout:
     prompt: str
     answer: str | None
     kept: dict[str, str | None]  # output name -> input name
+    response: str | None
 
     def names(self) -> list[str]:
-        wanted = [self.prompt, self.answer, *self.kept.values()]
+        wanted = [self.prompt, self.answer, self.response, *self.kept.values()]
         return list(dict.fromkeys(name for name in wanted if name is not None))
 
     def record(self, where: str, row: Mapping[str, Any]) -> Record:
         kept = {name: None if column is None else row[column] for name, column in self.kept.items()}
-        return Record(where, row[self.prompt], None if self.answer is None else row[self.answer], kept)
+        answer, response = (None if column is None else row[column] for column in (self.answer, self.response))
+        return Record(where, row[self.prompt], answer, kept, response)
 
 
 @dataclass(frozen=True)
@@ -47,24 +52,29 @@ class Columns:
     prompt: str | None = None
     answer: str | None = None
     keep: tuple[str, ...] = ()
+    response: str | None = None
 
     def has_prompt(self, present: Sequence[str]) -> bool:
-        return any(_matches(name, present) for name in self._prompt_names())
+        return any(_matches(name, present) for name in self._prompt_names(present))
 
     def count_known(self, present: Sequence[str]) -> int:
         """How many of the wanted columns are there: a header has more of them than a title has."""
-        return sum(bool(_matches(name, present)) for name in (*self._prompt_names(), *self._answer_names(), *self.keep))
+        wanted = (*self._prompt_names(present), *self._answer_names(), *self.keep, *filter(None, [self.response]))
+        return sum(bool(_matches(name, present)) for name in wanted)
 
     def layout(self, present: Sequence[str], where: str) -> Layout:
         """Find the columns. Only the prompt must be there, since a JSON record may leave other keys out."""
-        prompts = [found for name in self._prompt_names() if (found := _find(name, present, where)) is not None]
+        prompts = [found for name in self._prompt_names(present) if (found := _find(name, present, where)) is not None]
         if not prompts:
             raise self.no_prompt_error(present, where)
         if len(prompts) > 1:
             raise UserError(f"{where}: {_listed(prompts)} could each hold the prompt. Choose one with --prompt.")
         answers = (_find(name, present, where) for name in self._answer_names())
         answer = next((found for found in answers if found is not None), None)
-        return Layout(prompts[0], answer, {name: _find(name, present, where) for name in self.keep})
+        unasked = _matches(RESPONSE_COLUMN, present)
+        response = _find(self.response, present, where) if self.response else unasked[0] if len(unasked) == 1 else None
+        kept = {name: _find(name, present, where) for name in self.keep}
+        return Layout(prompts[0], answer, kept, None if response == prompts[0] else response)
 
     def table_layout(self, present: Sequence[str], where: str) -> Layout:
         """Find the columns of an input whose rows all have the same ones."""
@@ -73,18 +83,27 @@ class Columns:
         return layout
 
     def require_named(self, present: Sequence[str], where: str) -> None:
-        for flag, name in [("--answer", self.answer), *(("--keep", name) for name in self.keep)]:
+        for flag, name in [
+            ("--answer", self.answer),
+            ("--response", self.response),
+            *(("--keep", name) for name in self.keep),
+        ]:
             if name is not None and not _matches(name, present):
                 raise UserError(f"{where}: {flag} {name} matches no column. Choose from {_listed(present)}.")
 
     def no_prompt_error(self, present: Sequence[str], where: str) -> UserError:
         return UserError(
-            f"{where}: no column is named {' or '.join(self._prompt_names())}; found {_listed(present)}. "
+            f"{where}: no column is named {' or '.join(self._prompt_names(present))}; found {_listed(present)}. "
             "Name the column that holds the prompts with --prompt."
         )
 
-    def _prompt_names(self) -> tuple[str, ...]:
-        return PROMPT_COLUMNS if self.prompt is None else (self.prompt,)
+    def _prompt_names(self, present: Sequence[str]) -> tuple[str, ...]:
+        if self.prompt is not None:
+            return (self.prompt,)
+        is_sharegpt = _matches(_SHAREGPT_COLUMN, present) and not any(
+            _matches(name, present) for name in PROMPT_COLUMNS
+        )
+        return (_SHAREGPT_COLUMN,) if is_sharegpt else PROMPT_COLUMNS
 
     def _answer_names(self) -> tuple[str, ...]:
         return ANSWER_COLUMNS if self.answer is None else (self.answer,)

@@ -11,11 +11,12 @@ from contextlib import suppress
 from typing import Any
 
 from verl_opd.data.json_file import WrittenNumber
-from verl_opd.data.records import Record
+from verl_opd.data.records import RESPONSE_COLUMN, Columns, Record
 from verl_opd.data.templates import TEMPLATES, Message
 from verl_opd.errors import UserError
 
-_CONVERSATION_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_CONVERSATION_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 # With a single backslash, JSON reads \boxed and \frac as a control character and some letters.
 _SWALLOWED_LATEX = re.compile("\b[a-z]|\f(?:rac|orall)|\t(?:imes|ext|heta)\\b|\r(?:ight|ho)\\b")
 _DECIMAL_COMMA = re.compile(r"-?\d[\d.\s]*,(?!\d{3}$)\d+")
@@ -37,17 +38,20 @@ class Notes:
 
 
 class RowBuilder:
-    def __init__(self, template: str | None, data_source: str) -> None:
+    def __init__(self, template: str | None, data_source: str, columns: Columns) -> None:
         self.notes = Notes()
         self.rows = 0
         self.answers = 0
+        self.responses = 0
+        self._takes_responses, self._needs_responses = RESPONSE_COLUMN not in columns.keep, columns.response is not None
         self._template = template
         self._data_source = data_source
 
     def build(self, record: Record) -> dict[str, Any] | None:
-        """The row, or None for a record with no prompt."""
+        """The row, or None for a record with no prompt, or without the response that was asked for."""
         try:
-            messages = self._messages(record.prompt, record.where)
+            messages, replies = _split_at_replies(self._messages(record.prompt, record.where))
+            response = self._response(record) if self._takes_responses else []
             answer = self._answer(record.answer, record.where)
             kept = {name: _plain(value) for name, value in record.kept.items()}
         except UnicodeError as error:
@@ -55,20 +59,59 @@ class RowBuilder:
                 f"{record.where}: the text has half of a character ({error.args[1][error.args[2]]!r}), "
                 "probably from a cut emoji. Remove it."
             ) from error
-        if not messages:
+        if not any(message["content"] for message in messages):
             self.notes.add("row(s) skipped for having no prompt", record.where)
+            return None
+        prompt = self._templated(messages, record.where)
+        if replies and (response or not self._takes_responses or not all(each["content"] for each in replies)):
+            self.notes.add(
+                "conversation(s) lost their last assistant reply, which the student will write", record.where
+            )
+        elif replies:
+            self.notes.add("conversation(s) have their last assistant reply moved to the column response", record.where)
+            response = prompt + replies if any(each["role"] == "assistant" for each in prompt) else replies
+        if self._needs_responses and not response:
+            self.notes.add("row(s) skipped for having no response", record.where)
             return None
         if "data_source" in kept:  # verl groups metrics by it, so it must be text in every row
             kept["data_source"] = self._text(record.kept["data_source"], record.where) or self._data_source
         row = {
-            "prompt": self._templated(messages, record.where),
+            "prompt": prompt,
             "data_source": self._data_source,
             "reward_model": {"style": "rule", "ground_truth": answer},
             "extra_info": {"index": self.rows},
         }
         self.rows += 1
         self.answers += answer is not None
-        return row | kept
+        self.responses += bool(response)
+        return row | {RESPONSE_COLUMN: response or None} | kept
+
+    def _response(self, record: Record) -> list[Message]:
+        """A column that nobody has asked for must not stop the conversion."""
+        try:
+            return self._response_messages(record.response, record.where)
+        except (UserError, UnicodeError):
+            if self._needs_responses:
+                raise
+            self.notes.add(
+                "value(s) of the column response are neither text nor a reply, and are left out", record.where
+            )
+            return []
+
+    def _response_messages(self, value: Any, where: str) -> list[Message]:
+        if isinstance(value, str) and _CONVERSATION_AS_TEXT.match(value):
+            with suppress(UserError):  # an answer may well be JSON of another kind
+                return self._response_messages(_parsed_conversation(value, where), where)
+        if not isinstance(value, list | dict):
+            return [{"role": "assistant", "content": text}] if (text := self._text(value, where)) else []
+        turns = value if isinstance(value, list) else [value]
+        if not all(isinstance(turn, dict) for turn in turns):
+            raise UserError(
+                f"{where}: the response has several parts ({value!s:.60}), and is no list of messages. "
+                "Write it as one text, or choose another column with --response."
+            )
+        messages = [self._message(turn, where) for turn in turns]
+        return messages if messages and messages[-1]["role"] == "assistant" and messages[-1]["content"] else []
 
     def _messages(self, prompt: Any, where: str) -> list[Message]:
         if isinstance(prompt, str) and _CONVERSATION_AS_TEXT.match(prompt):
@@ -81,14 +124,12 @@ class RowBuilder:
         if not isinstance(prompt, list | dict):
             text = self._text(prompt, where)
             return [{"role": "user", "content": text}] if text else []
-        messages = [self._message(message, where) for message in (prompt if isinstance(prompt, list) else [prompt])]
-        if messages and messages[-1]["role"] == "assistant":
-            self.notes.add("conversation(s) lost their last assistant reply, which the student will write", where)
-            while messages and messages[-1]["role"] == "assistant":
-                messages.pop()
-        return messages if any(message["content"] for message in messages) else []
+        return [self._message(message, where) for message in (prompt if isinstance(prompt, list) else [prompt])]
 
     def _message(self, message: Any, where: str) -> Message:
+        if isinstance(message, dict) and "role" not in message and isinstance(message.get("from"), str):
+            speaker = _SHAREGPT_ROLES.get(message["from"].strip().lower(), message["from"])
+            message = message | {"role": speaker} | ({"content": message["value"]} if "value" in message else {})
         if not isinstance(message, dict) or not isinstance(message.get("role"), str) or "content" not in message:
             raise UserError(
                 f'{where}: a message needs a "role" and a "content", found {message!s:.60}. '
@@ -102,6 +143,8 @@ class RowBuilder:
                 f"{where}: a message holds more than text, and the rest would be lost. Write it as text; "
                 "for a picture, put <image> in the text and carry the pictures with --keep images."
             )
+        if message.get("reasoning_content"):
+            self.notes.add("message(s) lost their reasoning_content; to train on it, put it in the content", where)
         return {"role": _plain(message["role"]).strip().lower(), "content": self._text(content, where)}
 
     def _answer(self, answer: Any, where: str) -> str | None:
@@ -143,6 +186,12 @@ class RowBuilder:
             return TEMPLATES[self._template].apply(messages)
         except ValueError as error:
             raise UserError(f"{where}: --template {self._template} does not fit: {error}. Drop --template.") from error
+
+
+def _split_at_replies(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    """The assistant's messages at the end, and all that comes before them."""
+    end = max((place + 1 for place, message in enumerate(messages) if message["role"] != "assistant"), default=0)
+    return messages[:end], messages[end:]
 
 
 def _is_text_part(part: Any) -> bool:

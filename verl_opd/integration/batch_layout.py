@@ -21,6 +21,7 @@ from verl_opd.core.symbols import SymbolScores
 # Fields that we add. Those of a teacher have one entry for each response token.
 ROW = "opd_row"  # [B, 1], the row's place in this rank's share of the batch
 TEACHER = "opd_teacher"  # [B, 1], the index of the row's teacher, or NO_TEACHER
+GIVEN = "opd_given"  # [B, 1], whether the answer is from the data. Only in training, and in a run that has any
 TEACHER_PROMPT = "opd_teacher_prompt"
 TEACHER_RESPONSE = "opd_teacher_response"  # in its own tokens, if bytes are compared. Scores first come at those
 CHUNK_STARTS = "opd_chunk_starts"
@@ -30,7 +31,7 @@ TEACHER_SCORES = {field.name: f"opd_teacher_{field.name}" for field in fields(Sy
 OLD_SYMBOL_LOG_PROBS = "opd_old_symbol_log_probs"
 REF_SYMBOL_LOG_PROBS = "opd_ref_symbol_log_probs"
 
-NO_TEACHER = -1  # its teacher's `prompt_fn` returned None
+NO_TEACHER = -1  # its teacher's `prompt_fn` returned None, or none of its losses reads one
 
 
 def nested(rows: Sequence[Tensor]) -> Tensor:
@@ -53,7 +54,7 @@ def unscored_fields(topk: int) -> dict[str, Tensor]:
 
 
 def _fields_without_teacher(length: int, topk: int) -> dict[str, Tensor]:
-    """For a row that learns from its reward alone. Nothing counts them, but they are read with the other rows'."""
+    """For a row that learns without one. Nothing counts them, but they are read with the other rows'."""
     zeros, shape = torch.zeros(length), (length, topk)
     scores = SymbolScores(torch.full(shape, NO_ID), torch.full(shape, ABSENT), zeros, zeros, zeros + ABSENT, zeros)
     return teacher_fields(scores) | {TEACHER_ENTROPY: zeros}
@@ -74,6 +75,16 @@ class ResponseLayout:
     def taught(self) -> Tensor:
         """[B, R], the live tokens of the rows that have a teacher."""
         return self.live & has_teacher(self.data).to(self.live.device)[:, None]
+
+    @cached_property
+    def own_rows(self) -> Tensor:
+        """[B], whether the student wrote the answer."""
+        return ~is_given(self.data).to(self.live.device) if GIVEN in self.data else self.live.new_ones(len(self.live))
+
+    @cached_property
+    def own(self) -> Tensor:
+        """[B, R], the live tokens of those rows."""
+        return self.live & self.own_rows[:, None]
 
     @cached_property
     def chunks(self) -> Chunks:
@@ -149,6 +160,11 @@ def has_teacher(data: TensorDict) -> Tensor:
     """[B], on the CPU. True in a run with no teachers."""
     teachers = row_values(data, TEACHER) if TEACHER in data else [0] * len(data)
     return torch.tensor([teacher != NO_TEACHER for teacher in teachers])
+
+
+def is_given(data: TensorDict) -> Tensor:
+    """[B], on the CPU."""
+    return torch.tensor(row_values(data, GIVEN) if GIVEN in data else [0] * len(data)).bool()
 
 
 def retold(data: TensorDict, position_rows: int) -> TensorDict:

@@ -55,6 +55,7 @@ class DistillationConfig(stock.DistillationConfig):
     """verl's code sees only the teachers in its pool, by name."""
 
     merge_stop_tokens: bool = True
+    off_policy: dict[str, Any] = field(default_factory=dict)
     teacher_requests: dict[str, Any] = field(default_factory=dict)
 
     def _resolve_teacher_models(self) -> dict[str, TeacherConfig]:

@@ -56,6 +56,7 @@ class Chart:
     x_ticks: list[Mark]
     y_ticks: list[Mark]
     traces: list[Trace]
+    switches: list[tuple[int, Mark]]  # upright lines, each with its colour
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class _Axis:
         return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
 
 
-def draw(lines: Sequence[Line], x_label: str, x_end: float) -> Chart:
+def draw(lines: Sequence[Line], x_label: str, x_end: float, switches: Sequence[tuple[Style, float]] = ()) -> Chart:
     """Lay the lines out over x from 0 to `x_end`."""
     x_axis = _Axis(0, max(x_end, 1), LEFT, RIGHT)
     x_step = max(1, _round_step(x_axis.high / 5))
@@ -81,6 +82,7 @@ def draw(lines: Sequence[Line], x_label: str, x_end: float) -> Chart:
         [Mark(x_axis.place(x), BOTTOM, tick_label(x)) for x in x_values],
         [Mark(LEFT, y_axis.place(y), tick_label(y)) for y in y_values],
         [_trace(line, x_label, x_axis, y_axis) for line in lines],
+        [(style.colour, Mark(x_axis.place(x), TOP, style.label)) for style, x in switches],
     )
 
 

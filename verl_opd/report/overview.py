@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from verl_opd.report.formatting import short_number
-from verl_opd.report.runs import GRADIENT_STEPS, SKIPPED_UPDATES, TOKENS, Run
+from verl_opd.report.runs import GRADIENT_STEPS, SCHEDULED_SHARE, SKIPPED_UPDATES, TOKENS, Run
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,20 @@ def _cells(run: Run) -> dict[str, str]:
         "Student": _model_name(run.setting("actor_rollout_ref.model.path")),
         "Teacher": _teachers(run) if distilled else "",
         "Loss": loss.rpartition("/")[2] if distilled else "",
+        "Given answers": _given_answers(run),
         "Learning rate": str(run.setting("actor_rollout_ref.actor.optim.lr") or ""),
         "Policy iterations": f"{run.last_step:,}",
         "Gradient steps": "".join(f"{count:,.0f}" for count in run.finite_values(GRADIENT_STEPS)[-1:]),
         "Skipped updates": "".join(f"{count:,.0f}" for count in run.finite_values(SKIPPED_UPDATES)[-1:] if count),
         "Tokens": "".join(map(short_number, run.finite_values(TOKENS)[-1:])),
     }
+
+
+def _given_answers(run: Run) -> str:
+    shares, switch = [share for share in run.finite_values(SCHEDULED_SHARE) if share], run.switch()
+    return "".join(f"{share * 100:g}%" for share in shares[-1:]) + (
+        "" if switch is None else f", up to step {switch:,}"
+    )
 
 
 def _teachers(run: Run) -> str:

@@ -39,12 +39,21 @@ def _render(runs: Sequence[Run]) -> str:
     environment.filters["short"] = short_number
     environment.globals |= {"frame": charts, "shade_thresholds": samples.SHADE_THRESHOLDS}
     axes = x_axes(runs)
-    examples = [(run, samples.validation_examples(run), samples.training_examples(run)) for run in runs]
+    examples = [(run, _examples_by_heading(run)) for run in runs]
     return environment.get_template("report.html").render(
         runs=runs,
         overview=overview(runs),
         flags=[(run, flag) for run in runs for flag in flags(run)],
         axes=list(axes),
         panels=[panel for panel in (*curve_panels(runs, axes), position_panel(runs)) if panel],
-        examples=[(run, validation, training) for run, validation, training in examples if validation or training],
+        examples=[(run, by_heading) for run, by_heading in examples if by_heading],
     )
+
+
+def _examples_by_heading(run: Run) -> dict[str, list[samples.Example]]:
+    examples = {
+        "Validation prompts": samples.validation_examples(run),
+        "Latest training rollouts": samples.latest_examples(run.with_training_samples, "train"),
+        "Latest given answers": samples.latest_examples(run.with_given_samples, "given"),
+    }
+    return {heading: some for heading, some in examples.items() if some}

@@ -6,7 +6,19 @@ from typing import NamedTuple
 
 from verl_opd.report.charts import Chart, Line, Style, draw
 from verl_opd.report.formatting import short_number
-from verl_opd.report.runs import ENTROPY, LENGTH, LOSS, REWARD, TEACHER_KL, TRUNCATED, VALIDATION_SCORE, Run
+from verl_opd.report.runs import (
+    ENTROPY,
+    GIVEN_LOSS,
+    GIVEN_NLL,
+    LENGTH,
+    LOSS,
+    OWN_LOSS,
+    REWARD,
+    TEACHER_KL,
+    TRUNCATED,
+    VALIDATION_SCORE,
+    Run,
+)
 
 # For each run, in order: the x of each of its steps.
 XAxis = Sequence[Mapping[int, float]]
@@ -37,6 +49,9 @@ def curve_panels(runs: Sequence[Run], axes: Mapping[str, XAxis]) -> list[Panel]:
     """A panel for each metric that some run has a finite value of."""
     titles = {
         LOSS: "Distillation loss",
+        OWN_LOSS: "Loss on the student's own answers",
+        GIVEN_LOSS: "Loss on given answers",
+        GIVEN_NLL: "NLL of given answers",
         REWARD: "Training reward",
         **_validation_titles(runs),
         TEACHER_KL: "Validation KL to the teacher",
@@ -76,7 +91,7 @@ def _validation_titles(runs: Sequence[Run]) -> dict[str, str]:
 
 
 def _curve_panel(title: str, metric: str, runs: Sequence[Run], axes: Mapping[str, XAxis]) -> Panel:
-    series = [run.series(metric) for run in runs]
+    series, last_given_steps = [run.series(metric) for run in runs], [run.switch() for run in runs]
     charts = []
     for label, axis in axes.items():
         lines = [
@@ -84,8 +99,13 @@ def _curve_panel(title: str, metric: str, runs: Sequence[Run], axes: Mapping[str
             for run, values, x_of in zip(runs, series, axis, strict=True)
             if values
         ]
+        switches = [
+            (Style(run.index, f"{run.name}: the given answers end with step {step:,}"), x_of[step])
+            for run, step, x_of in zip(runs, last_given_steps, axis, strict=True)
+            if step is not None
+        ]
         # Every panel spans the same steps, so that they can be read against each other.
-        charts.append(draw(lines, label, max(max(x_of.values()) for x_of in axis)))
+        charts.append(draw(lines, label, max(max(x_of.values()) for x_of in axis), switches))
     legend = [LegendEntry(line.style, _first_to_last(line)) for line in lines]
     return Panel(title, metric, charts, legend)
 

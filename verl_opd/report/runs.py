@@ -23,10 +23,12 @@ GRADIENT_NORM = "actor/grad_norm"
 ALL_MASKED = "training/updates_all_masked"
 DIVERGED = "training/weights_diverged"
 SKIPPED_UPDATES = "training/skipped_updates"
+OWN_LOSS, GIVEN_LOSS, GIVEN_NLL = "on_policy/loss", "off_policy/loss", "off_policy/nll"
+SCHEDULED_SHARE = "off_policy/scheduled_share"
 VALIDATION_SCORE = re.compile(r"val-core/(?P<source>.+)/(?P<kind>acc|reward)/mean@(?P<samples>\d+)")
 # A step logs about a hundred metrics. Only these and the validation scores are kept in memory.
 _SHOWN = {LOSS, REWARD, TEACHER_KL, LENGTH, TRUNCATED, ENTROPY, GRADIENT_STEPS, TOKENS, GRADIENT_NORM}
-_SHOWN |= {ALL_MASKED, DIVERGED, SKIPPED_UPDATES}
+_SHOWN |= {ALL_MASKED, DIVERGED, SKIPPED_UPDATES, OWN_LOSS, GIVEN_LOSS, GIVEN_NLL, SCHEDULED_SHARE}
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Run:
     # Of the steps that have each of these, the first and the last.
     with_validation_samples: list[Step]
     with_training_samples: list[Step]
+    with_given_samples: list[Step]
     with_position_kl: list[Step]
 
     def series(self, metric: str) -> list[tuple[int, float]]:
@@ -58,6 +61,11 @@ class Run:
         for step in self.outline.step_numbers():
             by_step[step] = done = logged.get(step, done)
         return by_step
+
+    def switch(self) -> int | None:
+        """The last step that could have given answers, if the run went on without them."""
+        last = max((step for step, share in self.outline.series(SCHEDULED_SHARE) if share), default=None)
+        return last if last is not None and last < self.last_step else None
 
     def setting(self, key: str) -> Any:
         """A dotted key of the latest launch's config, or None."""
@@ -81,7 +89,7 @@ def _load_run(index: int, name: str, folder: Path) -> Run:
     run_folder = RunFolder(folder)
     try:
         outline, launches = Outline(run_folder, _shown_metrics), run_folder.launches()
-        ends = outline.ends_with_samples("val"), outline.ends_with_samples("train"), outline.ends_with_position_kl()
+        ends = *map(outline.ends_with_samples, ("val", "train", "given")), outline.ends_with_position_kl()
     except OSError as error:
         raise UserError(f"Cannot read the run in {folder}: {error}. Check its permissions.") from error
     except (AttributeError, KeyError, TypeError, ValueError) as error:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from verl_opd.report.formatting import short_number
 from verl_opd.report.runs import Run
-from verl_opd.runs.folder import Sample
+from verl_opd.runs.folder import Sample, Step
 
 # In nats. Fixed, so that a shade means the same in every answer, step and run.
 SHADE_THRESHOLDS = (0.25, 1.0, 2.0, 4.0)
@@ -56,12 +56,12 @@ def validation_examples(run: Run) -> list[Example]:
     ]
 
 
-def training_examples(run: Run) -> list[Example]:
+def latest_examples(steps: list[Step], split: str) -> list[Example]:
     """The answers of the last step that kept any."""
     return [
         Example(_shortened(prompt), [_answer(step.step, sample)])
-        for step in run.with_training_samples[-1:]
-        for prompt, sample in list(step.samples_by_prompt("train").items())[:_MAX_PROMPTS]
+        for step in steps[-1:]
+        for prompt, sample in list(step.samples_by_prompt(split).items())[:_MAX_PROMPTS]
     ]
 
 

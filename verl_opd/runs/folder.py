@@ -21,7 +21,7 @@ _CUT_WITHOUT_LENGTH = 2048
 class Sample:
     """One answer, token by token. Of a long one, `tokens` and `disagreement` hold the start and then the end."""
 
-    split: str  # "train" or "val"
+    split: str  # "train", "given" or "val"
     prompt: str
     tokens: list[str]
     # log student - log teacher for each token; None where it was not scored (an observation, a run with no teacher).

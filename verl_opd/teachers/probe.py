@@ -45,7 +45,7 @@ def probe(
     async def look() -> ServerInfo:
         try:
             kind, models = await service.call(lambda: list_models(connection))
-            model = _choose_model(models, model_path, served_model_name, connection.url)
+            model = choose_model(models, model_path, served_model_name, connection.url)
             most_tokens = _check_context(kind, model, context_length, connection.url)
             question = small_question(model.id, model.parent is not None, topk)
             route = await _cheapest_route(connection, service, kind, question, timeout)
@@ -62,7 +62,7 @@ def small_question(model: str, is_adapter: bool, topk: int) -> Question:
     return Question(model, is_adapter, PROBE_IDS[:2], PROBE_IDS[2:], topk, vocab_size=max(PROBE_IDS) + 2)
 
 
-def _choose_model(models: list[ServedModel], model_path: str, name: str | None, url: str) -> ServedModel:
+def choose_model(models: list[ServedModel], model_path: str, name: str | None, url: str) -> ServedModel:
     found = next((model for model in models if model.id == name), None) if name else find_model(models, model_path)
     if found:
         return found

@@ -1,6 +1,8 @@
 """A config in; its rewrites, refusals and plan out. Each rule is a function `(config, facts)` that yields findings."""
 
 import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -11,6 +13,8 @@ from verl_opd.config.guards import (
     defaults,
     folder_rules,
     function_rules,
+    generation_rules,
+    given_rules,
     layout_rules,
     megatron_rules,
     model_rules,
@@ -33,19 +37,22 @@ from verl_opd.config.guards.facts import (
     read_registries,
     store_model_summaries,
 )
-from verl_opd.config.guards.findings import Caution, Note, Refusal, Refused, Rewrite
+from verl_opd.config.guards.findings import Caution, Findings, Note, Refusal, Refused, Rewrite
 from verl_opd.config.guards.plan import describe_plan
 from verl_opd.errors import first_line
 
 _ABSENT = object()
 
 # In order: each rule sees the rewrites and the facts of those before it.
-_RULES = (
+_KEY_RULES = (
     defaults.missing_keys_get_defaults,
     defaults.objective_keys_are_known,
     defaults.added_teachers_get_defaults,
     read_registries,
     values.values_in_range,
+)
+_RULES = (
+    *_KEY_RULES,
     function_rules.signatures_fit,
     *rewrites.BEFORE_READING,
     read_models,
@@ -66,41 +73,68 @@ _RULES = (
     *alignment_rules.RULES,
     *server_rules.RULES,
     *data_rules.RULES,
+    *given_rules.RULES,
     *layout_rules.RULES,
     *megatron_rules.RULES,
     *run_rules.RULES,
     *folder_rules.RULES,
     *resume_rules.RULES,
 )
+_GENERATION_RULES = (
+    *_KEY_RULES,
+    generation_rules.named_teachers_are_on,
+    rewrites.sampled_prompts_stay_the_same,
+    read_models,
+    model_rules.files_fit,
+    rewrites.student_gets_a_chat_template,
+    teacher_rules.placement_is_complete,
+    teacher_rules.teachers_can_be_told_apart,
+    *generation_rules.RULES,
+)
+
+
+@dataclass
+class _Outcome:
+    draft: DictConfig
+    cautions: list[Caution] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    changes: list[Rewrite] = field(default_factory=list)
 
 
 def apply_guards(config: DictConfig, inspector: Inspector, launching: bool) -> str:
     """Rewrites `config` and returns its plan, or raises `Refused` with every problem and leaves it as it was."""
-    draft, facts = copy.deepcopy(config), Facts(inspector, launching)
-    refusals: list[str] = []
-    cautions: list[Caution] = []
-    notes: list[Note] = []
-    changes: list[Rewrite] = []
-    for rule in _RULES:
-        for finding in rule(draft, facts):
+    outcome = _follow(_RULES, config, Facts(inspector, launching))
+    try:
+        inspector.run_verl_checks(outcome.draft)
+    except Exception as error:
+        raise Refused([f"verl's own check fails: {first_line(error)}."]) from None
+    for change in outcome.changes:
+        _apply(change, config)
+    return describe_plan(config, [change for change in outcome.changes if change.why], outcome.cautions, outcome.notes)
+
+
+def guard_generation(config: DictConfig, inspector: Inspector) -> tuple[DictConfig, Facts]:
+    """Only the rules that concern the teachers' own answers. Gives a rewritten copy, or raises `Refused`."""
+    facts = Facts(inspector, launching=True)
+    return _follow(_GENERATION_RULES, config, facts).draft, facts
+
+
+def _follow(rules: Sequence[Callable[[DictConfig, Facts], Findings]], config: DictConfig, facts: Facts) -> _Outcome:
+    outcome, refusals = _Outcome(copy.deepcopy(config)), []
+    for rule in rules:
+        for finding in rule(outcome.draft, facts):
             if isinstance(finding, Refusal):
                 refusals.append(finding.text)
             elif isinstance(finding, Caution):
-                cautions.append(finding)
+                outcome.cautions.append(finding)
             elif isinstance(finding, Note):
-                notes.append(finding)
-            elif OmegaConf.select(draft, finding.key, default=_ABSENT) != finding.value:
-                _apply(finding, draft)
-                changes.append(finding)
+                outcome.notes.append(finding)
+            elif OmegaConf.select(outcome.draft, finding.key, default=_ABSENT) != finding.value:
+                _apply(finding, outcome.draft)
+                outcome.changes.append(finding)
     if refusals:
         raise Refused(refusals)
-    try:
-        inspector.run_verl_checks(draft)
-    except Exception as error:
-        raise Refused([f"verl's own check fails: {first_line(error)}."]) from None
-    for change in changes:
-        _apply(change, config)
-    return describe_plan(config, [change for change in changes if change.why], cautions, notes)
+    return outcome
 
 
 def _apply(rewrite: Rewrite, config: DictConfig) -> None:

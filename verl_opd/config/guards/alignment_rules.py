@@ -1,6 +1,5 @@
 """Chooses whether a teacher is compared by ids or by bytes, and refuses what bytes cannot serve."""
 
-import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -14,12 +13,12 @@ from verl_opd.config.guards.teacher_rules import has_media, teachers_with_files
 from verl_opd.config.lookups import uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher, teachers_of
+from verl_opd.data.given_answers import open_thinking
 from verl_opd.teachers.alignment.pair import VocabularyPair
 from verl_opd.teachers.alignment.token_bytes import UnknownBytes, Unspellable, read_token_bytes
 from verl_opd.teachers.prompts import Reading
 
 _SINGLE_TURN = "single_turn_agent"
-_OPEN_THINKING = re.compile(r"<[\w:]*think\w*>\s*$")
 _SAME_FAMILY = "to a model with the student's tokenizer"
 
 
@@ -153,7 +152,7 @@ def both_think_or_neither(config: DictConfig, facts: Facts) -> Findings:
             ours = Reading().text(student.tokenizer, chat, options)
         except Exception:  # the rules for prompts name the cause
             continue
-        if bool(_OPEN_THINKING.search(ours)) != bool(opened := _OPEN_THINKING.search(theirs)):
+        if bool(open_thinking(ours)) != bool(opened := open_thinking(theirs)):
             yield Refusal(
                 f"Only the {'teacher' if opened else 'student'}'s prompt ends with an open <think>, so the teacher "
                 f"would take thoughts for an answer, or the reverse. Make them agree with "

@@ -4,6 +4,7 @@ import importlib.util
 
 from omegaconf import DictConfig
 
+from verl_opd.config.given import given_answers_of
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import Caution, Findings, Refusal
 from verl_opd.config.lookups import TEACHER_KL_METRIC, uses_openenv
@@ -98,7 +99,11 @@ def rewards_can_be_computed(config: DictConfig, facts: Facts) -> Findings:
     picks_by_reward = any(teacher.reading.prompt_fn == SUCCESSFUL_SIBLING for teacher in teachers_of(config))
     if scored_elsewhere or uses_openenv(config) or not (objective_of(config).task_rewards or picks_by_reward):
         return
+    given = given_answers_of(config)
+    is_never_sampled = given and given.replace_every_rollout
     for key, table in facts.tables.items():
+        if is_never_sampled and (key == "data.train_files" or config.data.val_files == config.data.train_files):
+            continue
         if not {"reward_model", "data_source"} <= set(table.column_names) or any(
             (row or {}).get("ground_truth") is None for row in table["reward_model"]
         ):

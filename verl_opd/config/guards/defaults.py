@@ -12,7 +12,10 @@ from verl_opd.errors import nearest
 from verl_opd.paths import CONFIGS
 
 _VERLS_TEACHER_KEYS = ("key", "model_path", "num_replicas", "inference")
-_OBJECTIVE_GROUPS = ("teacher_advantage", "token_advantage", "token_weight", "token_loss")
+_OBJECTIVE_GROUPS = {
+    "algorithm": ("teacher_advantage", "token_advantage", "token_weight", "token_loss"),
+    "distillation": ("off_policy",),
+}
 
 
 @functools.cache
@@ -41,9 +44,9 @@ def _fill(group: DictConfig, defaults: dict[str, Any], prefix: str) -> Findings:
 
 def objective_keys_are_known(config: DictConfig, facts: Facts) -> Findings:
     """Hydra takes any key that is typed with `+`, and nothing would read it."""
-    for group in _OBJECTIVE_GROUPS:
-        key, known = f"algorithm.{group}", base_defaults()["algorithm"][group]
-        for unknown in [name for name in config.algorithm[group] if name not in known]:
+    for section, group in ((section, group) for section, groups in _OBJECTIVE_GROUPS.items() for group in groups):
+        key, known = f"{section}.{group}", base_defaults()[section][group]
+        for unknown in [name for name in config[section][group] if name not in known]:
             as_option = f", and an option is +{key}.options.{unknown}" if "options" in known else ""
             yield Refusal(f"{key}.{unknown} is not a key. Those of {key} are {', '.join(known)}{as_option}.")
 

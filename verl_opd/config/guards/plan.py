@@ -75,6 +75,8 @@ def _terms(config: DictConfig, spec: RunSpec) -> str:
         terms.append(f"{_times(objective.token_loss_coef)}the token loss {_with_options(objective.token_loss)}")
     if objective.token_weight:
         terms[-1] += f", {'each ' if len(terms) > 1 else ''}weighted by {_with_options(objective.token_weight)}"
+    if spec.given and spec.given.nll_coef:
+        terms.append(f"{_times(spec.given.nll_coef)}the NLL of given answers")
     if actor.entropy_coeff:
         terms.append(f"an entropy bonus of {actor.entropy_coeff:g}")
     if actor.use_kl_loss:

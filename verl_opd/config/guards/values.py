@@ -97,6 +97,10 @@ def _ranges(config: DictConfig, facts: Facts) -> dict[str, _Range]:
         "algorithm.kl_ctrl.kl_coef": _not_negative(0.001),
         "algorithm.rollout_correction.rollout_is": _one_of("token", "sequence").or_null(),
         "distillation.merge_stop_tokens": switch,
+        "distillation.off_policy.share": _share(1.0),
+        "distillation.off_policy.response_key": _text("response"),
+        "distillation.off_policy.steps": _count(100).or_null(),
+        "distillation.off_policy.nll_coef": _not_negative(1.0),
         "distillation.nnodes": _count(0, least=0),
         "distillation.n_gpus_per_node": _count(8, least=0),
         f"{LOSS}.loss_mode": _function(

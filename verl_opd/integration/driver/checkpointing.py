@@ -62,15 +62,15 @@ class Checkpointing(_VerlTrainer):
             replaced(self, "trainer_mode", "sync" if data_is_new or trainer.val_only else self.trainer_mode),
         ):
             super()._load_checkpoint()
-        if unfinished := list(_queued("val")):  # of a validation that a stop cut short
+        if unfinished := list(queued("val")):  # of a validation that a stop cut short
             tq.kv_clear(keys=unfinished, partition_id="val")
         self.progress = Progress.load(checkpoint.path)
         self.saved, self._gradient_steps_saved = checkpoint, self.progress.gradient_steps
 
     def _reissue_inflight_prompts(self, partition_id: str = "train") -> int:
         """Also the finished ones: their saved scores may come from a teacher that was failing, or from another k."""
-        queued = _queued(partition_id)
-        if prompts := {key: tag | {"status": "pending"} for key, tag in queued.items() if tag.get("is_prompt")}:
+        in_queue = queued(partition_id)
+        if prompts := {key: tag | {"status": "pending"} for key, tag in in_queue.items() if tag.get("is_prompt")}:
             tq.kv_batch_put(keys=list(prompts), partition_id=partition_id, tags=list(prompts.values()))
         return super()._reissue_inflight_prompts(partition_id)
 
@@ -82,12 +82,12 @@ class Checkpointing(_VerlTrainer):
     def _add_batch_to_generate(self) -> None:
         """A run that stopped in mid-step has queued that step's prompts already. More would make rollouts staler."""
         batch_size = self.config.data.train_batch_size
-        queued = min(self._surplus_prompts, batch_size)
-        self._surplus_prompts -= queued
-        if not queued:
+        ahead = min(self._surplus_prompts, batch_size)
+        self._surplus_prompts -= ahead
+        if not ahead:
             super()._add_batch_to_generate()
-        elif queued < batch_size:
-            self._add_prompts_to_generate(batch_size - queued)
+        elif ahead < batch_size:
+            self._add_prompts_to_generate(batch_size - ahead)
 
     def on_step_begin(self) -> None:
         if self.trainer_mode == "sync":  # the async modes save the prompts in flight instead
@@ -147,5 +147,5 @@ class Checkpointing(_VerlTrainer):
             )
 
 
-def _queued(partition: str) -> dict[str, Any]:
+def queued(partition: str) -> dict[str, Any]:
     return dict((tq.kv_list(partition) or {}).get(partition, {}))

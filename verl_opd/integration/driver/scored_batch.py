@@ -16,7 +16,8 @@ from verl_opd.integration import batch_layout
 from verl_opd.integration.worker.token_passes import RECORD
 from verl_opd.runs.folder import PositionKL, Sample
 
-INPUT_FIELDS = ["prompts", "responses", "loss_mask", "rm_scores", "rollout_log_probs", batch_layout.TEACHER]
+INPUT_FIELDS = ["prompts", "responses", "loss_mask", "rm_scores", "rollout_log_probs"]
+INPUT_FIELDS += [batch_layout.TEACHER, batch_layout.GIVEN]
 _POSITION_BINS = 32
 # What is stored of a longer answer. Its end shows whether it stops or loops.
 _HEAD_TOKENS, _TAIL_TOKENS = 1536, 512
@@ -30,6 +31,8 @@ class ScoredBatch:
         self._live = self._padded("loss_mask").bool()
         has_teacher = batch_layout.has_teacher(data)
         self._taught = self._live & has_teacher[:, None]
+        self._is_given = batch_layout.is_given(data)
+        self._own = self._live & ~self._is_given[:, None]
         self._is_answer = self._live.any(dim=1) | ~has_teacher
         self._is_answer[list(padding)] = False
         self._columns: dict[str, Tensor] = {}
@@ -60,9 +63,9 @@ class ScoredBatch:
 
     def sampler_mismatch_metrics(self) -> dict[str, float]:
         """What verl logs after the old-log-prob pass, from the log-probs of the update instead."""
-        if "rollout_log_probs" not in self._data or not self.tokens:
+        if "rollout_log_probs" not in self._data or not self._own.any():
             return {}
-        trainer, sampler, mask = self._columns["log_probs"], self._padded("rollout_log_probs"), self._live.long()
+        trainer, sampler, mask = self._columns["log_probs"], self._padded("rollout_log_probs"), self._own.long()
         fields = {"old_log_probs": trainer, "rollout_log_probs": sampler, "response_mask": mask, "responses": mask}
         correction = self._spec.rollout_correction
         return {
@@ -78,7 +81,7 @@ class ScoredBatch:
         for index, teacher in enumerate(self._spec.teachers):
             its, prefix = self._live & (teacher_of_row == index)[:, None], f"teacher/{teacher.name}"
             metrics[f"{prefix}/token_share"] = int(its.sum()) / max(1, self.tokens)
-            if its.any():
+            if (its := its & self._own).any():
                 metrics[f"{prefix}/topk_reverse_kl"] = float(self._columns["topk_reverse_kl"][its].mean())
                 metrics[f"{prefix}/sampled_reverse_kl"] = float(self._columns["disagreement"][its].mean())
         return metrics
@@ -107,19 +110,24 @@ class ScoredBatch:
         return metrics | ({"named_mass": sum(tally.named_mass for tally in tallies) / (live - inside)} if live else {})
 
     def position_kl(self) -> PositionKL | None:
-        if not self._spec.teachers:
+        if not self._spec.teachers or (self._is_given.any() and not self._own.any()):
             return None
         width = -(-self._spec.max_response_length // _POSITION_BINS)
-        bins = zip(self._columns["disagreement"].split(width, dim=1), self._taught.split(width, dim=1), strict=True)
+        compared = self._taught & self._own
+        bins = zip(self._columns["disagreement"].split(width, dim=1), compared.split(width, dim=1), strict=True)
         means = {number * width: float(kl[live].mean()) for number, (kl, live) in enumerate(bins) if live.any()}
         return PositionKL(list(means), list(means.values()))
 
     def samples(self, split: str, count: int, tokenizer: Any) -> list[Sample]:
         """Chosen by prompt and not by order of arrival, so that every validation shows the same questions."""
+        is_wanted = self._is_answer & (self._is_given == (split == "given"))
+        if not is_wanted.any():
+            return []
         prompts, responses = (self._data[name].unbind() for name in ("prompts", "responses"))
         # A colocated reward model scores a validation batch only after we have seen it.
-        rewards = self._padded("rm_scores").sum(dim=1).tolist() if "rm_scores" in self._data else [None] * len(prompts)
-        rows = {tuple(prompts[row].tolist()): row for row in self._is_answer.nonzero()[:, 0].tolist()}
+        has_rewards = "rm_scores" in self._data and split != "given"
+        rewards = self._padded("rm_scores").sum(dim=1).tolist() if has_rewards else [None] * len(prompts)
+        rows = {tuple(prompts[row].tolist()): row for row in is_wanted.nonzero()[:, 0].tolist()}
         samples = []
         for prompt in sorted(rows, key=hash)[:count]:
             row = rows[prompt]

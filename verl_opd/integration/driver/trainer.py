@@ -3,8 +3,6 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import ray
@@ -21,6 +19,7 @@ from verl_opd.config.spec import EnvironmentSpec, spec_of
 from verl_opd.errors import UserError
 from verl_opd.integration.driver import reward_advantages, scored_batch
 from verl_opd.integration.driver.checkpointing import Checkpointing
+from verl_opd.integration.driver.given_rows import GivenRows
 from verl_opd.integration.driver.records import RecordKeeping
 from verl_opd.integration.driver.rollout_watch import RolloutWatch
 from verl_opd.integration.driver.scored_batch import ScoredBatch
@@ -29,6 +28,7 @@ from verl_opd.integration.plugin import require_hooks
 from verl_opd.integration.registries import import_user_libraries
 from verl_opd.integration.replacing import replaced
 from verl_opd.integration.worker.actor import ONLY_COMPARED, UPDATE_INFO, ActorWorker
+from verl_opd.integration.worker.diagnostics import settle_kinds
 from verl_opd.integration.worker.loss import UpdateInfo
 from verl_opd.objectives.needs import Input
 from verl_opd.runs.folder import PositionKL, Sample
@@ -38,7 +38,7 @@ _POLL_SECONDS = 0.25  # verl's 2 s would dominate a short step
 _TRAINING_SAMPLES, _VALIDATION_SAMPLES = 2, 4
 
 
-class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing):
+class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows):
     """One of verl's trainers follows it in each class that is registered below."""
 
     def __init__(self, config: DictConfig) -> None:
@@ -54,7 +54,7 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing):
         self.use_reference_policy = self.spec.objective.need_of(Input.REFERENCE) is not None
         self._watch = RolloutWatch(self.spec, self.notify)
         self._watch_replay_buffer()
-        self._rollouts_awake = True
+        self._is_all_given = False  # of the batch that is being learnt
         self._samples: list[Sample] = []
         self._position_kl: PositionKL | None = None
 
@@ -88,9 +88,8 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing):
             return wait and wait(*arguments)
 
         def watched_sample(global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, Any]]:
-            batching = self.spec.batching
-            samples = batching.validation_samples if partition_id == "val" else batching.training_samples
-            self._watch.begin(batch_size * samples)
+            validated = batch_size * self.spec.batching.validation_samples
+            self._watch.begin(validated if partition_id == "val" else self.expected_episodes(batch_size))
             try:
                 batch, metrics = sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)
             finally:
@@ -109,40 +108,14 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing):
         metrics.update(self._step_counts)
         return batch
 
-    def on_step_end(self) -> None:
-        super().on_step_end()
-        self._rollouts_awake = True
-
-    def on_sample_end(self) -> None:
-        super().on_sample_end()
-        self._rollouts_awake = False
-
-    def free_rollout_memory(self) -> None:
-        """Has the rollout servers free the memory that they share with the trainer."""
-        if self.trainer_mode == "separate_async":
-            if self.current_mode.value == "rollout":
-                self.switch_to_trainer()
-        elif self._rollouts_awake:
-            self.checkpoint_manager.abort_replicas()
-            self.checkpoint_manager.sleep_replicas()
-            self._rollouts_awake = False
-
-    @contextmanager
-    def _devices_for_training(self) -> Iterator[None]:
-        self.free_rollout_memory()
-        yield
-        if self.trainer_mode != "separate_async":
-            self.checkpoint_manager.update_weights(self.global_steps)
-            self.checkpoint_manager.resume_generation_replicas()
-            self._rollouts_awake = True
-
     def _get_required_batch_multiple(self, dp_size: int) -> int:
-        if self.spec.batching.whole_batches and not self.use_critic:
-            return self.spec.batching.rows_multiple
+        if self.spec.batching.updates and not self.use_critic:
+            return self.spec.batching.rows_multiple * self.spec.batching.updates
         return math.lcm(super()._get_required_batch_multiple(dp_size), self.spec.batching.rows_multiple)
 
     def _balance_batch(self, *arguments: Any, **options: Any) -> Any:
         batch = super()._balance_batch(*arguments, **options)
+        self._is_all_given = not self.has_own_rows(batch)
         # The first moment at which each row has its rank, and outside verl's own timers.
         if self.spec.teachers:
             with marked_timer("teacher", self.timing_raw):
@@ -150,11 +123,25 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing):
         return batch
 
     def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
-        if self.spec.runs_old_log_prob_pass:
+        if self.spec.runs_old_log_prob_pass and self._is_all_given and not self._functions_need(Input.OLD_LOG_PROBS):
+            if self.parameter_sync_step > 1 and self.local_trigger_step == 0:
+                self.actor_rollout_wg.save_model_to_cpu(0)  # the step's later mini-batches may need the old policy
+        elif self.spec.runs_old_log_prob_pass:
             with replaced(self.config.algorithm.rollout_correction, "bypass_mode", False):
                 batch = super()._compute_old_log_prob(batch, metrics)
         # This puts the sampler's log-probs in `old_log_probs`.
         return super()._compute_old_log_prob(batch, metrics) if self.spec.bypass_mode else batch
+
+    def _compute_ref_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        if self._is_all_given and not self._functions_need(Input.REFERENCE):
+            return batch
+        return super()._compute_ref_log_prob(batch, metrics)
+
+    def _functions_need(self, wanted: Input) -> bool:
+        """Of all that reads a given answer, only a user's function can need another pass."""
+        objective = self.spec.objective
+        needs = [need.input for function in objective.functions for need in function.needs]
+        return wanted in needs or (wanted is Input.OLD_LOG_PROBS and objective.registered_loss is not None)
 
     def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
         fields, more_metrics = reward_advantages.advantage_fields(
@@ -181,6 +168,7 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing):
             teacher_coef=coef,
             progress=(self.global_steps - 1) / self.scheduled_steps,
             ends_batch=self.local_trigger_step == self.parameter_sync_step - 1,
+            is_all_given=self._is_all_given,
         )
         try:
             batch = super()._update_actor(batch, metrics)
@@ -188,6 +176,7 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing):
             self.count_updates(self._reports()[0].updates)
             raise
 
+        settle_kinds(metrics)
         reports = self._reports()
         self.count_updates(reports[0].updates)
         scored = self._scored(batch, reports)
@@ -195,10 +184,8 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing):
             metrics.update(scored.sampler_mismatch_metrics())
         metrics.update(scored.metrics_by_teacher() | scored.alignment_metrics())
         self.progress.tokens += scored.tokens
-        self._samples, self._position_kl = (
-            scored.samples("train", _TRAINING_SAMPLES, self.tokenizer),
-            scored.position_kl(),
-        )
+        splits = (scored.samples(split, _TRAINING_SAMPLES, self.tokenizer) for split in ("train", "given"))
+        self._samples, self._position_kl = [sample for split in splits for sample in split], scored.position_kl()
         return batch
 
     def _score_with_teachers(self, batch: Any) -> None:
@@ -241,7 +228,7 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing):
             self._validation.append(self._scored(batch, self._reports()))
             return
         padded = upsample_batch_to_divisible_size(batch, self.spec.batching.rows_multiple, self.tokenizer.eos_token_id)
-        with self._devices_for_training():
+        with self.devices_for_training():
             padded.extra_info[ONLY_COMPARED] = True
             self._score_with_teachers(padded)
             self.actor_rollout_wg.compare_with_teachers(padded)

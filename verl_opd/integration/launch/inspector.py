@@ -37,7 +37,7 @@ def _silenced() -> Iterator[None]:
 
 def _try_as_verl_runs_it(files: ModelFiles, conditions: tuple[str, int, int]) -> Trial:
     """verl replaces the code of a few vision models, and tells some of those where each packed sample ends."""
-    from verl.models.transformers.monkey_patch import apply_monkey_patch
+    from verl_opd.integration.model_patches import apply_verls_patches
 
     try:
         trial = try_model(files.skeleton(), *conditions)
@@ -48,7 +48,7 @@ def _try_as_verl_runs_it(files: ModelFiles, conditions: tuple[str, int, int]) ->
     skeleton = files.skeleton()
     forwards = {type(module): type(module).forward for module in skeleton.modules()}
     try:
-        apply_monkey_patch(skeleton, use_remove_padding=False)
+        apply_verls_patches(skeleton, use_remove_padding=False)
         return try_model(skeleton, *conditions) if takes_boundaries(skeleton) else trial
     finally:
         for patched, forward in forwards.items():  # this may be the user's own process

@@ -40,8 +40,8 @@ def compose(overrides: Sequence[str]) -> Any:
         return hydra.compose("ppo_trainer", list(overrides))
 
 
-def check(overrides: Sequence[str]) -> str:
-    """The plan of a launch that is not made."""
+def compose_with_preset(overrides: Sequence[str]) -> Any:
+    """For the commands that take a launch's overrides."""
     from hydra.errors import HydraException
 
     try:
@@ -51,7 +51,12 @@ def check(overrides: Sequence[str]) -> str:
     if not has_preset(config):
         raise UserError("No preset is selected. Add algorithm=opd, opd_pg, opd_grpo or dr_grpo, or a recipe=.")
     sys.path.insert(0, os.getcwd())  # as `python -m` does, so that the user's modules are found alike
-    return _guarded(config, launching=False)
+    return config
+
+
+def check(overrides: Sequence[str]) -> str:
+    """The plan of a launch that is not made."""
+    return _guarded(compose_with_preset(overrides), launching=False)
 
 
 def _guarded(config: DictConfig, launching: bool) -> str:
@@ -91,7 +96,7 @@ def launched(config: DictConfig) -> Iterator[Any]:
         _last_guarded = None  # the run changes its folder, and with it the plan
     config = copy.deepcopy(config)
     if is_on_cpu(config):
-        _fit_ray_to_cpu(config)
+        fit_ray_to_cpu(config)
     signals = StopSignals(lambda name: ask_to_stop(config.verl_opd.launch_marker, name))
     try:
         with ExitStack() as stack:
@@ -154,7 +159,7 @@ def _set_worker_env(config: DictConfig, name: str, value: str) -> None:
     OmegaConf.update(config, f"ray_kwargs.ray_init.runtime_env.env_vars.{name}", value, force_add=True)
 
 
-def _fit_ray_to_cpu(config: DictConfig) -> None:
+def fit_ray_to_cpu(config: DictConfig) -> None:
     if ray.is_initialized():
         raise SystemExit("hardware=cpu starts Ray with settings of its own. Do not call ray.init before run_ppo.")
     trainer, rollout, reward_model = config.trainer, config.actor_rollout_ref.rollout, config.reward.reward_model

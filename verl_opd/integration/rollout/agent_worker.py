@@ -1,5 +1,6 @@
-"""verl's agent workers, made to stop at every stop token, ask server teachers, and own up to failures."""
+"""verl's agent workers, with every stop token, given answers, server teachers, and a report of their failures."""
 
+from functools import cached_property
 from typing import Any
 
 import ray
@@ -7,13 +8,14 @@ import torch
 from omegaconf import DictConfig
 from pydantic import PrivateAttr
 from torch import Tensor
-from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
+from verl.experimental.agent_loop.agent_loop import AgentLoopOutput, DictConfigWrap
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ, AgentLoopWorkerTQ
 
 from verl_opd.config.spec import spec_of
 from verl_opd.environments.failures import EpisodeFailed
 from verl_opd.errors import UserError
 from verl_opd.integration import batch_layout
+from verl_opd.integration.rollout.given_loop import GivenAnswerLoop
 from verl_opd.integration.rollout.reports import (
     ENVIRONMENT_FAILURES,
     ENVIRONMENT_RETRIES,
@@ -63,12 +65,20 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
             service.retried = 0
         return report
 
+    async def _run_prompt(self, prompt: dict[str, Any], *arguments: Any, **options: Any) -> None:
+        if prompt.get(batch_layout.GIVEN):
+            prompt["__rollout_n__"] = 1
+        await super()._run_prompt(prompt, *arguments, **options)
+
     async def _run_agent_loop(self, sampling_params: dict[str, Any], *arguments: Any, **row: Any) -> None:
         if not self.rollout_config.ignore_eos:
             sampling_params = sampling_params | {"stop_token_ids": list(self._spec.vocabulary.own_stop_ids)}
         try:
             with self._groups.playing(row):
-                await super()._run_agent_loop(sampling_params, *arguments, **row)
+                if row.get(batch_layout.GIVEN):
+                    await self._take_given_answer(**row)
+                else:
+                    await super()._run_agent_loop(sampling_params, *arguments, **row)
         except Exception as error:
             # verl logs the error and trains on what is left, or asks for more rollouts for ever.
             self._note_failure(ROLLOUT_FAILURES, error)
@@ -80,14 +90,38 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         finally:
             self._report.episodes += 1
 
+    async def _take_given_answer(self, trajectory: Any, agent_name: str, trace: bool = False, **row: Any) -> None:
+        output = await self._given_loop.run({}, agent_name=agent_name, **row)
+        # A teacher with a prompt of its own must see the same turns before the answer.
+        row["raw_prompt"] = self._given_loop.conversation(row).prompt
+        await self._agent_loop_postprocess(output, validate=False, **row)
+
+    @cached_property
+    def _given_loop(self) -> GivenAnswerLoop:
+        return GivenAnswerLoop(
+            self._spec,
+            self.tools,
+            trainer_config=DictConfigWrap(self.config),
+            server_manager=None,
+            tokenizer=self.tokenizer,
+            processor=self.processor,
+            dataset_cls=self.dataset_cls,
+            data_config=DictConfigWrap(self.config.data),
+            hf_model_type=self.hf_model_type,
+        )
+
     def _note_failure(self, metric: str, error: Exception) -> None:
         self._report.counts[metric] += 1
         self._report.last_failure = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
 
     async def _agent_loop_postprocess(self, output: Any, validate: bool, **row: Any) -> None:
         outputs = [self._completed(each) for each in (output if isinstance(output, list) else [output])]
-        if self._spec.teachers and outputs:
-            await self._meet_teacher(outputs, row, keeps_untaught=self._spec.keeps_untaught_rows and not validate)
+        given = self._spec.given if row.get(batch_layout.GIVEN) else None
+        if self._spec.teachers and given and not given.are_taught:
+            self._leave_unscored(outputs[0], batch_layout.NO_TEACHER, is_masked=False)
+        elif self._spec.teachers and outputs:
+            learns_untaught = given.learn_untaught if given else self._spec.objective.task_rewards
+            await self._meet_teacher(outputs, row, keeps_untaught=learns_untaught and not validate)
         await super()._agent_loop_postprocess(outputs, validate, **row)
 
     async def _meet_teacher(self, outputs: list[_OutputWithFields], row: dict[str, Any], keeps_untaught: bool) -> None:

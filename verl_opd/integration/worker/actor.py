@@ -193,9 +193,9 @@ class ActorWorker(ActorRolloutRefWorker):
         ranks = self.actor.engine.get_data_parallel_size()
         if self.spec.has_prompt_fn:  # most rows may then be masked
             tensordict_utils.assign_non_tensor(data, **{ROWS_MULTIPLE: self.spec.batching.rows_multiple // ranks})
-        if self.spec.batching.whole_batches:
+        if updates := self.spec.batching.updates:
             # Episodes with several outputs add rows, and verl would spread those over more updates.
-            tensordict_utils.assign_non_tensor(data, mini_batch_size=len(data) * ranks)
+            tensordict_utils.assign_non_tensor(data, mini_batch_size=len(data) * ranks // updates)
         checks = UpdateChecks(self.actor.engine, loss)
         try:
             with checks.installed():

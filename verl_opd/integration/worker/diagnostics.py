@@ -1,6 +1,7 @@
 """The metrics of one micro-batch, scaled so that verl's sums give exact means over the whole mini-batch."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,69 +12,131 @@ from verl.utils.tensordict_utils import get_non_tensor_data
 from verl_opd.core.symbols import SharedVocabulary
 from verl_opd.integration.batch_layout import TEACHER_SCORES, ResponseLayout
 
-# Keys of a mini-batch: of all its ranks, the rows and tokens that have a teacher.
-TAUGHT_ROWS, TAUGHT_TOKENS = "opd_taught_rows", "opd_taught_tokens"
+# The kinds of tokens that a mean is taken over.
+LIVE, TAUGHT, OWN, OWN_TAUGHT, GIVEN, GIVEN_TAUGHT = "live", "taught", "own", "own_taught", "given", "given_taught"
+_OUTSIDE_ACTOR = ("on_policy/", "off_policy/")
+
+
+def _tokens_by_kind(layout: ResponseLayout) -> dict[str, Tensor]:
+    live, taught, own = layout.live, layout.taught, layout.own
+    kinds = {LIVE: live, TAUGHT: taught, OWN: own, OWN_TAUGHT: own & taught}
+    return kinds | {GIVEN: live & ~own, GIVEN_TAUGHT: taught & ~own}
+
+
+def count_keys(kind: str) -> tuple[str, str]:
+    """Keys of a mini-batch: of all its ranks, the rows and the tokens of this kind."""
+    return f"opd_{kind}_rows", f"opd_{kind}_tokens"
+
+
+def counts_by_kind(layout: ResponseLayout) -> dict[str, Tensor]:
+    return {
+        key: counted.sum()
+        for kind, tokens in _tokens_by_kind(layout).items()
+        for key, counted in zip(count_keys(kind), (tokens.any(dim=1), tokens), strict=True)
+    }
+
+
+def settle_kinds(metrics: dict[str, Any]) -> None:
+    """verl has averaged over all mini-batches. This leaves out those with no token of a metric's kind."""
+    marked = {name: metrics.pop(name) for name in [name for name in metrics if name.startswith("actor/@")]}
+    for key, value in marked.items():
+        kind, _, name = key.removeprefix("actor/").partition(":")
+        if not name:
+            continue
+        name = name if name.startswith(_OUTSIDE_ACTOR) else f"actor/{name}"
+        if presence := marked[f"actor/{kind}"]:
+            metrics[name] = value if name.endswith(("_min", "_max")) else value / presence
+        else:
+            metrics.pop(name, None)
+
+
+@dataclass(frozen=True)
+class _Kind:
+    tokens: Tensor
+    per_row: float
+    per_token: float
+    is_present: bool
 
 
 class Diagnostics:
     """Which keys come out depends on the run alone, never on the data: ranks must agree on them."""
 
-    def __init__(self, layout: ResponseLayout, totals: dict[str, Any]) -> None:
-        self._layout = layout
-        self._per_token = totals["dp_size"] / totals["batch_num_tokens"]
-        self._per_row = totals["dp_size"] / totals["global_batch_size"]
-        self._per_taught_token, self._per_taught_row = (
-            totals["dp_size"] / max(1, get_non_tensor_data(layout.data, key, totals[otherwise]))
-            for key, otherwise in ((TAUGHT_TOKENS, "batch_num_tokens"), (TAUGHT_ROWS, "global_batch_size"))
-        )
-        self._metrics: dict[str, Metric] = {}
+    def __init__(self, layout: ResponseLayout, totals: dict[str, Any], has_given_answers: bool) -> None:
+        self._layout, self._has_given_answers = layout, has_given_answers
+        self._kinds: dict[str, _Kind] = {}
+        for kind, tokens in _tokens_by_kind(layout).items():
+            keys = zip(count_keys(kind), ("global_batch_size", "batch_num_tokens"), strict=True)
+            counts = [get_non_tensor_data(layout.data, key, totals[otherwise]) for key, otherwise in keys]
+            per_row, per_token = (totals["dp_size"] / max(1, count) for count in counts)
+            self._kinds[kind] = _Kind(tokens, per_row, per_token, counts[0] > 0)
+        self._metrics: dict[str, tuple[str, Metric]] = {}
         self._clamped = torch.zeros_like(layout.live)
         live = layout.live
         self._is_last = live & (live.cumsum(dim=1) == live.sum(dim=1, keepdim=True))
 
-    def add(self, name: str, metric: Metric) -> None:
-        self._metrics[name] = metric
+    def add(self, name: str, metric: Metric, kind: str = LIVE) -> None:
+        self._metrics[name] = kind, metric
 
-    def add_share_of_total(self, name: str, value: Tensor) -> None:
-        self.add(name, Metric(AggregationType.SUM, value))
+    def add_share_of_total(self, name: str, value: Tensor, kind: str = LIVE) -> None:
+        self.add(name, Metric(AggregationType.SUM, value), kind)
 
-    def add_token_mean(self, name: str, values: Tensor) -> None:
-        self.add_share_of_total(name, values.detach().masked_fill(~self._layout.live, 0).sum() * self._per_token)
+    def add_token_mean(self, name: str, values: Tensor, kind: str) -> None:
+        self.add_share_of_total(name, self._sum(values, kind) * self._kinds[kind].per_token, kind)
 
-    def add_taught_mean(self, name: str, values: Tensor) -> None:
-        total = values.detach().masked_fill(~self._layout.taught, 0).sum()
-        self.add_share_of_total(name, total * self._per_taught_token)
+    def add_row_mean(self, name: str, values: Tensor, kind: str) -> None:
+        """`values` are summed along each row."""
+        self.add_share_of_total(name, self._sum(values, kind) * self._kinds[kind].per_row, kind)
 
-    def add_row_mean(self, name: str, values: Tensor) -> None:
-        self.add_share_of_total(name, values.sum() * self._per_row)
+    def add_mean_at_ends(self, name: str, values: Tensor, kind: str) -> None:
+        self.add_row_mean(name, values.masked_fill(~self._is_last, 0), kind)
 
-    def add_range(self, name: str, values: Tensor) -> None:
-        idle = ~self._layout.taught
-        self.add(f"{name}_min", Metric(AggregationType.MIN, values.detach().masked_fill(idle, math.inf).min()))
-        self.add(f"{name}_max", Metric(AggregationType.MAX, values.detach().masked_fill(idle, -math.inf).max()))
+    def _sum(self, values: Tensor, kind: str) -> Tensor:
+        return values.detach().masked_fill(~self._kinds[kind].tokens, 0).sum()
+
+    def add_range(self, name: str, values: Tensor, kind: str) -> None:
+        values, idle = values.detach(), ~self._kinds[kind].tokens
+        self.add(f"{name}_min", Metric(AggregationType.MIN, values.masked_fill(idle, math.inf).min()), kind)
+        self.add(f"{name}_max", Metric(AggregationType.MAX, values.masked_fill(idle, -math.inf).max()), kind)
 
     def note_clamped(self, touched: Tensor) -> None:
         self._clamped |= touched
 
     def describe_student(self, outputs: dict[str, Tensor], vocabulary: SharedVocabulary) -> None:
-        self.add_token_mean("entropy", outputs["entropy"])
-        stopped = vocabulary.is_stop(self._layout.padded("responses"))
-        self.add_row_mean("distillation/truncated_share", self._is_last & ~stopped)
+        self.add_token_mean("entropy", outputs["entropy"], OWN)
+        goes_on = ~vocabulary.is_stop(self._layout.padded("responses"))
+        self.add_mean_at_ends("distillation/truncated_share", goes_on, OWN)
+        if self._has_given_answers:
+            self.add_token_mean("off_policy/nll", -outputs["log_probs"], GIVEN)
+            self.add_mean_at_ends("off_policy/truncated_share", goes_on, GIVEN)
+            self.add_row_mean("off_policy/response_length", self._layout.live, GIVEN)
 
     def describe_comparison(self, outputs: dict[str, Tensor], log_ratio: Tensor) -> None:
         share = self._layout.chunks.share
-        self.add_taught_mean("distillation/sampled_reverse_kl", share(-log_ratio))
-        self.add_taught_mean("distillation/loss", share(-log_ratio))  # until a distillation loss replaces it
-        self.add_taught_mean("distillation/sampled_k3", share(log_ratio.clamp(max=20).expm1() - log_ratio))
-        for name in ("topk_reverse_kl", "student_mass", "teacher_mass", "overlap_ratio"):
-            self.add_taught_mean(f"distillation/{name}", outputs[name])
+        means = {name: outputs[name] for name in ("topk_reverse_kl", "student_mass", "teacher_mass", "overlap_ratio")}
+        means["sampled_reverse_kl"] = means["loss"] = share(-log_ratio)  # until a distillation loss replaces it
+        means["sampled_k3"] = share(log_ratio.clamp(max=20).expm1() - log_ratio)
+        for name, values in means.items():
+            self.add_token_mean(f"distillation/{name}", values, OWN_TAUGHT)
         for name in ("student_mass", "teacher_mass"):
-            self.add_range(f"distillation/{name}", outputs[name])
+            self.add_range(f"distillation/{name}", outputs[name], OWN_TAUGHT)
         stop_probs = self._layout.padded(TEACHER_SCORES["stop"]).exp()
-        at_ends = stop_probs.masked_fill(~(self._is_last & self._layout.taught), 0).sum()
-        self.add_share_of_total("distillation/teacher_stop_prob", at_ends * self._per_taught_row)
+        self.add_mean_at_ends("distillation/teacher_stop_prob", stop_probs, OWN_TAUGHT)
         self.note_clamped(outputs["clamped"] > 0)
 
+    def describe_divergence(self, per_token: Tensor) -> None:
+        self.add_range("distillation/loss", per_token, TAUGHT)
+        self.add_token_mean("distillation/loss", per_token, TAUGHT)
+        if self._has_given_answers:
+            self.add_token_mean("on_policy/loss", per_token, OWN_TAUGHT)
+            self.add_token_mean("off_policy/loss", per_token, GIVEN_TAUGHT)
+
     def metrics(self) -> dict[str, Metric]:
-        self.add_taught_mean("distillation/clamped_share", self._clamped.float())
-        return self._metrics
+        """With given answers, each name is marked with its kind until `settle_kinds`."""
+        self.add_token_mean("distillation/clamped_share", self._clamped.float(), TAUGHT)
+        if not self._has_given_answers:
+            return {name: metric for name, (_, metric) in self._metrics.items()}
+        presence = {
+            f"@{kind}": Metric(AggregationType.MEAN, float(its.is_present)) for kind, its in self._kinds.items()
+        }
+        named = self._metrics.items()
+        return presence | {name if kind == LIVE else f"@{kind}:{name}": metric for name, (kind, metric) in named}

@@ -18,13 +18,14 @@ from verl_opd.core.log_probs import bound_impossible
 from verl_opd.integration import batch_layout
 from verl_opd.integration.loss_modes import per_token_divergence
 from verl_opd.integration.worker.byte_teachers import HeldCells
+from verl_opd.integration.worker.diagnostics import LIVE, OWN, OWN_TAUGHT, TAUGHT
 from verl_opd.integration.worker.held_states import HeldStates
 from verl_opd.integration.worker.micro_batch import MicroBatch
 from verl_opd.integration.worker.registered_loss import per_token_registered_loss
 from verl_opd.integration.worker.token_passes import ComparisonPass
 from verl_opd.objectives.fields import zero_outside
 from verl_opd.objectives.needs import Input
-from verl_opd.objectives.slots import DIVERGENCE, NamedFunction, Slot
+from verl_opd.objectives.slots import DIVERGENCE, TOKEN_ADVANTAGE, NamedFunction, Slot
 from verl_opd.objectives.watched import WatchedFunction
 
 _K3_CLAMP = 10  # built into verl's k3
@@ -37,10 +38,11 @@ class UpdateInfo:
     teacher_coef: float = 1.0
     progress: float = 0.0
     ends_batch: bool = True  # `separate_async` sends each mini-batch by itself
+    is_all_given: bool = False  # the passes that only the student's own answers need have not run
 
 
 class TrainingLoss(ComparisonPass):
-    """policy loss + direct loss + token loss − entropy bonus + reference KL, whichever of them are on."""
+    """policy loss + direct loss + token loss + NLL − entropy bonus + reference KL, whichever of them are on."""
 
     def __init__(
         self,
@@ -86,11 +88,14 @@ class TrainingLoss(ComparisonPass):
             terms.append(objective.loss_coef * parts.direct_loss())
         if objective.token_loss:
             terms.append(objective.token_loss_coef * parts.token_loss(objective.token_loss))
+        if (given := self.spec.given) and given.nll_coef:
+            terms.append(given.nll_coef * batch.aggregated(-batch.log_probs, batch.mask & ~batch.own))
         if actor.entropy_coeff:
-            terms.append(-actor.entropy_coeff * batch.aggregated(batch.outputs["entropy"], "actor/entropy_loss"))
-        if actor.use_kl_loss:
+            bonus = batch.aggregated_on_policy(batch.outputs["entropy"], "actor/entropy_loss")
+            terms.append(-actor.entropy_coeff * bonus)
+        if actor.use_kl_loss and not self.update.is_all_given:
             to_reference = kl_penalty(batch.log_probs, batch.masked("ref_log_prob"), actor.kl_loss_type)
-            terms.append(actor.kl_loss_coef * batch.aggregated(to_reference, "kl_loss"))
+            terms.append(actor.kl_loss_coef * batch.aggregated_on_policy(to_reference, "kl_loss"))
         return torch.stack(terms).sum(), batch.diagnostics.metrics()
 
 
@@ -120,25 +125,23 @@ class _Terms:
             scale = len(advantages) * totals["dp_size"] / totals["global_batch_size"]
             totals = totals | {"dp_size": 1, "global_batch_size": len(advantages)}
         loss = scale * self._policy_gradient(mode, actor, totals, advantages, "actor/")
-        self._diagnostics.add_share_of_total("actor/pg_loss", loss)
+        self._diagnostics.add_share_of_total("actor/pg_loss", loss, OWN)
         return loss
 
     def direct_loss(self) -> Tensor:
         objective, batch, per_token = self._objective, self._batch, self._divergence
-        self._diagnostics.add_range("distillation/loss", per_token)
-        if not objective.follows_verl:
-            self._diagnostics.add_taught_mean("distillation/loss", per_token)
+        self._diagnostics.describe_divergence(per_token)
         if objective.loss_max_clamp is not None:
             self._diagnostics.note_clamped(per_token.abs() > objective.loss_max_clamp)
             per_token = per_token.clamp(-objective.loss_max_clamp, objective.loss_max_clamp)
         if objective.loss_as_advantage:
-            advantages = self._weighted(-per_token.detach().masked_fill(~batch.mask, 0))
+            advantages = self._weighted(-per_token.detach().masked_fill(~batch.own, 0))
             loss_config = self._loss.distillation_config.distillation_loss
             loss = self._policy_gradient("vanilla", loss_config, batch.totals, advantages, "distillation/")
         else:
             loss = self._aggregated_with_weights(per_token)
         if objective.follows_verl:
-            self._diagnostics.add_share_of_total("distillation/loss", loss)
+            self._diagnostics.add_share_of_total("distillation/loss", loss, TAUGHT)
         return loss
 
     def token_loss(self, function: NamedFunction) -> Tensor:
@@ -168,11 +171,12 @@ class _Terms:
 
     def _result_of(self, function: NamedFunction, metric: str) -> Tensor:
         # Outside no_grad, since another term may need the gradient of a field that is first asked for here.
-        mask = self._batch.mask & self._is_read(function)
+        is_advantage = function.slot is TOKEN_ADVANTAGE
+        mask = (self._batch.own if is_advantage else self._batch.mask) & self._is_read(function)
         fields = [self._field(name, mask) for name in function.fields]
         with torch.set_grad_enabled(function.slot.has_gradient):
             result = self._loss.watched[function.slot].of_fields(fields, mask)
-        self._diagnostics.add_token_mean(f"distillation/{metric}", result)
+        self._diagnostics.add_token_mean(f"distillation/{metric}", result, OWN if is_advantage else LIVE)
         return result
 
     def _field(self, name: str, mask: Tensor) -> Tensor | float:
@@ -180,7 +184,7 @@ class _Terms:
         if name == "progress":
             return self._loss.update.progress
         if name == "on_policy":
-            return batch.mask.new_ones(len(batch.mask))
+            return layout.own_rows.clone()
         per_token: dict[str, Callable[[], Tensor]] = {
             "log_prob": lambda: batch.symbol_log_probs,
             "old_log_prob": batch.old_symbol_log_probs,
@@ -208,18 +212,18 @@ class _Terms:
         from_rewards = batch.masked("advantages")
         if not term:
             return from_rewards
-        student, chunks = batch.old_symbol_log_probs(), batch.layout.chunks
+        student, chunks, taught = batch.old_symbol_log_probs(), batch.layout.chunks, batch.taught & batch.own
         at_firsts, _ = get_adv_estimator_fn("opd")(
             token_level_rewards=None,
-            response_mask=chunks.firsts(batch.taught),  # so that the discount counts chunks
+            response_mask=chunks.firsts(taught),  # so that the discount counts chunks
             config={"teacher_advantage": vars(replace(term, coef=self._loss.update.teacher_coef))},
             teacher_log_probs=batch.teacher_log_probs,
             old_log_probs=student,
         )
-        teacher_term = chunks.total(at_firsts).masked_fill(~batch.taught, 0)
-        self._diagnostics.add_taught_mean("distillation/teacher_advantage", teacher_term)
+        teacher_term = chunks.total(at_firsts).masked_fill(~taught, 0)
+        self._diagnostics.add_token_mean("distillation/teacher_advantage", teacher_term, OWN_TAUGHT)
         if term.clip is not None:
-            self._diagnostics.note_clamped((batch.teacher_log_probs - student).abs() > term.clip)
+            self._diagnostics.note_clamped(batch.layout.own & ((batch.teacher_log_probs - student).abs() > term.clip))
         return from_rewards + teacher_term
 
     @cached_property
@@ -239,7 +243,7 @@ class _Terms:
         if objective.truncated_kl:
             return batch.outputs["divergence"]
         per_token = kl_penalty(batch.symbol_log_probs, batch.teacher_log_probs, mode)
-        self._diagnostics.add_taught_mean("distillation/abs_loss", per_token.abs())
+        self._diagnostics.add_token_mean("distillation/abs_loss", per_token.abs(), TAUGHT)
         if mode in ("k3", "low_var_kl"):
             self._diagnostics.note_clamped(per_token >= _K3_CLAMP)
         return per_token
@@ -249,15 +253,16 @@ class _Terms:
         batch = self._batch
         clips.global_batch_info.update(totals)
         loss, metrics = get_policy_loss_fn(mode)(
-            old_log_prob=batch.old_log_probs,
-            log_prob=batch.log_probs,
-            advantages=advantages,
-            response_mask=batch.mask,
+            old_log_prob=batch.old_log_probs.masked_fill(~batch.own, 0),
+            log_prob=batch.log_probs.masked_fill(~batch.own, 0),
+            advantages=advantages.masked_fill(~batch.own, 0),
+            response_mask=batch.own,
             loss_agg_mode=self._loss.actor_config.loss_agg_mode,
             config=clips,
             # In bypass mode the ratio is already against the sampler.
             rollout_is_weights=None if self._loss.spec.bypass_mode else batch.importance_weights,
         )
         for name, value in metrics.items():
-            self._diagnostics.add(metric_prefix + name.removeprefix("actor/"), Metric(AggregationType.MEAN, value))
+            name = metric_prefix + name.removeprefix("actor/")
+            self._diagnostics.add(name, Metric(AggregationType.MEAN, value), OWN)
         return loss

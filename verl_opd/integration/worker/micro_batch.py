@@ -9,7 +9,7 @@ from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_
 from verl_opd.config.spec import RunSpec
 from verl_opd.integration import batch_layout
 from verl_opd.integration.batch_layout import ResponseLayout
-from verl_opd.integration.worker.diagnostics import Diagnostics
+from verl_opd.integration.worker.diagnostics import OWN, Diagnostics
 
 
 class MicroBatch:
@@ -24,7 +24,7 @@ class MicroBatch:
             # verl would take the micro-batch's own width, which changes with the split.
             "loss_scale_factor": actor_config.loss_scale_factor or spec.max_response_length,
         }
-        self.diagnostics = Diagnostics(layout, self.totals)
+        self.diagnostics = Diagnostics(layout, self.totals, spec.given is not None)
         self.diagnostics.describe_student(self.outputs, spec.vocabulary)
         self.symbol_log_probs = layout.chunks.total(self.outputs["symbol_log_probs"])
         if spec.teachers:
@@ -34,6 +34,7 @@ class MicroBatch:
         self.mask = layout.padded("response_mask").bool()
         self.importance_weights = self.masked("rollout_is_weights") if "rollout_is_weights" in data else None
         self._correct_for_sampler()
+        self.own = self.mask & layout.own
         self.taught = self.mask & layout.taught if spec.keeps_untaught_rows else self.mask
         self.log_probs = self.outputs["log_probs"].masked_fill(~self.mask, 0)
         # Without the old-log-prob pass the ratio is exactly 1, and its gradient is that of the log-prob.
@@ -51,10 +52,14 @@ class MicroBatch:
             return self.comparable(batch_layout.OLD_SYMBOL_LOG_PROBS)
         return self.symbol_log_probs.detach()
 
-    def aggregated(self, per_token: Tensor, metric: str | None = None) -> Tensor:
-        total = agg_loss(per_token.masked_fill(~self.mask, 0), self.mask, self._aggregation, **self.totals)
-        if metric:
-            self.diagnostics.add_share_of_total(metric, total)
+    def aggregated(self, per_token: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """Over `tokens`, which are whole rows of the mask, and under the denominator of the whole batch."""
+        tokens = self.mask if tokens is None else tokens
+        return agg_loss(per_token.masked_fill(~tokens, 0), tokens, self._aggregation, **self.totals)
+
+    def aggregated_on_policy(self, per_token: Tensor, metric: str) -> Tensor:
+        total = self.aggregated(per_token, self.own)
+        self.diagnostics.add_share_of_total(metric, total, OWN)
         return total
 
     def _correct_for_sampler(self) -> None:
@@ -62,21 +67,21 @@ class MicroBatch:
         spec, correction = self._spec, self._spec.rollout_correction
         if "rollout_log_probs" not in self.data:
             return
-        sampler = self.layout.padded("rollout_log_probs")
-        if spec.old_policy_is_recomputed:
+        sampler, own = self.layout.padded("rollout_log_probs"), self.layout.own
+        if spec.old_policy_is_recomputed and "old_log_probs" in self.data:  # given answers alone skip that pass
             before_update = self.layout.padded("old_log_probs")
         else:
             before_update = self.outputs["log_probs"].detach()
-            if (correction["rollout_is"] or correction["rollout_rs"]) and self.mask.any():
+            if (correction["rollout_is"] or correction["rollout_rs"]) and (self.mask & own).any():
                 weights, mask, _ = compute_rollout_correction_and_rejection_mask(
-                    before_update, sampler, self.mask.long(), **correction
+                    before_update, sampler, (self.mask & own).long(), **correction
                 )
-                self.mask = mask.bool()
-                self.importance_weights = None if weights is None else weights.batch["rollout_is_weights"]
+                self.mask = mask.bool().where(own, self.mask)
+                if weights is not None:
+                    self.importance_weights = weights.batch["rollout_is_weights"].where(own, 1)
         if spec.sequence_error_threshold is not None:
-            live = self.layout.live
-            errors = (before_update - sampler).abs().exp().masked_fill(~live, 0)
-            error = errors.sum(dim=1) / live.sum(dim=1).clamp(min=1)
-            rejected = error > spec.sequence_error_threshold
-            self.mask = self.mask & ~rejected[:, None]
-            self.diagnostics.add_row_mean("seq_logprob_error_masked_share", rejected)
+            errors = (before_update - sampler).abs().exp().masked_fill(~own, 0)
+            error = errors.sum(dim=1) / own.sum(dim=1).clamp(min=1)
+            rejected = (error > spec.sequence_error_threshold)[:, None].expand_as(own)
+            self.mask = self.mask & ~rejected
+            self.diagnostics.add_mean_at_ends("seq_logprob_error_masked_share", rejected, OWN)

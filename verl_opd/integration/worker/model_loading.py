@@ -8,6 +8,7 @@ from verl.utils import model as verl_model
 from verl.utils.transformers_compat import unpack_visual_output
 from verl.workers.engine.fsdp import transformer_impl
 
+from verl_opd.integration.model_patches import apply_verls_patches
 from verl_opd.models.adapters import adapted_layers
 from verl_opd.models.quantization import dequantize_on_load
 from verl_opd.models.skeleton import auto_class_of
@@ -19,7 +20,7 @@ _WANT_BARE_IMAGE_FEATURES = ("qwen2_vl", "qwen2_5_vl", "glm4v")
 
 @functools.cache
 def load_any_causal_model() -> None:
-    choose_class, patch_model = verl_model.get_hf_auto_model_class, transformer_impl.apply_monkey_patch
+    choose_class = verl_model.get_hf_auto_model_class
     select_units = fsdp_utils._select_fsdp2_wrap_targets
 
     def choose_class_with_head(hf_config: Any) -> Any:
@@ -36,7 +37,7 @@ def load_any_causal_model() -> None:
         absent = [name for name in _HEAD_COUNTS if getattr(config, name, None) is None]
         before = dict(vars(config))
         vars(config).update(dict.fromkeys(absent, getattr(config, "num_attention_heads", 1)))
-        patch_model(model=model, **options)
+        apply_verls_patches(model, **options)
         for name in absent:
             vars(config).pop(name)
             vars(config).update({name: None} if name in before else {})

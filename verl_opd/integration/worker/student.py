@@ -11,7 +11,7 @@ from verl.utils.device import get_device_id
 from verl.workers.engine_workers import TrainingWorker
 
 from verl_opd.integration.batch_layout import ResponseLayout
-from verl_opd.integration.worker.diagnostics import TAUGHT_ROWS, TAUGHT_TOKENS
+from verl_opd.integration.worker.diagnostics import LIVE, count_keys, counts_by_kind
 
 # If set, masked rows are dropped, down to a multiple of this many on each rank.
 ROWS_MULTIPLE = "opd_rows_multiple"
@@ -21,11 +21,11 @@ class StudentWorker(TrainingWorker):
     def train_batch(self, data: TensorDict) -> TensorDict:
         layout = ResponseLayout(data)
         is_live = layout.live.any(dim=1)
-        counts = torch.stack([each.sum() for each in (is_live, layout.taught.any(dim=1), layout.taught)])
+        counts = counts_by_kind(layout)
+        summed = self._over_ranks(torch.stack(list(counts.values())), dist.ReduceOp.SUM)
+        totals = dict(zip(counts, summed.tolist(), strict=True))
         # verl's count of sequences includes its own padding rows.
-        names = "global_batch_size", TAUGHT_ROWS, TAUGHT_TOKENS
-        totals = dict(zip(names, self._over_ranks(counts, dist.ReduceOp.SUM).tolist(), strict=True))
-        tensordict_utils.assign_non_tensor(data, **totals)
+        tensordict_utils.assign_non_tensor(data, **totals, global_batch_size=totals[count_keys(LIVE)[0]])
         if multiple := tensordict_utils.get(data, ROWS_MULTIPLE, default=None):
             data = self._without_masked_rows(data, is_live, multiple)
         return super().train_batch(data)

@@ -1,0 +1,1 @@
+"""`verl-opd generate`: the teachers answer the training prompts."""

@@ -1,0 +1,1 @@
+"""`verl-opd generate`, where it needs verl: its config, its reward and its rollout engines."""

@@ -1,0 +1,98 @@
+"""Has a teacher behind a URL write answers. vLLM and SGLang both take token ids at /v1/completions."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from verl_opd.services.service import GaveUp, Service, Transient
+from verl_opd.teachers.connection import ApiKey, RequestRefused, TeacherConnection
+from verl_opd.teachers.probe import choose_model
+from verl_opd.teachers.reply import TeacherError
+from verl_opd.teachers.served_models import ServedModel, is_same_name, list_models
+
+_SLOWEST_TOKENS_A_SECOND = 2
+_MOST_BYTES_A_TOKEN = 256
+
+
+@dataclass(frozen=True)
+class Written:
+    text: str  # without the stop token
+    has_stopped: bool
+
+
+class _Choice(msgspec.Struct):
+    text: str
+    finish_reason: str | None = None
+
+
+class _Reply(msgspec.Struct):
+    choices: list[_Choice]
+
+
+class UrlWriter:
+    def __init__(self, name: str, url: str, key: ApiKey, timeout: float, retries: int) -> None:
+        self._connection, self._timeout = TeacherConnection(url, key), timeout
+        self.service = Service(f"the teacher {name} at {self._connection.url}", retries, timeout, self.check)
+        self._kind, self._model = "", ServedModel("")
+
+    async def find_model(self, model_path: str, served_model_name: str | None) -> ServedModel:
+        impatient = Service(self.service.name, retries=2, timeout=min(60, self._timeout), check=None)
+        try:
+            self._kind, models = await impatient.call(lambda: list_models(self._connection))
+        except GaveUp as failure:
+            raise TeacherError(f"The teacher at {self._connection.url} {failure}") from None
+        finally:
+            await self.close()
+        self._model = choose_model(models, model_path, served_model_name, self._connection.url)
+        return self._model
+
+    async def check(self) -> None:
+        """What comes back at an address need not be what was there."""
+        try:
+            _, models = await list_models(self._connection)
+        except RequestRefused as refusal:
+            raise Transient(f"it {refusal.cause_text}") from None
+        model = self._model
+        if not any(each.id == model.id and is_same_name(each.root or "", model.root or "") for each in models):
+            raise Transient(f"it now serves {models[0].root or models[0].id}, not {model.root or model.id}")
+
+    async def write(self, prompt: list[int], sampling: dict[str, Any]) -> Written:
+        """It waits out an outage, however long."""
+        # Some tokenizers call <think> special.
+        payload = sampling | {"skip_special_tokens": False, "spaces_between_special_tokens": False}
+        payload |= {"model": self._model.id, "prompt": prompt}
+        if self._kind == "sglang" and self._model.parent:
+            payload["lora_path"] = self._model.id
+        patience = 1 + sampling["max_tokens"] / _SLOWEST_TOKENS_A_SECOND / self._timeout
+        try:
+            return await self.service.call(lambda: self._ask(payload), patience)
+        except GaveUp as failure:
+            raise TeacherError(f"A request to {self.service.name} {failure}") from None
+
+    async def _ask(self, payload: dict[str, Any]) -> Written:
+        try:
+            body = await self._connection.send("/v1/completions", payload, _MOST_BYTES_A_TOKEN * payload["max_tokens"])
+            (choice,) = msgspec.json.decode(body, type=_Reply).choices
+        except RequestRefused as refusal:
+            if refusal.status != 404:  # as a gateway answers while it has no server behind it
+                raise
+            raise Transient(f"it {refusal.cause_text}") from None
+        except (msgspec.DecodeError, ValueError) as error:
+            raise Transient(f"its reply is not one completion ({error})") from None
+        if choice.finish_reason not in ("stop", "length"):
+            raise Transient(f"it broke an answer off, with finish_reason={choice.finish_reason}")
+        return Written(choice.text, choice.finish_reason == "stop")
+
+    async def keep_in_touch(self, seconds: float) -> None:
+        """An answer may take longer than the deadline for an outage, and then only this shows the server alive."""
+        while True:
+            try:
+                await self.service.call(self.check)
+            except GaveUp as failure:
+                self.service.note_obstacle(str(failure))
+            await asyncio.sleep(seconds)
+
+    async def close(self) -> None:
+        await self._connection.close()

@@ -6,6 +6,8 @@ actor_rollout_ref:
   actor:
     optim:
       lr: 1.0e-4
+      # On a CPU, torch's default makes several passes over each weight.
+      override_optimizer_config: {fused: true}
     checkpoint:
       save_contents: [hf_model]
 

@@ -28,7 +28,7 @@ PARAMETERS = {
     **{f"ray.experimental.internal_kv:_internal_kv_{name}": "key namespace" for name in ("get", "exists")},
     **{
         f"{TRAINER}.{name}": "self batch metrics"
-        for name in ("_compute_old_log_prob", "_compute_advantage", "_update_actor")
+        for name in ("_compute_old_log_prob", "_compute_ref_log_prob", "_compute_advantage", "_update_actor")
     },
     f"{TRAINER}._step_once": "self metrics timing_raw sample_batch_size",
     f"{TRAINER}._compute_metrics": "self batch metrics timing_raw global_steps epoch",
@@ -36,6 +36,10 @@ PARAMETERS = {
     f"{TRAINER}._balance_batch": "self batch metrics logging_prefix keep_minibatch",
     f"{TRAINER}._get_required_batch_multiple": "self dp_size",
     "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer._wait_for_next_poll": "self partition_id last_debug_time",
+    f"{TRAINER}._stop_rollout_profiling": "self",
+    f"{AGENT}._run_prompt": "self prompt sampling_params trajectory trace",
+    "verl.experimental.agent_loop.agent_loop:AgentLoopBase._assert_mm_supported": "self has_multi_modal",
+    "verl.experimental.agent_loop.agent_loop:AgentLoopBase._get_mm_processor_kwargs": "self audio_data",
     f"{AGENT}._run_agent_loop": "self sampling_params trajectory agent_name trace kwargs",
     f"{AGENT}._agent_loop_postprocess": "self output validate kwargs",
     f"{AGENT}._compute_score": "self outputs kwargs",

@@ -1,9 +1,13 @@
 """Keeps a teacher busy with the unanswered prompts, and stores each answer as it comes."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+
+from tqdm import tqdm
 
 from verl_opd.errors import UserError, first_line, original_error
 from verl_opd.generation.questions import Question
@@ -13,6 +17,7 @@ from verl_opd.teachers.writing import UrlWriter, Written
 
 Write = Callable[[list[int]], Awaitable[Written]]
 _SECONDS_BETWEEN_LOOKS = 1.0
+_CHECKS_A_DEADLINE = 20
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,9 @@ class Answering:
     async def through(self, write: Write, in_flight: int) -> None:
         await _until_one_fails([self._one_at_a_time(write) for _ in range(in_flight)])
 
-    async def through_url(self, server: UrlWriter, write: Write, in_flight: int, watch: OutageWatch) -> None:
+    async def through_url(self, server: UrlWriter, write: Write, in_flight: int, deadline: float) -> None:
+        watch = OutageWatch(deadline, partial(tqdm.write, file=sys.stderr))
+
         async def look() -> None:
             while True:
                 watch.look([server.service.status()])
@@ -33,7 +40,7 @@ class Answering:
 
         try:
             await _until_one_fails(
-                [self.through(write, in_flight)], [look(), server.keep_in_touch(_SECONDS_BETWEEN_LOOKS)]
+                [self.through(write, in_flight)], [look(), server.keep_in_touch(deadline / _CHECKS_A_DEADLINE)]
             )
         finally:
             await server.close()

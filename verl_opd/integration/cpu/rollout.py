@@ -13,11 +13,17 @@ from verl.workers.rollout.utils import ensure_async_iterator
 from verl_opd.integration.cpu.server import TransformersServer
 from verl_opd.models.adapters import lora_scale
 
-_BUCKET_BYTES = 256 << 20
+_BUCKET_BYTES = 32 << 20  # small, so that each reuses the pages of the last
 
 
 def _server_name(replica_rank: int, suffix: str = "") -> str:
     return f"transformers_server_{replica_rank}{suffix}"
+
+
+def _for_ray(weight: torch.Tensor) -> Any:
+    """Ray copies an array once, and pickles a tensor, which takes several copies. NumPy has no bf16."""
+    copy = weight.detach().clone()  # its sender may change it, and a view would be pickled with all of its storage
+    return copy.numpy() if copy.dtype == torch.float32 else copy
 
 
 class Replica(RolloutReplica):
@@ -54,9 +60,9 @@ class WeightSender(BaseRollout):
         if adapter:
             await server.load_adapter.remote(dict(weights), lora_scale(adapter))
         else:
-            bucket: dict[str, torch.Tensor] = {}
+            bucket: dict[str, Any] = {}
             async for name, weight in ensure_async_iterator(weights):
-                bucket[name] = weight.detach().clone()  # a view would be pickled with all of its storage
+                bucket[name] = _for_ray(weight)
                 if sum(tensor.nbytes for tensor in bucket.values()) >= _BUCKET_BYTES:
                     await server.load_weights.remote(bucket)
                     bucket = {}

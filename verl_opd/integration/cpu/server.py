@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import math
 import sys
+import warnings
 from collections import Counter
 from typing import Any
 
@@ -153,11 +154,14 @@ class TransformersServer:
     async def resume_generation(self) -> None:
         self._open.set()
 
-    async def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
+    async def load_weights(self, weights: dict[str, Any]) -> None:
+        """Each is a tensor or an array."""
         own = self._model.state_dict()
         own |= _single_experts(own)
-        for name, weight in normalize_peft_param_name(weights).items():
-            own[name].copy_(weight)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+            for name, weight in normalize_peft_param_name(weights).items():
+                own[name].copy_(torch.as_tensor(weight))
 
     async def load_adapter(self, weights: dict[str, torch.Tensor], scale: float) -> None:
         """Merges a LoRA adapter into the base weights, replacing the one before it."""

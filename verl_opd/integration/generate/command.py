@@ -27,7 +27,6 @@ from verl_opd.integration.generate import engines
 from verl_opd.integration.generate.reward import Reward
 from verl_opd.integration.launch.inspector import VerlInspector
 from verl_opd.integration.launch.start import compose_with_preset
-from verl_opd.services.outages import OutageWatch
 from verl_opd.teachers.writing import UrlWriter, Written
 
 _TEACHER_KEYS = ("model_path", "served_model_name", "prompt_key", "system_prompt", "prompt_fn", "chat_template_kwargs")
@@ -144,9 +143,8 @@ def _job(
         return partial(
             _on_engines, engines.engine_config(config, teacher, longest, keeps_memory_share), author, sampling
         )
-    watch = OutageWatch(config.trainer.max_outage_seconds, partial(tqdm.write, file=sys.stderr))
-    write = partial(server.write, sampling=sampling)
-    return lambda answering: asyncio.run(answering.through_url(server, write, requests.max_concurrency, watch))
+    write, deadline = partial(server.write, sampling=sampling), config.trainer.max_outage_seconds
+    return lambda answering: asyncio.run(answering.through_url(server, write, requests.max_concurrency, deadline))
 
 
 def _on_engines(config: DictConfig, author: Author, sampling: dict[str, Any], answering: Answering) -> None:

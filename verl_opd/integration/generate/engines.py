@@ -86,7 +86,10 @@ def started_engines(config: DictConfig, name: str) -> Iterator[Any]:
         fit_ray_to_cpu(config)
     options: Any = OmegaConf.to_container(config.ray_kwargs.ray_init)
     environment = OmegaConf.merge(get_ppo_ray_runtime_env(config), options.get("runtime_env") or {})
-    ray.init(**options | {"runtime_env": OmegaConf.to_container(environment)})
+    try:
+        ray.init(**options | {"runtime_env": OmegaConf.to_container(environment)})
+    except ConnectionError as error:
+        raise UserError(f"Ray did not start: {first_line(error)}. Check ray_kwargs.ray_init.address.") from error
     try:
         if (present := ray.cluster_resources().get("GPU", 0)) < _devices(config) and config.trainer.device != "npu":
             raise UserError(

@@ -82,7 +82,9 @@ def _has_diverged(engine: Any) -> bool:
     if engine.engine_config.strategy != "megatron":  # FSDP's optimizer also holds the frozen weights
         parameters = [each for each in parameters if each.requires_grad]
     shards = [each.to_local() if hasattr(each, "to_local") else each for each in parameters]
-    largest = torch.nn.utils.get_total_norm([shard for shard in shards if shard.numel()], math.inf)
-    ranks = torch.tensor(int(not float(largest) <= _LARGEST), device=get_device_id())
+    shards = [shard for shard in shards if shard.numel()]
+    # The 2-norm bounds the largest weight, and on a CPU takes a fifth of the time.
+    is_sound = any(float(torch.nn.utils.get_total_norm(shards, order)) <= _LARGEST for order in (2, math.inf))
+    ranks = torch.tensor(int(not is_sound), device=get_device_id())
     dist.all_reduce(ranks)
     return bool(ranks)

@@ -2,7 +2,7 @@
 
     scripts/isolated python benchmarks/learning.py FOLDER [--seeds 0 1] [--arms NAME ...]
 
-It needs the `benchmark` extra and the models of `make demo-models`. A run that FOLDER already holds is not repeated.
+It needs TRL, matplotlib and the models of `make demo-models`. A run that FOLDER already holds is not repeated.
 """
 
 import argparse
@@ -42,9 +42,6 @@ ARMS = {
     "mixture": Arm(share=0.5),
     "two stages": Arm(share=1, given_part=1 / 4),
     "TRL": Arm(trl_beta=0.0),
-}
-MORE_ARMS = {
-    "two stages, NLL": Arm(share=1, given_part=1 / 4, overrides=(f"{_GIVEN}.nll_coef=1",)),
     "on-policy, forward KL": Arm(overrides=("distillation.distillation_loss.loss_mode=forward_kl",)),
     "NLL alone": Arm(
         share=1,
@@ -54,8 +51,6 @@ MORE_ARMS = {
             "distillation.distillation_loss.use_policy_gradient=true",
         ),
     ),
-    "TRL, JSD": Arm(trl_beta=0.5),
-    "TRL, reverse KL": Arm(trl_beta=1.0),
 }
 
 
@@ -138,7 +133,7 @@ class Benchmark:
 
     def curve(self, arm: str, seed: int) -> Curve:
         name = f"{arm}, seed {seed}"
-        return Curve(**self._remembered(name, lambda: self._train(name, (ARMS | MORE_ARMS)[arm], seed)))
+        return Curve(**self._remembered(name, lambda: self._train(name, ARMS[arm], seed)))
 
     def teachers_score(self) -> float:
         return self._remembered("teacher", lambda: task.held_out_score(task.TEACHER))
@@ -148,7 +143,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="for the logs, the results and learning.png")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
-    parser.add_argument("--arms", nargs="+", choices=list(ARMS | MORE_ARMS), default=list(ARMS), metavar="NAME")
+    parser.add_argument("--arms", nargs="+", choices=list(ARMS), default=list(ARMS), metavar="NAME")
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--every", type=int, default=2, help="steps between two held-out scores")
     arguments = parser.parse_args()

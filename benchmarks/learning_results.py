@@ -59,7 +59,7 @@ def draw(curves: dict[str, list[Curve]], teachers_score: float, path: Path) -> N
     for axes, (along, label) in zip(figure.subplots(1, 2, sharey=True), labels.items(), strict=True):
         for arm, runs in curves.items():
             x, scores = np.mean([getattr(run, along) for run in runs], axis=0), np.array([run.scores for run in runs])
-            (line,) = axes.plot(x, scores.mean(axis=0), "--" if arm.startswith(PEER) else "-", marker=".", label=arm)
+            (line,) = axes.plot(x, scores.mean(axis=0), "--" if arm == PEER else "-", marker=".", label=arm)
             axes.fill_between(x, scores.min(axis=0), scores.max(axis=0), color=line.get_color(), alpha=0.12, lw=0)
         axes.axhline(teachers_score, color="grey", linestyle=":", label="the teacher")
         axes.set(xlabel=label, ylim=(0, 1.02), xlim=(0, None))

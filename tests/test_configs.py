@@ -126,6 +126,7 @@ PINNED = {
         f"{ACTOR}.ppo_mini_batch_size": 32,
     },
     "recipe=qwen3_1p7b": ONE_GPU,
+    "recipe=qwen3_1p7b_two_stage": ONE_GPU | {"distillation.off_policy.share": 1, "distillation.off_policy.steps": 50},
     "recipe=qwen3_1p7b_megatron": ONE_GPU
     | {f"{ACTOR}.strategy": "megatron", "actor_rollout_ref.ref.megatron.param_offload": True}
     | {

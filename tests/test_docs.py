@@ -1,5 +1,6 @@
 """The manual's commands, on stand-ins for its models and data sets. A launch goes through `verl-opd check`."""
 
+import asyncio
 import json
 import re
 import subprocess
@@ -11,7 +12,9 @@ import pytest
 from tests.support.batches import DenseBatch, run_loss, training_loss
 from tests.support.tiny_models import make_prompts, save_model, save_prompts
 from verl_opd.cli.main import main
+from verl_opd.integration.generate import command as generate
 from verl_opd.paths import CONFIGS
+from verl_opd.teachers.writing import Written
 
 ROOT = CONFIGS.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,6 +42,15 @@ def commands(script):
     return [line.split("\0")[:-1] for line in printed.splitlines()]
 
 
+def generate_without_engines(arguments, capsys):
+    async def write(prompt):
+        return Written("w1", has_stopped=True)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(generate, "_on_engines", lambda *given: asyncio.run(given[-1].through(write, 1)))
+        assert main(arguments) == 0, capsys.readouterr().err
+
+
 def run(script, capsys):
     plans = []
     for command in commands(script):
@@ -47,6 +59,8 @@ def run(script, capsys):
             plans.append(capsys.readouterr().out)
         elif command[:2] == ["verl-opd", "prepare"]:
             main(command[1:])
+        elif command[:2] == ["verl-opd", "generate"]:
+            generate_without_engines(command[1:], capsys)
     assert plans and all("verl-opd plan" in plan for plan in plans)
     return plans
 
@@ -124,6 +138,11 @@ def test_the_teachers(capsys):
     expected += [r"This answer is wrong:\n[another answer]", "for data_source=code"]
     for more, words in zip([block for block in others if block.startswith("$")], expected, strict=True):
         assert words in run(f"{launch.rstrip()} {more}", capsys)[0]
+
+
+def test_given_answers(capsys):
+    (plan,) = run("".join(blocks("docs/given-answers.md")), capsys)
+    assert "up to step 50; 0 of 512 answers will be cut" in plan
 
 
 def test_another_tokenizer(capsys):

@@ -73,9 +73,12 @@ SOURCE = {
         "self._restored_tq_prompt_count = _count_tq_prompt_groups()",
         "self.use_reference_policy = need_reference_policy(self.config)",
         "self.local_trigger_step = trigger_idx",
+        "self.agent_loop_manager.generate_sequences(batch)",
+        'non_padding_mask = np.array([not tag.get("is_padding", False) for tag in batch.tags]',
         'rollout_corr_config.get("bypass_mode", False)',
     ],
-    "trainer/ppo/v1/agent_loop_tq.py": ['f"{uid}_{session_id}_{i}"', "output.as_dict()"],
+    "trainer/ppo/v1/agent_loop_tq.py": ['f"{uid}_{session_id}_{i}"', "output.as_dict()", 'pop("__rollout_n__"'],
+    "models/transformers/monkey_patch.py": ["    if is_trl_available():\n        try:"],
     "workers/engine/fsdp/transformer_impl.py": [
         "module.to(torch_dtype)",
         "        from verl.utils.model import get_hf_auto_model_class",

@@ -47,6 +47,10 @@ def test_a_spreadsheets_export_keeps_the_lines_of_an_answer(convert, encoding, l
     assert responses(convert("a.csv", text.getvalue().encode(encoding), response="solution")) == answers
 
 
+def test_a_prompt_that_is_json_of_another_kind_stays_text(pairs):
+    assert pairs("a.txt", '[{"from": "Oslo", "value": 1}]') == [('[{"from": "Oslo", "value": 1}]', None)]
+
+
 def test_one_longer_conversation_makes_it_a_column_of_messages(convert, monkeypatch):
     monkeypatch.setattr(spool, "_BATCH_ROWS", 1)
     long = [USER, ASSISTANT, USER, ASSISTANT]

@@ -43,8 +43,9 @@ def answers_in(output):
 
 
 def test_killed_halfway_it_ends_with_the_teachers_greedy_answers_and_a_run_trains_on_them(tiny, warm, train, tmp_path):
+    teacher = tiny.student  # some of its answers stop
     data, output = save_prompts(tmp_path / "prompts.parquet", PROMPTS), tmp_path / "answered.parquet"
-    overrides = (f"actor_rollout_ref.model.path={tiny.student}", f"{TEACHER}.model_path={tiny.teacher}")
+    overrides = (f"actor_rollout_ref.model.path={tiny.student}", f"{TEACHER}.model_path={teacher}")
     overrides += (f"data.train_files={data}", f"{ROLLOUT}.max_num_seqs=1")
     log = tmp_path / "answered.answers.sqlite-wal"
     with start_generate(output, *overrides, python=warm) as process:
@@ -53,7 +54,7 @@ def test_killed_halfway_it_ends_with_the_teachers_greedy_answers_and_a_run_train
         process.kill()
     assert process.returncode == -9 and not output.exists()
     assert start_generate(output, *overrides, "trainer.n_gpus_per_node=2", python=warm).wait(600) == 0
-    episodes, expected = greedy_answers(tiny.teacher, PROMPTS)
+    episodes, expected = greedy_answers(teacher, PROMPTS)
     assert answers_in(output) == expected and {stopped for _, stopped in expected} == {True, False}
 
     kept = tmp_path / "kept.parquet"

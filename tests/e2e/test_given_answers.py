@@ -9,7 +9,8 @@ from tests.e2e.test_teachers import added
 from tests.support import reference
 from tests.support.byte_models import texts
 from tests.support.byte_reference import Comparison, Speaker
-from tests.support.given_data import given_episode, save_answered
+from tests.support.environments import serve_test_environment
+from tests.support.given_data import answer_of, given_episode, save_answered
 from tests.support.run_extras import low_words
 from tests.support.runs import ACTOR, GREEDY, LOSS, REWARD, ROLLOUT, TEACHER
 from tests.support.teacher_server import serve_model
@@ -173,6 +174,40 @@ def test_with_another_tokenizer(train, spellers, tmp_path):
     assert first_step(run) == pytest.approx(
         reference.loss_and_gradient_norm(torch.cat(losses).mean(), student.model), 1e-4
     )
+
+
+@pytest.mark.slow
+def test_beside_episodes_in_an_environment_and_in_bf16_on_the_second_device(train, tiny, tmp_path):
+    resets = [{"turns": 2, "delay": 0.0, "fault": "", "start": "begin"}] * 8
+    data = save_answered(tmp_path / "data.parquet", PROMPTS[:8], reset=resets)
+    with serve_test_environment(capacity=64) as url:
+        overrides = (f"openenv.url={url}", "openenv.max_turn_tokens=1", "algorithm.rollout_correction.rollout_is=token")
+        run = train(
+            "algorithm=opd", f"data.train_files={data}", NLL, f"{GIVEN}.share=0.5", *overrides, simulate=["--bf16"]
+        )
+    assert all(sources(run)) and run.curve("training/rollout_failures") == [0]
+    assert first_step(run) == pytest.approx(plain_step(run, tiny, "opd"), rel=0.02)
+
+
+@pytest.mark.slow
+def test_an_async_mixture_with_several_updates_a_step(train, data):
+    overrides = (
+        "trainer.v1.trainer_mode=separate_async",
+        f"{ACTOR}.ppo_mini_batch_size=2",
+        "trainer.total_training_steps=4",
+    )
+    run = train(*PRESETS["opd_grpo"], data, NLL, f"{GIVEN}.share=0.5", f"{GIVEN}.steps=2", *overrides)
+    assert run.curve("training/gradient_steps") == [4, 8, 12, 16] and run.curve("off_policy/share")[-1] == 0
+    given = [prompt for update in run.updates for prompt in update.prompts if update.prompts.count(prompt) == 1]
+    assert len(given) == 8 * sum(run.curve("off_policy/share")) > 0
+    assert all(prompt in map(prompt_ids, PROMPTS[:16]) for prompt in given)
+
+
+@pytest.mark.slow
+def test_a_run_without_them_ignores_a_column_with_gaps(train, tiny, tmp_path):
+    data = save_prompts(tmp_path / "data.parquet", PROMPTS[:8], response=[None, answer_of(PROMPTS[0])] * 4)
+    run = train("algorithm=opd", f"data.train_files={data}", *REWARD)
+    assert len(run.first_episodes) == 8 and not run.curve("off_policy/share")
 
 
 SCHEDULE = (

@@ -19,7 +19,8 @@ RECIPES.remove("sdpo")  # it needs right answers, and has a test of its own
 )
 def test_a_step(train, tiny, tmp_path, recipe):
     answers = [{"ground_truth": "1"}] * 8
-    data = save_prompts(tmp_path / "data.parquet", tiny.prompts, data_source=["aime24"] * 8, reward_model=answers)
+    columns = {"data_source": ["aime24"] * 8, "reward_model": answers, "response": tiny.prompts}
+    data = save_prompts(tmp_path / "data.parquet", tiny.prompts, **columns)
     overrides = [f"recipe={recipe}", f"data.train_files={data}", f"data.val_files={data}", f"{ROLLOUT}.val_kwargs.n=2"]
     overrides += ["trainer.nnodes=1", "trainer.n_gpus_per_node=1", "trainer.val_before_train=true"]
     updates = 8 if recipe.startswith("dr_grpo") else 1

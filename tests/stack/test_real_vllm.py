@@ -1,12 +1,16 @@
 """Real vLLM, on a CPU: as a teacher behind a URL, as verl's rollout server, and in verl's teacher pool."""
 
+from contextlib import nullcontext
+
 import pytest
 
+from tests.e2e.test_generate import PROMPTS, answers_in, greedy_answers, start_generate
 from tests.e2e.test_policy_gradients import LEARN, REWARD, change
 from tests.e2e.test_teachers import added, greedy_episodes
 from tests.support import reference
 from tests.support.adapters import load_adapted, save_adapter
 from tests.support.byte_models import texts
+from tests.support.given_data import save_answered
 from tests.support.runs import ACTOR, GREEDY, ROLLOUT, TEACHER
 from tests.support.tiny_models import load_model, save_prompts
 from tests.support.vllm_server import CPU_ENVIRONMENT, serve_vllm
@@ -110,3 +114,24 @@ def test_vllm_follows_an_adapter_and_reports_log_probs_from_before_its_cut(
     assert run.first_step == pytest.approx(right, rel=1e-4)
     assert run.curve("rollout_corr/rollout_is_mean") == pytest.approx([1, 1], abs=1e-4)
     assert max(run.curve("training/rollout_probs_diff_max")) < 1e-4
+
+
+@pytest.mark.parametrize("where", ["url", "engines"])
+def test_generate_writes_the_teachers_greedy_answers(tiny, tmp_path, where):
+    data, output = save_prompts(tmp_path / "prompts.parquet", PROMPTS), tmp_path / "out.parquet"
+    overrides = [f"{TEACHER}.model_path={tiny.student}", f"data.train_files={data}", f"{ROLLOUT}.name=vllm"]
+    overrides += [f"{ROLLOUT}.{key}={value}" for key, value in ENGINE.items()]
+    overrides += [f"+{ROLLOUT}.enable_sleep_mode=false", f"{ROLLOUT}.free_cache_engine=false"]
+    with serve_vllm(tiny.student) if where == "url" else nullcontext("null") as url:
+        assert start_generate(output, *overrides, f"{TEACHER}.url={url}", env=CPU_ENVIRONMENT).wait(900) == 0
+    assert [(text.strip(), stopped) for text, stopped in answers_in(output)] == greedy_answers(tiny.student, PROMPTS)[1]
+
+
+def test_vllm_rests_through_the_given_steps_and_wakes_with_the_latest_weights(train, tiny, vllm_everywhere, tmp_path):
+    data = save_answered(tmp_path / "answered.parquet", tiny.prompts, data_source=["near", "pooled"] * 4)
+    stages = ("distillation.off_policy.share=1", "distillation.off_policy.steps=2", "trainer.total_training_steps=3")
+    overrides = (*vllm_everywhere(tiny.teacher), f"data.train_files={data}", f"{ACTOR}.optim.lr=1e-2", GREEDY)
+    run = train("algorithm=opd", *overrides, *stages, "trainer.save_freq=2", env=CPU_ENVIRONMENT)
+    student = load_model(run.folder / "global_step_2" / "actor" / "huggingface")
+    right, _ = reference.distillation_step(student, load_model(tiny.teacher), greedy_episodes(student, tiny.prompts))
+    assert run.updates_and_sends == "sUUsUs" and run.curve("on_policy/loss") == pytest.approx([right], rel=1e-4)

@@ -72,7 +72,7 @@ class Seeing:
         return self.model(ids, mm_token_type_ids=(ids == ID["image_pad"]).long(), **self.inputs)
 
 
-def recomputed_step(student_folder, teacher_folder, seeds):
+def recomputed_step(student_folder, teacher_folder, seeds, answer=None):
     processor = transformers.AutoProcessor.from_pretrained(student_folder)
     student, teacher = map(transformers.AutoModelForImageTextToText.from_pretrained, (student_folder, teacher_folder))
     per_token, teacher_mass = [], []
@@ -81,7 +81,7 @@ def recomputed_step(student_folder, teacher_folder, seeds):
         text = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         inputs = processor(text=[text], images=[picture(seed)], return_tensors="pt")
         prompt = inputs["input_ids"][0].tolist()
-        response = reference.greedy(Seeing(student, inputs), prompt, RESPONSE_LENGTH, [ID["im_end"]])
+        response = answer or reference.greedy(Seeing(student, inputs), prompt, RESPONSE_LENGTH, [ID["im_end"]])
         q, p = (
             reference.symbol_probs(reference.response_logits(Seeing(model, inputs), prompt, response))
             for model in (student, teacher)
@@ -143,3 +143,13 @@ def test_on_text_a_vision_model_can_be_compared_by_bytes(train, setup, spellers,
     )
     colocated, pooled = (run.curve(f"teacher/{name}/topk_reverse_kl") for name in ("teacher_model", "pooled"))
     assert colocated == pytest.approx(pooled, rel=1e-4) and colocated[0] > 0
+
+
+def test_a_given_answer_follows_its_image(train, setup, tmp_path):
+    student, teacher, overrides = setup
+    rows = pyarrow.parquet.read_table(overrides[2].partition("=")[2]).append_column("response", [["it is"] * 8])
+    pyarrow.parquet.write_table(rows, tmp_path / "answered.parquet")
+    given = (f"data.train_files={tmp_path}/answered.parquet", "distillation.off_policy.share=1")
+    run = train(*overrides, f"{TEACHER}.model_path={teacher}", *given)
+    answer = [*transformers.AutoTokenizer.from_pretrained(student).encode("it is"), ID["im_end"]]
+    assert run.first_step == pytest.approx(recomputed_step(student, teacher, range(4), answer)[0], rel=1e-3)

@@ -15,7 +15,9 @@ from verl_opd.data.records import RESPONSE_COLUMN, Columns, Record
 from verl_opd.data.templates import TEMPLATES, Message
 from verl_opd.errors import UserError
 
-_CONVERSATION_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_CONVERSATION_AS_TEXT = re.compile(
+    r"""\s*\[\s*\{\s*["']((role|content)["']\s*:|from["']\s*:\s*["'](human|system)["'])"""
+)
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 # With a single backslash, JSON reads \boxed and \frac as a control character and some letters.
 _SWALLOWED_LATEX = re.compile("\b[a-z]|\f(?:rac|orall)|\t(?:imes|ext|heta)\\b|\r(?:ight|ho)\\b")

@@ -49,7 +49,7 @@ def curve_panels(runs: Sequence[Run], axes: Mapping[str, XAxis]) -> list[Panel]:
     """A panel for each metric that some run has a finite value of."""
     titles = {
         LOSS: "Distillation loss",
-        OWN_LOSS: "Loss on the student's own answers",
+        OWN_LOSS: "Loss on its own answers",
         GIVEN_LOSS: "Loss on given answers",
         GIVEN_NLL: "NLL of given answers",
         REWARD: "Training reward",

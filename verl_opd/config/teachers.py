@@ -123,16 +123,15 @@ def _reading_of(entry: Any, placement: Placement, facts: Any) -> Reading:
     )
 
 
-def replica_width(entry: Any) -> int:
-    """The devices of one server in the pool."""
-    engine = entry.inference
+def replica_width(engine: Any) -> int:
+    """The devices of one server. `engine` is a teacher's `inference`, or the rollout's section."""
     stages = engine.get("pipeline_model_parallel_size", 1)
     return int(engine.tensor_model_parallel_size * engine.data_parallel_size * stages)
 
 
 def _replicas_of(entry: Any, distillation: Any, is_alone: bool) -> int:
     devices = distillation.nnodes * distillation.n_gpus_per_node
-    return int(max(1, devices // replica_width(entry)) if is_alone else entry.num_replicas)
+    return int(max(1, devices // replica_width(entry.inference)) if is_alone else entry.num_replicas)
 
 
 def token_budget(teacher: Teacher, section: Any, streams_without_logits: bool, is_packed: bool = True) -> int | None:

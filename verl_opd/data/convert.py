@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 from tqdm import tqdm
 
-from verl_opd.data.output import check_replaceable, validation_path, write_parquet
+from verl_opd.data.output import check_replaceable, require_parquet_name, validation_path, write_parquet
 from verl_opd.data.records import RESPONSE_COLUMN, Columns
 from verl_opd.data.rows import RowBuilder
 from verl_opd.data.sources import read_records
@@ -71,8 +71,7 @@ def prepare(
 
 
 def _check_request(output: Path, columns: Columns, data_source: str | None) -> None:
-    if output.suffix != ".parquet":
-        raise UserError(f"verl knows Parquet by its name, so the output must end in .parquet, and {output} does not.")
+    require_parquet_name(output)
     if "data_source" in columns.keep and data_source is not None:
         raise UserError("--keep data_source and --data-source both set the same column. Drop one of them.")
     if RESPONSE_COLUMN in columns.keep and columns.response is not None:

@@ -21,6 +21,11 @@ def validation_path(output: Path) -> Path:
     return output.with_name(f"{output.stem}.val.parquet")
 
 
+def require_parquet_name(output: Path) -> None:
+    if output.suffix != ".parquet":
+        raise UserError(f"verl knows Parquet by its name, so the output must end in .parquet, and {output} does not.")
+
+
 def check_replaceable(output: Path, source: Path) -> None:
     """Only an earlier output may be replaced: swapped arguments must not cost anyone their data."""
     if not output.exists():

@@ -15,7 +15,7 @@ from verl_opd.teachers.connection import ApiKey, RequestRefused, TeacherConnecti
 from verl_opd.teachers.probe import PROBE_IDS, ServerInfo, small_question
 from verl_opd.teachers.reply import TeacherError, TeacherReply
 from verl_opd.teachers.routes import ROUTES, Question
-from verl_opd.teachers.served_models import is_same_name, list_models
+from verl_opd.teachers.served_models import require_still_served
 
 Result = TypeVar("Result")
 Ids = Sequence[int] | np.ndarray
@@ -125,12 +125,9 @@ class UrlClient(ScoringClient):
             raise Transient(str(error)) from None
 
     async def _check(self) -> None:
-        """What comes back at an address need not be what was there, and SGLang scores with whatever it holds."""
         info = self._info
         try:
-            _, models = await list_models(self._connection)
-            if not any(each.id == info.model and is_same_name(each.root or "", info.weights or "") for each in models):
-                raise Transient(f"it now serves {models[0].root or models[0].id}, not {info.weights or info.model}")
+            await require_still_served(self._connection, info.model, info.weights)
             await self._answer(small_question(info.model, info.is_adapter, self._topk))
         except RequestRefused as refusal:
             raise Transient(f"it {refusal.cause_text}") from None

@@ -10,7 +10,7 @@ from verl_opd.services.service import GaveUp, Service, Transient
 from verl_opd.teachers.connection import ApiKey, RequestRefused, TeacherConnection
 from verl_opd.teachers.probe import choose_model
 from verl_opd.teachers.reply import TeacherError
-from verl_opd.teachers.served_models import ServedModel, is_same_name, list_models
+from verl_opd.teachers.served_models import ServedModel, list_models, require_still_served
 
 _SLOWEST_TOKENS_A_SECOND = 2
 _MOST_BYTES_A_TOKEN = 256
@@ -49,14 +49,10 @@ class UrlWriter:
         return self._model
 
     async def check(self) -> None:
-        """What comes back at an address need not be what was there."""
         try:
-            _, models = await list_models(self._connection)
+            await require_still_served(self._connection, self._model.id, self._model.root)
         except RequestRefused as refusal:
             raise Transient(f"it {refusal.cause_text}") from None
-        model = self._model
-        if not any(each.id == model.id and is_same_name(each.root or "", model.root or "") for each in models):
-            raise Transient(f"it now serves {models[0].root or models[0].id}, not {model.root or model.id}")
 
     async def write(self, prompt: list[int], sampling: dict[str, Any]) -> Written:
         """It waits out an outage, however long."""

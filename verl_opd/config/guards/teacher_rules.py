@@ -74,7 +74,7 @@ def pool_is_filled(config: DictConfig, facts: Facts) -> Findings:
     devices, wanted = distillation.nnodes * distillation.n_gpus_per_node, 0
     for teacher in pool:
         entry = distillation.teacher_models[teacher.name]
-        wanted += replica_width(entry) * teacher.pool_replicas
+        wanted += replica_width(entry.inference) * teacher.pool_replicas
         if len(pool) > 1 and entry.num_replicas < 1:
             yield Refusal(f"{teacher.setting('num_replicas')}=0 gives this teacher no server. Set it to 1 or more.")
     if pool and wanted != devices:

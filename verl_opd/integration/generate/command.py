@@ -17,6 +17,7 @@ from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher, teachers_of
+from verl_opd.data.output import require_parquet_name
 from verl_opd.errors import UserError
 from verl_opd.generation.answering import Answering
 from verl_opd.generation.output import Selection, check_output, write_output
@@ -35,8 +36,7 @@ _Job = Callable[[Answering], None]
 
 
 def generate(output: Path, overrides: Sequence[str], selection: Selection) -> Counter[str]:
-    if output.suffix != ".parquet":
-        raise UserError(f"verl knows Parquet by its name, so the output must end in .parquet, and {output} does not.")
+    require_parquet_name(output)
     config = compose_with_preset(overrides)
     config, facts = guard_generation(config, VerlInspector())
     questions, reward = _questions(config, facts), Reward(config)

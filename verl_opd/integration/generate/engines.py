@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 
 from verl_opd.config.lookups import is_on_cpu
-from verl_opd.config.teachers import Teacher
+from verl_opd.config.teachers import Teacher, replica_width
 from verl_opd.errors import UserError, first_line, original_error
 from verl_opd.integration.launch.start import fit_ray_to_cpu
 from verl_opd.integration.registries import import_user_libraries
@@ -41,10 +41,10 @@ def engine_config(config: DictConfig, teacher: Teacher, longest_prompt: int, kee
     rollout.load_format, rollout.mtp = "auto", OmegaConf.merge(rollout.mtp, {"enable": False})
     rollout.checkpoint_engine.backend, rollout.enable_rollout_routing_replay = "naive", False
     own.trainer.v1.trainer_mode = "sync"
-    if _devices(own) % _width(own):
+    if _devices(own) % (width := replica_width(rollout)):
         key = teacher.setting("inference") if teacher.placement.in_pool else "actor_rollout_ref.rollout"
         raise UserError(
-            f"A server of the teacher {teacher.name} takes {_width(own)} devices, and there are {_devices(own)}. "
+            f"A server of the teacher {teacher.name} takes {width} devices, and there are {_devices(own)}. "
             f"Set {key}.tensor_model_parallel_size=1."
         )
     return own
@@ -54,13 +54,9 @@ def _devices(config: DictConfig) -> int:
     return int(config.actor_rollout_ref.rollout.nnodes * config.actor_rollout_ref.rollout.n_gpus_per_node)
 
 
-def _width(config: DictConfig) -> int:
-    rollout = config.actor_rollout_ref.rollout
-    return int(rollout.tensor_model_parallel_size * rollout.data_parallel_size * rollout.pipeline_model_parallel_size)
-
-
 def requests_in_flight(config: DictConfig) -> int:
-    return min(_MOST_IN_FLIGHT, int(config.actor_rollout_ref.rollout.max_num_seqs) * _devices(config) // _width(config))
+    rollout = config.actor_rollout_ref.rollout
+    return min(_MOST_IN_FLIGHT, int(rollout.max_num_seqs) * _devices(config) // replica_width(rollout))
 
 
 class _Engines:

@@ -3,6 +3,8 @@ VENV ?= .venv
 STACK_VENV ?= .venv-stack
 # The release that CI tests. Any torch that pyproject.toml admits will do: make install TORCH=torch==2.11.0
 TORCH ?= torch==2.13.0
+# The release that comes with verl's own torch.
+TRITON ?= triton==3.6.0
 
 BIN := $(VENV)/bin
 ISOLATED := scripts/isolated
@@ -10,7 +12,7 @@ ISOLATED := scripts/isolated
 PYTEST := -m pytest -n 2 --dist loadgroup
 TOKENIZERS := openai-community/gpt2 HuggingFaceTB/SmolLM2-360M-Instruct EleutherAI/pythia-160m
 
-.PHONY: install demo demo-openenv demo-cross-tokenizer demo-models tokenizers test lint patches test-slow test-stack test-gpu
+.PHONY: install demo demo-openenv demo-cross-tokenizer demo-models tokenizers test lint patches test-kernels test-slow test-stack test-gpu
 
 install: $(VENV)/.installed
 
@@ -45,7 +47,14 @@ lint: install
 patches: install
 	$(ISOLATED) $(BIN)/python scripts/check_patches.py
 
-test: lint patches tokenizers
+# verl behaves differently when it can import Triton, so it gets a folder of its own.
+$(VENV)/$(subst ==,-,$(TRITON)): | install
+	$(BIN)/pip install --no-deps --target $@ "$(TRITON)"
+
+test-kernels: $(VENV)/$(subst ==,-,$(TRITON))
+	PYTHONPATH=$< TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -m "triton and not gpu" tests/kernels
+
+test: lint patches test-kernels tokenizers
 	$(ISOLATED) env OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
 test-slow: install
@@ -55,7 +64,7 @@ test-slow: install
 test-stack:
 	scripts/install-stack.sh $(STACK_VENV)
 	$(STACK_VENV)/bin/python scripts/download_models.py --no-weights $(TOKENIZERS)
-	$(ISOLATED) env OMP_NUM_THREADS=1 $(STACK_VENV)/bin/python $(PYTEST) -m "not slow and not gpu"
+	$(ISOLATED) env OMP_NUM_THREADS=1 $(STACK_VENV)/bin/python $(PYTEST) -m "not slow and not gpu and not triton"
 
 # Uses the active environment, which is the one with your vLLM and flash-attn.
 test-gpu:

@@ -2,6 +2,7 @@
 
     python benchmarks/head.py --sizes 1024x256 256x1024 --long-sizes 10240x256
 
+On a GPU it needs only torch and Triton, with PYTHONPATH=. if the package is not installed.
 Every measurement runs in a fresh process, and the cases take turns. docs/performance.md has the method and results.
 """
 
@@ -26,6 +27,8 @@ from head_floor_probe import FloorProbe
 from peak_memory import resident_bytes
 
 MIB = 2**20
+# By device: the sizes for every case, and the long ones.
+_SIZES = {"cpu": ([(1024, 256), (256, 1024), (1024, 2048)], [(10240, 256)]), "cuda": ([(16384, 2048)], [(65536, 2048)])}
 _WARM_UP_POSITIONS, _WARM_UP_VOCAB = 128, 8192
 
 
@@ -156,8 +159,8 @@ def main() -> int:
     gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_sizes = partial(parser.add_argument, type=size, nargs="*", metavar="TxH")
-    add_sizes("--sizes", default=[(1024, 256), (256, 1024)], help="for every case")
-    add_sizes("--long-sizes", default=[(10240, 256)], help="for memory: ours alone, one round")
+    add_sizes("--sizes", help="for every case; by default those of the docs, which depend on the device")
+    add_sizes("--long-sizes", help="for memory: ours alone, one round")
     parser.add_argument("--vocab", type=int, default=151_936)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), metavar="CASE", help=" ".join(CASES))
     parser.add_argument("--rounds", type=int, default=3)
@@ -174,10 +177,11 @@ def main() -> int:
     args.dtype = args.dtype or ("bfloat16" if args.device == "cuda" else "float32")
 
     print(torch.cuda.get_device_name() if args.device == "cuda" else f"CPU, threads={args.threads}")
-    names = installed_cases(args.cases)
-    ours = [name for name in names if name.startswith("ours")]
-    complete = [compare(names, size, args.rounds, args) for size in args.sizes]
-    complete += [compare(ours, size, 1, args) for size in args.long_sizes]
+    names = installed_cases([name for name in args.cases if args.device == "cuda" or not CASES[name].needs_gpu])
+    ours = [name for name in names if name.startswith(("ours", "triton"))]
+    sizes, long_sizes = _SIZES[args.device]
+    complete = [compare(names, size, args.rounds, args) for size in (sizes if args.sizes is None else args.sizes)]
+    complete += [compare(ours, size, 1, args) for size in (long_sizes if args.long_sizes is None else args.long_sizes)]
     return 0 if all(complete) else 1
 
 

@@ -8,14 +8,17 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from verl_opd.core import divergence
+from verl_opd.core import divergence, head_log_probs
+from verl_opd.core.comparison import DivergenceChoice, SamplingSpec, TeacherStates, compare
 from verl_opd.core.divergences import Divergence, jsd, reverse_kl
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.protocol import FullTeacher
+from verl_opd.core.log_probs import log_remaining_mass
+from verl_opd.core.symbols import SharedVocabulary, SymbolScores, top_symbols
 from verl_opd.objectives.watched import WatchedFunction
 
 TOPK = 64
-_STOP_IDS = 2
+_STOP_IDS = (0, 1)
 CPU_FLOOR_BLOCK = 1024, 1056  # positions, ids
 _AS_A_USERS_OWN = WatchedFunction("reverse_kl", reverse_kl).of_distributions  # by autograd
 
@@ -26,7 +29,7 @@ class Inputs:
     weight: Tensor  # [V, H]
     teacher_hidden: Tensor  # [T, H]
     teacher_weight: Tensor  # [V, H]
-    ids: Tensor  # [T, 67]: the teacher's top k, the stop ids, the sampled token
+    ids: Tensor  # [T, 65]: the teacher's top k, and the sampled token
     teacher_log_probs: Tensor  # [T, 64]
 
 
@@ -36,8 +39,9 @@ def make_inputs(positions: int, width: int, vocab: int, dtype: torch.dtype, devi
     with torch.device(device):
         hidden, teacher_hidden = (torch.randn(positions, width, dtype=dtype) for _ in range(2))
         weight, teacher_weight = (torch.empty(vocab, width, dtype=dtype).normal_(std=3 / width**0.5) for _ in range(2))
-        count = TOPK + _STOP_IDS + 1
+        count = TOPK + 1
         ids = torch.randint(vocab // count, (positions, count)) + torch.arange(count) * (vocab // count)  # distinct
+        ids = ids.clamp(min=len(_STOP_IDS))
         log_probs = torch.randn(positions, TOPK + 1).mul_(3).log_softmax(dim=1)[:, :TOPK].contiguous()
     return Inputs(hidden.requires_grad_(), weight.requires_grad_(), teacher_hidden, teacher_weight, ids, log_probs)
 
@@ -70,30 +74,52 @@ def floor(inputs: Inputs, *, teacher: bool) -> Pass:
     return run
 
 
-def ours_topk(inputs: Inputs, *, diagnostics: bool) -> Pass:
-    """With `diagnostics`, the call that training makes: it also finds the entropy and the student's own top k."""
-
+def ours_topk(inputs: Inputs, *, kernel: str) -> Pass:
     def run() -> Tensor:
-        head = LinearHead(inputs.hidden, inputs.weight)
-        if diagnostics:
-            scores = head.score(inputs.ids, entropy=True, topk=TOPK + _STOP_IDS)
-        else:
-            scores = head.score(inputs.ids[:, :TOPK])
-        return _backward(divergence(scores.log_probs[:, :TOPK], inputs.teacher_log_probs, kind="reverse_kl").mean())
+        log_probs = head_log_probs(inputs.hidden, inputs.weight, inputs.ids[:, :TOPK], kernel=kernel)
+        return _backward(divergence(log_probs, inputs.teacher_log_probs, kind="reverse_kl").mean())
 
     return run
 
 
-def ours_full(inputs: Inputs, *, function: Divergence, diagnostics: bool = False) -> Pass:
+def ours_full(inputs: Inputs, *, function: Divergence, kernel: str) -> Pass:
     def run() -> Tensor:
-        head = LinearHead(inputs.hidden, inputs.weight)
         teacher = FullTeacher(inputs.teacher_hidden, inputs.teacher_weight, function)
-        if diagnostics:
-            scores = head.score(inputs.ids, entropy=True, topk=TOPK + _STOP_IDS, teacher=teacher)
-        else:
-            scores = head.score(inputs.ids[:, :0], teacher=teacher)
+        scores = LinearHead(inputs.hidden, inputs.weight, kernel).score(inputs.ids[:, :0], teacher=teacher)
         assert scores.divergence is not None
         return _backward(scores.divergence.mean())
+
+    return run
+
+
+def ours_in_training(inputs: Inputs, *, choice: DivergenceChoice, kernel: str) -> Pass:
+    """The call that training makes, with all its diagnostics."""
+    size, sampled, tail = len(inputs.weight), inputs.ids[:, -1], log_remaining_mass(inputs.teacher_log_probs)
+    teacher = SymbolScores(inputs.ids[:, :TOPK], inputs.teacher_log_probs, tail, tail, tail, tail)
+    views = SamplingSpec(1.0, size), SharedVocabulary(size, _STOP_IDS, merge_stops=True)
+    states = TeacherStates(inputs.teacher_hidden, inputs.teacher_weight)
+
+    def run() -> Tensor:
+        outputs = compare(LinearHead(inputs.hidden, inputs.weight, kernel), sampled, teacher, *views, choice, states)
+        return _backward(outputs["divergence"].mean())
+
+    return run
+
+
+def ours_teacher(inputs: Inputs, *, kernel: str) -> Pass:
+    """A teacher's pass. It needs one of the floor's three products."""
+    head = LinearHead(inputs.teacher_hidden, inputs.teacher_weight, kernel)
+    vocabulary = SharedVocabulary(len(inputs.weight), _STOP_IDS, merge_stops=True)
+    return lambda: -top_symbols(head, TOPK, inputs.ids[:, -1], vocabulary).sampled.mean()
+
+
+def plain_topk(inputs: Inputs) -> Pass:
+    """One product that builds all the logits, and torch's fused softmax over them."""
+
+    def run() -> Tensor:
+        log_probs = (inputs.hidden @ inputs.weight.T).log_softmax(dim=1, dtype=torch.float32)
+        picked = log_probs.gather(1, inputs.ids[:, :TOPK])
+        return _backward(divergence(picked, inputs.teacher_log_probs, kind="reverse_kl").mean())
 
     return run
 
@@ -142,21 +168,31 @@ class Case:
     floor: str  # the case that its time is divided by
     package: str = "torch"  # the distribution that it measures or needs
     compiles: bool = False  # so it must warm up at the full size
+    needs_gpu: bool = False
+
+
+def _ours(name: str, prepare: Callable[..., Pass], floor: str, **options: object) -> dict[str, Case]:
+    return {
+        f"ours-{name}": Case(partial(prepare, kernel="torch", **options), floor),
+        f"triton-{name}": Case(partial(prepare, kernel="triton", **options), floor, "triton", needs_gpu=True),
+    }
 
 
 # In running order: each floor sits among the cases that it is compared with, and rivals are neighbours.
 CASES = {
+    "plain-top64": Case(plain_topk, "floor"),
     "verl-top64": Case(verl_topk, "floor", "verl"),
-    "ours-top64": Case(partial(ours_topk, diagnostics=False), "floor"),
+    **_ours("top64-diagnostics", ours_in_training, "floor", choice=DivergenceChoice(reverse_kl)),
     "floor": Case(partial(floor, teacher=False), "floor"),
-    "ours-top64-diagnostics": Case(partial(ours_topk, diagnostics=True), "floor"),
+    **_ours("top64", ours_topk, "floor"),
+    **_ours("teacher-top64", ours_teacher, "floor"),
     "trl-reverse-kl": Case(partial(trl_full, beta=1.0), "floor-teacher", "trl"),
     "liger-reverse-kl": Case(partial(liger_full, beta=1.0), "floor-teacher", "liger-kernel", compiles=True),
-    "ours-reverse-kl": Case(partial(ours_full, function=reverse_kl), "floor-teacher"),
-    "ours-own-reverse-kl": Case(partial(ours_full, function=_AS_A_USERS_OWN), "floor-teacher"),
+    **_ours("reverse-kl", ours_full, "floor-teacher", function=reverse_kl),
+    "ours-own-reverse-kl": Case(partial(ours_full, function=_AS_A_USERS_OWN, kernel="torch"), "floor-teacher"),
     "floor-teacher": Case(partial(floor, teacher=True), "floor-teacher"),
-    "ours-jsd": Case(partial(ours_full, function=jsd), "floor-teacher"),
+    **_ours("jsd", ours_full, "floor-teacher", function=jsd),
     "liger-jsd": Case(partial(liger_full, beta=0.5), "floor-teacher", "liger-kernel", compiles=True),
     "trl-jsd": Case(partial(trl_full, beta=0.5), "floor-teacher", "trl"),
-    "ours-jsd-diagnostics": Case(partial(ours_full, function=jsd, diagnostics=True), "floor-teacher"),
+    **_ours("jsd-diagnostics", ours_in_training, "floor-teacher", choice=DivergenceChoice(jsd, "full")),
 }

@@ -92,6 +92,8 @@ distillation:
     reverse_weight: 0.5
     # Compute from hidden states and never build the logits: auto, true or false.
     logit_free: auto
+    # What computes it: triton, torch, or auto, which takes Triton on a GPU where its kernels pass a quick check.
+    head_kernel: auto
     # null follows algorithm.adv_estimator: every estimator but `opd` uses task rewards.
     use_task_rewards: null
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support import reference
+from verl_opd.core import comparison
 from verl_opd.core.comparison import SUPPORTS, DivergenceChoice, SamplingSpec, TeacherStates, compare
 from verl_opd.core.divergences import DIVERGENCES, named_divergence, reverse_kl
 from verl_opd.core.heads.linear import LinearHead
@@ -152,6 +153,24 @@ def test_a_stop_that_only_one_model_has_counts_as_stopping(head, support, sizes)
     )
     gradients = (torch.autograd.grad(values.sum(), weight)[0] for values in (got["divergence"], expected))
     assert torch.allclose(*gradients, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("head", HEADS.values(), ids=HEADS)
+@pytest.mark.parametrize("positions", [998, 1000, 1001])
+def test_overlap_at_many_logits_is_estimated_on_a_sample(head, positions, monkeypatch):
+    """Agreement with the teacher fades along the positions, so a sample from one end would show."""
+    monkeypatch.setattr(comparison, "_RANKED_LOGITS", 4500)
+    torch.manual_seed(0)
+    theirs, weight = torch.randn(positions, 6), torch.randn(SHARED, 6)
+    ours = theirs + torch.linspace(0, 2, positions)[:, None] * torch.randn(positions, 6)
+    sampled, vocabulary = torch.zeros(positions, dtype=torch.long), SharedVocabulary(SHARED, STOPS, False)
+    teacher = top_symbols(head(theirs, weight), TOPK, sampled, vocabulary)
+    got = compare(head(ours, weight), sampled, teacher, SamplingSpec(1.0, SHARED), vocabulary)["overlap_ratio"]
+    tops = [(hidden @ weight.T).topk(TOPK).indices for hidden in (theirs, ours)]
+    exact = (tops[0][:, :, None] == tops[1][:, None]).any(2).float().mean(1)
+    assert got.shape == exact.shape and not torch.equal(got, exact)
+    torch.testing.assert_close(got[:995], exact[2:995:5].repeat_interleave(5))
+    assert got.mean().item() == pytest.approx(exact.mean().item(), abs=0.03)
 
 
 def test_a_teacher_reads_its_own_stop_for_one_that_it_lacks():

@@ -3,24 +3,34 @@
 import math
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
+from tests.support.heads import (
+    DEVICES,
+    KINDS,
+    assert_likeliest,
+    assert_matches_naive,
+    assert_within,
+    layer,
+    multiply_without_upcasting,
+    naive_log_probs,
+    naive_scores,
+)
 from verl_opd.core import head_log_probs
 from verl_opd.core.divergences import DIVERGENCES, jsd, named_divergence
-from verl_opd.core.heads import tiles
-from verl_opd.core.heads.linear import LinearHead
-from verl_opd.core.heads.protocol import FullTeacher, Scores
+from verl_opd.core.heads import linear, tiles
+from verl_opd.core.heads.protocol import FullTeacher
 from verl_opd.core.heads.tiles import TileShape, TileSizes
 from verl_opd.core.log_probs import ABSENT, NO_ID
 
-KINDS = ("reverse_kl", "forward_kl", "mixed_kl", "jsd")
-DIFFERENTIABLE = ("log_probs", "rest", "entropy", "divergence")
-needs_cuda = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+# On a GPU, `auto` would take Triton, whose tests are in tests/kernels.
+LinearHead = partial(linear.LinearHead, kernel="torch")
 
 
-@pytest.fixture(autouse=True, params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(autouse=True, params=DEVICES)
 def device(request):
     torch.manual_seed(0)
     with torch.device(request.param):
@@ -40,79 +50,6 @@ def use_tiles(monkeypatch):
 def small_tiles(use_tiles):
     """Several tiles each way, with ragged edges, at sizes that take no time."""
     use_tiles(TileSizes(plain=TileShape(4, 16), ranking=TileShape(5, 48), strip_rows=3))
-
-
-def layer(positions=11, vocab=101, width=8, dtype=torch.float32, spread=3.0):
-    """Hidden states and a weight whose logits have a standard deviation of `spread`."""
-    hidden, weight = torch.randn(positions, width), torch.randn(vocab, width) * spread / math.sqrt(width)
-    return hidden.to(dtype).requires_grad_(), weight.to(dtype).requires_grad_()
-
-
-def naive_log_probs(hidden, weight, temperature, vocab_size=None):
-    return (hidden.double() @ weight.double()[:vocab_size].T / temperature).log_softmax(dim=1)
-
-
-def merge(log_probs, merged_ids):
-    if not merged_ids:
-        return log_probs
-    merged = torch.isin(torch.arange(log_probs.shape[1]), torch.tensor(merged_ids))
-    return torch.cat([log_probs[:, ~merged], log_probs[:, merged].logsumexp(dim=1, keepdim=True)], dim=1)
-
-
-def naive_scores(hidden, weight, ids, *, temperature=1.0, vocab_size=None, entropy=False, topk=0, teacher=None):
-    full = naive_log_probs(hidden, weight, temperature, vocab_size)
-    named = torch.zeros(len(full), full.shape[1] + 1, dtype=torch.bool).scatter(1, ids + 1, True)[:, 1:]
-    value = None
-    if teacher is not None:
-        theirs = naive_log_probs(teacher.hidden, teacher.weight, temperature)
-        sides = (merge(side, teacher.merged_ids) for side in (full, theirs))
-        value = teacher.divergence(*sides)
-    return Scores(
-        ids=ids,
-        log_probs=full.gather(1, ids.clamp(min=0)).masked_fill(ids == NO_ID, ABSENT),
-        rest=full.masked_fill(named, -1e9).logsumexp(dim=1).masked_fill(named.all(dim=1), ABSENT),
-        entropy=-(full.exp() * full).sum(dim=1) if entropy else None,
-        top_ids=full.topk(topk).indices if topk else None,
-        divergence=value,
-    )
-
-
-def assert_within(actual, expected, bound):
-    """The largest error is within `bound` of the largest true magnitude, or of 1 if that is smaller."""
-    assert actual.shape == expected.shape
-    magnitudes = expected.detach().abs().masked_fill(expected == ABSENT, 0)
-    magnitude = max(1.0, magnitudes.max().item()) if expected.numel() else 1.0
-    torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=bound * magnitude)
-
-
-def assert_matches_naive(hidden, weight, ids, *, bound=1e-5, grad_bound=None, **options):
-    """Every output's value; both gradients of each output alone, and of all together."""
-    exact_inputs = [tensor.detach().double().requires_grad_() for tensor in (hidden, weight)]
-    actual, expected = LinearHead(hidden, weight).score(ids, **options), naive_scores(*exact_inputs, ids, **options)
-    names = [name for name in DIFFERENTIABLE if getattr(expected, name) is not None]
-    assert names == [name for name in DIFFERENTIABLE if getattr(actual, name) is not None]
-    upstream = {name: torch.randn(getattr(actual, name).shape) for name in names}
-    for name in names:
-        assert getattr(actual, name).dtype == torch.promote_types(hidden.dtype, torch.float32)
-        assert_within(getattr(actual, name), getattr(expected, name), bound)
-    for used in [*([name] for name in names), names]:
-        ours, exact = (
-            torch.autograd.grad(sum((getattr(scores, n) * upstream[n]).sum() for n in used), inputs, retain_graph=True)
-            for scores, inputs in ((actual, (hidden, weight)), (expected, exact_inputs))
-        )
-        for grad, exact_grad in zip(ours, exact, strict=True):
-            assert_within(grad, exact_grad, grad_bound or bound)
-    if expected.top_ids is None:
-        assert actual.top_ids is None
-    else:
-        assert_likeliest(actual.top_ids, hidden, weight, options["topk"], options.get("vocab_size"))
-
-
-def assert_likeliest(ids, hidden, weight, k, vocab_size=None):
-    """By value, since rounding may swap near ties."""
-    full = naive_log_probs(hidden, weight, 1.0, vocab_size)
-    assert_within(full.gather(1, ids), full.topk(k).values, 1e-6)
-    assert (ids.sort(dim=1).values.diff(dim=1) > 0).all()
 
 
 def test_a_literal_example():
@@ -156,6 +93,14 @@ def test_random_calls_match_float64(seed, use_tiles):
 def test_full_divergences_match_float64(kind, reverse_weight, merged_ids, small_tiles):
     teacher = FullTeacher(*layer(width=5), named_divergence(kind, reverse_weight), merged_ids)
     assert_matches_naive(*layer(), torch.randint(101, (11, 3)), temperature=0.7, entropy=True, topk=3, teacher=teacher)
+
+
+@pytest.mark.parametrize("kind", [None, *KINDS])
+@pytest.mark.parametrize(("positions", "width"), [(4, 8), (11, 3), (11, 8)])
+def test_logits_that_waited_in_the_gradients_memory_give_the_same(kind, positions, width, small_tiles):
+    teacher = kind and FullTeacher(*layer(positions, 97, 5), DIVERGENCES[kind], merged_ids=(0, 17))
+    options = {"temperature": 0.7, "vocab_size": 97, "entropy": True, "teacher": teacher}
+    assert_matches_naive(*layer(positions, width=width), torch.randint(97, (positions, 3)), **options)
 
 
 def test_a_new_divergence_needs_only_its_function(small_tiles):
@@ -224,26 +169,20 @@ def test_a_model_does_not_diverge_from_itself(kind, small_tiles):
         assert tensor.abs().max() < 1e-5
 
 
-@pytest.mark.parametrize("kind", ["mixed_kl", "jsd"])
-def test_a_real_vocabulary_matches_float64_at_the_real_tile_sizes(kind):
-    sizes = {"positions": 6, "vocab": 151_936, "width": 16}
+@pytest.mark.parametrize(("kind", "positions"), [("mixed_kl", 6), ("jsd", 6), ("mixed_kl", 1)])
+def test_a_real_vocabulary_matches_float64_at_the_real_tile_sizes(kind, positions):
+    sizes = {"positions": positions, "vocab": 151_936, "width": 16}
     teacher = FullTeacher(*layer(**sizes), DIVERGENCES[kind], merged_ids=(151_643, 151_645))
-    assert_matches_naive(*layer(**sizes), torch.randint(151_936, (6, 67)), entropy=True, topk=66, teacher=teacher)
+    assert_matches_naive(
+        *layer(**sizes), torch.randint(151_936, (positions, 67)), entropy=True, topk=66, teacher=teacher
+    )
 
 
 @pytest.fixture(params=["as the device does", "without upcasting"])
 def products(request, device, monkeypatch):
     """Also takes a GPU's route, 16-bit operands and an fp32 result, with a stand-in for the product on a CPU."""
-    if request.param == "as the device does" or device == "cuda":
-        return
-    mm = torch.mm
-
-    def widening_mm(left, right, *, out_dtype, out=None):
-        assert left.dtype == right.dtype != out_dtype
-        return mm(left.to(out_dtype), right.to(out_dtype), out=out)
-
-    monkeypatch.setattr(tiles, "_widens_in_products", lambda hidden, weight: True)
-    monkeypatch.setattr(torch, "mm", widening_mm)
+    if request.param == "without upcasting" and device == "cpu":
+        multiply_without_upcasting(monkeypatch)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,26 +1,26 @@
 """The logit-free head as a trainer uses it: its memory, the work it skips, FSDP, autocast, and bad input."""
 
-import weakref
-from collections import Counter
+from functools import partial
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from tests.support.heads import DEVICES
+from tests.support.recorder import Recorder
 from verl_opd.core import head_log_probs
 from verl_opd.core.divergences import jsd, mixed_kl, reverse_kl
-from verl_opd.core.heads.linear import LinearHead
+from verl_opd.core.heads import linear
 from verl_opd.core.heads.protocol import FullTeacher
 
 MIB = 2**20
 # One divergence for each route through the head.
 ROUTES = {"mixed_kl": mixed_kl, "jsd": jsd, "by_autograd": lambda student, teacher: jsd(student, teacher)}
 QWEN_VOCAB = 151_936
-needs_cuda = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")]
+# On a GPU, `auto` would take Triton, whose tests are in tests/kernels.
+LinearHead = partial(linear.LinearHead, kernel="torch")
 
 
-@pytest.fixture(autouse=True, params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+@pytest.fixture(autouse=True, params=DEVICES)
 def device(request):
     torch.manual_seed(0)
     with torch.device(request.param):
@@ -30,32 +30,6 @@ def device(request):
 @pytest.fixture(params=ROUTES.values(), ids=ROUTES)
 def kind(request):
     return request.param
-
-
-class Recorder(TorchDispatchMode):
-    """Counts operations, and follows the bytes of the storages that they allocate."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls, self.live, self.peak = Counter(), 0, 0
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        self.calls[operation.overloadpacket.__name__] += 1
-        result = operation(*args, **(kwargs or {}))
-        given = {storage.data_ptr() for storage in storages((args, kwargs))}
-        for storage in storages(result):
-            if storage.data_ptr() not in given:
-                self.live += storage.nbytes()
-                weakref.finalize(storage, self._release, storage.nbytes())
-        self.peak = max(self.peak, self.live)
-        return result
-
-    def _release(self, size):
-        self.live -= size
-
-
-def storages(tree):
-    return [leaf.untyped_storage() for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def layer(positions=9, vocab=50, width=4, dtype=torch.float32):
@@ -149,20 +123,37 @@ def test_a_frozen_input_skips_its_product(frozen, kind):
     def backward():
         outputs = outputs_of(*inputs, ids, teacher)
         with Recorder() as recorder:
-            return gradients(outputs, trained), recorder.calls["addmm_"]
+            return gradients(outputs, trained), recorder.calls["addmm_"] + recorder.calls["mm"]
 
     expected, all_products = backward()
     inputs[frozen].requires_grad_(False)
     actual, products = backward()
     torch.testing.assert_close(actual, expected)
-    assert 2 * products == all_products > 0
+    assert all_products - products == (2 if kind is ROUTES["by_autograd"] else 1)  # one tile, and one strip
+
+
+@pytest.mark.parametrize(("positions", "products"), [(4, 3), (5, 4)])
+def test_logits_no_larger_than_the_weight_are_not_made_again_and_take_no_more_memory(positions, products):
+    (hidden, weight), ids = layer(positions, vocab=1000, width=4), torch.randint(50, (positions, 3))
+    with Recorder() as recorder:
+        log_probs = LinearHead(hidden, weight).score(ids).log_probs
+        grads = gradients([log_probs], (hidden, weight))
+    assert recorder.calls["addmm_"] + recorder.calls["mm"] == products
+    assert recorder.live < grads[1].nbytes + 4096
+
+
+def test_a_pass_without_gradient_keeps_no_logits():
+    hidden, weight = layer(4, vocab=200_000)
+    with torch.no_grad(), Recorder() as recorder:
+        LinearHead(hidden, weight).score(torch.randint(50, (4, 3)))
+    assert recorder.peak < weight.nbytes / 4
 
 
 def test_outputs_without_a_gradient_cost_nothing_in_backward(kind):
     (hidden, weight), ids = layer(), torch.randint(50, (9, 3))
     calls = []
     for log_probs in (
-        LinearHead(hidden, weight).score(ids).log_probs,
+        LinearHead(hidden, weight).score(ids, topk=3).log_probs,
         outputs_of(hidden, weight, ids, FullTeacher(*layer(), kind))[0],
     ):
         with Recorder() as recorder:
@@ -201,6 +192,15 @@ def test_autocast_changes_nothing(dtype, kind, device):
 def test_head_log_probs_names_bad_input(hidden, weight, ids, temperature, message):
     with pytest.raises(ValueError, match=message):
         head_log_probs(torch.zeros(hidden), torch.zeros(weight), torch.tensor(ids), temperature=temperature)
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_kernel_that_cannot_serve_is_named():
+    inputs = *layer(), torch.zeros(9, 1, dtype=torch.long)
+    with pytest.raises(ValueError, match=r"kernel='cuda' is unknown\. Choose from auto, triton, torch"):
+        head_log_probs(*inputs, kernel="cuda")
+    with pytest.raises(RuntimeError, match="need a GPU, and the tensors are on cpu"):
+        head_log_probs(*inputs, kernel="triton")
 
 
 def test_score_names_bad_options():

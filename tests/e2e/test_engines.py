@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import reference
 from tests.support.run_extras import low_words
-from tests.support.runs import ACTOR, GREEDY, ROLLOUT, SUPPORT, TEACHER
+from tests.support.runs import ACTOR, GREEDY, LOSS, ROLLOUT, SUPPORT, TEACHER
 from tests.support.tiny_models import QWEN_WORDS, load_model, make_tokenizer, save_model, save_moe_model
 
 pytestmark = pytest.mark.e2e
@@ -32,11 +32,11 @@ def models(student, teacher):
     return f"actor_rollout_ref.model.path={student}", f"{TEACHER}.model_path={teacher}"
 
 
-def assert_first_step(run, student, teacher, algorithm="opd"):
+def assert_first_step(run, student, teacher, algorithm="opd", **options):
     student, teacher, episodes = load_model(student), load_model(teacher), run.first_episodes
     assert len({tuple(episode.prompt) for episode in episodes}) == 8
     if algorithm == "opd":
-        right = reference.distillation_step(student, teacher, episodes)
+        right = reference.distillation_step(student, teacher, episodes, **options)
     else:
         texts = make_tokenizer().batch_decode([episode.response for episode in episodes], skip_special_tokens=True)
         rewards = [low_words(text) for text in texts]
@@ -57,6 +57,14 @@ def test_first_step_on_megatron(train, tiny, layout, student, algorithm):
         *ALGORITHMS[algorithm], *MEGATRON, *LAYOUTS[layout], *models(*pair), "trainer.save_freq=-1", simulate=[]
     )
     assert_first_step(run, *pair, algorithm)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_full_vocabulary_on_megatron(train, tiny, layout):
+    pair, full = (tiny.deep_tied, tiny.deep_teacher), f"{LOSS}.support=full"
+    run = train("algorithm=opd", full, *MEGATRON, *LAYOUTS[layout], *models(*pair), "trainer.save_freq=-1", simulate=[])
+    assert_first_step(run, *pair, support="full")
 
 
 @pytest.mark.slow

@@ -1,13 +1,13 @@
 """The real actor worker on verl's whole Megatron engine: two ranks on the stand-ins, in fp32, without Ray."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import pytest
 
 from tests.simulation.stand_ins import environment
 from tests.support import reference, workers
 from tests.support.ranks import on_two_ranks, selected_cases
-from tests.support.runs import ACTOR, REWARD, ROLLOUT, TEACHER
+from tests.support.runs import ACTOR, LOSS, REWARD, ROLLOUT, TEACHER
 from tests.support.tiny_models import load_model, save_model
 
 MODEL, LAYOUT = "actor_rollout_ref.model", f"{ACTOR}.megatron"
@@ -19,6 +19,9 @@ VANILLA = f"{LAYOUT}.vanilla_mbridge=true"
 LAST_STAGE = "override_transformer_config.num_layers_in_last_pipeline_stage"
 DROPS = " ".join([f"{TEACHER}.prompt_fn=successful_sibling {ROLLOUT}.n=2", *REWARD])
 PER_TOKEN = "calculate_per_token_loss=true"
+LOGITS, UNSPLIT = f"{LOSS}.logit_free=false", f"{LAYOUT}.sequence_parallel=false"
+FULL, OWN_TOP = (f"{LOSS}.support={support}" for support in ("full", "student_topk"))
+ON_FULL, ON_OWN_TOP = {"support": "full"}, {"support": "student_topk"}
 RECOMPUTE = ("recompute_granularity=full", "recompute_method=uniform", "recompute_num_layers=1")
 
 
@@ -27,6 +30,7 @@ class Case:
     student: str
     teacher: str
     overrides: str = ""
+    options: dict = field(default_factory=dict)  # of the reference
 
 
 CASES = {
@@ -53,10 +57,29 @@ CASES = {
     "dropout turned off": Case("dropout", "teacher", f"+{MODEL}.override_config.attention_dropout=0.0"),
     "one kv head": Case("student", "one_kv_head", TP),
     "teacher with an odd vocabulary": Case("student", "odd_vocabulary", TP),
+    "tp, no sequence parallelism": Case("student", "teacher", f"{TP} {UNSPLIT}"),
+    "tp, logits": Case("student", "tied_student", f"{TP} {LOGITS}"),
+    "tp, full": Case("tied_student", "odd_vocabulary", f"{TP} {FULL}", ON_FULL),
+    "tp, full, logits": Case("student", "teacher", f"{TP} {FULL} {LOGITS}", ON_FULL),
+    "tp, own top k, no sequence parallelism": Case("student", "teacher", f"{TP} {OWN_TOP} {UNSPLIT}", ON_OWN_TOP),
+    "vpp, full": Case("deep_tied", "deep_teacher", f"{VPP} {FULL}", ON_FULL),
+    "cp, full": Case("student", "teacher", f"{CP} {FULL} {LOSS}.loss_mode=jsd", ON_FULL | {"kind": "jsd"}),
     "mbridge, vpp, tied": Case("deep_tied", "deep_teacher", f"{VPP} {VANILLA}"),
     "mbridge, tied student": Case("tied_qwen", "qwen", f"{TP} {VANILLA}"),
     "mbridge, tied teacher": Case("qwen", "tied_qwen", f"{TP} {VANILLA}"),
 }
+SLOW_CASES = {
+    "pp, logits": Case("tied_student", "teacher", f"{PP} {LOGITS}"),
+    "vpp, logits": Case("deep_student", "deep_teacher", f"{VPP} {LOGITS}"),
+    "cp, logits": Case("student", "teacher", f"{CP} {LOGITS}"),
+    "pp, own top k": Case("student", "teacher", f"{PP} {OWN_TOP}", ON_OWN_TOP),
+    "tp, own top k, logits": Case("student", "teacher", f"{TP} {OWN_TOP} {LOGITS}", ON_OWN_TOP),
+    "tp, full, partly taught": Case("student", "teacher", " ".join([TP, FULL, *workers.PARTLY_TAUGHT]), ON_FULL),
+    "bshd, full": Case("student", "teacher", f"{TP} {FULL} {MODEL}.use_remove_padding=false", ON_FULL),
+    "offloaded, full": Case("student", "teacher", f"{FULL} actor_rollout_ref.ref.megatron.param_offload=true", ON_FULL),
+    "mbridge, full": Case("tied_qwen", "qwen", f"{TP} {VANILLA} {FULL}", ON_FULL),
+}
+ALL_CASES = CASES | SLOW_CASES
 
 
 def compute_on_rank(names, folders):
@@ -64,7 +87,7 @@ def compute_on_rank(names, folders):
 
     results = {}
     for name in names:
-        case = CASES[name]
+        case = ALL_CASES[name]
         parallel_state.destroy_model_parallel()
         overrides = ("model_engine=megatron", *case.overrides.split())
         config = workers.guarded_config(folders[case.student], folders[case.teacher], folders["data"], *overrides)
@@ -76,6 +99,7 @@ def compute_on_rank(names, folders):
         results[name] = {
             "loss": loss,
             "gradients": gradients,
+            "is_logit_free": worker._access._layer is not None,
             "betas": {tuple(group["betas"]) for group in optimizer.param_groups},
         }
     return results
@@ -100,12 +124,14 @@ def results(request, warm_megatron, folders, tmp_path_factory):
     return on_two_ranks(warm_megatron, compute_on_rank, folder, selected_cases(request), folders, variables=variables)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_CASES)])
 def test_loss_and_every_gradient_match_plain_transformers(results, folders, name):
-    student, teacher = (load_model(folders[each]) for each in (CASES[name].student, CASES[name].teacher))
-    expected, _ = reference.distillation_step(student, teacher, workers.random_episodes())
+    case = ALL_CASES[name]
+    assert results[1][name]["is_logit_free"] == (LOGITS not in case.overrides)
+    student, teacher = (load_model(folders[each]) for each in (case.student, case.teacher))
+    expected, _ = reference.distillation_step(student, teacher, workers.random_episodes(), **case.options)
     if "partly taught" in name:
-        expected = workers.partly_taught_step(student, teacher, workers.random_episodes())
+        expected = workers.partly_taught_step(student, teacher, workers.random_episodes(), **case.options)
     losses = [rank[name]["loss"] for rank in results if rank[name]["loss"] is not None]
     assert losses and losses == pytest.approx([expected] * len(losses), rel=1e-5)
     workers.assert_gradients(workers.under_transformers_names(results[0][name]["gradients"], student), student, 2e-5)

@@ -219,6 +219,13 @@ def test_a_teachers_weights_cross_once_for_each_of_its_micro_batches(results, fo
     assert 0 < update["bytes_to_device"] < weights / 2  # only its rows: the student stays on the device
 
 
+@pytest.mark.parametrize("name", ["own budget"])
+def test_a_micro_batch_of_the_update_seldom_waits_for_the_device(results, name):
+    """verl's own code waits 18 times in each of these 16, and the torch head 3 times."""
+    (update,) = [each for each in results[0][name][2] if each["trains"]]
+    assert update["syncs"] // 16 <= 30
+
+
 @pytest.mark.parametrize("name", ["offloaded"])
 def test_the_second_device_refuses_what_a_gpu_would(results, name):
     assert results[0]["mistakes"] == {"host operand", "factory without a device", "device index", "numpy"}

@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.given import GivenAnswers, given_answers_of
-from verl_opd.config.lookups import TEACHER_KL_METRIC, is_megatron, uses_lora, uses_openenv
+from verl_opd.config.lookups import TEACHER_KL_METRIC, uses_lora, uses_openenv
 from verl_opd.config.objective import Objective, objective_of
 from verl_opd.config.passes import Batching, batching_of, old_log_prob_pass
 from verl_opd.config.teachers import Teacher, teachers_of
@@ -85,6 +85,7 @@ class RunSpec:
     teachers: tuple[Teacher, ...]
     teacher_models: tuple[ModelSummary, ...]
     logit_free: bool  # wherever a model's head allows it
+    head_kernel: str
     runs_old_log_prob_pass: bool
     bypass_mode: bool
     batching: Batching
@@ -166,7 +167,8 @@ def spec_of(config: DictConfig) -> RunSpec:
         student=student,
         teachers=teachers,
         teacher_models=teacher_models,
-        logit_free=config.distillation.distillation_loss.logit_free is not False and not is_megatron(config),
+        logit_free=config.distillation.distillation_loss.logit_free is not False,
+        head_kernel=config.distillation.distillation_loss.head_kernel,
         runs_old_log_prob_pass=old_log_prob_pass(config, student.dropout)[0],
         bypass_mode=correction.bypass_mode,
         batching=batching_of(config),

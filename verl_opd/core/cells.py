@@ -11,6 +11,7 @@ from verl_opd.core.comparison import (
     DivergenceChoice,
     SamplingSpec,
     TruncatedForwardKL,
+    overlap_ratio,
     score_beside_policy,
     topk_outputs,
 )
@@ -96,7 +97,7 @@ def compare_cells(
     # An unused slot then holds the same on both sides, and adds nothing to any divergence.
     student = replace(teacher, log_probs=bound_impossible(masses[:, :-1]), tail=masses[:, -1])
 
-    outputs |= topk_outputs(student, teacher, top_symbols, choice)
+    outputs |= topk_outputs(student, teacher, overlap_ratio(teacher.ids, top_symbols), choice)
     # Inside a token the teacher's tail is unknown, and only forward KL does without it.
     inside = forward_kl(student.with_tail(), teacher.with_tail())
     outputs["topk_reverse_kl"] = torch.where(is_inside, inside.detach(), outputs["topk_reverse_kl"])

@@ -13,6 +13,8 @@ from verl_opd.core.log_probs import NO_ID, bound_impossible, is_impossible
 from verl_opd.core.symbols import SharedVocabulary, SymbolScores, at_symbols, is_among, top_symbols
 
 SUPPORTS = ("teacher_topk", "student_topk", "full")
+# Only a metric reads the student's own top k. Above this many logits, it is found at a sample of the positions.
+_RANKED_LOGITS, _WIDEST_STRIDE = 1 << 21, 63
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class TeacherStates:
     hidden: Tensor
     weight: Tensor
     vocabulary: SharedVocabulary | None = None  # as the teacher sees it, if that differs
+    kernel: str = "auto"
 
 
 def score_policy(head: Head, sampled: Tensor, sampling: SamplingSpec) -> dict[str, Tensor]:
@@ -59,7 +62,7 @@ def score_student(
 ) -> dict[str, Tensor]:
     """`score_policy`, and the `symbol_log_probs` that are comparable with a teacher's."""
     no_symbols = sampled.new_empty((len(sampled), 0))
-    return _score_both_views(head, no_symbols, sampled, sampling, vocabulary, None)[0]
+    return _score_both_views(head, no_symbols, no_symbols, sampled, sampling, vocabulary, None)[0]
 
 
 def compare(
@@ -85,11 +88,17 @@ def compare(
     if states and support == "student_topk":
         ids = torch.cat([ids, top_symbols(head, ids.shape[1], sampled, vocabulary).ids], dim=1)
 
-    outputs, scores = _score_both_views(head, ids, sampled, sampling, vocabulary, full, topk=teacher.ids.shape[1])
-    student = at_symbols(scores, teacher.ids, sampled, vocabulary)
-    assert scores.top_ids is not None
+    # An odd stride does not keep to one place in answers of a round length.
+    k, stride = teacher.ids.shape[1], min(len(ids) * vocabulary.size // _RANKED_LOGITS | 1, _WIDEST_STRIDE)
+    outputs, scores, student = _score_both_views(
+        head, ids, teacher.ids, sampled, sampling, vocabulary, full, topk=k if stride == 1 else 0
+    )
+    if scores.top_ids is None:
+        overlap = _sampled_overlap(head, teacher.ids, vocabulary, stride)
+    else:
+        overlap = overlap_ratio(teacher.ids, vocabulary.symbols(scores.top_ids))
     on_teachers_top = choice if support == "teacher_topk" else None
-    outputs |= topk_outputs(student, teacher, vocabulary.symbols(scores.top_ids), on_teachers_top)
+    outputs |= topk_outputs(student, teacher, overlap, on_teachers_top)
     if with_distribution:
         outputs["student_dist"] = student.with_tail()
     if on_teachers_top or not isinstance(choice, DivergenceChoice):
@@ -108,11 +117,11 @@ def compare(
 def topk_outputs(
     student: SymbolScores,
     teacher: SymbolScores,
-    students_top: Tensor,
+    overlap: Tensor,
     choice: DivergenceChoice | TruncatedForwardKL | None,
 ) -> dict[str, Tensor]:
     """The diagnostics and, given a `choice`, the `divergence`, from both sides' scores at the teacher's symbols."""
-    outputs = _diagnostics(student, teacher, students_top)
+    outputs = _diagnostics(student, teacher) | {"overlap_ratio": overlap}
     if isinstance(choice, TruncatedForwardKL):
         value, floored = truncated_forward_kl(
             student.log_probs, teacher.log_probs, teacher.ids, choice.log_prob_min_clamp
@@ -122,6 +131,20 @@ def topk_outputs(
     elif choice:
         outputs["divergence"] = _topk_divergence(student, teacher, choice)
     return outputs
+
+
+def overlap_ratio(teachers_top: Tensor, students_top: Tensor) -> Tensor:
+    return is_among(teachers_top, students_top).sum(dim=1) / (teachers_top != NO_ID).sum(dim=1).clamp(min=1)
+
+
+@torch.no_grad()
+def _sampled_overlap(head: Head, teachers_top: Tensor, vocabulary: SharedVocabulary, stride: int) -> Tensor:
+    """[T]. The middle one of each `stride` positions stands for them all."""
+    count, k = teachers_top.shape
+    middles = torch.arange(stride // 2, count + stride // 2, stride, device=teachers_top.device).clamp_(max=count - 1)
+    theirs = teachers_top[middles]
+    ours = head.rows(middles).top(k, theirs[:, :0], vocab_size=vocabulary.scored_size).ids
+    return overlap_ratio(theirs, vocabulary.symbols(ours))[:, None].expand(-1, stride).flatten()[:count]
 
 
 def score_beside_policy(
@@ -141,26 +164,28 @@ def _policy_outputs(scores: Scores) -> dict[str, Tensor]:
 def _score_both_views(
     head: Head,
     ids: Tensor,
+    symbols: Tensor,
     sampled: Tensor,
     sampling: SamplingSpec,
     vocabulary: SharedVocabulary,
     full: FullTeacher | None,
     topk: int = 0,
-) -> tuple[dict[str, Tensor], Scores]:
+) -> tuple[dict[str, Tensor], Scores, SymbolScores]:
+    """`score_student`, the scores at `ids`, and those at the `symbols` among them."""
     asked = torch.cat([ids, vocabulary.stops_and_sampled(sampled)], dim=1)
     view = vocabulary.temperature, vocabulary.scored_size
     outputs, scores = score_beside_policy(head, asked, sampled, sampling, *view, topk=topk, teacher=full)
-    symbol_log_probs = at_symbols(scores, ids[:, :0], sampled, vocabulary).sampled
+    student = at_symbols(scores, symbols, sampled, vocabulary)
     # A padding id that only the student has is impossible for the teacher, and so is pushed down like any other.
     is_symbol = vocabulary.symbols(sampled) != NO_ID
-    outputs["symbol_log_probs"] = torch.where(is_symbol, symbol_log_probs, outputs["log_probs"])
-    return outputs, scores
+    outputs["symbol_log_probs"] = torch.where(is_symbol, student.sampled, outputs["log_probs"])
+    return outputs, scores, student
 
 
 @torch.no_grad()
 def _teacher_at(states: TeacherStates, symbols: Tensor, sampled: Tensor, vocabulary: SharedVocabulary) -> SymbolScores:
     ids = torch.cat([symbols, vocabulary.stops_and_sampled(sampled)], dim=1)
-    head = LinearHead(states.hidden, states.weight)
+    head = LinearHead(states.hidden, states.weight, states.kernel)
     scores = head.score(ids, temperature=vocabulary.temperature, vocab_size=vocabulary.scored_size)
     return at_symbols(scores, symbols, sampled, vocabulary)
 
@@ -184,13 +209,12 @@ def truncated_forward_kl(log_q: Tensor, log_p: Tensor, ids: Tensor, floor: float
 
 
 @torch.no_grad()
-def _diagnostics(student: SymbolScores, teacher: SymbolScores, students_top: Tensor) -> dict[str, Tensor]:
+def _diagnostics(student: SymbolScores, teacher: SymbolScores) -> dict[str, Tensor]:
     used = teacher.ids != NO_ID
     impossible = is_impossible(teacher.sampled) | (used & is_impossible(teacher.log_probs)).any(dim=1)
     return {
         "topk_reverse_kl": _topk_divergence(student, teacher, DivergenceChoice(reverse_kl)),
         "student_mass": student.log_probs.exp().sum(dim=1),
         "teacher_mass": teacher.log_probs.exp().sum(dim=1),
-        "overlap_ratio": is_among(teacher.ids, students_top).sum(dim=1) / used.sum(1).clamp(min=1),
         "clamped": impossible.float(),
     }

@@ -2,12 +2,19 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from verl_opd.core.heads.protocol import Head, Scores
 from verl_opd.core.log_probs import ABSENT, NO_ID, log_remaining_mass
+
+
+@cache
+def _on_device(ids: tuple[int, ...], device: torch.device) -> Tensor:
+    """Made once, since a copy from the host waits for the device."""
+    return torch.tensor(ids, dtype=torch.long, device=device)
 
 
 @dataclass(frozen=True)
@@ -39,7 +46,7 @@ class SharedVocabulary:
         return self.stop_ids if self.merge_stops and len(self.stop_ids) > 1 else ()
 
     def is_stop(self, ids: Tensor) -> Tensor:
-        return torch.isin(ids, ids.new_tensor(self.stop_ids))
+        return torch.isin(ids, _on_device(self.stop_ids, ids.device))
 
     def symbols(self, ids: Tensor) -> Tensor:
         """The merged stop symbol goes by the first stop id. An id that one model lacks is no symbol."""
@@ -49,7 +56,7 @@ class SharedVocabulary:
 
     def stops_and_sampled(self, sampled: Tensor) -> Tensor:
         """[T] -> [T, stop ids + 1]: the ids that every score needs beside its top k."""
-        stops = sampled.new_tensor(self.stop_ids).expand(len(sampled), len(self.stop_ids))
+        stops = _on_device(self.stop_ids, sampled.device).to(sampled.dtype).expand(len(sampled), len(self.stop_ids))
         ids = torch.cat([stops, sampled[:, None]], dim=1)
         return ids.masked_fill(ids >= self.scored_size, NO_ID)
 

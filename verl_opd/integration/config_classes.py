@@ -27,6 +27,7 @@ class DistillationLossConfig(stock.DistillationLossConfig):
     tail: str = "bucket"
     reverse_weight: float = 0.5
     logit_free: Any = "auto"
+    head_kernel: str = "auto"
 
     def __post_init__(self) -> None:
         # The guards have checked the mode. Teachers always give their top k, which the diagnostics read.

@@ -71,7 +71,7 @@ class _Operations(TorchDispatchMode):
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass comes back with operations on plain tensors
         place = _place_of_result(func, args, kwargs)
-        if func in (aten.mm.dtype, aten.mm.dtype_out):
+        if func in (aten.mm.dtype, aten.mm.dtype_out, aten.addmm.dtype_out):
             result = _widening_product(func, place, args, kwargs)
         else:
             result = func(*args, **kwargs)
@@ -110,10 +110,10 @@ def _place_of_result(func: Any, args: Any, kwargs: Any) -> Any:
 
 def _widening_product(func: Any, place: Any, args: Any, kwargs: Any) -> Tensor:
     """Stands for cuBLAS multiplying 16-bit operands into an fp32 result, which no CPU kernel does."""
-    left, right, dtype = args
+    *total, left, right, dtype = args
     if place != DEVICE or left.dtype != right.dtype:
         raise RuntimeError(f"{func} cannot make {dtype} of {left.dtype} and {right.dtype} on {place}.")
-    return torch.mm(left.to(dtype), right.to(dtype), **kwargs)
+    return (torch.addmm if total else torch.mm)(*total, left.to(dtype), right.to(dtype), **kwargs)
 
 
 def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -19,7 +19,7 @@ NAME = str(device.DEVICE)
 def _make_it_current() -> None:
     from verl.workers.engine import base
 
-    from verl_opd.core.heads import tiles
+    from verl_opd.core.heads import projection, tiles
     from verl_opd.integration.cpu.platform import CpuPlatform
 
     device.install()
@@ -27,7 +27,7 @@ def _make_it_current() -> None:
     CpuPlatform.current_device = lambda platform: NAME  # type: ignore[assignment]
     base.get_device_name = lambda: NAME
     # Stands for `is_cuda` in the head, so that it takes the GPU's products and tile sizes.
-    tiles._widens_in_products = lambda hidden, weight: (
+    projection._widens_in_products = lambda hidden, weight: (
         hidden.dtype == weight.dtype == torch.bfloat16 and hidden.device == device.DEVICE
     )
     tiles._CPU_SIZES = tiles._ACCELERATOR_SIZES

@@ -7,7 +7,6 @@ from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import LOSS, Findings, Refusal
-from verl_opd.config.lookups import is_megatron
 from verl_opd.config.objective import objective_of
 from verl_opd.config.teachers import teachers_of
 from verl_opd.objectives.needs import Input
@@ -35,8 +34,6 @@ def _lacks(config: DictConfig, facts: Facts) -> Iterator[_Lack]:
         yield _Lack(Input.REWARDS, ", which this run does not train on", "algorithm=opd_grpo")
         if not objective.teacher_term:
             yield _Lack(Input.ADVANTAGE, ", and this run has neither", "algorithm=opd_pg or opd_grpo")
-    if is_megatron(config):
-        yield _Lack(Input.TEACHER_STATES, ", which Megatron does not hand over", "model_engine=dp")
     for teacher in teachers_of(config):
         for lacking in _FROM_TEACHERS - teacher.placement.offers:
             better = next(name for name, placement in PLACEMENTS.items() if lacking in placement.offers)

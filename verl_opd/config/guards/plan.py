@@ -6,7 +6,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from verl_opd.config.guards.findings import Caution, Note, Rewrite, brief, shown
-from verl_opd.config.lookups import is_megatron, is_on_cpu, uses_openenv
+from verl_opd.config.lookups import is_on_cpu, uses_openenv
 from verl_opd.config.objective import Objective
 from verl_opd.config.passes import data_parallel_size, mini_batches_per_step, old_log_prob_pass
 from verl_opd.config.spec import ModelSummary, RunSpec, spec_of
@@ -117,9 +117,7 @@ def _direct_loss(mode: str, objective: Objective) -> str:
     return f"{name} on the {divergence.support.removesuffix('_topk')}'s top {objective.topk}, {tail}"
 
 
-def _head(config: DictConfig, logit_free: bool, model: ModelSummary) -> str:
-    if is_megatron(config):
-        return "uses vocab-parallel logits"
+def _head(logit_free: bool, model: ModelSummary) -> str:
     if not logit_free:
         return "builds its logits (logit_free=false)"
     return f"builds its logits, since {model.logit_free_blocker}" if model.logit_free_blocker else "logit-free"
@@ -132,7 +130,7 @@ def _student(config: DictConfig, spec: RunSpec) -> str:
     )
     model = config.actor_rollout_ref.model
     name = _with_adapter(model.path, model.lora_adapter_path)
-    return f"{name}, {where}; {_head(config, spec.logit_free, spec.student)}{_micro_batches(spec.student)}"
+    return f"{name}, {where}; {_head(spec.logit_free, spec.student)}{_micro_batches(spec.student)}"
 
 
 def _with_adapter(model: str | None, adapter: str | None) -> str:
@@ -157,7 +155,7 @@ def _teacher(config: DictConfig, spec: RunSpec, teacher: Teacher, model: ModelSu
         kept=frozen if teacher.ema is None else f"as a moving average at rate {teacher.ema:g}",
     )
     if teacher.placement.in_trainer:
-        text += f"; {_head(config, spec.teachers_are_logit_free, model)}{_micro_batches(model)}"
+        text += f"; {_head(spec.teachers_are_logit_free, model)}{_micro_batches(model)}"
     if need := spec.objective.need_of(Input.TEACHER_ENTROPY):
         text += f"; computes its entropy, for {need.by}"
     if teacher.reading.prompt_key:

@@ -44,7 +44,7 @@ def unread_loss_settings(config: DictConfig, facts: Facts) -> Findings:
 
 
 def no_fused_kernels(config: DictConfig, facts: Facts) -> Findings:
-    yield Rewrite(f"{MODEL}.use_fused_kernels", False, "they give no top k; on FSDP, logit_free saves the same memory")
+    yield Rewrite(f"{MODEL}.use_fused_kernels", False, "they give no top k, and logit_free saves the same memory")
 
 
 def sampler_log_probs_when_read(config: DictConfig, facts: Facts) -> Findings:

@@ -5,7 +5,7 @@ import importlib.util
 from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Findings, Refusal
+from verl_opd.config.guards.findings import ACTOR, MODEL, ROLLOUT, Findings, Refusal
 from verl_opd.config.lookups import CPU_ROLLOUT, attention_of, is_megatron, is_on_cpu
 from verl_opd.config.passes import sequence_parallel_size
 from verl_opd.config.teachers import teachers_of
@@ -110,18 +110,8 @@ def every_node_reaches_the_servers(config: DictConfig, facts: Facts) -> Findings
             )
 
 
-def head_can_be_reached(config: DictConfig, facts: Facts) -> Findings:
+def head_outputs_are_computed(config: DictConfig, facts: Facts) -> Findings:
     actor = config.actor_rollout_ref.actor
-    if config.distillation.distillation_loss.logit_free is True:
-        obstacle = (
-            "Megatron has no seam at its head"
-            if is_megatron(config)
-            else facts.student and facts.student.summary.logit_free_blocker
-        )
-        if obstacle:
-            yield Refusal(
-                f"{LOSS}.logit_free=true cannot be exact for the student: {obstacle}. Set {LOSS}.logit_free=auto."
-            )
     if actor.calculate_sum_pi_squared:
         yield Refusal(f"{ACTOR}.calculate_sum_pi_squared=true is not computed under a preset. Set it to false.")
     if is_megatron(config):
@@ -139,5 +129,5 @@ RULES = (
     cpu_is_one_fsdp2_host,
     cpu_has_no_other_models,
     every_node_reaches_the_servers,
-    head_can_be_reached,
+    head_outputs_are_computed,
 )

@@ -13,6 +13,7 @@ from verl_opd.config.lookups import TRAINER_MODES
 from verl_opd.config.objective import SAMPLED_ESTIMATORS, VERL_LOSS_MODES
 from verl_opd.core.comparison import SUPPORTS
 from verl_opd.core.divergences import DIVERGENCES, TAILS
+from verl_opd.core.heads.kernel_choice import KERNELS
 from verl_opd.errors import nearest
 from verl_opd.objectives.slots import DIVERGENCE, SLOTS
 from verl_opd.teachers.placements import PLACEMENTS
@@ -111,6 +112,7 @@ def _ranges(config: DictConfig, facts: Facts) -> dict[str, _Range]:
         f"{LOSS}.tail": _one_of(*TAILS),
         f"{LOSS}.reverse_weight": _share(0.5),
         f"{LOSS}.logit_free": automatic,
+        f"{LOSS}.head_kernel": _one_of(*KERNELS),
         f"{LOSS}.use_task_rewards": switch.or_null(),
         f"{LOSS}.use_policy_gradient": _one_of(False, True),
         f"{LOSS}.distillation_loss_coef": _not_negative(1.0),

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from verl_opd.core.divergences import as_kl_blend
+from verl_opd.core.heads.kernel_choice import passes_for, require_known
+from verl_opd.core.heads.passes import Passes, RawScores
+from verl_opd.core.heads.projection import Request
 from verl_opd.core.heads.protocol import FullTeacher, Scores
 from verl_opd.core.heads.strip_divergence import StripDivergence
-from verl_opd.core.heads.tile_forward import find_top
-from verl_opd.core.heads.tile_passes import TiledScores
-from verl_opd.core.heads.tiles import Request, first_copies
+from verl_opd.core.heads.tiles import require_ids_between
 from verl_opd.core.log_probs import ABSENT, NO_ID
 
 
@@ -22,7 +23,7 @@ class LinearHead:
     teacher's weight too.
     """
 
-    def __init__(self, hidden: Tensor, weight: Tensor) -> None:
+    def __init__(self, hidden: Tensor, weight: Tensor, kernel: str = "auto") -> None:
         if hidden.ndim != 2 or weight.ndim != 2 or hidden.shape[1] != weight.shape[1] or not len(weight):
             raise ValueError(
                 "hidden must be [T, H] and weight [V, H] with V >= 1, "
@@ -30,7 +31,8 @@ class LinearHead:
             )
         if not (hidden.is_floating_point() and weight.is_floating_point()):
             raise ValueError(f"hidden and weight must be floating point, but are {hidden.dtype} and {weight.dtype}.")
-        self.hidden, self.weight = hidden, weight
+        require_known(kernel)
+        self.hidden, self.weight, self._kernel, self.size = hidden, weight, kernel, len(weight)
 
     def score(
         self,
@@ -43,8 +45,7 @@ class LinearHead:
         teacher: FullTeacher | None = None,
     ) -> Scores:
         request = replace(self._request(temperature, vocab_size, topk), entropy=entropy)
-        ids = _checked_ids(ids, len(self.hidden), NO_ID, request.vocab_size)
-        teacher_layer: tuple[Tensor, Tensor] | tuple[None, None] = None, None
+        ids, teacher_layer = _checked_ids(ids, len(self.hidden)), None
         if teacher is not None:
             _check_teacher(teacher, len(self.hidden), request.vocab_size)
             merged_ids = tuple(sorted(set(teacher.merged_ids)))
@@ -52,12 +53,14 @@ class LinearHead:
             teacher_layer = teacher.hidden.detach(), teacher.weight.detach()
         fused = teacher is not None and as_kl_blend(teacher.divergence) is not None
         with torch.autocast(self.hidden.device.type, enabled=False):
-            picked, others, entropies, divergence, top_ids = TiledScores.apply(
-                self.hidden, self.weight, ids, *(teacher_layer if fused else (None, None)), request
+            distinct, first_slots = _without_repeats(ids)
+            raw = self._passes(request).score(
+                self.hidden, self.weight, distinct, teacher_layer if fused else None, request
             )
-            if teacher is not None and not fused:
-                divergence = StripDivergence.apply(self.hidden, self.weight, *teacher_layer, request)
-            return Scores(ids, *_normalize(ids, picked, others), entropies, top_ids, divergence)
+            if teacher_layer and not fused:
+                raw = replace(raw, divergence=StripDivergence.apply(self.hidden, self.weight, *teacher_layer, request))
+            scores = _normalized(raw)
+        return replace(scores, ids=ids, log_probs=scores.log_probs.gather(1, first_slots))
 
     @torch.no_grad()
     def top(
@@ -66,13 +69,15 @@ class LinearHead:
         if k == 0:
             return self.score(also, temperature=temperature, vocab_size=vocab_size, entropy=entropy)
         request = replace(self._request(temperature, vocab_size, k), entropy=entropy)
-        also = _checked_ids(also, len(self.hidden), NO_ID, request.vocab_size)
+        also = _checked_ids(also, len(self.hidden))
         with torch.autocast(self.hidden.device.type, enabled=False):
-            ids, picked, others, entropies = find_top(request.projection(self.hidden, self.weight), also, request)
-            return Scores(ids, *_normalize(ids, picked, others), entropies)
+            return _normalized(self._passes(request).top(self.hidden, self.weight, also, request))
 
     def rows(self, index: Tensor) -> "LinearHead":
-        return LinearHead(self.hidden[index], self.weight)
+        return LinearHead(self.hidden[index], self.weight, self._kernel)
+
+    def _passes(self, request: Request) -> Passes:
+        return passes_for(self._kernel, self.hidden.device, request.dtype)
 
     def _request(self, temperature: float, vocab_size: int | None, topk: int) -> Request:
         if vocab_size is None:
@@ -87,7 +92,9 @@ class LinearHead:
         return Request(temperature, vocab_size, dtype, topk=topk)
 
 
-def head_log_probs(hidden: Tensor, weight: Tensor, ids: Tensor, *, temperature: float = 1.0) -> Tensor:
+def head_log_probs(
+    hidden: Tensor, weight: Tensor, ids: Tensor, *, temperature: float = 1.0, kernel: str = "auto"
+) -> Tensor:
     """`log_softmax(hidden @ weight.T / temperature).gather(1, ids)`, without building the logits.
 
     The result is [T, K], in fp32 or better, and is differentiable once in `hidden` and `weight`.
@@ -97,34 +104,40 @@ def head_log_probs(hidden: Tensor, weight: Tensor, ids: Tensor, *, temperature: 
         weight: [V, H].
         ids: [T, K], integers from 0 to V − 1. They may repeat within a row.
         temperature: divides the logits.
+        kernel: `triton`, `torch`, or `auto`, which takes Triton on a GPU where its kernels pass a quick check.
     """
-    head = LinearHead(hidden, weight)
-    return head.score(_checked_ids(ids, len(hidden), 0, len(weight)), temperature=temperature).log_probs
+    head, ids = LinearHead(hidden, weight, kernel), _checked_ids(ids, len(hidden))
+    require_ids_between(ids, 0, len(weight))
+    return head.score(ids, temperature=temperature).log_probs
 
 
-def _normalize(ids: Tensor, picked: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
-    """Log-probs and rest, from the logits at `ids` [T, K] and the log-sum-exp of the other logits [T]."""
-    symbols = torch.cat([picked.masked_fill(~first_copies(ids), -math.inf), others[:, None]], dim=1)
+def _without_repeats(ids: Tensor) -> tuple[Tensor, Tensor]:
+    """`ids` with NO_ID for each repeat within a row, and the slot of each id's first copy."""
+    ordered, slots = ids.sort(dim=1, stable=True)
+    first_slots = slots.gather(1, torch.searchsorted(ordered, ids))
+    return ids.where(first_slots == torch.arange(ids.shape[1], device=ids.device), NO_ID), first_slots
+
+
+def _normalized(raw: RawScores) -> Scores:
+    logits = torch.cat([raw.picked, raw.others[:, None]], dim=1)
+    symbols = logits.where(torch.nn.functional.pad(raw.is_first, (0, 1), value=True), -math.inf)
     # Subtracting the largest first keeps a log-prob near 0 clear of the rounding of a large normalizer.
     largest = symbols.detach().amax(dim=1, keepdim=True)
     log_mass = (symbols - largest).logsumexp(dim=1, keepdim=True)
-    log_probs = (picked - largest - log_mass).masked_fill(ids == NO_ID, ABSENT)
-    rest = (others[:, None] - largest - log_mass).squeeze(1).masked_fill(others == -math.inf, ABSENT)
-    return log_probs, rest
+    picked, others = (logits - largest - log_mass).split([raw.ids.shape[1], 1], dim=1)
+    log_probs, rest = (
+        picked.masked_fill(raw.ids < 0, ABSENT),
+        others.squeeze(1).masked_fill(raw.others == -math.inf, ABSENT),
+    )
+    return Scores(raw.ids, log_probs, rest, (largest + log_mass).squeeze(1), raw.entropy, raw.top_ids, raw.divergence)
 
 
-def _checked_ids(ids: Tensor, positions: int, lowest: int, vocab_size: int) -> Tensor:
+def _checked_ids(ids: Tensor, positions: int) -> Tensor:
     if ids.ndim != 2 or len(ids) != positions:
         raise ValueError(f"ids must be [T, K] with T={positions}, as in hidden, but they are {list(ids.shape)}.")
     if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise ValueError(f"ids must be integers, but they are {ids.dtype}.")
-    ids = ids.long().contiguous()
-    if ids.numel():
-        least, greatest = torch.stack(ids.aminmax()).tolist()
-        if least < lowest or greatest >= vocab_size:
-            stray = least if least < lowest else greatest
-            raise ValueError(f"ids must lie between 0 and {vocab_size - 1}, but one is {stray}.")
-    return ids
+    return ids.long().contiguous()
 
 
 def _check_teacher(teacher: FullTeacher, positions: int, vocab_size: int) -> None:

@@ -17,6 +17,7 @@ class Scores:
     # [T], the log of the mass of all tokens outside `ids`, or ABSENT if there are none. It is summed over those tokens
     # and not taken from 1, so value and gradient stay exact when `ids` hold nearly all the mass.
     rest: Tensor
+    log_norm: Tensor  # [T], the log-sum-exp of the tempered logits
     entropy: Tensor | None = None  # [T]
     top_ids: Tensor | None = None  # [T, topk], the likeliest first
     divergence: Tensor | None = None  # [T], from a FullTeacher
@@ -45,7 +46,7 @@ class Head(Protocol):
         topk: int = 0,
         teacher: FullTeacher | None = None,
     ) -> Scores:
-        """Scores at `ids` [T, K]. `log_probs`, `rest`, `entropy` and `divergence` are differentiable."""
+        """Scores at `ids` [T, K]. All but the ids are differentiable."""
 
     def top(
         self, k: int, also: Tensor, *, temperature: float = 1.0, vocab_size: int | None = None, entropy: bool = False

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from verl_opd.core.heads.tiles import Projection, Request, spans, tile_sizes
+from verl_opd.core.heads.projection import Projection, Request
+from verl_opd.core.heads.tiles import spans, tile_sizes
 from verl_opd.core.log_probs import merge_columns
 
 
@@ -25,9 +26,9 @@ def _strips(student: Projection) -> list[slice]:
 
 
 def _logits(projection: Projection, rows: slice, request: Request) -> Tensor:
-    """Whole rows, made by tiles so that a 16-bit weight is never upcast whole."""
-    tiles = spans(request.vocab_size, tile_sizes(projection.device).ranking.columns)
-    return torch.cat([projection.logits(rows, columns).clone() for columns in tiles], dim=1)
+    return projection.logits(
+        rows, slice(0, request.vocab_size), projection.buffer().shaped(rows.stop - rows.start, request.vocab_size)
+    )
 
 
 class StripDivergence(torch.autograd.Function):

@@ -10,9 +10,9 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from verl_opd.core.divergences import as_kl_blend
+from verl_opd.core.heads.projection import Projection, Request, TeacherLogits
 from verl_opd.core.heads.tile_reductions import RunningSoftmax
-from verl_opd.core.heads.tiles import LOG2_E, Projection, Request
+from verl_opd.core.heads.tiles import LOG2_E
 
 
 class TiledDivergence(ABC):
@@ -20,18 +20,10 @@ class TiledDivergence(ABC):
 
     holds_strips = False  # whether the forward pass keeps both models' whole rows
 
-    def __init__(self, student: Projection, teacher: Projection, w: float, merged_ids: tuple[int, ...]) -> None:
+    def __init__(self, student: Projection, teacher: TeacherLogits, w: float) -> None:
         self._student, self._teacher, self._w, self._scale = student, teacher, w, student.scale
         self._scratch = [student.buffer() for _ in range(2)]
         self._p = RunningSoftmax(self._scale, self._scratch[0])
-        self._merged_ids = merged_ids
-        if merged_ids:
-            # Splitting the teacher's merged mass in the student's proportions makes p/q the same at all these ids,
-            # so their terms add up to the merged symbol's. No other split gives less, so the split needs no gradient.
-            ours, theirs = student.logits_at(merged_ids), teacher.logits_at(merged_ids)
-            temperature = student.temperature
-            mass = (theirs / temperature).logsumexp(dim=1, keepdim=True)
-            self._merged_logits = ((ours / temperature).log_softmax(dim=1) + mass) * temperature
 
     @abstractmethod
     def add(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor | None]:
@@ -49,13 +41,6 @@ class TiledDivergence(ABC):
         p, self._p = self._p, RunningSoftmax(self._scale, self._scratch[0])
         return p
 
-    def _teacher_logits(self, rows: slice, columns: slice, out: Tensor | None = None) -> Tensor:
-        logits = self._teacher.logits(rows, columns, out)
-        for place, merged_id in enumerate(self._merged_ids):
-            if columns.start <= merged_id < columns.stop:
-                logits[:, merged_id - columns.start] = self._merged_logits[rows, place]
-        return logits
-
     def _log2_probs(self, logits: Tensor, log2_mass: Tensor, out: Tensor) -> Tensor:
         return torch.add(-log2_mass, logits, alpha=self._scale, out=out)
 
@@ -64,7 +49,7 @@ class _MixedKL(TiledDivergence):
     """w KL(q‖p) + (1−w) KL(p‖q). Each KL is a mean gap between logits plus a gap between normalizers: one pass."""
 
     def add(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor | None]:
-        teacher, logits = self._teacher_logits(rows, columns), self._student.logits(rows, columns)
+        teacher, logits = self._teacher.logits(rows, columns), self._student.logits(rows, columns)
         gap = torch.sub(logits, teacher, out=self._scratch[1].shaped(*logits.shape))
         self._p.add(teacher, *([gap] if self._w < 1 else []), overwrite=True)
         return logits, gap if self._w > 0 else None
@@ -84,7 +69,7 @@ class _MixedKL(TiledDivergence):
         """w q (gap − E_q gap) + (1−w) (q − p), where gap is z minus the teacher's z."""
         q_mass, p_mass, mean_gap = notes.split(1, dim=1)
         w, slope = self._w, self._w / self._student.temperature
-        teacher = self._teacher_logits(rows, columns)
+        teacher = self._teacher.logits(rows, columns)
         grad = self._log2_probs(logits, q_mass, self._scratch[0].shaped(*logits.shape)).exp2_()
         if w > 0:
             gap = torch.sub(logits, teacher, out=teacher if w == 1 else self._scratch[1].shaped(*logits.shape))
@@ -102,17 +87,17 @@ class _JensenShannon(TiledDivergence):
 
     holds_strips = True
 
-    def __init__(self, student: Projection, teacher: Projection, w: float, merged_ids: tuple[int, ...]) -> None:
-        super().__init__(student, teacher, w, merged_ids)
+    def __init__(self, student: Projection, teacher: TeacherLogits, w: float) -> None:
+        super().__init__(student, teacher, w)
         self._strips = student.buffer()
         self._tiles: list[Tensor] = []
 
     def add(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor | None]:
         count = rows.stop - rows.start
-        strips = self._strips.shaped(2 * count * len(self._teacher.weight))
+        strips = self._strips.shaped(2 * count * self._teacher.vocab_size)
         pair = strips[2 * count * columns.start : 2 * count * columns.stop].view(2, count, -1)
         self._tiles.append(pair)
-        self._p.add(self._teacher_logits(rows, columns, pair[1]))
+        self._p.add(self._teacher.logits(rows, columns, pair[1]))
         return self._student.logits(rows, columns, pair[0]), None
 
     def finish(self, q: RunningSoftmax) -> tuple[Tensor, Tensor]:
@@ -132,7 +117,7 @@ class _JensenShannon(TiledDivergence):
         """(1−w) q (ln(q/m) − KL(q‖m)), where ln(q/m) = −ln(1−w) − ln(1 + odds) and odds = w p / ((1−w) q)."""
         q_mass, p_mass, from_q = notes.split(1, dim=1)
         w = self._w
-        teacher = self._teacher_logits(rows, columns)
+        teacher = self._teacher.logits(rows, columns)
         log2_q = self._log2_probs(logits, q_mass, self._scratch[0].shaped(*logits.shape))
         log2_odds = self._log2_probs(teacher, p_mass - math.log2(w / (1 - w)), teacher).sub_(log2_q)
         # The cap prevents an overflow, and binds only where q is too small to matter.
@@ -142,7 +127,5 @@ class _JensenShannon(TiledDivergence):
 
 def tiled_divergence(student: Projection, hidden: Tensor, weight: Tensor, request: Request) -> TiledDivergence:
     """The divergence of `request`, from the teacher with these `hidden` states and this `weight`."""
-    blend = request.divergence and as_kl_blend(request.divergence)
-    assert blend, "other divergences go by strips"
-    form = _JensenShannon if blend.to_mixture else _MixedKL
-    return form(student, request.projection(hidden, weight), blend.weight, request.merged_ids)
+    form = _JensenShannon if request.blend.to_mixture else _MixedKL
+    return form(student, TeacherLogits(student, hidden, weight, request), request.blend.weight)

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from verl_opd.core.heads.projection import Projection, Request
 from verl_opd.core.heads.tile_divergences import TiledDivergence
 from verl_opd.core.heads.tile_reductions import RunningSoftmax, RunningTop, RunningTopAndRest
 from verl_opd.core.heads.tiles import (
     LOG2_E,
     MASKED,
     IdsByTile,
-    Projection,
-    Request,
+    KeptLogits,
     TileShape,
     copy_cells,
     first_copies,
@@ -44,7 +44,12 @@ def _tile_shape(request: Request, device: torch.device, holds_strips: bool, free
 
 
 def summarize(
-    student: Projection, ids: Tensor, divergence: TiledDivergence | None, request: Request, free_bytes: int
+    student: Projection,
+    ids: Tensor,
+    divergence: TiledDivergence | None,
+    request: Request,
+    free_bytes: int,
+    kept: KeptLogits | None,
 ) -> Summary:
     """Reduces the logits to a few numbers a position. It may hold `free_bytes` of whole rows if that saves time."""
     count = len(ids)
@@ -62,6 +67,8 @@ def summarize(
         top = RunningTop(request.topk, rows.stop - rows.start, shape.columns, top_scratch) if request.topk else None
         for columns in spans(request.vocab_size, shape.columns):
             logits, quantity = divergence.add(rows, columns) if divergence else (student.logits(rows, columns), None)
+            if kept:
+                kept.keep(logits, rows, columns)
             if top:
                 top.add(logits, columns.start)
             slots, cells = ids_by_tile.within(rows, columns)
@@ -78,7 +85,7 @@ def summarize(
         summary.log2_others[rows] = softmax.log2_mass()
         if ids.shape[1] and (request.entropy or divergence):
             # The picked ids join as one more tile, which makes the softmax whole.
-            logits = summary.picked[rows].masked_fill(~first_copies(ids[rows]), MASKED)
+            logits = summary.picked[rows].masked_fill(ids[rows] < 0, MASKED)
             softmax.add(logits, *_averaged(None if quantity is None else picked_quantity[rows], logits, request))
         if request.entropy:
             summary.softmax_notes[rows] = torch.stack([softmax.log2_mass(), softmax.mean(-1)], dim=1)

@@ -1,12 +1,10 @@
-"""Logits one tile at a time: the tile sizes, the matrix products, and which ids fall in which tile."""
+"""Logits one tile at a time: the tile sizes, their memory, and which ids fall in which tile."""
 
 import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-
-from verl_opd.core.divergences import Divergence
 
 # Tiles are exponentiated in base 2, which on a CPU costs a quarter of base e.
 LOG2_E = math.log2(math.e)
@@ -55,92 +53,26 @@ class TileBuffer:
         return self._memory[:size].view(shape)
 
 
-def _widens_in_products(hidden: Tensor, weight: Tensor) -> bool:
-    """Whether the device multiplies these 16-bit operands into an fp32 result without upcasting them."""
-    return (
-        hidden.dtype == weight.dtype
-        and hidden.dtype in (torch.bfloat16, torch.float16)
-        and hidden.is_cuda
-        and torch.version.hip is None
-        and torch.cuda.get_device_capability(hidden.device) >= (8, 0)
-    )
+class KeptLogits:
+    """The first positions' logits, which wait for backward in the memory of the weight's gradient.
 
-
-class Projection:
-    """`hidden @ weight.T` and its gradients, by tiles, summed in `dtype`. It lives for one forward or backward pass.
-
-    Tiles hold raw logits. The temperature is folded into `scale`, which later passes apply for free.
+    As many positions fit as the weight is wide. Backward need not make those again, and replaces them tile by tile.
     """
 
-    def __init__(self, hidden: Tensor, weight: Tensor, temperature: float, dtype: torch.dtype) -> None:
-        self.dtype, self.device, self.temperature = dtype, hidden.device, temperature
-        self.scale = LOG2_E / temperature  # from raw logits to bits
-        widens = dtype == torch.float32 and _widens_in_products(hidden, weight)
-        self._operand_dtype = hidden.dtype if widens else dtype
-        self.hidden, self.weight = hidden.to(self._operand_dtype), weight
-        self._tile = self.buffer()
-        self._upcast_weight = TileBuffer(self._operand_dtype, self.device)
-        self._upcast_columns: slice | None = None
+    def __init__(self, weight: Tensor, positions: int) -> None:
+        self.memory, self._positions = weight.new_empty(weight.shape), positions
 
-    def buffer(self) -> TileBuffer:
-        return TileBuffer(self.dtype, self.device)
+    def keep(self, logits: Tensor, rows: slice, columns: slice) -> None:
+        if rows.start == 0:
+            self._at(columns).copy_(logits[: self._positions])
 
-    def logits(self, rows: slice, columns: slice, out: Tensor | None = None) -> Tensor:
-        """One tile. Without `out`, the next one overwrites it."""
-        tile = self._tile.shaped(rows.stop - rows.start, columns.stop - columns.start) if out is None else out
-        return self._product(self.hidden[rows], self._weight_at(columns).T, tile)
+    def restore(self, logits: Tensor, rows: slice, columns: slice) -> int:
+        """Returns how many of the tile's rows it has filled."""
+        return 0 if rows.start else len(logits[: self._positions].copy_(self._at(columns)))
 
-    def logits_at(self, ids: tuple[int, ...]) -> Tensor:
-        """The logits of a few ids at every position, [T, len(ids)]."""
-        weight = self.weight[list(ids)].to(self._operand_dtype)
-        return self._product(self.hidden, weight.T, self.buffer().shaped(len(self.hidden), len(ids)))
-
-    def backpropagate(
-        self, grad_tile: Tensor, rows: slice, columns: slice, grad_hidden: Tensor | None, grad_weight: Tensor | None
-    ) -> None:
-        """Add one tile's share to `grad_hidden` [T, H] and to `grad_weight` [columns, H], where they are wanted."""
-        grad_tile = grad_tile.to(self._operand_dtype)
-        if grad_hidden is not None:
-            self._add_product(grad_hidden[rows], grad_tile, self._weight_at(columns))
-        if grad_weight is not None:
-            self._add_product(grad_weight, grad_tile.T, self.hidden[rows])
-
-    def _weight_at(self, columns: slice) -> Tensor:
-        weight = self.weight[columns]
-        if weight.dtype == self._operand_dtype:
-            return weight
-        upcast = self._upcast_weight.shaped(*weight.shape)
-        if columns != self._upcast_columns:
-            upcast.copy_(weight)
-            self._upcast_columns = columns
-        return upcast
-
-    def _product(self, left: Tensor, right: Tensor, out: Tensor) -> Tensor:
-        if left.dtype == self.dtype:
-            return torch.mm(left, right, out=out)
-        return torch.mm(left, right, out_dtype=self.dtype, out=out)
-
-    def _add_product(self, total: Tensor, left: Tensor, right: Tensor) -> None:
-        if left.dtype == self.dtype:
-            total.addmm_(left, right)
-        else:
-            total.add_(torch.mm(left, right, out_dtype=self.dtype))
-
-
-@dataclass(frozen=True)
-class Request:
-    """Everything about one call of a head that is not a tensor."""
-
-    temperature: float
-    vocab_size: int
-    dtype: torch.dtype
-    entropy: bool = False
-    topk: int = 0
-    divergence: Divergence | None = None  # from a teacher's whole distribution
-    merged_ids: tuple[int, ...] = ()
-
-    def projection(self, hidden: Tensor, weight: Tensor) -> Projection:
-        return Projection(hidden, weight, self.temperature, self.dtype)
+    def _at(self, columns: slice) -> Tensor:
+        width = columns.stop - columns.start
+        return self.memory[columns].view(-1)[: self._positions * width].view(self._positions, width)
 
 
 class IdsByTile:
@@ -171,6 +103,15 @@ class IdsByTile:
 def copy_cells(tile: Tensor, cells: Tensor, picked: Tensor, slots: Tensor) -> None:
     """From a tile into `picked` [T, K], at the indices of `IdsByTile.within`."""
     picked.view(-1).index_copy_(0, slots, tile.view(-1).index_select(0, cells))
+
+
+def require_ids_between(ids: Tensor, lowest: int, vocab_size: int) -> None:
+    """It waits for the device."""
+    if ids.numel():
+        least, greatest = torch.stack(ids.aminmax()).tolist()
+        if least < lowest or greatest >= vocab_size:
+            stray = least if least < lowest else greatest
+            raise ValueError(f"ids must lie between 0 and {vocab_size - 1}, but one is {stray}.")
 
 
 def first_copies(ids: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from verl_opd.integration.plugin import require_hooks
 from verl_opd.integration.vocabularies import vocabulary_pairs
 from verl_opd.integration.worker.byte_teachers import ByteTeachers, HeldCells, Tally
 from verl_opd.integration.worker.engine_repairs import building_engines, settle_trainable_dtypes
-from verl_opd.integration.worker.head_access import HeadAccess, head_access_for
+from verl_opd.integration.worker.head_access import HeadAccess, check_kernels, head_access_for
 from verl_opd.integration.worker.held_states import HeldStates
 from verl_opd.integration.worker.local_teachers import LocalTeacher
 from verl_opd.integration.worker.loss import TrainingLoss, UpdateInfo
@@ -77,6 +77,8 @@ class ActorWorker(ActorRolloutRefWorker):
         require_marker(self.spec.launch_marker)
         for function in self.spec.objective.functions:
             function.load()  # this node may not see its file
+        if self.spec.teachers_are_logit_free:
+            check_kernels(self.spec.head_kernel)
         with building_engines():
             self._build_models()
 
@@ -93,10 +95,10 @@ class ActorWorker(ActorRolloutRefWorker):
         pairs = vocabulary_pairs(spec, student.tokenizer, student.trust_remote_code)
         self._byte_teachers = ByteTeachers(spec, pairs, get_device_id())
         if self.ref:
-            self._ref_access = head_access_for(self.ref.engine, logit_free, spec.student.layout)
+            self._ref_access = head_access_for(self.ref.engine, logit_free, spec.student.layout, spec.head_kernel)
         if not self.actor:
             return
-        self._access = head_access_for(self.actor.engine, logit_free, spec.student.layout)
+        self._access = head_access_for(self.actor.engine, logit_free, spec.student.layout, spec.head_kernel)
         if is_fsdp:
             export_in_place_of_verl(self.actor.engine)
             send_merged_weights_whole(self.actor.engine)

@@ -70,6 +70,7 @@ class Diagnostics:
             per_row, per_token = (totals["dp_size"] / max(1, count) for count in counts)
             self._kinds[kind] = _Kind(tokens, per_row, per_token, counts[0] > 0)
         self._metrics: dict[str, tuple[str, Metric]] = {}
+        self._on_device: list[tuple[Metric, Tensor]] = []
         self._clamped = torch.zeros_like(layout.live)
         live = layout.live
         self._is_last = live & (live.cumsum(dim=1) == live.sum(dim=1, keepdim=True))
@@ -77,8 +78,13 @@ class Diagnostics:
     def add(self, name: str, metric: Metric, kind: str = LIVE) -> None:
         self._metrics[name] = kind, metric
 
+    def _add_later(self, name: str, aggregation: AggregationType, value: Tensor, kind: str) -> None:
+        """`metrics` fetches all the values at once, where verl's Metric would wait for the device for each."""
+        self.add(name, metric := Metric(aggregation), kind)
+        self._on_device.append((metric, value.detach().reshape(())))
+
     def add_share_of_total(self, name: str, value: Tensor, kind: str = LIVE) -> None:
-        self.add(name, Metric(AggregationType.SUM, value), kind)
+        self._add_later(name, AggregationType.SUM, value, kind)
 
     def add_token_mean(self, name: str, values: Tensor, kind: str) -> None:
         self.add_share_of_total(name, self._sum(values, kind) * self._kinds[kind].per_token, kind)
@@ -95,8 +101,8 @@ class Diagnostics:
 
     def add_range(self, name: str, values: Tensor, kind: str) -> None:
         values, idle = values.detach(), ~self._kinds[kind].tokens
-        self.add(f"{name}_min", Metric(AggregationType.MIN, values.masked_fill(idle, math.inf).min()), kind)
-        self.add(f"{name}_max", Metric(AggregationType.MAX, values.masked_fill(idle, -math.inf).max()), kind)
+        self._add_later(f"{name}_min", AggregationType.MIN, values.masked_fill(idle, math.inf).min(), kind)
+        self._add_later(f"{name}_max", AggregationType.MAX, values.masked_fill(idle, -math.inf).max(), kind)
 
     def note_clamped(self, touched: Tensor) -> None:
         self._clamped |= touched
@@ -133,6 +139,9 @@ class Diagnostics:
     def metrics(self) -> dict[str, Metric]:
         """With given answers, each name is marked with its kind until `settle_kinds`."""
         self.add_token_mean("distillation/clamped_share", self._clamped.float(), TAUGHT)
+        waiting, values = zip(*self._on_device, strict=True)
+        for metric, value in zip(waiting, torch.stack(values).tolist(), strict=True):
+            metric.append(value)
         if not self._has_given_answers:
             return {name: metric for name, (_, metric) in self._metrics.items()}
         presence = {

@@ -53,8 +53,9 @@ class LocalTeacher:
             return
         its = spec.teacher_models[index]
         self._engine = _forward_only_engine(teacher, config, its, spec.student)
-        self._streams_without_logits = spec.teachers_are_logit_free and not its.logit_free_blocker
-        self._access = head_access_for(self._engine, self._streams_without_logits, its.layout)
+        logit_free = spec.teachers_are_logit_free and not its.logit_free_blocker
+        self._streams_without_logits = logit_free and config.actor.strategy != "megatron"
+        self._access = head_access_for(self._engine, logit_free, its.layout, spec.head_kernel)
         if teacher.ema is not None:
             self.follow_student(1.0)  # a new adapter starts from random values
 

@@ -75,7 +75,7 @@ class TrainingLoss(ComparisonPass):
         return counts
 
     def __call__(self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None) -> tuple[Tensor, dict]:
-        batch = MicroBatch(self.spec, self.actor_config, model_output, data)
+        batch = MicroBatch(self.spec, self.actor_config, model_output, self.layout_of(data))
         model_output.pop("student_dist", None)  # Megatron keeps each micro-batch's outputs until the last has run
         self.keep_records(batch.layout, batch.outputs)
         kinds = batch.layout.live, batch.mask, batch.outputs["log_probs"].isnan()

@@ -13,9 +13,11 @@ from verl_opd.integration.worker.diagnostics import OWN, Diagnostics
 
 
 class MicroBatch:
-    def __init__(self, spec: RunSpec, actor_config: Any, model_output: dict[str, Tensor], data: Any) -> None:
-        self._spec, self._aggregation, self.data = spec, actor_config.loss_agg_mode, data
-        self.layout = layout = ResponseLayout(data)
+    def __init__(
+        self, spec: RunSpec, actor_config: Any, model_output: dict[str, Tensor], layout: ResponseLayout
+    ) -> None:
+        self._spec, self._aggregation, self.layout = spec, actor_config.loss_agg_mode, layout
+        self.data = data = layout.data
         self.outputs = {name: layout.from_sequences(output) for name, output in model_output.items()}
         self.totals = {
             "dp_size": data["dp_size"],

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from verl_opd.config.guards.findings import LOSS
 from verl_opd.config.spec import RunSpec
 from verl_opd.core.cells import Folding, compare_cells, score_spelling
 from verl_opd.core.comparison import (
@@ -20,7 +21,9 @@ from verl_opd.core.comparison import (
 )
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.protocol import Head
+from verl_opd.core.heads.shards import ShardedHead
 from verl_opd.core.symbols import top_symbols
+from verl_opd.errors import UserError
 from verl_opd.integration import batch_layout
 from verl_opd.integration.batch_layout import NO_TEACHER, ResponseLayout
 from verl_opd.integration.worker.byte_teachers import HeldCells
@@ -33,6 +36,14 @@ _HIDDEN = "hidden"
 
 
 class TokenPass(ABC):
+    reads_whole_rows = False  # of logits, which no shard of the vocabulary has
+    last_layout: ResponseLayout | None = None
+
+    def layout_of(self, data: Any) -> ResponseLayout:
+        """Making one waits for the device, so the loss takes over the head's."""
+        last, self.last_layout = self.last_layout, None
+        return last if last and last.data is data else ResponseLayout(data)
+
     @abstractmethod
     def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
         """Outputs [n, ...] for the n live tokens numbered `slots`, which are those that this rank holds."""
@@ -88,14 +99,22 @@ class TeacherPass(TokenPass):
         scores = top_symbols(head, objective.topk, sampled, self._vocabulary, with_entropy)
         outputs = batch_layout.teacher_fields(scores)
         if self._keeps_states:
-            assert isinstance(head, LinearHead), "the guards refuse this support for any other head"
-            outputs[_HIDDEN] = head.hidden
-            if self.output.states is None:
-                self.output.states = HeldStates(head.weight.detach().clone())  # FSDP frees the original
+            outputs[_HIDDEN] = self._hidden_states(head)
         return outputs
 
+    def _hidden_states(self, head: Head) -> Tensor:
+        """The first call also keeps the head's whole weight."""
+        layer = head.shard if isinstance(head, ShardedHead) else head
+        if not isinstance(layer, LinearHead):  # the guards refuse every such head that they can see
+            raise UserError(f"A teacher's head is not one plain layer. Set {LOSS}.support=teacher_topk.")
+        if self.output.states is None:
+            weight = layer.weight.detach()  # which FSDP frees, and Megatron offloads
+            whole = head.from_all_shards(weight).flatten(0, 1) if isinstance(head, ShardedHead) else weight.clone()
+            self.output.states = HeldStates(whole)
+        return layer.hidden
+
     def __call__(self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None) -> tuple[Tensor, dict]:
-        layout = ResponseLayout(data)
+        layout = self.layout_of(data)
         if self.output.states:
             self.output.states.add(layout, model_output.pop(_HIDDEN))
         for name, output in model_output.items():
@@ -117,7 +136,7 @@ class ComparisonPass(TokenPass):
     ) -> None:
         self.spec, self._choice, self._with_distribution = spec, choice, with_distribution
         self._teacher_states = {} if teacher_states is None else teacher_states
-        self._cells = cells or {}
+        self._cells, self.reads_whole_rows = cells or {}, bool(teacher_states)
         self.records: dict[int, Tensor] = {}  # [response length, RECORD]
 
     def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
@@ -132,7 +151,9 @@ class ComparisonPass(TokenPass):
             k, with_distribution = spec.objective.topk, self._with_distribution
             return compare_cells(head, sampled, cells, is_inside, spec.sampling, folding, k, choice, with_distribution)
         if held := self._teacher_states.get(index):
-            states = TeacherStates(held.at(layout, slots), held.head_weight, spec.vocabulary_of(index))
+            states = TeacherStates(
+                held.at(layout, slots), held.head_weight, spec.vocabulary_of(index), spec.head_kernel
+            )
         elif isinstance(choice, DivergenceChoice) and not len(slots):
             choice = replace(choice, support="teacher_topk")  # if no row of the batch counts, no teacher has run
         teacher = layout.teacher_scores(slots)
@@ -148,7 +169,7 @@ class ComparisonPass(TokenPass):
         self.records = layout.by_row(record) | self.records  # a later epoch does not replace the first
 
     def __call__(self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None) -> tuple[Tensor, dict]:
-        layout = ResponseLayout(data)
+        layout = self.layout_of(data)
         self.keep_records(layout, {name: layout.from_sequences(output) for name, output in model_output.items()})
         model_output.clear()
         return super().__call__(model_output, data)

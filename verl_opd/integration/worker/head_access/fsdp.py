@@ -1,0 +1,74 @@
+"""The head of verl's FSDP engines."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from verl.utils import tensordict_utils
+from verl.utils.ulysses import slice_input_tensor
+
+from verl_opd.core.heads.linear import LinearHead
+from verl_opd.core.heads.logits import LogitsHead
+from verl_opd.integration.batch_layout import ResponseLayout
+from verl_opd.integration.worker.head_access.base import HeadAccess, LivePositions
+from verl_opd.integration.worker.padded_batches import LAYOUT
+from verl_opd.integration.worker.token_passes import TokenPass
+
+
+class FsdpHeadAccess(HeadAccess):
+    """Replaces methods on the engine instance: verl's hook for losses gets logits that are already built."""
+
+    def __init__(self, engine: Any, logit_free: bool, layout: str | None, kernel: str) -> None:
+        self._engine, self._sample_layout = engine, layout
+        self._logit_free, self._kernel = logit_free, kernel
+        self._prepare_inputs = engine.prepare_model_inputs
+        engine.prepare_model_inputs = self._inputs
+        engine.prepare_model_outputs = self._outputs
+        if logit_free:
+            # Only inside the head's own forward is its weight whole, tied or not.
+            head = engine.module.get_output_embeddings()
+            self._head = getattr(head, "_fsdp_wrapped_module", head)
+            if not isinstance(self._head, torch.nn.Linear) or self._head.bias is not None:
+                raise TypeError(
+                    f"The head is a {type(self._head).__name__}, not a plain linear layer. "
+                    "Set distillation.distillation_loss.logit_free=false."
+                )
+            self._head.forward = self._from_hidden
+
+    def set_flags(self, data: Any) -> None:
+        super().set_flags(data)
+        tensordict_utils.assign_non_tensor(data, **{LAYOUT: self._sample_layout})
+
+    def loss_function(self, token_pass: TokenPass) -> Callable[..., Any]:
+        self._pass = token_pass
+        return token_pass
+
+    def _inputs(self, micro_batch: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+        inputs, output_args = self._prepare_inputs(micro_batch=micro_batch)
+        self._layout = ResponseLayout(micro_batch)
+        slots = self._layout.slots()
+        if "pad_size" in output_args:  # packed into one row, padded, and sliced over the Ulysses ranks
+            slots = torch.nn.functional.pad(slots, (0, output_args["pad_size"]), value=-1)[None]
+            slots = slice_input_tensor(slots, dim=1, padding=False) if self._engine.use_ulysses_sp else slots
+        else:
+            self._tokens = inputs["attention_mask"].nonzero(as_tuple=True)
+            slots = torch.full_like(inputs["input_ids"], -1).index_put(self._tokens, slots)
+        self._live = LivePositions(self._layout, slots)  # now, so that nothing waits between the body and the head
+        return inputs, output_args
+
+    def _from_hidden(self, hidden: Tensor) -> dict[str, Tensor]:
+        # The outputs leave the model in place of its logits, so that FSDP's backward hooks land on them.
+        weight = self._head.weight
+        return self._live.run(self._pass, hidden, lambda live: LinearHead(live.to(weight.dtype), weight, self._kernel))
+
+    def _outputs(self, output: Any, output_args: dict[str, Any], **_: Any) -> dict[str, Tensor]:
+        outputs = output.logits
+        if not self._logit_free:
+            outputs = self._live.run(self._pass, outputs, LogitsHead)
+        if "pad_size" in output_args:
+            gather = self._engine._gather_and_unpad_packed
+            packed = {name: gather(values[0], output_args["pad_size"]) for name, values in outputs.items()}
+        else:
+            packed = {name: values[self._tokens] for name, values in outputs.items()}
+        return {name: self._layout.as_sequences(values) for name, values in packed.items()}

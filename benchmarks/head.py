@@ -28,7 +28,7 @@ from peak_memory import resident_bytes
 
 MIB = 2**20
 # By device: the sizes for every case, and the long ones.
-_SIZES = {"cpu": ([(1024, 256), (256, 1024), (1024, 2048)], [(10240, 256)]), "cuda": ([(16384, 2048)], [(65536, 2048)])}
+_SIZES = {"cpu": ([(1024, 256), (256, 1024), (256, 2048)], [(10240, 256)]), "cuda": ([(16384, 2048)], [(65536, 2048)])}
 _WARM_UP_POSITIONS, _WARM_UP_VOCAB = 128, 8192
 
 

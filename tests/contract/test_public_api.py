@@ -7,7 +7,7 @@ from verl_opd import core, objectives
 SIGNATURES = {
     "divergence": "student_log_probs, teacher_log_probs, *, kind, tail='bucket', reverse_weight=0.5",
     "teacher_advantage": "teacher_log_probs, student_log_probs, mask, *, coef=1.0, discount=0.0, clip=None",
-    "head_log_probs": "hidden, weight, ids, *, temperature=1.0",
+    "head_log_probs": "hidden, weight, ids, *, temperature=1.0, kernel='auto'",
 }
 OBJECTIVES = {
     **dict.fromkeys(["reverse_kl", "forward_kl", "total_variation"], "student, teacher"),

@@ -97,7 +97,11 @@ SOURCE = {
         "outputs = self.forward_backward_batch(data, loss_function, forward_only=False)",
         "grad_norm = self.optimizer_step()",
     ],
-    "workers/engine/megatron/transformer_impl.py": ["self.checkpoint_mananager.load_checkpoint("],
+    "workers/engine/megatron/transformer_impl.py": [
+        "self.checkpoint_mananager.load_checkpoint(",
+        "logits_processor_func(student_logits=logits_bak, data=batch, data_format=data_format)",
+        "assert logits.shape[:2] == label.shape[:2]",
+    ],
     "utils/checkpoint/megatron_checkpoint_manager.py": [
         "if self.use_checkpoint_opt_param_scheduler:",
         '"world_size": self.world_size',

@@ -221,7 +221,7 @@ def test_a_teachers_weights_cross_once_for_each_of_its_micro_batches(results, fo
 
 @pytest.mark.parametrize("name", ["own budget"])
 def test_a_micro_batch_of_the_update_seldom_waits_for_the_device(results, name):
-    """verl's own code waits 18 times in each of these 16, and the torch head 3 times."""
+    """In each of these 16, verl waits 18 times, the torch head 3 times, and the layout and the results 9 times."""
     (update,) = [each for each in results[0][name][2] if each["trains"]]
     assert update["syncs"] // 16 <= 30
 

@@ -237,6 +237,8 @@ class _Terms:
         mode = objective.loss_mode
         if objective.divergence:
             registered = DISTILLATION_LOSS_REGISTRY.get(mode, per_token_divergence)
+            if registered is per_token_divergence:  # which would lay the batch out again, and wait for the device
+                return batch.outputs["divergence"]
             return registered(loss.actor_config, loss.distillation_config, self._model_output, batch.data)[0]
         if objective.registered_loss:
             return per_token_registered_loss(batch, objective, loss.actor_config, loss.distillation_config)

@@ -57,7 +57,7 @@ test-kernels: $(VENV)/$(subst ==,-,$(TRITON))
 test: lint patches test-kernels tokenizers
 	$(ISOLATED) env OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 
-test-slow: install
+test-slow: demo-models
 	$(BIN)/python scripts/download_models.py openai-community/gpt2 EleutherAI/pythia-160m
 	$(ISOLATED) $(BIN)/python -m pytest -m slow
 

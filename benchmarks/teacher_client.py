@@ -167,7 +167,7 @@ def _in_a_new_process(kind: str, route: str, first_release: str, url: str, size:
 async def take_step(workers: int, speed_up: float, samples: int, is_instant: bool) -> None:
     """The server runs `speed_up` times as fast as vLLM's slowest route, and every time limit is as much shorter."""
     from verl_opd.config.spec import teacher_limits_of
-    from verl_opd.integration.launch.start import compose
+    from verl_opd.integration.launch.composing import compose
     from verl_opd.services.outages import OutageWatch
 
     config = compose(["algorithm=opd", f"actor_rollout_ref.rollout.agent.num_workers={workers}"])

@@ -13,7 +13,8 @@ from verl.utils.config import omega_conf_to_dataclass
 from tests.support.configs import config_with, leaves
 from tests.support.runs import ACTOR, LOSS, ROLLOUT, TEACHER
 from verl_opd.integration import plugin
-from verl_opd.integration.launch.start import compose, guard_launch
+from verl_opd.integration.launch.composing import compose
+from verl_opd.integration.launch.start import guard_launch
 from verl_opd.paths import CONFIGS
 
 SHIPPED = [

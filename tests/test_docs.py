@@ -12,7 +12,10 @@ import pytest
 from tests.support.batches import DenseBatch, run_loss, training_loss
 from tests.support.tiny_models import make_prompts, save_model, save_prompts
 from verl_opd.cli.main import main
+from verl_opd.config.guards import guard_evaluation
 from verl_opd.integration.generate import command as generate
+from verl_opd.integration.launch.composing import compose_with_preset
+from verl_opd.integration.launch.inspector import VerlInspector
 from verl_opd.paths import CONFIGS
 from verl_opd.teachers.writing import Written
 
@@ -24,7 +27,6 @@ MODELS = [
     *(f"Qwen/Qwen2.5-{size}" for size in ("1.5B", "Math-1.5B", "Math-7B")),
     *(f"HuggingFaceTB/SmolLM2-{size}" for size in ("135M", "135M-Instruct", "360M-Instruct")),
     "openai-community/gpt2",
-    "checkpoints/verl_opd/nemo_qwen3_4b/global_step_60/actor/huggingface",
 ]
 HUB_SETS = ["agentica-org/DeepScaleR-Preview-Dataset", "HuggingFaceH4/aime_2024", "HuggingFaceH4/MATH-500"]
 
@@ -59,6 +61,8 @@ def run(script, capsys):
             plans.append(capsys.readouterr().out)
         elif command[:2] == ["verl-opd", "prepare"]:
             main(command[1:])
+        elif command[:2] == ["verl-opd", "eval"]:
+            guard_evaluation(compose_with_preset([*command[2:], "hardware=cpu"]), VerlInspector())
         elif command[:2] == ["verl-opd", "generate"]:
             generate_without_engines(command[1:], capsys)
     assert plans and all("verl-opd plan" in plan for plan in plans)
@@ -127,8 +131,11 @@ def test_the_quick_start(capsys, stand_ins, tmp_path, monkeypatch):
 
 def test_the_recipes(capsys):
     plans = run("".join(blocks("docs/recipes.md")), capsys)
-    assert len(plans) == len(list((CONFIGS / "recipe").glob("*.yaml"))) + 1
-    assert "\n  teacher " not in plans[-1]  # evaluation loads none
+    assert len(plans) == len(list((CONFIGS / "recipe").glob("*.yaml")))
+    assert (
+        "does not fit"
+        not in run("".join(blocks("docs/memory.md")).replace("verl-opd check", " ".join(LAUNCH)), capsys)[0]
+    )
 
 
 def test_the_teachers(capsys):

@@ -9,6 +9,7 @@ reward:
   custom_reward_function:
     path: pkg://verl_opd.rewards.math
     reward_kwargs:
+      answer_format: box
       zero_if_truncated: true
 
 actor_rollout_ref:

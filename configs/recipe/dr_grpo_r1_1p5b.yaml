@@ -18,6 +18,7 @@ data:
 reward:
   custom_reward_function:
     reward_kwargs:
+      answer_format: r1
       # The original stops sampling at </answer>, so what follows a closed answer must not cost its reward.
       zero_if_truncated: false
 

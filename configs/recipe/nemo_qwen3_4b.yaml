@@ -21,6 +21,12 @@ distillation:
     teacher_model:
       model_path: Qwen/Qwen3-32B
 
+reward:
+  custom_reward_function:
+    reward_kwargs:
+      # The original needs no box.
+      answer_format: anywhere
+
 data:
   train_batch_size: 512
   # 20,480 with the prompt.

@@ -30,6 +30,10 @@ PARAMETERS = {
         f"{TRAINER}.{name}": "self batch metrics"
         for name in ("_compute_old_log_prob", "_compute_ref_log_prob", "_compute_advantage", "_update_actor")
     },
+    f"{TRAINER}._val_metrics_update": "self data_sources sample_uids reward_extra_infos_dict sample_turns "
+    "expected_acc_counts",
+    "verl.experimental.reward_loop.reward_loop:RewardLoopWorker.compute_score": "self data",
+    "verl.trainer.ppo.reward:_call_with_kwargs": "raw_fn extra_kwargs args kwargs",
     f"{TRAINER}._step_once": "self metrics timing_raw sample_batch_size",
     f"{TRAINER}._compute_metrics": "self batch metrics timing_raw global_steps epoch",
     f"{TRAINER}._reissue_inflight_prompts": "self partition_id",

@@ -63,7 +63,7 @@ def test_a_conversation_has_its_history_for_a_prompt_and_is_whole_in_the_respons
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"prompt": "Hi", "answer": ["1", "2"]}, "several parts"),
+        ({"prompt": "Hi", "answer": [["1", "2"], "3"]}, "several parts"),
         ({"messages": [{"from": "human", "text": "Hi"}]}, 'needs a "role" and a "content"'),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "more than text"),
     ],
@@ -123,3 +123,24 @@ def test_templates(convert):
 def test_a_template_does_not_overwrite_a_system_message(convert, template):
     with pytest.raises(UserError, match=f"line 1: --template {template} does not fit"):
         convert("a.jsonl", lines({"messages": [SYSTEM, USER]}), template=template)
+
+
+def test_any_item_of_a_list_of_answers_scores(convert):
+    from verl_opd.rewards.math import compute_score
+
+    text = '{"prompt": "a", "answer": ["\\\\frac12", 0.70, null]}\n{"prompt": "b", "answer": ["7", " 7"]}'
+    several, one = (row["reward_model"]["ground_truth"] for row in convert("in.jsonl", text))
+    assert (several, one) == (r'["\\frac12", "0.70"]', "7")
+    assert [compute_score("", rf"\boxed{{{answer}}}", several) for answer in (0.5, 0.7, 0.6)] == [1, 1, 0]
+    assert convert.summary.notes[0].startswith("1 answer(s) are lists, any item of which scores")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("in.jsonl", '{"prompt": "a", "tools": [{"name": "f"}]}\n'), ("in.csv", "prompt,Tools\na,[]\n")],
+)
+def test_a_column_of_tools_is_not_dropped_without_a_note(convert, name, text):
+    convert(name, text)
+    assert convert.summary.notes[0].startswith("1 row(s) lose their column tools")
+    convert(name, keep=("tools",))
+    assert convert.summary.notes == []

@@ -126,3 +126,21 @@ def test_a_record_may_be_long_but_not_over_the_limit(pairs, name, form):
     assert pairs(name, form.format("x" * 1_000_000)) == [("x" * 1_000_000, None)]
     with pytest.raises(UserError, match=r"line 2: .*limit of 16,000,000 characters"):
         pairs(name, form.format("x" * MAX_RECORD_SIZE))
+
+
+def test_a_stray_quote_that_would_join_rows_is_named_with_its_line(pairs, convert):
+    text = 'prompt\tanswer\nzero\t0\n"One\t1\ntwo\t2\nthree is 3"\t3\n'
+    with pytest.raises(UserError, match=r"in.tsv, line 3: a double quote opens a value that runs on"):
+        pairs("in.tsv", text)
+    assert len(pairs("in.csv", text.replace("\t", ","))) == 2
+    assert "stray double quote (first: " in convert.summary.notes[0] and "line 3" in convert.summary.notes[0]
+    assert pairs("in.tsv", 'prompt\tanswer\n"def f():\n\treturn 1"\t1\n') == [("def f():\n\treturn 1", "1")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-16", "utf-32"])
+@pytest.mark.parametrize(
+    "line", ["a", "计算 1+1 等于几? x = 2", "Сколько будет 2 + 2?", "😀 Été à l’école", "abc\0\0\0\0\0\0"]
+)
+@pytest.mark.parametrize("count", [1, 3, 2000])
+def test_any_script_reads_the_same_in_each_of_unicodes_encodings(pairs, encoding, line, count):
+    assert pairs("in.txt", (f"{line}\n" * count).encode(encoding)) == [(line.rstrip("\0"), None)] * count

@@ -143,5 +143,5 @@ def test_a_grader_that_cannot_start_is_an_error_and_not_a_score(tmp_path, monkey
 def test_without_the_extra_the_import_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "math_verify", None)
     monkeypatch.delitem(sys.modules, "verl_opd.rewards.math")
-    with pytest.raises(UserError, match=r'pip install "verl-opd\[math\]"'):
+    with pytest.raises(UserError, match="pip install math-verify"):
         importlib.import_module("verl_opd.rewards.math")

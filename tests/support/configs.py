@@ -5,7 +5,7 @@ import pickle
 
 from omegaconf import OmegaConf
 
-from verl_opd.integration.launch.start import compose
+from verl_opd.integration.launch.composing import compose
 
 REFS_OVERRIDES = "actor_rollout_ref.ref.megatron.override_transformer_config"
 

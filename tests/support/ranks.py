@@ -1,4 +1,4 @@
-"""Runs a function on two gloo ranks, on the CPU platform.
+"""Runs a function on gloo ranks, on the CPU platform.
 
 python ranks.py FILE FUNCTION FOLDER
 """
@@ -14,11 +14,15 @@ from pathlib import Path
 
 
 def on_two_ranks(python, function, folder, *arguments, variables=None):
+    return on_ranks(2, python, function, folder, *arguments, variables=variables)
+
+
+def on_ranks(count, python, function, folder, *arguments, variables=None):
     """What each rank returned."""
     (folder / "arguments").write_bytes(pickle.dumps(arguments))
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
+        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(count)}
     inherited = (variables or os.environ).get("PYTHONPATH")
     path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, [inherited])])
     variables = (
@@ -35,18 +39,18 @@ def on_two_ranks(python, function, folder, *arguments, variables=None):
     with open(folder / "log", "w") as log:
         ranks = [
             subprocess.Popen(command, env=os.environ | variables | {"RANK": rank}, stdout=log, stderr=log)
-            for rank in "01"
+            for rank in map(str, range(count))
         ]
     try:
         deadline = time.monotonic() + 600
         # The other rank of one that has failed would wait in a collective.
         while None in (ended := [rank.poll() for rank in ranks]) and not any(ended) and time.monotonic() < deadline:
             time.sleep(0.1)
-        assert ended == [0, 0], (folder / "log").read_text()[-5000:]
+        assert ended == [0] * count, (folder / "log").read_text()[-5000:]
     finally:
         for rank in ranks:
             rank.kill()
-    return [pickle.loads((folder / rank).read_bytes()) for rank in "01"]
+    return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(count)]
 
 
 def selected_cases(request):

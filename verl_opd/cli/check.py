@@ -4,9 +4,13 @@ import argparse
 
 
 def add_parser(subcommands: argparse._SubParsersAction) -> None:
-    parser = subcommands.add_parser("check", help="check a launch command and print its plan, without starting it")
-    parser.add_argument("overrides", nargs="+", metavar="OVERRIDE", help="what you would pass to main_ppo")
-    parser.set_defaults(run=_run)
+    parser = subcommands.add_parser(
+        "check",
+        help="check a launch command and print its plan, without starting it",
+        usage="%(prog)s OVERRIDE [OVERRIDE ...]",
+        description="Check a launch and print its plan. The overrides and Hydra's flags are what you pass to main_ppo.",
+    )
+    parser.set_defaults(run=_run, takes_a_launch=True)
 
 
 def _run(arguments: argparse.Namespace) -> None:

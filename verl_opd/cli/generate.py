@@ -8,13 +8,14 @@ def add_parser(subcommands: argparse._SubParsersAction) -> None:
     parser = subcommands.add_parser(
         "generate",
         help="have the teacher answer the training prompts",
-        description="Have the teacher answer the prompts of data.train_files. After a kill, the same command goes on.",
+        usage="%(prog)s [--only-correct] [--only-stopped] OUTPUT.parquet OVERRIDE [OVERRIDE ...]",
+        description="Have the teacher answer the prompts of data.train_files. The overrides are what you pass to "
+        "main_ppo. After a kill, the same command goes on.",
     )
     parser.add_argument("--only-correct", action="store_true", help="write only the answers with a reward of 1 or more")
     parser.add_argument("--only-stopped", action="store_true", help="leave out the answers that hit the length limit")
     parser.add_argument("output", type=Path, metavar="OUTPUT.parquet", help="the file to write")
-    parser.add_argument("overrides", nargs="+", metavar="OVERRIDE", help="what you would pass to main_ppo")
-    parser.set_defaults(run=_run)
+    parser.set_defaults(run=_run, takes_a_launch=True)
 
 
 def _run(arguments: argparse.Namespace) -> None:

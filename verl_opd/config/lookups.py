@@ -50,5 +50,9 @@ def uses_lora(config: DictConfig) -> bool:
     return bool(adapter_rank(model) or model.lora_adapter_path)
 
 
+def validates(config: DictConfig) -> bool:
+    return bool(config.trainer.val_before_train or config.trainer.test_freq > 0)
+
+
 def uses_openenv(config: DictConfig) -> bool:
     return bool(config.openenv.url or config.openenv.app)

@@ -13,6 +13,7 @@ from verl_opd.errors import UserError
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _HEADER_SEARCH_LINES = 30
+_SEVERAL_ROWS = "quoted value(s) run over lines that each look like a row; check for a stray double quote"
 
 
 class _Header(NamedTuple):
@@ -39,7 +40,22 @@ def read_delimited(path: Path, columns: Columns) -> Iterator[Record]:
                 f"{where} has {len(cells)} field(s), but the header on line {header.line} has {width}. Give each row "
                 f"every field, and put double quotes around a value that contains {header.separator!r} or a line break."
             )
-        yield layout.record(where, dict(zip(header.names, cells, strict=False)))
+        record = layout.record(where, dict(zip(header.names, cells, strict=False)))
+        if _may_be_several_rows(cells, header):
+            if header.separator == "\t":  # a value seldom holds a tab, and most TSV files never quote
+                raise UserError(
+                    f"{where}: a double quote opens a value that runs on over what looks like further rows. If the "
+                    'quote is text, put quotes around the whole value and write the one inside twice (""). '
+                    "If the value does hold tabs and line breaks, save the file as CSV or JSON Lines."
+                )
+            record = record._replace(notes=(*record.notes, _SEVERAL_ROWS))
+        yield record
+
+
+def _may_be_several_rows(cells: list[str], header: _Header) -> bool:
+    """Whether each line of the record has as many fields as the header, if quotes are taken for text."""
+    lines = header.separator.join(cells).split("\n")
+    return len(lines) > 1 and {line.count(header.separator) + 1 for line in lines} == {len(header.names)} != {1}
 
 
 def _find_header(top: Sequence[str], columns: Columns, path: Path) -> _Header:

@@ -98,10 +98,15 @@ class _Scanner:
     def _skip_gap(self) -> str:
         """Move to the next character that matters and return it, or nothing at the end of the file."""
         while True:
-            if gap := _GAP.match(self._window, self._position):
-                self._move_to(gap.end())
-            if self._position < len(self._window) or not self._read_more():
-                return self._window[self._position : self._position + 1]
+            end = gap.end() if (gap := _GAP.match(self._window, self._position)) else self._position
+            self._move_to(max(self._position, self._window.rfind("\n", self._position, end)))
+            if not self._reads_on_past(end):
+                self._move_to(end)
+                return self._window[end : end + 1]
+
+    def _reads_on_past(self, end: int) -> bool:
+        """A number, a comment or a fence may go on beyond the window."""
+        return end > len(self._window) - 3 and end - self._position <= MAX_RECORD_SIZE and self._read_more()
 
     def _decode(self) -> Any:
         while True:
@@ -119,13 +124,13 @@ class _Scanner:
             else:
                 if end - self._position > MAX_RECORD_SIZE:
                     raise self._too_large_error()
-                self._move_to(end)
-                return value
+                if not self._reads_on_past(end):
+                    self._move_to(end)
+                    return value
 
     def _read_more(self) -> bool:
         rest = self._window[self._position :]
-        # Doubling keeps a long record linear in time; finishing the line keeps a comment in one piece.
-        chunk = self._file.read(max(_CHUNK_SIZE, len(rest))) + self._file.readline(_CHUNK_SIZE)
+        chunk = self._file.read(max(_CHUNK_SIZE, len(rest)))  # doubling keeps a long record linear in time
         if not chunk:
             return False
         self._window, self._position = rest + chunk, 0

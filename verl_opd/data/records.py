@@ -14,6 +14,10 @@ _SHAREGPT_COLUMN = "conversations"  # only where there is none of those
 RESPONSE_COLUMN = "response"
 # In order of preference. The last is where a file that is already in verl's format keeps its answers.
 ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model")
+_TOOLS_NOTE = (
+    "row(s) lose their column tools. verl shows the model only the tools of "
+    "actor_rollout_ref.rollout.multi_turn.tool_config_path; for your own code, carry the column with --keep tools"
+)
 
 
 class Record(NamedTuple):
@@ -24,6 +28,7 @@ class Record(NamedTuple):
     answer: Any
     kept: dict[str, Any]
     response: Any = None
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Layout:
     answer: str | None
     kept: dict[str, str | None]  # output name -> input name
     response: str | None
+    notes: tuple[str, ...] = ()  # for each of its rows
 
     def names(self) -> list[str]:
         wanted = [self.prompt, self.answer, self.response, *self.kept.values()]
@@ -42,7 +48,7 @@ class Layout:
     def record(self, where: str, row: Mapping[str, Any]) -> Record:
         kept = {name: None if column is None else row[column] for name, column in self.kept.items()}
         answer, response = (None if column is None else row[column] for column in (self.answer, self.response))
-        return Record(where, row[self.prompt], answer, kept, response)
+        return Record(where, row[self.prompt], answer, kept, response, self.notes)
 
 
 @dataclass(frozen=True)
@@ -74,7 +80,8 @@ class Columns:
         unasked = _matches(RESPONSE_COLUMN, present)
         response = _find(self.response, present, where) if self.response else unasked[0] if len(unasked) == 1 else None
         kept = {name: _find(name, present, where) for name in self.keep}
-        return Layout(prompts[0], answer, kept, None if response == prompts[0] else response)
+        notes = (_TOOLS_NOTE,) if set(_matches("tools", present)) - set(kept.values()) else ()
+        return Layout(prompts[0], answer, kept, None if response == prompts[0] else response, notes)
 
     def table_layout(self, present: Sequence[str], where: str) -> Layout:
         """Find the columns of an input whose rows all have the same ones."""

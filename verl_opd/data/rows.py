@@ -51,6 +51,8 @@ class RowBuilder:
 
     def build(self, record: Record) -> dict[str, Any] | None:
         """The row, or None for a record with no prompt, or without the response that was asked for."""
+        for note in record.notes:
+            self.notes.add(note, record.where)
         try:
             messages, replies = _split_at_replies(self._messages(record.prompt, record.where))
             response = self._response(record) if self._takes_responses else []
@@ -154,9 +156,15 @@ class RowBuilder:
             answer = answer["ground_truth"]
         if isinstance(answer, list) and len(answer) <= 1:
             answer = answer[0] if answer else None
+        if isinstance(answer, list) and not any(isinstance(each, list | dict) for each in answer):
+            accepted = list(dict.fromkeys(filter(None, (self._text(each, where) for each in answer))))
+            if len(accepted) < 2:
+                return next(iter(accepted), None)
+            self.notes.add("answer(s) are lists, any item of which scores; if all are needed, write one text", where)
+            return json.dumps(accepted, ensure_ascii=False)
         if isinstance(answer, list | dict):
             raise UserError(
-                f"{where}: the answer has several parts ({answer!s:.60}), which could mean any of them or all. "
+                f"{where}: the answer has several parts ({answer!s:.60}), and is no plain list of accepted answers. "
                 "Write it as one text, or choose another column with --answer."
             )
         text = self._text(answer, where)

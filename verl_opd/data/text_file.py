@@ -9,9 +9,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
+import chardet
+
 from verl_opd.data.records import MAX_RECORD_SIZE, Columns, Record, too_large_error
 from verl_opd.errors import UserError
 
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_HEAD_BYTES = 4096
 # Decoders work on blocks and cannot tell the line of a bad byte. So it becomes a lone surrogate, which valid text
 # never has, and the code that counts lines reports it.
 _UNDECODABLE = "\udcff"
@@ -23,7 +27,7 @@ def open_text(path: Path) -> Iterator[TextIO]:
     """Open UTF-8, UTF-16 or UTF-32, gzipped or not. Every line end is read as a line feed."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else open(path, "rb") as raw:
-            yield io.TextIOWrapper(raw, encoding=_encoding(raw.peek(256)[:256]), errors="verl_opd.mark")
+            yield io.TextIOWrapper(raw, encoding=_encoding(raw.peek(_HEAD_BYTES)[:_HEAD_BYTES]), errors="verl_opd.mark")
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"Cannot read {path}: {error}. Check that the file is whole and readable.") from error
 
@@ -84,12 +88,5 @@ def _refuse_structured(line: str, where: str) -> None:
 
 
 def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # With no mark, UTF-16 shows in its ASCII characters: their zero bytes all fall on the same side.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if abs(even - odd) > len(head) // 16:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
+    """Only Unicode's are candidates: a guess among the others could garble the text without an error."""
+    return chardet.detect(head, include_encodings=_ENCODINGS, no_match_encoding="utf-8")["encoding"] or "utf-8"

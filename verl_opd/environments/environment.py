@@ -8,14 +8,12 @@ from typing import Any, TypeVar
 import aiohttp
 
 from verl_opd.environments.failures import EnvironmentLost, EpisodeFailed, EpisodeTimeout
-from verl_opd.environments.health import Address, health_problem, require_openenv
+from verl_opd.environments.health import Address, health_problem
 from verl_opd.environments.session import MOST_REPLY_BYTES, Session, Turn
 from verl_opd.environments.text import text_to_action
 from verl_opd.errors import UserError
 from verl_opd.services.access import ReplyTooLarge, connection_failure, read_at_most
 from verl_opd.services.service import GaveUp, Service, Transient
-
-require_openenv()
 
 _RETRIES = 2
 _FULL = "it has no free session (raise max_concurrent_envs in its create_app, or stop the other jobs that use it)"

@@ -24,7 +24,10 @@ HEADERS_KEY = "openenv.headers_from_env"
 def require_openenv() -> None:
     # Looked up and not imported: importing it loads gradio, which takes seconds.
     if find_spec("openenv") is None:
-        raise UserError('OpenEnv environments need an extra: pip install "verl-opd[openenv]"')
+        raise UserError(
+            'Serving an environment needs OpenEnv: pip install "openenv>=0.10,<0.11". If that conflicts with your '
+            "packages, serve it from another Python environment and set openenv.url, which needs no package."
+        )
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from tqdm import tqdm
@@ -108,7 +108,6 @@ class Questions:
         ):
             return None
         values = row.values | {"raw_prompt": messages, "extra_info": row.values.get("extra_info") or {}}
-        # With no group, a `prompt_fn` may have nothing to add.
-        messages = reading.messages(values) or replace(reading, prompt_fn=None).messages(values) or []
+        messages = reading.messages_without_group(values)
         text = reading.text(reading.renderer(author.tokenizer, student), messages, options)
         return Question(row.number, self.key_of(row), reading.ids(author.tokenizer, student, text), open_thinking(text))

@@ -66,8 +66,10 @@ def _on_import(module_name: str, target: str) -> None:
 def _install() -> None:
     from omegaconf import OmegaConf
 
+    from verl_opd.integration.launch import accelerator_warnings
     from verl_opd.paths import PACKAGE
 
+    accelerator_warnings.hold()
     OmegaConf.register_new_resolver("verl_opd.file", lambda name: str(PACKAGE / name), replace=True)
     hooks = _HOOKS | (_PRESET_HOOKS if os.environ.get(PRESET_ENV) else {})
     for module_name, target in (hooks | (_CPU_HOOKS if os.environ.get("VERL_PLATFORM") == "cpu" else {})).items():

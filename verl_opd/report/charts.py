@@ -57,6 +57,7 @@ class Chart:
     y_ticks: list[Mark]
     traces: list[Trace]
     switches: list[tuple[int, Mark]]  # upright lines, each with its colour
+    levels: list[tuple[int, Mark]]
 
 
 @dataclass(frozen=True)
@@ -70,12 +71,18 @@ class _Axis:
         return round(self.start + (value - self.low) / (self.high - self.low) * (self.end - self.start), 1)
 
 
-def draw(lines: Sequence[Line], x_label: str, x_end: float, switches: Sequence[tuple[Style, float]] = ()) -> Chart:
-    """Lay the lines out over x from 0 to `x_end`."""
+def draw(
+    lines: Sequence[Line],
+    x_label: str,
+    x_end: float,
+    switches: Sequence[tuple[Style, float]] = (),
+    levels: Sequence[tuple[Style, float]] = (),
+) -> Chart:
+    """Lay the lines out over x from 0 to `x_end`. `switches` are upright lines at an x, and `levels` flat ones."""
     x_axis = _Axis(0, max(x_end, 1), LEFT, RIGHT)
     x_step = max(1, _round_step(x_axis.high / 5))
     x_values = [index * x_step for index in range(int(x_axis.high / x_step) + 1)]
-    y_values = _y_ticks([y for line in lines for _, y in line.points if _drawable(y)])
+    y_values = _y_ticks([y for line in lines for _, y in line.points if _drawable(y)] + [y for _, y in levels])
     y_axis = _Axis(y_values[0], y_values[-1], BOTTOM, TOP)
     return Chart(
         x_label,
@@ -83,6 +90,7 @@ def draw(lines: Sequence[Line], x_label: str, x_end: float, switches: Sequence[t
         [Mark(LEFT, y_axis.place(y), tick_label(y)) for y in y_values],
         [_trace(line, x_label, x_axis, y_axis) for line in lines],
         [(style.colour, Mark(x_axis.place(x), TOP, style.label)) for style, x in switches],
+        [(style.colour, Mark(LEFT, y_axis.place(y), style.label)) for style, y in levels],
     )
 
 

@@ -12,6 +12,8 @@ from verl_opd.report.formatting import short_number
 from verl_opd.report.overview import overview
 from verl_opd.report.panels import curve_panels, position_panel, x_axes
 from verl_opd.report.runs import Run, load_runs
+from verl_opd.report.timing import time_by_part
+from verl_opd.runs import score_table
 from verl_opd.whole_file import replace_when_whole
 
 
@@ -44,6 +46,13 @@ def _render(runs: Sequence[Run]) -> str:
         runs=runs,
         overview=overview(runs),
         flags=[(run, flag) for run in runs for flag in flags(run)],
+        score_headings=score_table.HEADINGS,
+        evaluations=[
+            (run, latest, score_table.rows_of(latest), score_table.verdicts(latest))
+            for run in runs
+            for latest in run.evaluations[-1:]
+        ],
+        times=[(run, parts) for run in runs if (parts := time_by_part(run))],
         axes=list(axes),
         panels=[panel for panel in (*curve_panels(runs, axes), position_panel(runs)) if panel],
         examples=[(run, by_heading) for run, by_heading in examples if by_heading],

@@ -1,5 +1,6 @@
 """Chooses the charts of a report and fills them with the runs' metrics."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,9 +13,11 @@ from verl_opd.report.runs import (
     GIVEN_NLL,
     LENGTH,
     LOSS,
+    OWN_FUNCTIONS,
     OWN_LOSS,
     REWARD,
     TEACHER_KL,
+    TEACHERS_KL,
     TRUNCATED,
     VALIDATION_SCORE,
     Run,
@@ -52,6 +55,8 @@ def curve_panels(runs: Sequence[Run], axes: Mapping[str, XAxis]) -> list[Panel]:
         OWN_LOSS: "Loss on its own answers",
         GIVEN_LOSS: "Loss on given answers",
         GIVEN_NLL: "NLL of given answers",
+        **{metric: f"Mean token {slot}" for metric, slot in OWN_FUNCTIONS.items()},
+        **{match[0]: f"KL to the teacher {match['name']}" for match in _matching(TEACHERS_KL, runs)},
         REWARD: "Training reward",
         **_validation_titles(runs),
         TEACHER_KL: "Validation KL to the teacher",
@@ -81,17 +86,27 @@ def position_panel(runs: Sequence[Run]) -> Panel | None:
     return Panel("KL by position in the answer", "sampled reverse KL, first and last step", [chart], legend)
 
 
+def _matching(pattern: re.Pattern[str], runs: Sequence[Run]) -> list[re.Match[str]]:
+    metrics = sorted({metric for run in runs for metric in run.outline.metric_names()})
+    return list(filter(None, map(pattern.fullmatch, metrics)))
+
+
 def _validation_titles(runs: Sequence[Run]) -> dict[str, str]:
     titles = {}
-    for metric in sorted({metric for run in runs for metric in run.outline.metric_names()}):
-        if match := VALIDATION_SCORE.fullmatch(metric):
-            source = "" if match["source"] == "default" else f": {match['source']}"
-            titles[metric] = f"Validation {'accuracy' if match['kind'] == 'acc' else 'reward'}{source}"
+    for match in _matching(VALIDATION_SCORE, runs):
+        source = "" if match["source"] == "default" else f": {match['source']}"
+        titles[match[0]] = f"Validation {'accuracy' if match['kind'] == 'acc' else 'reward'}{source}"
     return titles
 
 
 def _curve_panel(title: str, metric: str, runs: Sequence[Run], axes: Mapping[str, XAxis]) -> Panel:
     series, last_given_steps = [run.series(metric) for run in runs], [run.switch() for run in runs]
+    validated = VALIDATION_SCORE.fullmatch(metric)
+    levels = [
+        (Style(run.index, f"{run.name}: the teacher", dashed=True), score)
+        for run in runs
+        if validated and (score := run.teachers_score(validated["source"])) is not None
+    ]
     charts = []
     for label, axis in axes.items():
         lines = [
@@ -105,8 +120,9 @@ def _curve_panel(title: str, metric: str, runs: Sequence[Run], axes: Mapping[str
             if step is not None
         ]
         # Every panel spans the same steps, so that they can be read against each other.
-        charts.append(draw(lines, label, max(max(x_of.values()) for x_of in axis), switches))
+        charts.append(draw(lines, label, max(max(x_of.values(), default=0) for x_of in axis), switches, levels))
     legend = [LegendEntry(line.style, _first_to_last(line)) for line in lines]
+    legend += [LegendEntry(style, f"teacher {short_number(score)}") for style, score in levels]
     return Panel(title, metric, charts, legend)
 
 

@@ -10,6 +10,8 @@ from typing import Any
 from verl_opd.errors import UserError
 from verl_opd.runs.folder import Launch, RunFolder, Step
 from verl_opd.runs.outline import Outline
+from verl_opd.runs.score_table import teachers_score
+from verl_opd.runs.scores import Evaluation, evaluations_in, settings_of
 
 LOSS = "actor/distillation/loss"
 REWARD = "critic/score/mean"
@@ -26,9 +28,23 @@ SKIPPED_UPDATES = "training/skipped_updates"
 OWN_LOSS, GIVEN_LOSS, GIVEN_NLL = "on_policy/loss", "off_policy/loss", "off_policy/nll"
 SCHEDULED_SHARE = "off_policy/scheduled_share"
 VALIDATION_SCORE = re.compile(r"val-core/(?P<source>.+)/(?P<kind>acc|reward)/mean@(?P<samples>\d+)")
-# A step logs about a hundred metrics. Only these and the validation scores are kept in memory.
+TEACHERS_KL = re.compile(r"teacher/(?P<name>.+)/topk_reverse_kl")
+OWN_FUNCTIONS = {f"actor/distillation/token_{slot}": slot for slot in ("advantage", "weight", "loss")}
+STEP_SECONDS, VALIDATION_SECONDS = "timing_s/step", "timing_s/testing"
+TIMED_PARTS = {
+    "timing_s/gen": "rollouts",
+    "timing_s/teacher": "teacher",
+    "timing_s/update_actor": "update",
+    "timing_s/old_log_prob": "old log-probs",
+    "timing_s/ref": "reference",
+    "timing_s/update_weights": "sending weights",
+    "timing_s/save_checkpoint": "saving",
+    VALIDATION_SECONDS: "validation",
+}
+# A step logs about a hundred metrics. Only these, the validation scores and each teacher's KL are kept in memory.
 _SHOWN = {LOSS, REWARD, TEACHER_KL, LENGTH, TRUNCATED, ENTROPY, GRADIENT_STEPS, TOKENS, GRADIENT_NORM}
 _SHOWN |= {ALL_MASKED, DIVERGED, SKIPPED_UPDATES, OWN_LOSS, GIVEN_LOSS, GIVEN_NLL, SCHEDULED_SHARE}
+_SHOWN |= {*OWN_FUNCTIONS, *TIMED_PARTS, STEP_SECONDS}
 
 
 @dataclass(frozen=True)
@@ -38,6 +54,7 @@ class Run:
     outline: Outline
     last_step: int
     launch: Launch | None  # the latest
+    evaluations: list[Evaluation]
     # Of the steps that have each of these, the first and the last.
     with_validation_samples: list[Step]
     with_training_samples: list[Step]
@@ -67,6 +84,12 @@ class Run:
         last = max((step for step, share in self.outline.series(SCHEDULED_SHARE) if share), default=None)
         return last if last is not None and last < self.last_step else None
 
+    def teachers_score(self, source: str) -> float | None:
+        """From the latest evaluation that had this run's teachers, and validated as this run does."""
+        settings = settings_of(self.launch.config) if self.launch else None
+        scores = (teachers_score(each, source) for each in reversed(self.evaluations) if each.settings == settings)
+        return next((score for score in scores if score is not None), None)
+
     def setting(self, key: str) -> Any:
         """A dotted key of the latest launch's config, or None."""
         value: Any = self.launch.config if self.launch else None
@@ -89,6 +112,7 @@ def _load_run(index: int, name: str, folder: Path) -> Run:
     run_folder = RunFolder(folder)
     try:
         outline, launches = Outline(run_folder, _shown_metrics), run_folder.launches()
+        evaluations = evaluations_in(folder)
         ends = *map(outline.ends_with_samples, ("val", "train", "given")), outline.ends_with_position_kl()
     except OSError as error:
         raise UserError(f"Cannot read the run in {folder}: {error}. Check its permissions.") from error
@@ -96,20 +120,22 @@ def _load_run(index: int, name: str, folder: Path) -> Run:
         raise UserError(
             f"The run in {folder} has a record that verl-opd did not write ({error!r}). Remove the edited line."
         ) from error
-    if outline.last_step is None and launches:
+    if outline.last_step is None and launches and not evaluations:
         raise UserError(f"The run in {folder} has not finished a step or a validation yet. Try again when it has.")
-    if outline.last_step is None:
+    if outline.last_step is None and not evaluations:
         inside = sorted(path.parent for pattern in ("*", "*/*") for path in folder.glob(f"{pattern}/steps.jsonl"))
         example = f", such as {inside[0]}" if inside else ""
         raise UserError(f"{folder} holds no run of verl-opd. Pass a run's trainer.default_local_dir{example}.")
-    return Run(index, name, outline, outline.last_step, launches[-1] if launches else None, *ends)
+    return Run(index, name, outline, outline.last_step or 0, launches[-1] if launches else None, evaluations, *ends)
 
 
 def _shown_metrics(metrics: dict[str, float]) -> dict[str, float]:
     return {
         name: value
         for name, value in metrics.items()
-        if name in _SHOWN or (name.startswith("val-core/") and VALIDATION_SCORE.fullmatch(name))
+        if name in _SHOWN
+        or (name.startswith("val-core/") and VALIDATION_SCORE.fullmatch(name))
+        or (name.startswith("teacher/") and TEACHERS_KL.fullmatch(name))
     }
 
 

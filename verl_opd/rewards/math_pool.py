@@ -32,12 +32,17 @@ class GraderPool:
         for _ in range(size):
             self._idle.put(None)
 
-    def equivalent(self, expected: str, answer: str, timeout: float) -> bool:
+    def equivalent(
+        self, expected: str | list[str], answer: str, timeout: float, is_whole_response: bool = False
+    ) -> bool:
+        """Whether the answer equals any expected one. The time limit is for all of them together."""
         grader = self._idle.get()
         try:
             if grader is None or not grader.alive():
                 grader = _Grader()
-            verdict = grader.ask(expected, answer, timeout)
+            verdict = grader.ask(
+                [expected] if isinstance(expected, str) else expected, answer, is_whole_response, timeout
+            )
         finally:
             self._idle.put(grader)
         if verdict is None:
@@ -71,7 +76,7 @@ class _Grader:
             self.close()
             raise UserError(
                 "The math reward's grader did not start; its own error is printed above. "
-                'Repair the install with `pip install --upgrade "verl-opd[math]"`.'
+                "Repair the install with `pip install --upgrade math-verify`."
             )
 
     def alive(self) -> bool:
@@ -79,12 +84,12 @@ class _Grader:
             self.close()
         return self._process.returncode is None
 
-    def ask(self, expected: str, answer: str, timeout: float) -> bool | None:
+    def ask(self, accepted: list[str], answer: str, is_whole_response: bool, timeout: float) -> bool | None:
         """The verdict, or None if the grader died over it."""
         reply = b""
         try:
             with suppress(BrokenPipeError):
-                self._requests.write(json.dumps([expected, answer, timeout]).encode() + b"\n")
+                self._requests.write(json.dumps([accepted, answer, is_whole_response, timeout]).encode() + b"\n")
                 self._requests.flush()
                 reply = self._replies.readline()
         finally:

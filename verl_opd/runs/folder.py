@@ -71,7 +71,7 @@ class Launch:
 
 
 class RunFolder:
-    """Its files only ever grow, so a resume loses nothing."""
+    """Its records only ever grow, so a resume loses nothing."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -87,6 +87,11 @@ class RunFolder:
     @property
     def notices_path(self) -> Path:
         return self.path / "notices.jsonl"
+
+    @property
+    def activity_path(self) -> Path:
+        """One line for the progress bar, which deletes it. Nothing else reads it."""
+        return self.path / ".activity"
 
     def add_launch(self, step: int, versions: dict[str, str], config: dict[str, Any]) -> None:
         append_line(self.launches_path, {"version": FORMAT_VERSION, **asdict(Launch(_now(), step, versions, config))})

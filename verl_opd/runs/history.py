@@ -8,6 +8,7 @@ from pathlib import Path
 
 from verl_opd.runs.checkpoints import LEDGER_FILE, TRACKER_FILE, CheckpointLedger
 from verl_opd.runs.resume import Checkpoint, own_checkpoints
+from verl_opd.runs.scores import SCORES_FOLDER
 
 _RECORDS = ("report.html", "steps.jsonl", "launches.jsonl", TRACKER_FILE, LEDGER_FILE)
 
@@ -18,6 +19,9 @@ def open_run(folder: Path, checkpoint: Checkpoint | None) -> None:
     is_here = checkpoint and checkpoint.path.resolve() == ledger.path(checkpoint.step).resolve()
     if not (checkpoint and is_here and checkpoint.step in [own.step for own in own_checkpoints(ledger)]):
         records = [path for name in _RECORDS if (path := folder / name).exists()]
+        # Scores that precede the folder's first run are those of its untrained student and its teachers.
+        if (folder / SCORES_FOLDER).exists() and (folder / "launches.jsonl").exists():
+            records.append(folder / SCORES_FOLDER)
         if any(path.name != LEDGER_FILE for path in records):
             earlier = _new_dated_folder(folder / "earlier")
             for path in records:

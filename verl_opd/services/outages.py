@@ -1,13 +1,16 @@
 """The one deadline for a server that gives no reply, and what the user is told until then."""
 
-from collections.abc import Callable, Iterable
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from typing import Any
 
 from verl_opd.errors import UserError
-from verl_opd.services.service import Status
+from verl_opd.services.service import Service, Status
 
 DEADLINE_KEY = "trainer.max_outage_seconds"
 # As shares of the deadline: when a server that is away is first told of, and how often any wait is.
 _FIRST_NOTICE, _NEXT_NOTICE = 1 / 120, 1 / 10
+_SECONDS_BETWEEN_LOOKS = 1.0
 
 
 class OutageWatch:
@@ -43,3 +46,25 @@ class OutageWatch:
                 f"Waiting for {name}, with no usable reply for {silence:.0f} s{why}. "
                 f"At {self._deadline:g} s the run saves and stops."
             )
+
+
+async def watch_for_outages(services: Sequence[Service], deadline: float, say: Callable[[str], None]) -> None:
+    """For the servers that one process calls. It ends only by raising."""
+    watch = OutageWatch(deadline, say)
+    while True:
+        watch.look([service.status() for service in services])
+        await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+async def until_one_fails(
+    work: Sequence[Coroutine[Any, Any, None]], watchers: Sequence[Coroutine[Any, Any, None]] = ()
+) -> None:
+    """Or until the work is done. Python 3.10 has no TaskGroup."""
+    working, watching = (list(map(asyncio.ensure_future, each)) for each in (work, watchers))
+    try:
+        ends: list[asyncio.Future[Any]] = [asyncio.gather(*working), *watching]
+        await next(asyncio.as_completed(ends))
+    finally:
+        for task in working + watching:
+            task.cancel()
+        await asyncio.gather(*working, *watching, return_exceptions=True)

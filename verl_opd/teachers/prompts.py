@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from verl_opd.user_functions import load_function
@@ -61,6 +61,10 @@ class Reading:
         if not (is_chat or result is None):
             raise TypeError(f"it returned {result!r:.80}, which is neither None nor a list of {{role, content}} dicts")
         return result
+
+    def messages_without_group(self, row: Mapping[str, Any]) -> Messages:
+        """For a teacher that answers by itself. With no group, a `prompt_fn` may have nothing to add."""
+        return self.messages(row) or replace(self, prompt_fn=None).messages(row) or []
 
     def renderer(self, teachers_tokenizer: Any, students_tokenizer: Any) -> Any:
         return teachers_tokenizer if self.has_own_template else students_tokenizer

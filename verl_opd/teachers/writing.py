@@ -14,17 +14,20 @@ from verl_opd.teachers.served_models import ServedModel, list_models, require_st
 
 _SLOWEST_TOKENS_A_SECOND = 2
 _MOST_BYTES_A_TOKEN = 256
+_CHECKS_A_DEADLINE = 20
 
 
 @dataclass(frozen=True)
 class Written:
     text: str  # without the stop token
     has_stopped: bool
+    token_ids: list[int] | None = None  # where they were asked for, and the server gives them
 
 
 class _Choice(msgspec.Struct):
     text: str
     finish_reason: str | None = None
+    token_ids: list[int] | None = None
 
 
 class _Reply(msgspec.Struct):
@@ -69,7 +72,9 @@ class UrlWriter:
 
     async def _ask(self, payload: dict[str, Any]) -> Written:
         try:
-            body = await self._connection.send("/v1/completions", payload, _MOST_BYTES_A_TOKEN * payload["max_tokens"])
+            # With the answer's ids, vLLM returns the prompt's too.
+            tokens = payload["max_tokens"] + (len(payload["prompt"]) if payload.get("return_token_ids") else 0)
+            body = await self._connection.send("/v1/completions", payload, _MOST_BYTES_A_TOKEN * tokens)
             (choice,) = msgspec.json.decode(body, type=_Reply).choices
         except RequestRefused as refusal:
             if refusal.status != 404:  # as a gateway answers while it has no server behind it
@@ -79,16 +84,16 @@ class UrlWriter:
             raise Transient(f"its reply is not one completion ({error})") from None
         if choice.finish_reason not in ("stop", "length"):
             raise Transient(f"it broke an answer off, with finish_reason={choice.finish_reason}")
-        return Written(choice.text, choice.finish_reason == "stop")
+        return Written(choice.text, choice.finish_reason == "stop", choice.token_ids)
 
-    async def keep_in_touch(self, seconds: float) -> None:
+    async def keep_in_touch(self, deadline: float) -> None:
         """An answer may take longer than the deadline for an outage, and then only this shows the server alive."""
         while True:
             try:
                 await self.service.call(self.check)
             except GaveUp as failure:
                 self.service.note_obstacle(str(failure))
-            await asyncio.sleep(seconds)
+            await asyncio.sleep(deadline / _CHECKS_A_DEADLINE)
 
     async def close(self) -> None:
         await self._connection.close()

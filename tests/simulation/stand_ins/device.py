@@ -1,7 +1,7 @@
 """Stands for a GPU. Its tensors are plain CPU tensors whose storage is labelled `cpu:1`.
 
 As on a GPU, an operation on tensors of both devices raises, and so does reading a device tensor as a NumPy array or
-pickling it. `counts` holds the launches, the syncs and the bytes moved.
+pickling it. `counts` holds the launches, the syncs and the bytes moved, and `memory` the bytes on the device.
 """
 
 import functools
@@ -28,8 +28,9 @@ _NEW_FACTORIES = ("new_tensor", "new_zeros", "new_ones", "new_full", "new_empty"
 
 COUNTED = ("launches", "syncs", "bytes_to_device", "bytes_to_host")
 counts: Counter[str] = Counter()
+memory = {"in_use": 0, "peak": 0}
 _thread = threading.local()
-_real_device, _real_to = Tensor.device, Tensor.to
+_real_device, _real_to, _real_resize = Tensor.device, Tensor.to, torch.UntypedStorage.resize_
 
 
 def _storage(tensor: Any) -> Any:
@@ -46,8 +47,35 @@ def _place(tensor: Tensor) -> Any:
 
 
 def _label(tensor: Tensor, place: Any) -> Tensor:
-    _storage(tensor).place = place
+    storage = _storage(tensor)
+    storage.place = place
+    if place == HOST or tensor.is_meta:
+        storage.allocation = None
+    elif getattr(storage, "allocation", None) is None:
+        storage.allocation = _Allocation(storage.nbytes())
     return tensor
+
+
+class _Allocation:
+    """Counts a storage's bytes for as long as it lives."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._memory = 0, memory  # at exit, the module's names go first
+        self.resize(size)
+
+    def resize(self, size: int) -> None:
+        self._memory["in_use"] += size - self._size
+        self._memory["peak"], self._size = max(self._memory["peak"], self._memory["in_use"]), size
+
+    def __del__(self) -> None:
+        self._memory["in_use"] -= self._size
+
+
+def _resize(storage: Any, size: int) -> Any:
+    """FSDP frees and restores its gathered weights this way."""
+    if allocation := getattr(storage, "allocation", None):
+        allocation.resize(size)
+    return _real_resize(storage, size)
 
 
 def _count_copy(tensor: Tensor, target: torch.device) -> None:
@@ -204,6 +232,7 @@ def install() -> None:
         setattr(Tensor, name, method)
     for name in (*_FACTORIES, *_LIKE_FACTORIES):
         setattr(torch, name, _labelling(getattr(torch, name), name in (*_LIKE_FACTORIES, "as_tensor")))
+    torch.UntypedStorage.resize_ = _resize  # type: ignore[method-assign,assignment]
     _leaving("tolist", allowed=True)
     _leaving("numpy", allowed=False)
     _leaving("__reduce_ex__", allowed=False)

@@ -11,6 +11,7 @@ from verl_opd.config.guards import (
     alignment_rules,
     data_rules,
     defaults,
+    evaluation_rules,
     folder_rules,
     function_rules,
     generation_rules,
@@ -18,11 +19,13 @@ from verl_opd.config.guards import (
     head_rules,
     layout_rules,
     megatron_rules,
+    memory_rules,
     model_rules,
     need_rules,
     objective_rules,
     prompt_rules,
     resume_rules,
+    reward_rules,
     rewrites,
     run_rules,
     sampler_rules,
@@ -75,6 +78,7 @@ _RULES = (
     *alignment_rules.RULES,
     *server_rules.RULES,
     *data_rules.RULES,
+    *reward_rules.RULES,
     *given_rules.RULES,
     *layout_rules.RULES,
     *megatron_rules.RULES,
@@ -105,11 +109,14 @@ class _Outcome:
 
 def apply_guards(config: DictConfig, inspector: Inspector, launching: bool) -> str:
     """Rewrites `config` and returns its plan, or raises `Refused` with every problem and leaves it as it was."""
-    outcome = _follow(_RULES, config, Facts(inspector, launching))
+    facts = Facts(inspector, launching)
+    outcome = _follow(_RULES, config, facts)
     try:
         inspector.run_verl_checks(outcome.draft)
     except Exception as error:
         raise Refused([f"verl's own check fails: {first_line(error)}."]) from None
+    for finding in memory_rules.memory_is_estimated(outcome.draft, facts):  # only a sound config has an estimate
+        (outcome.notes if isinstance(finding, Note) else outcome.cautions).append(finding)  # type: ignore[arg-type]
     for change in outcome.changes:
         _apply(change, config)
     return describe_plan(config, [change for change in outcome.changes if change.why], outcome.cautions, outcome.notes)
@@ -119,6 +126,15 @@ def guard_generation(config: DictConfig, inspector: Inspector) -> tuple[DictConf
     """Only the rules that concern the teachers' own answers. Gives a rewritten copy, or raises `Refused`."""
     facts = Facts(inspector, launching=True)
     return _follow(_GENERATION_RULES, config, facts).draft, facts
+
+
+def guard_evaluation(config: DictConfig, inspector: Inspector) -> tuple[DictConfig, Facts, list[str]]:
+    """Gives a rewritten copy and the warnings about the validation prompts, or raises `Refused`."""
+    facts = Facts(inspector, launching=True)
+    outcome = _follow(
+        (evaluation_rules.nothing_is_trained, *_RULES, evaluation_rules.scores_can_be_given), config, facts
+    )
+    return outcome.draft, facts, [each.text for each in outcome.cautions if "data.val_files" in each.text]
 
 
 def _follow(rules: Sequence[Callable[[DictConfig, Facts], Findings]], config: DictConfig, facts: Facts) -> _Outcome:

@@ -1,21 +1,16 @@
-"""Refuses data and rewards on which a run would fail, or learn nothing."""
+"""Refuses data and environments on which a run would fail, or learn nothing."""
 
 import importlib.util
 
 from omegaconf import DictConfig
 
-from verl_opd.config.given import given_answers_of
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import Caution, Findings, Refusal
-from verl_opd.config.lookups import TEACHER_KL_METRIC, uses_openenv
-from verl_opd.config.objective import objective_of
+from verl_opd.config.guards.findings import Caution, Findings, Note, Refusal
+from verl_opd.config.lookups import uses_openenv, validates
 from verl_opd.config.teachers import teachers_of
 from verl_opd.environments.health import Address, check_health, require_openenv
 from verl_opd.errors import first_line
-from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING
 from verl_opd.user_functions import load_function
-
-_MATH_REWARD = "reward.custom_reward_function.path=pkg://verl_opd.rewards.math"
 
 
 def prompts_are_chats_and_enough(config: DictConfig, facts: Facts) -> Findings:
@@ -35,8 +30,9 @@ def prompts_are_chats_and_enough(config: DictConfig, facts: Facts) -> Findings:
             continue
         is_train, count = key == "data.train_files", len(dataset)
         needed, kept = data.train_batch_size if is_train else 1, count
+        is_counted = not is_train and validates(config)
         if table is not None and data.filter_overlong_prompts and facts.student and facts.student.chat_template:
-            kept = facts.inspector.count_short_enough(dataset, needed)
+            kept = facts.inspector.count_short_enough(dataset, count if is_counted else needed)
         if kept < needed:
             short = f", of which {kept} fit data.max_prompt_length={data.max_prompt_length}" if kept < count else ""
             wanted = f"one batch is data.train_batch_size={needed}" if is_train else "validation needs one"
@@ -44,6 +40,12 @@ def prompts_are_chats_and_enough(config: DictConfig, facts: Facts) -> Findings:
             yield Refusal(
                 f"{key} has {count} prompts{short}, but {wanted}. "
                 f"{remedy}{', or raise data.max_prompt_length' if short else ''}."
+            )
+        elif is_counted and kept < count:
+            yield Note("validates", f"on {kept:,} of the {count:,} prompts of {key}")
+            yield Caution(
+                f"{count - kept:,} of the {count:,} prompts of {key} are longer than data.max_prompt_length="
+                f"{data.max_prompt_length}, so scores are over the other {kept:,}. Raise it to score them all."
             )
         elif is_train and (config.trainer.total_training_steps or 0) > count // needed * config.trainer.total_epochs:
             yield Caution(
@@ -82,62 +84,6 @@ def every_prompt_has_a_teacher(config: DictConfig, facts: Facts) -> Findings:
                 )
 
 
-def rewards_can_be_computed(config: DictConfig, facts: Facts) -> Findings:
-    reward, agent = config.reward, config.actor_rollout_ref.rollout.agent
-    if path := reward.custom_reward_function.path:
-        try:
-            facts.inspector.load_reward_function(config)
-        except Exception as error:
-            yield Refusal(
-                f"reward.custom_reward_function.path={path} cannot be loaded: {first_line(error)}. Correct it, "
-                "or its .name."
-            )
-        return
-    scored_elsewhere = (
-        reward.reward_model.enable or reward.reward_manager.source != "register" or agent.agent_loop_config_path
-    )
-    picks_by_reward = any(teacher.reading.prompt_fn == SUCCESSFUL_SIBLING for teacher in teachers_of(config))
-    if scored_elsewhere or uses_openenv(config) or not (objective_of(config).task_rewards or picks_by_reward):
-        return
-    given = given_answers_of(config)
-    is_never_sampled = given and given.replace_every_rollout
-    for key, table in facts.tables.items():
-        if is_never_sampled and (key == "data.train_files" or config.data.val_files == config.data.train_files):
-            continue
-        if not {"reward_model", "data_source"} <= set(table.column_names) or any(
-            (row or {}).get("ground_truth") is None for row in table["reward_model"]
-        ):
-            yield Refusal(
-                f"This run trains on rewards, but {key} has prompts without an answer or a data_source. Add them with "
-                "`verl-opd prepare --answer`, set reward.custom_reward_function.path, or use algorithm=opd"
-                + (f" without prompt_fn={SUCCESSFUL_SIBLING}." if picks_by_reward else ".")
-            )
-        elif unknown := [
-            name for name in sorted(set(table["data_source"]), key=str) if not facts.inspector.has_builtin_reward(name)
-        ]:
-            yield Refusal(f"verl has no reward for data_source={unknown[0]} in {key}. For maths, set {_MATH_REWARD}.")
-
-
-def best_metric_will_exist(config: DictConfig, facts: Facts) -> Findings:
-    keep, table = config.trainer.keep_best, facts.tables.get("data.val_files")
-    if (
-        not (keep.count and keep.metric)
-        or (keep.metric == TEACHER_KL_METRIC and config.distillation.enabled)
-        or table is None
-    ):
-        return
-    sources = sorted(set(map(str, table["data_source"]))) if "data_source" in table.column_names else ["unknown"]
-    prefixes = [f"{section}/{source}/" for section in ("val-core", "val-aux") for source in sources]
-    count = config.actor_rollout_ref.rollout.val_kwargs.n
-    other_count = "/mean@" in keep.metric and not keep.metric.endswith(f"@{count}")
-    if other_count or not keep.metric.startswith(tuple(prefixes)):
-        yield Refusal(
-            f"trainer.keep_best.metric={keep.metric} is not a validation metric of this run. Try "
-            f"trainer.keep_best.metric={prefixes[0]}acc/mean@{count}"
-            + (f" or {TEACHER_KL_METRIC}." if config.distillation.enabled else ".")
-        )
-
-
 def environment_is_usable(config: DictConfig, facts: Facts) -> Findings:
     env = config.openenv
     if not uses_openenv(config):
@@ -156,7 +102,8 @@ def environment_is_usable(config: DictConfig, facts: Facts) -> Findings:
     if env.app and not _module_exists(str(env.app).partition(":")[0]):
         yield Refusal(f"openenv.app={env.app} cannot be found. Set it to module:attribute, on the Python path.")
     try:
-        require_openenv()
+        if env.app:
+            require_openenv()
         if env.url and facts.launching:
             check_health(Address.of(env.url, env.headers_from_env), min(env.timeout, 10))
         elif facts.launching:
@@ -175,7 +122,5 @@ def _module_exists(name: str) -> bool:
 RULES = (
     prompts_are_chats_and_enough,
     every_prompt_has_a_teacher,
-    rewards_can_be_computed,
-    best_metric_will_exist,
     environment_is_usable,
 )

@@ -71,7 +71,7 @@ def engine_can_start(config: DictConfig, facts: Facts) -> Findings:
     if not (importlib.util.find_spec(bridge.partition(".")[0]) and importlib.util.find_spec(bridge)):
         yield facts.refusal_at_launch(
             f"model_engine=megatron loads its models through {bridge}, which is not installed here. "
-            'Run pip install "verl[megatron]", or set model_engine=dp.'
+            "Use verl's image, or install it by verl's installation guide; or set model_engine=dp."
         )
     if not layout.use_mbridge:
         yield Refusal(f"{_LAYOUT}.use_mbridge=false leaves verl no way to load a model. Set it to true.")

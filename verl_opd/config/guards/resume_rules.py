@@ -66,16 +66,22 @@ def _chosen_checkpoint(config: DictConfig) -> Generator[Refusal | Caution, None,
     return checkpoint
 
 
+def _changes(config: DictConfig, checkpoint: Checkpoint) -> list[tuple[Change, Effect]]:
+    if not (origin := checkpoint.origin()):
+        return []
+    effects, found = Effects(origin.config, config, checkpoint), changes_since(origin.config, config, base_defaults())
+    return [(change, effects.of(change)) for change in found + effects.replaced_files(found)]
+
+
+def is_another_students(config: DictConfig, checkpoint: Checkpoint) -> bool:
+    return any(change.key == STUDENT and effect.is_refused for change, effect in _changes(config, checkpoint))
+
+
 def _resuming(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> Findings:
     trainer, origin = config.trainer, checkpoint.origin()
     Progress.load(checkpoint.path)  # a damaged file is refused now, and not inside the cluster
-    changes: list[tuple[Change, Effect]] = []
-    if origin:
-        effects = Effects(origin.config, config, checkpoint)
-        found = changes_since(origin.config, config, base_defaults())
-        changes = [(change, effects.of(change)) for change in found + effects.replaced_files(found)]
-    is_another_student = any(change.key == STUDENT and effect.is_refused for change, effect in changes)
-    if trainer.val_only and trainer.resume_mode == "auto" and is_another_student:
+    changes = _changes(config, checkpoint)
+    if trainer.val_only and trainer.resume_mode == "auto" and is_another_students(config, checkpoint):
         yield Note("validates", f"{MODEL}.path as it is, since {checkpoint.path} is another student's")
         return
     obstacles = list(_misfits(config, checkpoint))

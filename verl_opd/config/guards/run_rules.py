@@ -12,6 +12,7 @@ from verl_opd.config.teachers import teachers_of
 from verl_opd.services.access import names_own_machine
 
 SUPPORTED_VERL = "0.9.1"
+_LOGGER_PACKAGES = ("wandb", "mlflow", "swanlab", "tensorboard", "clearml", "trackio")
 _AGENT_MANAGER = "verl_opd.integration.agent_worker.AgentManager"
 
 
@@ -47,7 +48,7 @@ def backends_exist(config: DictConfig, facts: Facts) -> Findings:
         elif engine.name in ("vllm", "sglang") and not importlib.util.find_spec(engine.name):
             yield facts.refusal_at_launch(
                 f"{key}.name={engine.name} is not installed here. "
-                f'Run pip install "verl[{engine.name}]", or add hardware=cpu.'
+                "Use verl's image for that engine, or install it by verl's installation guide; or add hardware=cpu."
             )
     # The guards may have given a model another attention than the config's.
     models = [files.summary for files in (facts.student, *facts.teachers.values()) if files]
@@ -66,6 +67,17 @@ def backends_exist(config: DictConfig, facts: Facts) -> Findings:
             f"{ACTOR}.ulysses_sequence_parallel_size>1 is silently wrong with attn_implementation={unpatched[0]}, "
             f"which verl does not patch. Set {ACTOR}.ulysses_sequence_parallel_size=1, or use flash_attention_2."
         )
+
+
+def loggers_exist(config: DictConfig, facts: Facts) -> Findings:
+    chosen, known = config.trainer.logger or [], facts.inspector.loggers()
+    for name in [chosen] if isinstance(chosen, str) else chosen:
+        if name not in (*known, "tracking"):  # verl's old name for wandb
+            yield Refusal(f"trainer.logger has {name}, which verl does not know. Choose from {', '.join(known)}.")
+        elif name in _LOGGER_PACKAGES and not importlib.util.find_spec(name):
+            yield facts.refusal_at_launch(
+                f"trainer.logger has {name}, which is not installed here. Run pip install {name}, or remove it."
+            )
 
 
 def cpu_is_one_fsdp2_host(config: DictConfig, facts: Facts) -> Findings:
@@ -126,6 +138,7 @@ def head_outputs_are_computed(config: DictConfig, facts: Facts) -> Findings:
 RULES = (
     verl_is_supported,
     backends_exist,
+    loggers_exist,
     cpu_is_one_fsdp2_host,
     cpu_has_no_other_models,
     every_node_reaches_the_servers,

@@ -170,6 +170,7 @@ def _ranges(config: DictConfig, facts: Facts) -> dict[str, _Range]:
         "trainer.v1.trainer_mode": _one_of(*TRAINER_MODES),
         "trainer.v1.separate_async.parameter_sync_step": _count(1),
         "trainer.quiet": switch,
+        "trainer.gpu_memory_gb": _positive(80).or_null(),
         "trainer.max_steps_without_learning": _count(3).or_null(),
         "trainer.max_outage_seconds": _positive(600),
         "trainer.max_actor_ckpt_to_keep": _count(2, least=-1).or_null(),

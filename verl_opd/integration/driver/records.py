@@ -8,6 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.runs.folder import PositionKL, RunFolder, Sample, Step
+from verl_opd.runs.versioned import write_whole
 
 _PACKAGES = ("verl-opd", "verl", "torch", "transformers", "ray", "TransferQueue", "vllm", "sglang", "megatron-core")
 
@@ -20,6 +21,7 @@ class RecordKeeping(_VerlTrainer):
     def __init__(self, config: DictConfig) -> None:
         super().__init__(config)
         self._records = RunFolder(self.spec.evaluation_folder or self.spec.run_folder)
+        self._activity = ""
 
     def _load_checkpoint(self) -> None:
         super()._load_checkpoint()
@@ -32,6 +34,11 @@ class RecordKeeping(_VerlTrainer):
     ) -> None:
         numeric = {name: float(value) for name, value in metrics.items() if isinstance(value, numbers.Real)}
         self._records.add_step(Step(self.global_steps, numeric, samples, by_position))
+
+    def show_activity(self, text: str) -> None:
+        if self.config.trainer.quiet and text != self._activity:
+            self._activity = text
+            write_whole(self._records.activity_path, text)
 
     def notify(self, text: str) -> None:
         """The file is for `trainer.quiet`, under which nothing that this process prints is shown."""

@@ -36,6 +36,11 @@ class RolloutWatch:
         self._expected, self._episodes, self._last_failure = expected_episodes, 0, ""
         self.counts = Counter(dict.fromkeys(self._always_logged, 0))
 
+    @property
+    def progress(self) -> tuple[int, int]:
+        """The episodes that have ended, and those that are expected."""
+        return min(self._episodes, self._expected), self._expected
+
     def glance(self, agents: Any) -> None:
         if time.monotonic() - self._last_look > _SECONDS_BETWEEN_LOOKS:
             self.look(agents)

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -27,6 +28,7 @@ from verl_opd.integration.driver.stopping import Stopping
 from verl_opd.integration.plugin import require_hooks
 from verl_opd.integration.registries import import_user_libraries
 from verl_opd.integration.replacing import replaced
+from verl_opd.integration.rollout.scoring import metrics_of_the_scored
 from verl_opd.integration.worker.actor import ONLY_COMPARED, UPDATE_INFO, ActorWorker
 from verl_opd.integration.worker.diagnostics import settle_kinds
 from verl_opd.integration.worker.loss import UpdateInfo
@@ -54,6 +56,7 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
         self.use_reference_policy = self.spec.objective.need_of(Input.REFERENCE) is not None
         self._watch = RolloutWatch(self.spec, self.notify)
         self._watch_replay_buffer()
+        self._is_validating, self._validated = False, 0
         self._is_all_given = False  # of the batch that is being learnt
         self._samples: list[Sample] = []
         self._position_kl: PositionKL | None = None
@@ -85,22 +88,34 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
         def watched_wait(*arguments: Any) -> Any:
             self.stop_if_asked()
             self._watch.glance(self.agent_loop_manager)
+            self._show_rollouts()
             return wait and wait(*arguments)
 
         def watched_sample(global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, Any]]:
             validated = batch_size * self.spec.batching.validation_samples
             self._watch.begin(validated if partition_id == "val" else self.expected_episodes(batch_size))
+            self._is_validating = partition_id == "val"
+            self._show_rollouts()
             try:
                 batch, metrics = sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)
             finally:
                 self._watch.look(self.agent_loop_manager)  # names the cause when no rollout came back at all
             if partition_id == "val":
+                self._validated += validated
                 self._compare_validation_batch(batch)
             else:
                 self._step_counts.update(self._watch.counts)
             return batch, metrics
 
         buffer.sample, buffer._wait_for_next_poll = watched_sample, watched_wait
+
+    def _show_rollouts(self) -> None:
+        done, expected = self._watch.progress
+        if self._is_validating:
+            total = len(self.val_dataset) * self.spec.batching.validation_samples
+            self.show_activity(f"validating, {self._validated + done:,} of {total:,} answers")
+        else:
+            self.show_activity(f"sampling, {done:,} of {expected:,} answers")
 
     def step(self, metrics: dict[str, Any], timing_raw: dict[str, float]) -> Any:
         self._step_counts: Counter[str] = Counter()  # verl would average them over a step's mini-batches
@@ -161,6 +176,7 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
         return batch
 
     def _update_actor(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        self.show_activity("updating the student")
         coef = 1.0
         if term := self.spec.objective.teacher_term:
             coef = metrics["actor/distillation/teacher_coef"] = term.coef_at(self.global_steps, self.scheduled_steps)
@@ -189,6 +205,7 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
         return batch
 
     def _score_with_teachers(self, batch: Any) -> None:
+        self.show_activity("the teacher is scoring")
         self.actor_rollout_wg.score_with_teachers(batch)
         for report in self._reports():
             for index, symptom in report.broken_teachers.items():
@@ -197,6 +214,10 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
                     f"The output of the teacher {teacher.name} ({teacher.url or teacher.model_path}) is {symptom}. "
                     "Its weights are lost or broken: check its files, or restart its server."
                 )
+
+    def _save_checkpoint(self) -> None:
+        self.show_activity("saving a checkpoint")
+        super()._save_checkpoint()
 
     def _reports(self) -> list[Any]:
         return [report for report in self.actor_rollout_wg.take_report() if report]
@@ -214,14 +235,20 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
         with self.postponing_a_stop():
             self.stop_if_asked()
             self._validation: list[ScoredBatch] = []
+            self._validated = 0
             metrics: dict[str, float] = super()._validate()
             scored, self._validation = self._validation, []
             if self.spec.teachers and (tokens := sum(batch.taught_tokens for batch in scored)):
                 metrics[TEACHER_KL_METRIC] = sum(batch.total_teacher_kl() for batch in scored) / tokens
-            self.record_step(metrics, scored[0].samples("val", _VALIDATION_SAMPLES, self.tokenizer))
+            samples = scored[0].samples("val", _VALIDATION_SAMPLES, self.tokenizer)
+            has_scores = any(name.startswith("val-core/") for name in metrics)
+            self.record_step(metrics, samples if has_scores else [replace(each, reward=None) for each in samples])
             self.note_validation(metrics)
             return metrics
         return {}
+
+    def _val_metrics_update(self, *arguments: Any, **options: Any) -> dict[str, float]:
+        return metrics_of_the_scored(super()._val_metrics_update, *arguments, **options)
 
     def _compare_validation_batch(self, batch: Any) -> None:
         if not self.spec.teachers:

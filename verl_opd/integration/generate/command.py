@@ -4,7 +4,6 @@ import asyncio
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,6 @@ from tqdm import tqdm
 from verl_opd.config.guards import guard_generation
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT
-from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher, teachers_of
 from verl_opd.data.output import require_parquet_name
 from verl_opd.errors import UserError
@@ -24,10 +22,12 @@ from verl_opd.generation.output import Selection, check_output, write_output
 from verl_opd.generation.prompt_files import PromptFiles
 from verl_opd.generation.questions import Author, Questions, Survey
 from verl_opd.generation.store import AnswerStore, open_store, store_path
+from verl_opd.integration.authors import author_of
 from verl_opd.integration.generate import engines
 from verl_opd.integration.generate.reward import Reward
+from verl_opd.integration.launch.composing import compose_with_preset
 from verl_opd.integration.launch.inspector import VerlInspector
-from verl_opd.integration.launch.start import compose_with_preset
+from verl_opd.integration.lone_engines import engine_config, requests_in_flight
 from verl_opd.teachers.writing import UrlWriter, Written
 
 _TEACHER_KEYS = ("model_path", "served_model_name", "prompt_key", "system_prompt", "prompt_fn", "chat_template_kwargs")
@@ -50,9 +50,8 @@ def generate(output: Path, overrides: Sequence[str], selection: Selection) -> Co
                 raise UserError(
                     f"data.train_files has no prompt that fits data.max_prompt_length={questions.longest_prompt}."
                 )
-            keeps_memory_share = any(f"{ROLLOUT}.gpu_memory_utilization=" in each for each in overrides)
             jobs = {
-                author.name: _job(config, facts, teacher, author, survey, keeps_memory_share)
+                author.name: _job(config, facts, teacher, author, survey, overrides)
                 for teacher in teachers_of(config)
                 if survey.unanswered[(author := questions.authors[teacher.key]).name]
             }
@@ -77,23 +76,12 @@ def _questions(config: DictConfig, facts: Facts) -> Questions:
     files = PromptFiles(list(map(str, names)), data.train_max_samples or 0, data.shuffle, data.seed)
     if media := {data.image_key, data.video_key, data.audio_key} & set(files.schema.names):
         raise UserError(f"data.train_files has the column {min(media)}, and `generate` takes only text. Remove it.")
-    authors = {each.key: _author(config, each, facts.teachers[each.name], student) for each in teachers_of(config)}
+    authors = {each.key: author_of(config, each, facts.teachers[each.name], student) for each in teachers_of(config)}
     options: Any = OmegaConf.to_container(data.apply_chat_template_kwargs, resolve=True)
     longest = data.max_prompt_length if data.filter_overlong_prompts else None
     return Questions(
         files, authors, config.distillation.teacher_key, data.prompt_key, student.tokenizer, options, longest
     )
-
-
-def _author(config: DictConfig, teacher: Teacher, its: ModelFiles, student: ModelFiles) -> Author:
-    """It writes in its own template, unless it has none or is told not to."""
-    borrows = not its.chat_template or config.distillation.teacher_models[teacher.name].chat_template == "student"
-    is_student, stop_ids = teacher.placement.is_student, set(its.summary.stop_ids)
-    if borrows:
-        names = student.tokenizer.convert_ids_to_tokens(student.summary.stop_ids)
-        stop_ids |= {number for number, token in its.tokenizer.added_tokens_decoder.items() if token.content in names}
-    reading = replace(teacher.reading, has_own_template=not (borrows or is_student), has_own_tokens=not is_student)
-    return Author(teacher.name, reading, its.tokenizer, sorted(stop_ids))
 
 
 def _try_reward(reward: Reward, questions: Questions, selection: Selection) -> None:
@@ -121,7 +109,7 @@ def _settings(config: DictConfig, questions: Questions) -> dict[str, Any]:
 
 
 def _job(
-    config: DictConfig, facts: Facts, teacher: Teacher, author: Author, survey: Survey, keeps_memory_share: bool
+    config: DictConfig, facts: Facts, teacher: Teacher, author: Author, survey: Survey, overrides: Sequence[str]
 ) -> _Job:
     """Refuses at once what would fail when this teacher's turn comes."""
     rollout, requests = config.actor_rollout_ref.rollout, config.distillation.teacher_requests
@@ -140,9 +128,7 @@ def _job(
             "data.max_prompt_length."
         )
     if not teacher.url:
-        return partial(
-            _on_engines, engines.engine_config(config, teacher, longest, keeps_memory_share), author, sampling
-        )
+        return partial(_on_engines, engine_config(config, teacher, longest, overrides), author, sampling)
     write, deadline = partial(server.write, sampling=sampling), config.trainer.max_outage_seconds
     return lambda answering: asyncio.run(answering.through_url(server, write, requests.max_concurrency, deadline))
 
@@ -156,7 +142,7 @@ def _on_engines(config: DictConfig, author: Author, sampling: dict[str, Any], an
             text = author.tokenizer.decode(ids[:-1] if has_stopped else ids, clean_up_tokenization_spaces=False)
             return Written(text, has_stopped)
 
-        asyncio.run(answering.through(write, engines.requests_in_flight(config)))
+        asyncio.run(answering.through(write, requests_in_flight(config)))
 
 
 def _answer(jobs: dict[str, _Job], questions: Questions, store: AnswerStore, survey: Survey) -> None:

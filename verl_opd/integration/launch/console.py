@@ -5,9 +5,10 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
+from omegaconf import DictConfig, OmegaConf
 from tqdm import tqdm
 
 from verl_opd.config.lookups import TEACHER_KL_METRIC
@@ -17,6 +18,11 @@ from verl_opd.runs.json_lines import Follower
 from verl_opd.runs.outline import Outline, skim
 
 _VALIDATED = "validated"
+
+
+def quiet_ray(config: DictConfig) -> None:
+    OmegaConf.update(config, "ray_kwargs.ray_init.log_to_driver", False, force_add=True)
+    OmegaConf.update(config, "ray_kwargs.ray_init.logging_level", "error", force_add=True)
 
 
 @contextmanager
@@ -41,7 +47,8 @@ class ProgressBar:
         self._folder = folder
         self._steps, self._notices = Follower(folder.steps_path), Follower(folder.notices_path)
         self._bar = tqdm(total=total, desc="Starting Ray and loading the models", unit="step", smoothing=0, miniters=1)
-        self._started = False
+        self._started, self._loss = False, ""
+        folder.activity_path.unlink(missing_ok=True)
 
     def refresh(self) -> None:
         bar, latest = self._bar, None
@@ -52,12 +59,18 @@ class ProgressBar:
             if found := skim(line, self._folder.steps_path):
                 latest = found.step
                 if (loss := found.metrics.get("actor/loss")) is not None:
-                    bar.set_postfix({"loss": f"{loss:.3f}"}, refresh=False)
+                    self._loss = f"loss={loss:.3f}"
+        activity = ""
+        with suppress(FileNotFoundError):
+            activity = self._folder.activity_path.read_text()
+        if activity and not self._started:
+            bar.desc = "Training"
+        shown, bar.postfix = bar.postfix, ", ".join(filter(None, [self._loss, activity]))
         if latest is not None and not self._started:
             self._start(latest)
         elif latest is not None and latest > bar.n:
             bar.update(latest - bar.n)
-        if bar.fp.isatty():
+        if bar.fp.isatty() or (bar.postfix != (shown or "") and activity.startswith("validating")):
             bar.refresh()
 
     def _start(self, step: int) -> None:
@@ -69,6 +82,8 @@ class ProgressBar:
         bar.refresh()
 
     def close(self) -> None:
+        self._folder.activity_path.unlink(missing_ok=True)
+        self._bar.postfix = self._loss
         self._bar.close()
 
 

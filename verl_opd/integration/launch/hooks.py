@@ -9,6 +9,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from verl_opd.config.lookups import TRAINER_PREFIX, has_preset, is_on_cpu
+from verl_opd.integration.launch import accelerator_warnings
 
 
 def wrap_validate_config(config_utils: ModuleType) -> None:
@@ -17,6 +18,8 @@ def wrap_validate_config(config_utils: ModuleType) -> None:
 
     @functools.wraps(validate)
     def validate_with_guards(config: DictConfig, use_reference_policy: bool, use_critic: bool) -> None:
+        if not is_on_cpu(config):
+            accelerator_warnings.release()
         if has_preset(config) or is_on_cpu(config):
             _wrap_run_ppo_of_main()
         if not has_preset(config):

@@ -21,11 +21,15 @@ from verl_opd.config.guards.facts import Registries
 from verl_opd.config.model_files import ModelFiles, describe_model
 from verl_opd.config.objective import objective_of
 from verl_opd.config.spec import CORRECTION_KEYS
+from verl_opd.errors import UserError
 from verl_opd.integration.registries import added_losses, import_user_libraries
 from verl_opd.models.trial import PACKED, Trial, takes_boundaries, try_model, untried
 from verl_opd.objectives.needs import Input
 
 _FILTER_CHUNK = 1024
+_PLAIN_REWARD_MANAGERS = ("naive", "dapo", "gdpo", "remote")
+_REWARD_ARGUMENTS: tuple[str, ...] = ("data_source", "solution_str", "ground_truth", "extra_info")
+_REWARD_MODEL_ARGUMENTS = ("reward_router_address", "reward_model_tokenizer")
 
 
 @contextmanager
@@ -110,6 +114,13 @@ class VerlInspector:
                 break
         return count
 
+    def rows_that_fit(self, dataset: Any, filters: bool) -> list[dict[str, Any]]:
+        if filters and hasattr(dataset, "maybe_filter_out_long_prompts"):
+            dataset.filter_overlong_prompts, dataset.num_workers = True, None
+            with _silenced():
+                dataset.dataframe = dataset.maybe_filter_out_long_prompts(dataset.dataframe)
+        return [dataset[index] for index in range(len(dataset))]
+
     def has_builtin_reward(self, data_source: str) -> bool:
         from verl.utils.reward_score import default_compute_score
 
@@ -126,6 +137,32 @@ class VerlInspector:
         from verl.trainer.ppo.reward import get_custom_reward_fn
 
         get_custom_reward_fn(config)
+
+    def reward_call_problem(self, config: DictConfig) -> str | None:
+        """With its remedy. A user's function is not called, since it may need a server or cost money."""
+        from verl.trainer.ppo.reward import get_custom_reward_fn
+
+        manager = config.reward.reward_manager
+        if manager.source != "register" or manager.name not in _PLAIN_REWARD_MANAGERS:
+            return None
+        function, options = get_custom_reward_fn(config).args
+        names = _REWARD_ARGUMENTS + (_REWARD_MODEL_ARGUMENTS if config.reward.reward_model.enable else ())
+        arguments = dict.fromkeys(names, "") | {"extra_info": {}} | options
+        try:
+            inspect.signature(function, follow_wrapped=False).bind(**arguments)
+            if getattr(function, "__module__", None) == "verl_opd.rewards.math":
+                function(**arguments)
+        except TypeError as error:
+            given = ", ".join(arguments)
+            return f"{error}. verl passes it {given}, by name. Give it those parameters, or **kwargs for the unused."
+        except UserError as error:
+            return f"{error} Correct reward.custom_reward_function.reward_kwargs."
+        return None
+
+    def loggers(self) -> list[str]:
+        from verl.utils.tracking import Tracking
+
+        return list(Tracking.supported_backend)
 
     def run_verl_checks(self, config: DictConfig) -> None:
         """verl's validation, then the dataclasses that it would first build inside the cluster."""

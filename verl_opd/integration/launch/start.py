@@ -17,7 +17,8 @@ from verl_opd.config.lookups import CPU_WEIGHT_TRANSPORT, TRAINER_PREFIX, has_pr
 from verl_opd.config.paths import anchor_paths
 from verl_opd.config.spec import resume_of
 from verl_opd.errors import UserError, original_error
-from verl_opd.integration.launch.console import quiet_console
+from verl_opd.integration.launch.composing import compose_trials
+from verl_opd.integration.launch.console import quiet_console, quiet_ray
 from verl_opd.integration.launch.inspector import VerlInspector
 from verl_opd.integration.launch.own_ray import own_ray
 from verl_opd.integration.launch.sweep import give_trial_a_folder, is_sweeping
@@ -33,30 +34,9 @@ from verl_opd.runs.signals import StopSignals
 _last_guarded: Any = None
 
 
-def compose(overrides: Sequence[str]) -> Any:
-    import hydra
-
-    with hydra.initialize_config_module("verl.trainer.config", version_base=None):
-        return hydra.compose("ppo_trainer", list(overrides))
-
-
-def compose_with_preset(overrides: Sequence[str]) -> Any:
-    """For the commands that take a launch's overrides."""
-    from hydra.errors import HydraException
-
-    try:
-        config = compose(overrides)
-    except HydraException as error:
-        raise UserError(str(error).split("\nConfig search path")[0]) from None
-    if not has_preset(config):
-        raise UserError("No preset is selected. Add algorithm=opd, opd_pg, opd_grpo or dr_grpo, or a recipe=.")
-    sys.path.insert(0, os.getcwd())  # as `python -m` does, so that the user's modules are found alike
-    return config
-
-
 def check(overrides: Sequence[str]) -> str:
-    """The plan of a launch that is not made."""
-    return _guarded(compose_with_preset(overrides), launching=False)
+    """The plan of a launch that is not made, or of each trial of a sweep."""
+    return "\n\n".join(_guarded(config, launching=False) for config in compose_trials(overrides))
 
 
 def _guarded(config: DictConfig, launching: bool) -> str:
@@ -128,8 +108,7 @@ def _start_preset(config: DictConfig, stack: ExitStack) -> None:
     _set_worker_env(config, PRESET_ENV, "1")
     records = _open_folder(config, stack)
     if config.trainer.quiet:
-        OmegaConf.update(config, "ray_kwargs.ray_init.log_to_driver", False, force_add=True)
-        OmegaConf.update(config, "ray_kwargs.ray_init.logging_level", "error", force_add=True)
+        quiet_ray(config)
         stack.enter_context(quiet_console(str(records), config.trainer.total_training_steps))
     anchor_paths(config)
     config.verl_opd.launch_marker = stack.enter_context(marked(config.trainer.default_local_dir))

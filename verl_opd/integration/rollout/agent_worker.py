@@ -26,6 +26,7 @@ from verl_opd.integration.rollout.reports import (
     WITHOUT_TEACHER,
     AgentReport,
 )
+from verl_opd.integration.rollout.scoring import Scoring, complete
 from verl_opd.integration.rollout.server_teachers import ServerTeachers
 from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
 from verl_opd.integration.rollout.teacher_prompts import Answer, Groups, TeacherPrompts
@@ -41,11 +42,12 @@ class _OutputWithFields(AgentLoopOutput):
 
 
 # verl offers only the finished Ray actor, which cannot be subclassed.
-class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
+class AgentWorker(Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
     def __init__(self, config: DictConfig, llm_client: Any, teacher_client: Any, reward_workers: Any) -> None:
         super().__init__(config, llm_client, teacher_client or {}, reward_workers)
         self.distillation_enabled = False  # verl would score only an episode's last output
         self._spec = spec_of(config)
+        self.trains_on_rewards = self._spec.objective.task_rewards
         self._servers = ServerTeachers(self._spec, teacher_client or {})
         self._prompts, self._groups = TeacherPrompts(self._spec, config, self.tokenizer, self.tools), Groups()
         pairs = vocabulary_pairs(self._spec, self.tokenizer, config.actor_rollout_ref.model.trust_remote_code)
@@ -171,16 +173,8 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
 
     def _completed(self, output: AgentLoopOutput) -> _OutputWithFields:
         output = _OutputWithFields.model_construct(output.model_fields_set, **dict(output))
-        stop_ids = self._spec.vocabulary.own_stop_ids
-        if not output.response_ids:
-            # verl puts the reward on the last token, so an empty response becomes one masked token.
-            output.response_ids, output.response_mask = [stop_ids[0]], [0]
-            output.response_logprobs = [0.0] if self.rollout_config.calculate_log_probs else None
-        generated = [token for token, kept in zip(output.response_ids, output.response_mask, strict=True) if kept]
+        complete(output, self._spec.vocabulary.own_stop_ids, self.rollout_config.calculate_log_probs)
         self._report.counts.update(output.extra_fields.pop(EVENTS, {}))
-        # Reward functions find this in `extra_info`.
-        output.extra_fields["truncated"] = bool(generated) and generated[-1] not in stop_ids
-        output.extra_fields.setdefault("reward_extra_info", {})
         return output
 
     def _teacher_index(self, row: dict[str, Any]) -> int:
@@ -193,22 +187,6 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         if key not in keys:
             raise UserError(f"No teacher has the key {key!r}, which a row has in the column {column}. Add one.")
         return keys.index(key)
-
-    async def _compute_score(self, outputs: list[AgentLoopOutput], kwargs: dict[str, Any]) -> None:
-        """Prompts without answers get 0, where verl would raise. The guards refuse them if rewards are trained on."""
-        reward = self.config.reward
-        answer = {"ground_truth": None} | (kwargs.get("reward_model") or {})
-        row = kwargs | {"data_source": kwargs.get("data_source"), "reward_model": answer}
-        own_scorer = reward.custom_reward_function.path or reward.reward_model.enable
-        has_answer = answer["ground_truth"] is not None
-        if reward.num_workers and (own_scorer or has_answer or self._spec.objective.task_rewards):
-            try:
-                return await super()._compute_score(outputs, row)
-            except NotImplementedError:  # verl has no reward for this data_source
-                if own_scorer or self._spec.objective.task_rewards:
-                    raise
-        if outputs[-1].reward_score is None:
-            outputs[-1].reward_score = 0.0
 
 
 class AgentManager(AgentLoopManagerTQ):

@@ -1,0 +1,207 @@
+"""`verl-opd eval` against greedy answers from plain transformers."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from statistics import fmean
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from tests.e2e.test_teachers import added
+from tests.support import byte_models, reference
+from tests.support.adapters import load_adapted, save_adapter
+from tests.support.run_extras import letters, low_words
+from tests.support.runs import ACTOR, RESPONSE_LENGTH, REWARD, ROLLOUT, TEACHER, TINY, require_isolation
+from tests.support.teacher_server import serve_model
+from tests.support.tiny_models import CHAT_STOP, chat, load_model, make_prompts, save_model, save_prompts
+from verl_opd.report import write_report
+from verl_opd.runs.checkpoints import CheckpointLedger
+from verl_opd.runs.scores import evaluations_in
+
+pytestmark = pytest.mark.e2e
+PROMPTS, SOURCES = make_prompts(12, seed=2), ["a"] * 8 + ["b"] * 4
+MODEL = "actor_rollout_ref.model"
+
+
+def run_eval(folder, *overrides, python=None, status=0):
+    require_isolation()
+    command = [sys.executable, "-c", "import sys; from verl_opd.cli.main import main; sys.exit(main())", "eval"]
+    if python:
+        command = [*python, str(Path(sys.executable).with_name("verl-opd")), "eval"]
+        overrides += (f"ray_kwargs.ray_init.runtime_env.py_executable='{shlex.join(python)}'",)
+    output = folder.with_suffix(".json")
+    launch = ["hardware=cpu", f"trainer.default_local_dir={folder}", *overrides]
+    done = subprocess.run(
+        [*command, "--json", output, *launch],
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=900,
+    )
+    assert done.returncode == status, done.stdout + done.stderr[-6000:]
+    return SimpleNamespace(out=done.stdout, log=done.stdout + done.stderr, metrics=json.loads(output.read_text()))
+
+
+@pytest.fixture(scope="module")
+def launch(tiny, tmp_path_factory):
+    too_long = " ".join(["w1"] * 40)
+    hints = [f"w9 {prompt}" for prompt in [*PROMPTS, too_long]]
+    path = tmp_path_factory.mktemp("val") / "val.parquet"
+    data = save_prompts(path, [*PROMPTS, too_long], data_source=[*SOURCES, "b"], hint=hints)
+    models = (f"{MODEL}.path={tiny.student}", f"{TEACHER}.model_path={tiny.teacher}")
+    return "algorithm=opd", *TINY, *models, *REWARD, f"data.train_files={data}", f"data.val_files={data}"
+
+
+def greedy(model, folder, prompts, reward=low_words, stops=(CHAT_STOP,), length=RESPONSE_LENGTH):
+    """The score, length and truncation of each answer."""
+    tokenizer, answers = AutoTokenizer.from_pretrained(folder), []
+    for prompt in prompts:
+        ids = tokenizer.apply_chat_template(chat(prompt), add_generation_prompt=True, return_dict=False)
+        answer = reference.greedy(model, ids, length, stops)
+        answers.append(
+            (reward(tokenizer.decode(answer, skip_special_tokens=True)), len(answer), answer[-1] not in stops)
+        )
+    return answers
+
+
+def assert_scores(folder, result, name, answers, sources=SOURCES):
+    (stored,) = [model for model in evaluations_in(folder)[-1].models if model.name == name]
+    assert set(stored.sources) == set(sources)
+    for source, found in stored.sources.items():
+        scores, lengths, cuts = zip(
+            *(each for each, its in zip(answers, sources, strict=True) if its == source), strict=True
+        )
+        assert list(found.by_prompt.values()) == pytest.approx(scores), (name, source)
+        assert (found.mean_length, found.truncated_share) == pytest.approx((fmean(lengths), fmean(cuts)))
+        assert result.metrics[name][f"val-core/{source}/acc/mean@1"] == pytest.approx(fmean(scores))
+        (row,) = [line.split() for line in result.out.splitlines() if line.split()[:2] == [source, name]]
+        assert row[2:4] == [str(len(scores)), f"{fmean(scores):.3f}"]
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.parent.name != "scores"}
+
+
+def test_a_base_model_a_teacher_and_two_checkpoints(tiny, launch, warm, tmp_path):
+    """The second checkpoint is an adapter, where Megatron saves one. The third has nothing that transformers loads."""
+    folder = tmp_path / "run"
+    whole = save_model(folder / "global_step_2/actor/huggingface", seed=11)
+    adapter = save_adapter(folder / "global_step_10/actor/model/huggingface/adapter", tiny.student)
+    (folder / "global_step_12/actor").mkdir(parents=True)
+    for step in (2, 10, 12):
+        CheckpointLedger(folder).add(step)
+    before = files_in(folder)
+
+    result = run_eval(folder, *launch, python=warm)
+
+    models = {"base": load_model(tiny.student), "teacher_model": load_model(tiny.teacher)}
+    models |= {"global_step_2": load_model(whole), "global_step_10": load_adapted(tiny.student, adapter)}
+    assert list(result.metrics) == list(models)
+    expected = {name: greedy(model, tiny.student, PROMPTS) for name, model in models.items()}
+    assert len({tuple(answers) for answers in expected.values()}) == 4
+    for name, answers in expected.items():
+        assert_scores(folder, result, name, answers)
+    assert result.log.count("Started a local Ray instance") == 1
+    assert "1 of the 13 prompts" in result.out and "global_step_12 is left out" in result.out
+    assert "accelerator" not in result.log.lower()
+    assert files_in(folder) == before
+    assert "global_step_10" in write_report([folder]).read_text()
+
+
+@pytest.mark.slow
+def test_a_real_run_with_lora_on_two_ranks_gives_the_scores_of_its_own_validations(tiny, launch, train, warm, tmp_path):
+    folder = tmp_path / "run"
+    launch += (f"{MODEL}.lora_rank=4", f"{ACTOR}.optim.lr=0.03", "trainer.n_gpus_per_node=2", "trainer.save_freq=1")
+    launch += ("trainer.total_training_steps=2", "trainer.test_freq=1", "trainer.val_before_train=true")
+    run = train(*launch, folder=folder)
+    before = files_in(folder)
+
+    result = run_eval(folder, *launch, python=warm)
+
+    assert files_in(folder) == before
+    for step, name in enumerate(["base", "global_step_1", "global_step_2"]):
+        model = load_model(folder / name / "actor/huggingface" if step else tiny.student)
+        assert_scores(folder, result, name, greedy(model, tiny.student, PROMPTS))
+        validated = {key: value for key, value in run.steps[step].metrics.items() if key.startswith("val-")}
+        del validated["val-aux/teacher_kl"]
+        assert result.metrics[name] == pytest.approx(validated)
+    assert result.metrics["base"] != result.metrics["global_step_2"]
+    assert 'title="run: the teacher"' in write_report([folder]).read_text()
+
+    other = run_eval(
+        folder,
+        *launch,
+        f"{MODEL}.path={tiny.tied_student}",
+        f"{TEACHER}.placement=self",
+        f"{TEACHER}.model_path=null",
+        python=warm,
+    )
+    assert list(other.metrics) == ["base", "teacher_model"] and other.metrics["base"] == other.metrics["teacher_model"]
+    assert "global_step_2 is left out, since it was trained from another" in other.out
+
+
+@pytest.mark.slow
+def test_before_any_training_with_a_served_teacher_and_one_in_the_pool(tiny, launch, warm, tmp_path):
+    folder, served = tmp_path / "run", load_model(tiny.teacher)
+    tokenizer = AutoTokenizer.from_pretrained(tiny.teacher)
+    adapter = save_adapter(tmp_path / "adapter", tiny.student)
+
+    @torch.no_grad()
+    def write(request):
+        assert request["temperature"] == 0
+        ids = reference.greedy(served, request["prompt"], request["max_tokens"], request["stop_token_ids"])
+        has_stopped = ids[-1] == CHAT_STOP
+        return tokenizer.decode(ids[:-1] if has_stopped else ids), "stop" if has_stopped else "length"
+
+    with serve_model(tiny.teacher, write=write) as server:
+        teachers = (f"{TEACHER}.url={server.url}", f"{TEACHER}.key=a", f"{TEACHER}.prompt_key=hint")
+        teachers += (*added("b", model_path=tiny.deep_teacher, placement="pool"), "distillation.n_gpus_per_node=1")
+        result = run_eval(folder, *launch, *teachers, f"{MODEL}.lora_adapter_path={adapter}", python=warm)
+
+    assert list(result.metrics) == ["base", "teacher_model", "b"]
+    assert_scores(folder, result, "base", greedy(load_adapted(tiny.student, adapter), tiny.student, PROMPTS))
+    hinted = [f"w9 {prompt}" for prompt in PROMPTS[:8]]
+    assert_scores(folder, result, "teacher_model", greedy(served, tiny.teacher, hinted), SOURCES[:8])
+    assert_scores(folder, result, "b", greedy(load_model(tiny.deep_teacher), tiny.teacher, PROMPTS[8:]), SOURCES[8:])
+    assert [path.name for path in folder.iterdir()] == ["scores"]
+
+
+@pytest.mark.slow
+def test_a_teacher_with_another_tokenizer(spellers, warm, tmp_path):
+    folder, prompts = tmp_path / "run", byte_models.texts(8, seed=3)
+    data = save_prompts(tmp_path / "val.parquet", prompts, data_source=["a"] * 8)
+    launch = (
+        "algorithm=opd",
+        *TINY,
+        f"{MODEL}.path={spellers['student']}",
+        f"{TEACHER}.model_path={spellers['teacher']}",
+    )
+    launch += (f"data.train_files={data}", f"data.val_files={data}", "data.max_prompt_length=96", REWARD[0])
+
+    result = run_eval(folder, *launch, "reward.custom_reward_function.name=letters", python=warm)
+
+    for name, model in (("base", spellers["student"]), ("teacher_model", spellers["teacher"])):
+        stops = [AutoTokenizer.from_pretrained(model).eos_token_id]
+        assert_scores(folder, result, name, greedy(load_model(model), model, prompts, letters, stops), ["a"] * 8)
+
+
+@pytest.mark.slow
+def test_a_teacher_that_fails_ends_it_with_the_cause_and_the_scores_so_far(tiny, launch, warm, tmp_path):
+    folder = tmp_path / "run"
+    launch += (
+        f"{ROLLOUT}.val_kwargs.n=3",
+        f"{ROLLOUT}.val_kwargs.temperature=1",
+        f"{ROLLOUT}.val_kwargs.do_sample=true",
+    )
+    with serve_model(tiny.teacher, write=lambda request: ("", "abort")) as server:
+        teacher = (f"{TEACHER}.url={server.url}", "distillation.teacher_requests.retries=0")
+        result = run_eval(folder, *launch, *teacher, python=warm, status=1)
+    assert "teacher_model cannot be validated" in result.log and "finish_reason=abort" in result.log
+    assert list(result.metrics) == ["base"] and result.metrics["base"]["val-aux/a/acc/std@3"] > 0
+    assert evaluations_in(folder)[0].models[0].sources["a"].answers == 24 and "95% interval" in result.out

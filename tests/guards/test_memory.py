@@ -1,0 +1,106 @@
+"""The memory estimate in the plan, and the GPU recipes against their cards."""
+
+import functools
+import re
+
+import pytest
+from transformers import AutoConfig
+
+from tests.support.configs import config_with
+from tests.support.runs import ACTOR, TEACHER
+from verl_opd.config.guards.findings import Caution
+from verl_opd.config.guards.memory_rules import findings_on_memory
+from verl_opd.config.memory.estimate import GIB, estimate
+from verl_opd.config.memory.shapes import shape_of
+from verl_opd.config.spec import ModelSummary
+from verl_opd.config.teachers import teachers_of
+from verl_opd.models.skeleton import build_skeleton
+from verl_opd.paths import CONFIGS
+
+# From each model's config.json: layers, width, the MLP's width, heads, KV heads, vocabulary, and whether it is tied.
+MODELS = {
+    "Qwen3-1.7B": (28, 2048, 6144, 16, 8, 151936, True),
+    "Qwen3-4B": (36, 2560, 9728, 32, 8, 151936, True),
+    "Qwen3-8B": (36, 4096, 12288, 32, 8, 151936, False),
+    "Qwen3-32B": (64, 5120, 25600, 64, 8, 151936, False),
+    "Qwen2.5-1.5B": (28, 1536, 8960, 12, 2, 151936, True),
+    "Qwen2.5-7B": (28, 3584, 18944, 28, 4, 152064, False),
+}
+KEYS = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
+RECIPES = sorted(path.stem for path in (CONFIGS / "recipe").glob("*.yaml") if not path.stem.startswith("demo"))
+
+
+@functools.cache
+def model(path):
+    name = re.sub("Qwen/|-Base|-Math", "", path)
+    sizes = dict(zip([*KEYS.split(), "tie_word_embeddings"], MODELS[name], strict=True))
+    hf_config = AutoConfig.for_model("qwen3" if name.startswith("Qwen3") else "qwen2", **sizes)
+    return shape_of(build_skeleton(hf_config, False)), ModelSummary(sizes["vocab_size"], [])
+
+
+def estimate_of(config):
+    teachers = {each.name: model(each.model_path) for each in teachers_of(config)}
+    return estimate(config, model(config.actor_rollout_ref.model.path), teachers)
+
+
+def warnings_of(*overrides):
+    findings = list(findings_on_memory(config_with(*overrides), estimate_of))
+    print(findings[0].text)
+    return [finding.text for finding in findings if isinstance(finding, Caution)]
+
+
+def test_the_sizes_are_those_of_the_model_cards():
+    counts = [model(name)[0].parameters / 1e9 for name in ("Qwen3-4B", "Qwen3-8B", "Qwen3-32B", "Qwen2.5-7B")]
+    assert counts == pytest.approx([4.0, 8.2, 32.8, 7.61], abs=0.05)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_gpu_recipe_fits_cards_of_80_gb(recipe):
+    assert warnings_of(f"recipe={recipe}", "trainer.gpu_memory_gb=80") == []
+
+
+def test_a_student_at_rest_takes_12_bytes_a_parameter_over_its_ranks():
+    found = estimate_of(config_with("recipe=dr_grpo_math_7b"))
+    assert found.rollout.beside == pytest.approx(7.61e9 * 12 / 8, rel=0.01) and found.teacher is None
+
+
+def test_the_teachers_hidden_states_count_towards_the_host():
+    """256 answers of 19,456 tokens on each host, at 5,120 numbers in bf16, are 47.5 GiB."""
+    launch = "recipe=nemo_qwen3_4b", f"{TEACHER}.model_path=Qwen/Qwen3-32B", "data.train_batch_size=2048"
+    full, larger = (
+        estimate_of(
+            config_with(*launch, "distillation.distillation_loss.support=full", f"data.train_batch_size={size}")
+        )
+        for size in (2048, 2560)
+    )
+    assert (larger.host - full.host) / GIB == pytest.approx(47.5, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "phase", "key"),
+    [
+        ("recipe=qwen3_1p7b actor_rollout_ref.rollout.gpu_memory_utilization=0.9", "the rollout", "gpu_memory_utilization"),
+        ("recipe=qwen3_1p7b actor_rollout_ref.model.enable_gradient_checkpointing=false "
+         f"{ACTOR}.ppo_max_token_len_per_gpu=32768", "the update", "ppo_max_token_len_per_gpu"),
+        ("recipe=nemo_qwen3_4b actor_rollout_ref.model.enable_gradient_checkpointing=false", "the update", "checkpointing"),
+        (f"recipe=nemo_qwen3_4b {TEACHER}.max_token_len_per_gpu=600000", "the teacher's pass", "max_token_len_per_gpu"),
+        ("recipe=nemo_qwen3_4b distillation.nnodes=1 distillation.n_gpus_per_node=8 "
+         f"{TEACHER}.inference.tensor_model_parallel_size=1", "the server of the teacher teacher_model", "inference"),
+    ],
+)  # fmt: skip
+def test_the_warning_names_the_phase_and_an_override_that_ends_it(overrides, phase, key):
+    launch = *overrides.split(), "trainer.gpu_memory_gb=80"
+    (warning,) = warnings_of(*launch)
+    (remedy,) = re.fullmatch(f"By the estimate, {phase} does not fit a card of 80 GiB. Set (.*).", warning).groups()
+    assert key in remedy and warnings_of(*launch, *remedy.split()) == []
+
+
+def test_where_no_override_is_enough_the_warning_says_so():
+    (warning,) = warnings_of("recipe=sdpo", "trainer.n_gpus_per_node=1", "trainer.gpu_memory_gb=16")
+    assert "helps most, but is not enough alone" in warning
+
+
+def test_the_plan_has_the_estimate_and_a_small_card_is_only_a_warning(guard):
+    assert re.search(r"memory .* in rollout, [\d.]+ in the teacher's pass, [\d.]+ in the update", guard().plan)
+    plan = guard("trainer.gpu_memory_gb=2", hardware=None, launching=False).plan
+    assert "for each host; a card has 2" in plan and "does not fit a card of 2 GiB" in plan

@@ -1,0 +1,41 @@
+"""`verl-opd eval`: one table of scores for the untrained student, the teachers and the checkpoints."""
+
+import argparse
+import json
+import os
+from pathlib import Path
+
+from verl_opd.errors import UserError
+
+
+def add_parser(subcommands: argparse._SubParsersAction) -> None:
+    parser = subcommands.add_parser(
+        "eval",
+        help="score the untrained student, each teacher and the run's checkpoints",
+        usage="%(prog)s [--json FILE] OVERRIDE [OVERRIDE ...]",
+        description="Validate the untrained student, each teacher and the run's checkpoints on data.val_files. "
+        "The overrides are what you pass to main_ppo.",
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write each model's validation metrics here")
+    parser.set_defaults(run=_run, takes_a_launch=True)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    # Importing verl takes seconds, which the other subcommands should not pay.
+    from verl_opd.integration.evaluate.command import evaluate
+    from verl_opd.runs.score_table import as_text
+    from verl_opd.runs.versioned import write_whole
+
+    output = arguments.json and arguments.json.expanduser().absolute()
+    if output:
+        existing = next(folder for folder in output.parents if folder.exists())
+        if output.is_dir() or not (existing.is_dir() and os.access(existing, os.W_OK)):
+            raise UserError(f"--json {output} cannot be written. Name a file in a writable folder.")
+    so_far = None
+    try:
+        for so_far in evaluate(arguments.overrides):
+            if output:
+                write_whole(output, json.dumps({model.name: model.metrics for model in so_far.models}, indent=1))
+    finally:
+        if so_far:  # also when a later model fails
+            print(f"\n{as_text(so_far)}")

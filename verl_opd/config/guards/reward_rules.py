@@ -1,0 +1,104 @@
+"""Refuses rewards that cannot be computed, and says which validation prompts get no score."""
+
+from typing import Any
+
+from omegaconf import DictConfig
+
+from verl_opd.config.given import given_answers_of
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.findings import Findings, Note, Refusal
+from verl_opd.config.lookups import TEACHER_KL_METRIC, uses_openenv, validates
+from verl_opd.config.objective import objective_of
+from verl_opd.config.teachers import teachers_of
+from verl_opd.errors import first_line
+from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING
+
+_MATH_REWARD = "reward.custom_reward_function.path=pkg://verl_opd.rewards.math"
+HOW_TO_SCORE = (
+    f"Give the prompts answers with `verl-opd prepare --answer`, and name a reward function; for maths, {_MATH_REWARD}."
+)
+
+
+def is_scored_elsewhere(config: DictConfig) -> bool:
+    reward, agent = config.reward, config.actor_rollout_ref.rollout.agent
+    has_own_code = reward.reward_manager.source != "register" or agent.agent_loop_config_path
+    return bool(reward.reward_model.enable or has_own_code or uses_openenv(config))
+
+
+def sources_of_validation(config: DictConfig, facts: Facts) -> dict[str, bool] | None:
+    """Whether each data source gets a score. None if its rows cannot be seen."""
+    if (table := facts.tables.get("data.val_files")) is None:
+        return None
+    sources = table["data_source"] if "data_source" in table.column_names else ["unknown"] * len(table)
+    answers: Any = table["reward_model"] if "reward_model" in table.column_names else [None] * len(table)
+    answered = {name for name, row in zip(sources, answers, strict=True) if (row or {}).get("ground_truth") is not None}
+    scores_all = bool(config.reward.custom_reward_function.path) or is_scored_elsewhere(config)
+    return {
+        str(name): scores_all or (name in answered and facts.inspector.has_builtin_reward(name))
+        for name in sorted(set(sources), key=str)
+    }
+
+
+def unscored_validation_is_named(config: DictConfig, facts: Facts) -> Findings:
+    sources = validates(config) and sources_of_validation(config, facts)
+    if unscored := [name for name, is_scored in (sources or {}).items() if not is_scored]:
+        yield Note("no score", f"validation reports none for data_source={', '.join(unscored[:5])}. {HOW_TO_SCORE}")
+
+
+def rewards_can_be_computed(config: DictConfig, facts: Facts) -> Findings:
+    if path := config.reward.custom_reward_function.path:
+        try:
+            facts.inspector.load_reward_function(config)
+        except Exception as error:
+            yield Refusal(
+                f"reward.custom_reward_function.path={path} cannot be loaded: {first_line(error)}. Correct it, "
+                "or its .name."
+            )
+        else:
+            if problem := facts.inspector.reward_call_problem(config):
+                yield Refusal(f"reward.custom_reward_function.path={path} cannot be called: {problem}")
+        return
+    picks_by_reward = any(teacher.reading.prompt_fn == SUCCESSFUL_SIBLING for teacher in teachers_of(config))
+    if is_scored_elsewhere(config) or not (objective_of(config).task_rewards or picks_by_reward):
+        return
+    given = given_answers_of(config)
+    is_never_sampled = given and given.replace_every_rollout
+    for key, table in facts.tables.items():
+        if is_never_sampled and (key == "data.train_files" or config.data.val_files == config.data.train_files):
+            continue
+        if not {"reward_model", "data_source"} <= set(table.column_names) or any(
+            (row or {}).get("ground_truth") is None for row in table["reward_model"]
+        ):
+            yield Refusal(
+                f"This run trains on rewards, but {key} has prompts without an answer or a data_source. Add them with "
+                "`verl-opd prepare --answer`, set reward.custom_reward_function.path, or use algorithm=opd"
+                + (f" without prompt_fn={SUCCESSFUL_SIBLING}." if picks_by_reward else ".")
+            )
+        elif unknown := [
+            name for name in sorted(set(table["data_source"]), key=str) if not facts.inspector.has_builtin_reward(name)
+        ]:
+            yield Refusal(f"verl has no reward for data_source={unknown[0]} in {key}. For maths, set {_MATH_REWARD}.")
+
+
+def best_metric_will_exist(config: DictConfig, facts: Facts) -> Findings:
+    keep = config.trainer.keep_best
+    if not (keep.count and keep.metric) or (keep.metric == TEACHER_KL_METRIC and config.distillation.enabled):
+        return
+    if not (found := sources_of_validation(config, facts)):
+        return
+    if not (sources := [name for name, is_scored in found.items() if is_scored]):
+        instead = f" Or set trainer.keep_best.metric={TEACHER_KL_METRIC}." if config.distillation.enabled else ""
+        yield Refusal(f"trainer.keep_best.metric={keep.metric}, but validation gives no score. {HOW_TO_SCORE}{instead}")
+        return
+    prefixes = [f"{section}/{source}/" for section in ("val-core", "val-aux") for source in sources]
+    count = config.actor_rollout_ref.rollout.val_kwargs.n
+    other_count = "/mean@" in keep.metric and not keep.metric.endswith(f"@{count}")
+    if other_count or not keep.metric.startswith(tuple(prefixes)):
+        yield Refusal(
+            f"trainer.keep_best.metric={keep.metric} is not a validation metric of this run. Try "
+            f"trainer.keep_best.metric={prefixes[0]}acc/mean@{count}"
+            + (f" or {TEACHER_KL_METRIC}." if config.distillation.enabled else ".")
+        )
+
+
+RULES = (rewards_can_be_computed, unscored_validation_is_named, best_metric_will_exist)

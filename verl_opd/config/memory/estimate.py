@@ -1,0 +1,149 @@
+"""Adds the models of a run up, for each phase of a step. Every answer is taken to reach its length limit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from omegaconf import DictConfig
+
+from verl_opd.config.lookups import adapter_rank, attention_of, is_megatron, is_on_cpu
+from verl_opd.config.memory.engines import Load, OnFsdp, OnMegatron, bytes_of
+from verl_opd.config.memory.shapes import FP32, Shape
+from verl_opd.config.objective import objective_of
+from verl_opd.config.passes import data_parallel_size, sequence_shards
+from verl_opd.config.spec import ModelSummary
+from verl_opd.config.teachers import Teacher, replica_width, teachers_of, token_budget
+from verl_opd.models.trial import PACKED
+from verl_opd.objectives.needs import Input
+
+MIB, GIB = 2**20, 2**30
+_TRITON_TILES, _TORCH_TILES = 800 * MIB, 100 * MIB
+_LOGIT_COPIES = 3  # in fp32, between the head and its gradient
+_SCORE_BYTES = FP32 + 8  # a log-prob and its id
+_PROCESS = GIB  # one that has imported torch and verl
+
+Model = tuple[Shape, ModelSummary]
+
+
+@dataclass(frozen=True)
+class Server:
+    """An inference engine, which takes a share of the card whatever it needs."""
+
+    key: str  # of its settings
+    share: float
+    least: float  # its weights, and the cache of one sequence
+    beside: float  # what the trainer leaves on that card
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes of tensors on the fullest GPU, and of all that runs on the fullest host."""
+
+    rollout: Server
+    pools: dict[str, Server]  # by teacher
+    teacher: float | None
+    update: float
+    host: float
+
+
+class _Run:
+    def __init__(self, config: DictConfig) -> None:
+        self.config, self.section, self.objective = config, config.actor_rollout_ref, objective_of(config)
+        self.actor, rollout = self.section.actor, self.section.rollout
+        self.ranks = config.trainer.nnodes * config.trainer.n_gpus_per_node
+        self.longest = rollout.prompt_length + rollout.response_length
+        self.rows = -(-config.data.train_batch_size * rollout.n // data_parallel_size(config))  # of one rank
+        self.holds_states = self.objective.need_of(Input.TEACHER_STATES) is not None
+
+    def engine(self, shape: Shape, side: Any, trained: int = 0) -> OnFsdp | OnMegatron:
+        if is_megatron(self.config):
+            return OnMegatron(shape, side.megatron, self.actor.megatron, self.ranks, trained)
+        recomputes = self.section.model.enable_gradient_checkpointing
+        return OnFsdp(shape, side.fsdp_config, self.ranks, trained, recomputes, is_on_cpu(self.config))
+
+    def is_logit_free(self, summary: ModelSummary) -> bool:
+        return self.config.distillation.distillation_loss.logit_free is not False and not summary.logit_free_blocker
+
+    def load(self, model: Model, budget: int | None, rows: int) -> Load:
+        (shape, summary), shards = model, sequence_shards(self.actor)
+        wanted = (
+            max(budget * shards, self.longest) if budget else self.actor.ppo_micro_batch_size_per_gpu * self.longest
+        )
+        tokens = min(wanted, rows * self.longest) // shards
+        logits = tokens * shape.vocab * FP32
+        has_triton = not is_on_cpu(self.config) and self.config.distillation.distillation_loss.head_kernel != "torch"
+        tiles = min(2 * logits, _TRITON_TILES if has_triton else _TORCH_TILES)
+        head = tiles if self.is_logit_free(summary) else _LOGIT_COPIES * logits
+        attention = summary.attention or attention_of(self.section.model)
+        return Load(tokens, attention, tokens if summary.layout in (PACKED, None) else self.longest, head)
+
+    def teachers_load(self, teacher: Teacher, model: Model) -> Load:
+        streams = self.is_logit_free(model[1]) and not (is_megatron(self.config) or teacher.is_adapter_off)
+        budget = token_budget(teacher, self.section, streams, model[1].layout in (PACKED, None))
+        return self.load(model, budget, self.rows)
+
+    def server(self, key: str, settings: Any, shape: Shape, beside: float) -> Server:
+        size = bytes_of(settings.get("dtype", "bfloat16"))
+        width = replica_width(settings) / settings.data_parallel_size
+        least = (shape.parameters * size + self.longest * shape.cached(size)) / width
+        return Server(key, settings.gpu_memory_utilization, least, beside)
+
+
+def estimate(config: DictConfig, student: Model, teachers: Mapping[str, Model]) -> Estimate:
+    run, shape = _Run(config), student[0]
+    section, actor, rank = run.section, run.actor, adapter_rank(config.actor_rollout_ref.model)
+    trainee = run.engine(shape, actor, max(1, rank * shape.adapter_per_rank) if rank else shape.parameters)
+    local = [each for each in teachers_of(config) if each.placement.in_trainer]
+    engines = {
+        each.name: trainee
+        if each.is_adapter_off
+        else run.engine(teachers[each.name][0], section.ref if each.ema is None else actor)
+        for each in local
+    }
+    others = [engine for engine in engines.values() if engine is not trainee]
+    if run.objective.need_of(Input.REFERENCE) and not rank:
+        others.append(run.engine(shape, section.ref))
+    at_rest = sum(engine.at_rest for engine in (trainee, *others))
+
+    passes = [engines[each.name].in_pass(run.teachers_load(each, teachers[each.name])) for each in local]
+    heads = sum(teachers[each.name][0].head for each in local) * trainee.size * run.holds_states
+    if run.holds_states and is_megatron(config) and actor.megatron.tensor_model_parallel_size > 1:
+        heads += 2 * shape.head * trainee.size
+    rows = -(-actor.ppo_mini_batch_size * section.rollout.n // data_parallel_size(config))
+    load = run.load(student, actor.ppo_max_token_len_per_gpu if actor.use_dynamic_bsz else None, min(rows, run.rows))
+
+    is_apart = config.trainer.v1.trainer_mode == "separate_async"
+    pools = {
+        each.name: run.server(
+            each.setting("inference"),
+            config.distillation.teacher_models[each.name].inference,
+            teachers[each.name][0],
+            0,
+        )
+        for each in teachers_of(config)
+        if each.placement.in_pool
+    }
+    return Estimate(
+        rollout=run.server("actor_rollout_ref.rollout", section.rollout, shape, 0 if is_apart else at_rest),
+        pools=pools,
+        teacher=at_rest + max(passes) + heads if passes else None,
+        update=at_rest + trainee.in_update(load) + heads,
+        host=_on_host(run, [trainee, *others], [teachers[each.name][0] for each in local]),
+    )
+
+
+def _on_host(run: _Run, engines: list[OnFsdp | OnMegatron], local_teachers: list[Shape]) -> float:
+    config, ranks = run.config, run.config.trainer.n_gpus_per_node
+    per_token = _SCORE_BYTES * run.objective.topk * bool(teachers_of(config))
+    per_token += run.holds_states * engines[0].size * max((shape.width for shape in local_teachers), default=0)
+    batch = ranks * run.rows * run.section.rollout.response_length * per_token
+    # On FSDP a model is first loaded whole: by one rank, or by every rank if its embeddings are tied.
+    loading = max(
+        engine.shape.parameters * bytes_of(engine.settings.model_dtype) * (ranks if engine.shape.is_tied else 1)
+        if isinstance(engine, OnFsdp)
+        else 0
+        for engine in engines
+    )
+    shared = run.section.rollout.agent.num_workers + config.reward.num_workers
+    processes = 2 * ranks + 2 + shared / config.trainer.nnodes
+    return float(ranks * sum(engine.on_host for engine in engines) + max(batch, loading) + processes * _PROCESS)

@@ -1,0 +1,1 @@
+"""`verl-opd eval`: verl's validation of several models in turn, with no trainer."""

@@ -1,0 +1,125 @@
+"""The whole of `verl-opd eval`: check, start Ray once, validate each model in turn, and store the scores."""
+
+import copy
+import math
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+from omegaconf import DictConfig, OmegaConf
+from tqdm import tqdm
+
+from verl_opd.config.guards import guard_evaluation
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.paths import anchor_paths
+from verl_opd.config.teachers import teachers_of
+from verl_opd.errors import UserError, first_line, original_error
+from verl_opd.integration.evaluate import subjects
+from verl_opd.integration.evaluate.subjects import Subject
+from verl_opd.integration.evaluate.validator import Validator
+from verl_opd.integration.launch.composing import compose_with_preset
+from verl_opd.integration.launch.console import quiet_ray
+from verl_opd.integration.launch.inspector import VerlInspector
+from verl_opd.integration.lone_engines import devices_of, start_engines, started_ray
+from verl_opd.models.merging import save_merged
+from verl_opd.runs.scores import Evaluation, ModelScores, settings_of
+
+
+def evaluate(overrides: Sequence[str]) -> Iterator[Evaluation]:
+    """Yields the evaluation so far after each model, once it is stored."""
+    config, facts, cautions = guard_evaluation(compose_with_preset(overrides), VerlInspector())
+    anchor_paths(config)
+    evaluation = Evaluation(settings_of(OmegaConf.to_container(config, resolve=True)))  # type: ignore[arg-type]
+    folder = Path(config.trainer.default_local_dir)
+    with ExitStack() as stack:
+        if config.trainer.quiet:
+            quiet_ray(config)
+        if config.openenv.app:
+            from verl_opd.environments.server import serve
+
+            config.openenv.url = stack.enter_context(serve(config.openenv.app))
+        models, left_out = _subjects(config, facts, overrides)
+        names = ", ".join(model.name for model in models)
+        plan = f"Validating {names} on {len(models[0].rows):,} prompt(s): {evaluation.sampling}."
+        print(plan, *cautions, *left_out, sep="\n", flush=True)
+        widest = max((model for model in models if not model.url), key=lambda model: devices_of(model.config))
+        stack.enter_context(started_ray(copy.deepcopy(widest.config), f"the model {widest.name}"))
+        validator = ray.remote(Validator).remote()
+        for model in models:
+            evaluation.models.append(_same_as_before(model, models, evaluation) or _validate(validator, model, folder))
+            evaluation.save(folder)
+            yield evaluation
+
+
+def _subjects(config: DictConfig, facts: Facts, overrides: Sequence[str]) -> tuple[list[Subject], list[str]]:
+    teachers = teachers_of(config)
+    rows = facts.inspector.rows_that_fit(facts.datasets["data.val_files"], config.data.filter_overlong_prompts)
+    rows = [row | {"uid": str(number)} for number, row in enumerate(rows)]
+    base = subjects.untrained_student(config, facts, rows, overrides)
+    found = [base, *(subjects.teacher(config, facts, each, base, overrides) for each in teachers)]
+    saved = list(subjects.checkpoints(config, base))
+    left_out = [
+        f"The teacher {each.name} is left out, since no prompt is routed to it." for each in found if not each.rows
+    ]
+    models = [each for each in (*found, *saved) if isinstance(each, Subject) and each.rows]
+    for own in (model.config for model in models):
+        own.distillation.enabled = False  # verl's agent worker would look for a pool
+        own.actor_rollout_ref.rollout.agent.num_workers = 1
+    return models, left_out + [each for each in saved if isinstance(each, str)]
+
+
+def _same_as_before(model: Subject, models: list[Subject], evaluation: Evaluation) -> ModelScores | None:
+    """A self-teacher that reads what the student reads is the untrained student."""
+    base = models[0]
+    is_base = model.teacher and model.config is base.config and model.adapter == base.adapter
+    if not (is_base and len(model.rows) == len(base.rows)):
+        return None
+    return ModelScores(model.name, True, evaluation.models[0].sources, evaluation.models[0].metrics)
+
+
+def _validate(validator: Any, model: Subject, folder: Path) -> ModelScores:
+    total = len(model.rows) * model.config.actor_rollout_ref.rollout.val_kwargs.n
+    pause = 0.1 if sys.stderr.isatty() else 10
+    with (
+        tqdm(desc=f"{model.name}: loading", total=total, unit=" answers", mininterval=pause) as bar,
+        _loadable(model, folder) as config,
+    ):
+        if not model.url:
+            start_engines(validator, config, model.name)
+        bar.set_description(model.name, refresh=False)
+        bar.reset()
+        result = validator.validate.remote(config, model.rows, model.stop_ids, model.teacher if model.url else None)
+        try:
+            while not ray.wait([result], timeout=1)[0]:
+                done, notices = ray.get(validator.progress.remote())
+                bar.update(done - bar.n)
+                for notice in notices:
+                    bar.write(notice, file=sys.stderr)
+            sources, metrics = ray.get(result)
+            bar.update(total - bar.n)
+            if not model.url:
+                ray.get(validator.stop.remote())
+        except ray.exceptions.RayError as error:
+            raise UserError(f"{model.name} cannot be validated: {first_line(original_error(error))}.") from error
+    if not all(math.isfinite(score) for each in sources.values() for score in each.by_prompt.values()):
+        raise UserError(f"A reward of {model.name} is NaN or infinite. Correct reward.custom_reward_function.")
+    return ModelScores(model.name, model.teacher is not None, sources, metrics)
+
+
+@contextmanager
+def _loadable(model: Subject, folder: Path) -> Iterator[DictConfig]:
+    """An adapter is merged into a copy inside the run folder, which every node sees."""
+    if not model.adapter:
+        yield model.config
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    files, dtype = model.files, model.config.actor_rollout_ref.rollout.dtype
+    with tempfile.TemporaryDirectory(prefix="merged_", dir=folder) as merged:
+        hf_config = copy.deepcopy(files.hf_config)
+        save_merged(files.location, hf_config, model.adapter, Path(merged), dtype, files.trust_remote_code)
+        (files.processor or files.tokenizer).save_pretrained(merged)
+        yield subjects.with_weights(model.config, Path(merged))

@@ -1,0 +1,119 @@
+"""The models that `eval` validates, each with its prompts and the config of its engines."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.resume_rules import is_another_students
+from verl_opd.config.model_files import ModelFiles
+from verl_opd.config.spec import spec_of
+from verl_opd.config.teachers import Teacher
+from verl_opd.errors import UserError, first_line
+from verl_opd.integration.authors import author_of
+from verl_opd.integration.lone_engines import engine_config
+from verl_opd.models.adapters import CONFIG_FILE
+from verl_opd.runs.checkpoints import CheckpointLedger
+from verl_opd.runs.resume import own_checkpoints
+from verl_opd.runs.scores import BASE
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    config: DictConfig
+    files: ModelFiles  # of the model, or of the one that it was trained from
+    stop_ids: list[int]
+    rows: list[Row]
+    adapter: str | None = None
+    teacher: Teacher | None = None
+
+    @property
+    def url(self) -> str | None:
+        return self.teacher.url if self.teacher else None
+
+
+def untrained_student(config: DictConfig, facts: Facts, rows: list[Row], overrides: Sequence[str]) -> Subject:
+    assert facts.student
+    model = config.actor_rollout_ref.model
+    own = engine_config(config, None, config.actor_rollout_ref.rollout.prompt_length, overrides)
+    own.actor_rollout_ref.model.tokenizer_path = model.tokenizer_path or model.path
+    stop_ids = list(spec_of(config).vocabulary.own_stop_ids)
+    return Subject(BASE, own, facts.student, stop_ids, rows, model.lora_adapter_path or model.lora.adapter_path)
+
+
+def checkpoints(config: DictConfig, base: Subject) -> Iterator[Subject | str]:
+    """Each one as a subject, or as the reason why it is left out."""
+    for checkpoint in sorted(own_checkpoints(CheckpointLedger(config.trainer.default_local_dir)), key=lambda c: c.step):
+        name = checkpoint.path.name
+        adapter = next(checkpoint.actor.glob(f"**/huggingface/adapter/{CONFIG_FILE}"), None)
+        if is_another_students(config, checkpoint):
+            yield f"{name} is left out, since it was trained from another actor_rollout_ref.model.path."
+        elif checkpoint.student:
+            yield replace(base, name=name, config=with_weights(base.config, checkpoint.student), adapter=None)
+        elif adapter:
+            yield replace(base, name=name, adapter=str(adapter.parent))
+        else:
+            yield (
+                f"{name} is left out, since it was saved without hf_model. Convert it with verl's model_merger, "
+                f"into {checkpoint.actor / 'huggingface'}."
+            )
+
+
+def with_weights(config: DictConfig, folder: Path) -> DictConfig:
+    own = copy.deepcopy(config)
+    model = own.actor_rollout_ref.model
+    model.tokenizer_path = model.tokenizer_path or model.path
+    model.path, model.hf_config_path = str(folder).replace("${", r"\${"), None
+    return own
+
+
+def teacher(config: DictConfig, facts: Facts, its: Teacher, base: Subject, overrides: Sequence[str]) -> Subject:
+    """It answers the rows that are routed to it, and reads them as it does for `verl-opd generate`."""
+    files, is_alone = facts.teachers[its.name], len(facts.teachers) == 1
+    rows = [row for row in base.rows if is_alone or str(row.get(config.distillation.teacher_key)) == its.key]
+    if its.placement.is_student and not its.reading.keys_in_use:
+        return replace(
+            base, name=its.name, rows=rows, adapter=None if its.is_adapter_off else base.adapter, teacher=its
+        )
+    author = author_of(config, its, files, base.files)
+    options: Any = OmegaConf.to_container(config.data.apply_chat_template_kwargs, resolve=True)
+    renderer = author.reading.renderer(files.tokenizer, base.files.tokenizer)
+    try:
+        rows = [row | {"raw_prompt": author.reading.messages_without_group(row)} for row in rows]
+        texts = (author.reading.text(renderer, row["raw_prompt"], options) for row in rows)
+        longest = max((len(files.tokenizer.encode(text)) for text in texts), default=0)
+    except Exception as error:
+        raise UserError(
+            f"No prompt for the teacher {its.name} can be made from data.val_files ({type(error).__name__}: "
+            f"{first_line(error)}). Correct the rows, or {its.keys_in_use or its.setting('chat_template')}."
+        ) from error
+    room = _prompt_room(config, its, files, longest)
+    own = engine_config(config, None if its.placement.is_student else its, room, overrides)
+    if author.reading.has_own_template:
+        options.pop("chat_template", None)
+    elif not its.placement.is_student:
+        own.actor_rollout_ref.model.custom_chat_template = str(base.files.chat_template).replace("${", r"\${")
+    own.data.apply_chat_template_kwargs = options | its.reading.chat_template_kwargs
+    if its.placement.is_student:
+        return Subject(its.name, own, files, base.stop_ids, rows, None if its.is_adapter_off else base.adapter, its)
+    return Subject(its.name, own, files, author.stop_ids, rows, its.adapter_path, its)
+
+
+def _prompt_room(config: DictConfig, its: Teacher, files: ModelFiles, longest_text: int) -> int:
+    """verl cuts a longer prompt without a word. Images, tools and a first observation come on top of the text."""
+    rollout = config.actor_rollout_ref.rollout
+    context = config.verl_opd.facts.teachers[its.name].most_tokens or files.context_length
+    wanted = longest_text + int(rollout.prompt_length)
+    if context and longest_text + rollout.response_length > context:
+        raise UserError(
+            f"A prompt of data.val_files and its answer may have {longest_text + rollout.response_length:,} tokens, "
+            f"and the teacher {its.name} has room for {context:,}. Lower data.max_response_length."
+        )
+    return min(wanted, context - rollout.response_length) if context else wanted

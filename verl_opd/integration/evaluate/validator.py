@@ -1,0 +1,179 @@
+"""The Ray actor that plays one model's validation episodes, with verl's own agent loops and reward manager."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+from types import SimpleNamespace
+from typing import Any
+
+import ray
+from omegaconf import DictConfig
+from verl.experimental.agent_loop.agent_loop import AgentLoopWorker
+
+from verl_opd.config.lookups import uses_openenv
+from verl_opd.config.spec import environment_of
+from verl_opd.config.teachers import Teacher
+from verl_opd.errors import UserError, first_line, original_error
+from verl_opd.integration.evaluate.served import ServedClient
+from verl_opd.integration.lone_engines import Engines, requests_in_flight
+from verl_opd.integration.registries import import_user_libraries
+from verl_opd.integration.rollout.scoring import UNSCORED, Scoring, complete, metrics_of_the_scored
+from verl_opd.runs.scores import SourceScores
+from verl_opd.services.outages import until_one_fails, watch_for_outages
+from verl_opd.teachers.writing import UrlWriter
+
+
+@dataclass(frozen=True)
+class _Episode:
+    source: str
+    uid: str
+    values: dict[str, Any]  # the reward, and whatever else its function returned
+    turns: int
+    length: int
+    is_truncated: bool
+
+
+class _Worker(Scoring, AgentLoopWorker):
+    trains_on_rewards = False
+
+    def __init__(self, config: DictConfig, client: Any, stop_ids: list[int]) -> None:
+        from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
+
+        # In this process: Ray would take longer to start its reward workers than many a validation takes.
+        rewards = SimpleNamespace(compute_score=SimpleNamespace(remote=RewardLoopWorker(config).compute_score))
+        super().__init__(config, client, {}, [rewards])
+        self._stop_ids = stop_ids
+
+    async def play(self, row: dict[str, Any], session: int) -> _Episode:
+        settings = self.rollout_config.val_kwargs
+        sampling = {"temperature": settings.temperature, "top_p": settings.top_p, "top_k": settings.top_k}
+        sampling |= {"repetition_penalty": 1.0, "logprobs": False}
+        if not self.rollout_config.ignore_eos:
+            sampling["stop_token_ids"] = self._stop_ids
+        trajectory = {"step": 0, "sample_index": row.get("index", 0), "rollout_n": session, "validate": True}
+        row = {"agent_name": self.rollout_config.agent.default_agent_loop, "global_steps": 0} | row
+        episode: _Episode = await self._run_agent_loop(sampling, trajectory, trace=False, session_id=session, **row)
+        return episode
+
+    async def _agent_loop_postprocess(self, output: Any, validate: bool, **row: Any) -> _Episode:
+        outputs = output if isinstance(output, list) else [output]
+        for each in outputs:
+            complete(each, self._stop_ids, has_log_probs=False)
+        await self._compute_score(outputs, row)
+        last = outputs[-1]
+        return _Episode(
+            source=str(row.get("data_source", "unknown")),
+            uid=row["uid"],
+            values={"reward": float(last.reward_score)} | last.extra_fields["reward_extra_info"],
+            turns=last.num_turns,
+            length=sum(sum(each.response_mask) for each in outputs),
+            is_truncated=last.extra_fields["truncated"],
+        )
+
+
+class Validator(Engines):
+    def __init__(self) -> None:
+        self._episodes: list[_Episode] = []
+        self._notices: list[str] = []
+
+    async def progress(self) -> tuple[int, list[str]]:
+        notices, self._notices[:] = list(self._notices), []
+        return len(self._episodes), notices
+
+    async def validate(
+        self, config: DictConfig, rows: list[dict[str, Any]], stop_ids: list[int], served: Teacher | None
+    ) -> tuple[dict[str, SourceScores], dict[str, float]]:
+        import_user_libraries(config.actor_rollout_ref.model.external_lib)
+        self._episodes, rollout, requests = [], config.actor_rollout_ref.rollout, config.distillation.teacher_requests
+        worker = _Worker(config, None if served else self.client, stop_ids)
+        in_flight, deadline = requests_in_flight(config), config.trainer.max_outage_seconds
+        services, watchers, server = [], [], None
+        if served:
+            server = UrlWriter(served.name, str(served.url), served.api_key, requests.timeout, requests.retries)
+            await server.find_model(str(served.model_path), served.served_model_name)
+            worker.llm_client = ServedClient(server, worker.tokenizer, stop_ids, rollout)
+            in_flight, services, watchers = requests.max_concurrency, [server.service], [server.keep_in_touch(deadline)]
+        if uses_openenv(config):
+            from verl_opd.integration.rollout.openenv_loop import shared_environment  # also registers the loop
+
+            services.append(shared_environment(environment_of(config)).service)
+        waiting = ((row, session) for row in rows for session in range(rollout.val_kwargs.n))
+        try:
+            await until_one_fails(
+                [self._one_at_a_time(worker, waiting) for _ in range(in_flight)],
+                [*watchers, watch_for_outages(services, deadline, self._notices.append)],
+            )
+        finally:
+            if server:
+                await server.close()
+        episodes = sorted(self._episodes, key=lambda episode: int(episode.uid))
+        return _by_source(episodes), _verls_metrics(episodes)
+
+    async def _one_at_a_time(self, worker: _Worker, waiting: Iterator[tuple[dict[str, Any], int]]) -> None:
+        for row, session in waiting:
+            try:
+                self._episodes.append(await worker.play(row, session))
+            except Exception as error:  # a score over the other rows would pass for the whole
+                cause = f"{type(error).__name__}: {first_line(original_error(error))}"
+                raise UserError(f"Validation prompt {int(row['uid']) + 1:,} failed ({cause}).") from error
+
+    async def stop(self) -> None:
+        """Gives the devices back. verl has no call for it, and Ray would keep them until the command ends."""
+        groups: list[Any] = []
+        for replica in self.manager.get_replicas():
+            for actor in (*replica.servers, *replica.workers):
+                await _ended(actor)
+            groups += replica.resource_pool.pgs if replica.resource_pool else []
+        await _ended(self.manager.global_load_balancer)
+        for group in groups:
+            await asyncio.to_thread(ray.util.remove_placement_group, group)
+        # verl counts the free devices at once, and Ray's count lags.
+        wanted = sum(bundle.get("GPU", 0) for group in groups for bundle in group.bundle_specs)
+        while ray.available_resources().get("GPU", 0) < wanted:
+            await asyncio.sleep(0.1)
+
+
+async def _ended(actor: Any) -> None:
+    """Its name is free for the next model's actor only once Ray has seen it die."""
+    ray.kill(actor)
+    try:
+        while True:
+            await actor.__ray_ready__.remote()
+            await asyncio.sleep(0.1)
+    except ray.exceptions.RayActorError:
+        pass
+
+
+def _by_source(episodes: list[_Episode]) -> dict[str, SourceScores]:
+    found = {}
+    for source in dict.fromkeys(episode.source for episode in episodes):
+        its = [episode for episode in episodes if episode.source == source]
+        scores: dict[str, list[float]] = defaultdict(list)
+        for episode in its:
+            if UNSCORED not in episode.values:  # as in verl's val-core, an accuracy goes before the reward
+                scores[episode.uid].append(float(episode.values.get("acc", episode.values["reward"])))
+        found[source] = SourceScores(
+            by_prompt={uid: fmean(values) for uid, values in scores.items()},
+            answers=sum(map(len, scores.values())),
+            mean_length=fmean(episode.length for episode in its),
+            truncated_share=fmean(episode.is_truncated for episode in its),
+        )
+    return found
+
+
+def _verls_metrics(episodes: list[_Episode]) -> dict[str, float]:
+    from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+
+    names = dict.fromkeys(name for episode in episodes for name in episode.values)
+    metrics = metrics_of_the_scored(
+        partial(PPOTrainer._val_metrics_update, None),  # it reads nothing of the trainer
+        [episode.source for episode in episodes],
+        [episode.uid for episode in episodes],
+        {name: [episode.values.get(name) for episode in episodes] for name in names},
+        [episode.turns for episode in episodes],
+        expected_acc_counts=Counter((episode.source, episode.uid) for episode in episodes),
+    )
+    return {name: float(value) for name, value in metrics.items()}

@@ -1,0 +1,111 @@
+"""One model on verl's rollout engines, with no trainer, on all the devices that the run would have for it."""
+
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from omegaconf import DictConfig, OmegaConf
+from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
+
+from verl_opd.config.guards.findings import ROLLOUT
+from verl_opd.config.lookups import is_on_cpu
+from verl_opd.config.teachers import Teacher, replica_width
+from verl_opd.errors import UserError, first_line, original_error
+from verl_opd.integration.launch.start import fit_ray_to_cpu
+from verl_opd.integration.registries import import_user_libraries
+
+MOST_IN_FLIGHT = 8192
+_MEMORY_SHARE_ALONE = 0.85
+
+
+def engine_config(
+    config: DictConfig, teacher: Teacher | None, longest_prompt: int, overrides: Sequence[str]
+) -> DictConfig:
+    """A copy in which the teacher takes the student's place. With None, it is the student without its adapter."""
+    own = copy.deepcopy(config)
+    OmegaConf.resolve(own)
+    OmegaConf.set_struct(own, False)
+    pooled = teacher if teacher and teacher.placement.in_pool else None
+    section, devices = own.actor_rollout_ref, own.distillation if pooled else own.trainer
+    if pooled:
+        section.rollout = OmegaConf.merge(section.rollout, own.distillation.teacher_models[pooled.name].inference)
+    elif not any(f"{ROLLOUT}.gpu_memory_utilization=" in each for each in overrides):
+        section.rollout.gpu_memory_utilization = _MEMORY_SHARE_ALONE
+    if teacher:
+        path = str(teacher.model_path)
+        shared = {key: section.model[key] for key in ("_target_", "trust_remote_code", "external_lib")}
+        section.model = shared | {"path": os.path.abspath(path) if os.path.exists(path) else path}
+        section.model.tokenizer_path = None
+    else:
+        section.model.lora_rank = section.model.lora.rank = 0
+        section.model.lora_adapter_path = section.model.lora.adapter_path = None
+    rollout, answer = section.rollout, config.actor_rollout_ref.rollout.response_length
+    rollout.nnodes, rollout.n_gpus_per_node = max(1, devices.nnodes), devices.n_gpus_per_node
+    rollout.prompt_length, rollout.response_length = longest_prompt, answer
+    rollout.max_model_len = longest_prompt + answer
+    rollout.load_format, rollout.mtp = "auto", OmegaConf.merge(rollout.mtp, {"enable": False})
+    rollout.checkpoint_engine.backend, rollout.enable_rollout_routing_replay = "naive", False
+    own.trainer.v1.trainer_mode = "sync"
+    if devices_of(own) % (width := replica_width(rollout)):
+        key, whom = (
+            pooled.setting("inference") if pooled else ROLLOUT,
+            f"teacher {teacher.name}" if teacher else "student",
+        )
+        raise UserError(
+            f"A server of the {whom} takes {width} devices, and there are {devices_of(own)}. "
+            f"Set {key}.tensor_model_parallel_size=1."
+        )
+    return own
+
+
+def devices_of(config: DictConfig) -> int:
+    return int(config.actor_rollout_ref.rollout.nnodes * config.actor_rollout_ref.rollout.n_gpus_per_node)
+
+
+def requests_in_flight(config: DictConfig) -> int:
+    rollout = config.actor_rollout_ref.rollout
+    return min(MOST_IN_FLIGHT, int(rollout.max_num_seqs) * devices_of(config) // replica_width(rollout))
+
+
+class Engines:
+    """A Ray actor, since verl picks its platform as a process starts, and the launch's environment is not the run's."""
+
+    async def start(self, config: DictConfig) -> None:
+        from verl.workers.rollout.llm_server import LLMServerManager
+
+        import_user_libraries(config.actor_rollout_ref.model.external_lib)
+        self.manager = await LLMServerManager.create(config=config)
+        self.client = self.manager.get_client()
+
+
+def start_engines(actor: Any, config: DictConfig, whom: str) -> None:
+    try:
+        ray.get(actor.start.remote(config))
+    except ray.exceptions.RayError as error:
+        cause = first_line(original_error(error))
+        raise UserError(f"The engines of {whom} did not start: {cause}. See the log above.") from error
+
+
+@contextmanager
+def started_ray(config: DictConfig, whom: str) -> Iterator[None]:
+    """With room for the engines of this config."""
+    if is_on_cpu(config):
+        fit_ray_to_cpu(config)
+    options: Any = OmegaConf.to_container(config.ray_kwargs.ray_init)
+    environment = OmegaConf.merge(get_ppo_ray_runtime_env(config), options.get("runtime_env") or {})
+    try:
+        ray.init(**options | {"runtime_env": OmegaConf.to_container(environment)})
+    except ConnectionError as error:
+        raise UserError(f"Ray did not start: {first_line(error)}. Check ray_kwargs.ray_init.address.") from error
+    try:
+        if (present := ray.cluster_resources().get("GPU", 0)) < devices_of(config) and config.trainer.device != "npu":
+            raise UserError(
+                f"{whom[0].upper()}{whom[1:]} is to run on {devices_of(config)} GPU(s), and Ray has {present:g}. Set "
+                "trainer.n_gpus_per_node and trainer.nnodes, or those of distillation for a pool; or hardware=cpu."
+            )
+        yield
+    finally:
+        ray.shutdown()

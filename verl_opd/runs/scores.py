@@ -1,0 +1,74 @@
+"""What `verl-opd eval` has found, as it is stored in the run folder."""
+
+from dataclasses import asdict, dataclass, field
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from verl_opd.runs.versioned import read_versioned, write_versioned
+
+SCORES_FOLDER = "scores"
+BASE = "base"
+_SAMPLING = "actor_rollout_ref.rollout.val_kwargs"
+# A score can stand beside a run's validation only if these are the same.
+_SETTINGS = (
+    *(f"data.{key}" for key in ("val_files", "val_max_samples", "max_prompt_length", "max_response_length")),
+    *(f"{_SAMPLING}.{key}" for key in ("temperature", "top_p", "top_k", "n")),
+    "data.apply_chat_template_kwargs",
+    "reward.custom_reward_function",
+)
+
+
+@dataclass(frozen=True)
+class SourceScores:
+    """One model on one data source."""
+
+    by_prompt: dict[str, float]  # the mean score of each, by its row; empty if nothing scores them
+    answers: int
+    mean_length: float
+    truncated_share: float
+
+
+@dataclass(frozen=True)
+class ModelScores:
+    name: str  # base, a teacher's name, or global_step_N
+    is_teacher: bool
+    sources: dict[str, SourceScores]
+    metrics: dict[str, float]  # verl's
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    settings: dict[str, Any]
+    models: list[ModelScores] = field(default_factory=list)
+    time: str = field(default_factory=lambda: datetime.now(timezone.utc).isoformat(timespec="microseconds"))
+
+    def save(self, run_folder: Path) -> Path:
+        path = run_folder / SCORES_FOLDER / f"{self.time.partition('+')[0].replace(':', '-')}.json"
+        write_versioned(path, asdict(self))
+        return path
+
+    @property
+    def sampling(self) -> str:
+        count, temperature = (self.settings[f"{_SAMPLING}.{key}"] for key in ("n", "temperature"))
+        how = f"at temperature {temperature:g}" if temperature else "greedy"
+        longest = self.settings["data.max_response_length"]
+        return f"{count:,} answer{'s' * (count > 1)} for each prompt, {how}, of up to {longest:,} tokens"
+
+
+def evaluations_in(run_folder: Path) -> list[Evaluation]:
+    """The latest comes last."""
+    paths = sorted((run_folder / SCORES_FOLDER).glob("[0-9]*.json"))
+    return [read_versioned(path, Evaluation, "the report then lacks that evaluation") for path in paths]
+
+
+def settings_of(config: dict[str, Any]) -> dict[str, Any]:
+    teachers = _select(config, "distillation.teacher_models") or {}
+    named = [f"distillation.teacher_models.{name}.model_path" for name in teachers]
+    return {key: _select(config, key) for key in (*_SETTINGS, *named)}
+
+
+def _select(value: Any, key: str) -> Any:
+    for part in key.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    return value

@@ -1,6 +1,14 @@
+import importlib.util
 from types import SimpleNamespace
 
 import pytest
+
+from tests.support.warm_python import remember_parsed_interpolations
+
+
+def pytest_configure():
+    if importlib.util.find_spec("omegaconf"):  # the head's tests also run where there is only torch
+        remember_parsed_interpolations()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -209,3 +209,15 @@ def test_the_reference_lists_exactly_the_keys_that_the_presets_add():
         prefix = re.match(r"`(.*?)`", section)[1].replace("NAME", "teacher_model")
         listed |= {f"{prefix}.{key}" for key in re.findall(r"^\| `([\w.]+)`", section, re.MULTILINE)}
     assert listed == added
+
+
+@pytest.mark.parametrize(
+    ("recipe", "scores"),
+    [("dr_grpo_r1_1p5b", [0, 0, 1, 0]), ("dr_grpo_math_7b", [1, 0, 0, 0]), ("nemo_qwen3_4b", [1, 1, 1, 1])],
+)
+def test_a_recipe_takes_the_answer_where_its_original_does(recipe, scores):
+    from verl.trainer.ppo.reward import get_custom_reward_fn
+
+    reward = get_custom_reward_fn(config_with(f"recipe={recipe}"))
+    responses = r"\boxed{42}", "<answer> 42 </answer>", "Easy. </think> <answer> 42 </answer>", "The answer is 42."
+    assert [reward(data_source="", solution_str=each, ground_truth="42") for each in responses] == scores

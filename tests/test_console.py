@@ -81,3 +81,16 @@ def test_the_bar_waits_for_a_line_that_is_half_written(tmp_path, capsys):
             file.flush()
             bar.refresh()
     assert " 7/10 " in last_bar(capsys)
+
+
+def test_the_bar_says_what_the_run_waits_for_and_moves_during_a_validation(tmp_path, capsys):
+    folder = RunFolder(tmp_path)
+    folder.activity_path.write_text("left by a killed run")
+    with closing(ProgressBar(folder, 10)) as bar:
+        bar.refresh()
+        assert "killed" not in capsys.readouterr().err
+        for done in (3, 9):
+            folder.activity_path.write_text(f"validating, {done} of 16 answers")
+            bar.refresh()
+            assert f"validating, {done} of 16 answers" in last_bar(capsys)
+    assert "validating" not in last_bar(capsys) and not folder.activity_path.exists()

@@ -27,7 +27,7 @@ from tests.support.tiny_models import (
     save_prompts,
 )
 from verl_opd.cli.main import main
-from verl_opd.integration.launch import start
+from verl_opd.integration.launch import composing
 from verl_opd.services import service
 
 PROMPTS = make_prompts(40)
@@ -52,7 +52,7 @@ def low_share(text):
 @pytest.fixture
 def command(tiny, tmp_path, monkeypatch):
     """Gives the arguments for a new server, which is `command.server`."""
-    monkeypatch.setattr(start, "compose", lambda overrides: config_with(*overrides))
+    monkeypatch.setattr(composing, "compose", lambda overrides: config_with(*overrides))
     monkeypatch.setattr(service, "FIRST_PAUSE_SECONDS", 0.01)
     data = save_prompts(tmp_path / "prompts.parquet", PROMPTS, id=list(range(40)), data_source=["a", "b"] * 20)
     with ExitStack() as servers:

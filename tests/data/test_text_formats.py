@@ -139,7 +139,7 @@ def test_a_stray_quote_that_would_join_rows_is_named_with_its_line(pairs, conver
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-16", "utf-32"])
 @pytest.mark.parametrize(
-    "line", ["a", "计算 1+1 等于几? x = 2", "Сколько будет 2 + 2?", "😀 Été à l’école", "abc\0\0\0\0\0\0"]
+    "line", ["a", "计算 1+1 等于几? x = 2", "Сколько будет 2 + 2?", "😀 Été à Noël", "abc\0\0\0\0\0\0"]
 )
 @pytest.mark.parametrize("count", [1, 3, 2000])
 def test_any_script_reads_the_same_in_each_of_unicodes_encodings(pairs, encoding, line, count):

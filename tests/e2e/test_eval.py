@@ -13,9 +13,11 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from tests.e2e.test_agents import TURN_TOKENS, TURNS, play
 from tests.e2e.test_teachers import added
 from tests.support import byte_models, reference
 from tests.support.adapters import load_adapted, save_adapter
+from tests.support.environments import serve_test_environment
 from tests.support.run_extras import letters, low_words
 from tests.support.runs import ACTOR, RESPONSE_LENGTH, REWARD, ROLLOUT, TEACHER, TINY, require_isolation
 from tests.support.teacher_server import serve_model
@@ -29,7 +31,7 @@ PROMPTS, SOURCES = make_prompts(12, seed=2), ["a"] * 8 + ["b"] * 4
 MODEL = "actor_rollout_ref.model"
 
 
-def run_eval(folder, *overrides, python=None, status=0):
+def run_eval(folder, *overrides, python=None, status=0, env=None):
     require_isolation()
     command = [sys.executable, "-c", "import sys; from verl_opd.cli.main import main; sys.exit(main())", "eval"]
     if python:
@@ -39,7 +41,7 @@ def run_eval(folder, *overrides, python=None, status=0):
     launch = ["hardware=cpu", f"trainer.default_local_dir={folder}", *overrides]
     done = subprocess.run(
         [*command, "--json", output, *launch],
-        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        env=os.environ | {"OMP_NUM_THREADS": "1"} | (env or {}),
         capture_output=True,
         text=True,
         timeout=900,
@@ -205,3 +207,16 @@ def test_a_teacher_that_fails_ends_it_with_the_cause_and_the_scores_so_far(tiny,
     assert "teacher_model cannot be validated" in result.log and "finish_reason=abort" in result.log
     assert list(result.metrics) == ["base"] and result.metrics["base"]["val-aux/a/acc/std@3"] > 0
     assert evaluations_in(folder)[0].models[0].sources["a"].answers == 24 and "95% interval" in result.out
+
+
+@pytest.mark.slow
+def test_episodes_in_an_environment(tiny, launch, warm, tmp_path):
+    resets = [{"turns": TURNS, "delay": 0.0, "fault": "", "start": "begin"}] * len(PROMPTS)
+    data = save_prompts(tmp_path / "episodes.parquet", PROMPTS, reset=resets)
+    launch += (f"data.train_files={data}", f"data.val_files={data}", "data.max_response_length=48")
+    with serve_test_environment(capacity=64) as url:
+        environment = f"openenv.url={url}", f"openenv.max_turn_tokens={TURN_TOKENS}"
+        result = run_eval(tmp_path / "run", *launch, *environment, python=warm)
+    for name, model in (("base", tiny.student), ("teacher_model", tiny.teacher)):
+        rewards = [play(load_model(model), prompt)[1] for prompt in PROMPTS]
+        assert result.metrics[name]["val-core/unknown/reward/mean@1"] == pytest.approx(fmean(rewards))

@@ -81,6 +81,12 @@ def test_the_saved_student_loads_and_stops_at_both_tokens(base_run, tiny):
     assert base_run.curve("val-aux/teacher_kl")[-1] == pytest.approx(loss, rel=1e-3)
 
 
+def test_prompts_that_nothing_scores_get_no_score(base_run):
+    last = base_run.steps[6]
+    assert not [name for name in last.metrics if name.startswith(("val-core/", "val-aux/unknown/"))]
+    assert {sample.reward for sample in last.samples_by_prompt("val").values()} == {None}
+
+
 def test_the_run_folder_tells_the_whole_story(base_run):
     (launch,) = RunFolder(base_run.folder).launches()
     assert launch.versions["verl"] == "0.9.1" and launch.config["trainer"]["v1"]["trainer_mode"] == "sync"

@@ -299,7 +299,8 @@ def test_url_without_a_scheme_is_refused():
         at("127.0.0.1:8000")
 
 
-def test_missing_extra_is_named():
-    code = "import sys; sys.modules['openenv'] = None; import verl_opd.environments.environment"
+def test_only_serving_an_environment_needs_the_package():
+    code = "import sys; sys.modules['openenv'] = None; import verl_opd.environments.environment; print('imported'); "
+    code += "from verl_opd.environments.server import serve; serve('verl_opd.demo.game:app').__enter__()"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert 'UserError: OpenEnv environments need an extra: pip install "verl-opd[openenv]"' in result.stderr
+    assert result.stdout == "imported\n" and 'needs OpenEnv: pip install "openenv>=0.10,<0.11"' in result.stderr

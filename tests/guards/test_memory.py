@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoConfig
 
 from tests.support.configs import config_with
-from tests.support.runs import ACTOR, TEACHER
+from tests.support.runs import ACTOR, ROLLOUT, TEACHER
 from verl_opd.config.guards.findings import Caution
 from verl_opd.config.guards.memory_rules import findings_on_memory
 from verl_opd.config.memory.estimate import GIB, estimate
@@ -27,6 +27,7 @@ MODELS = {
     "Qwen2.5-7B": (28, 3584, 18944, 28, 4, 152064, False),
 }
 KEYS = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads vocab_size"
+NO_RECOMPUTING = "actor_rollout_ref.model.enable_gradient_checkpointing=false"
 RECIPES = sorted(path.stem for path in (CONFIGS / "recipe").glob("*.yaml") if not path.stem.startswith("demo"))
 
 
@@ -79,10 +80,10 @@ def test_the_teachers_hidden_states_count_towards_the_host():
 @pytest.mark.parametrize(
     ("overrides", "phase", "key"),
     [
-        ("recipe=qwen3_1p7b actor_rollout_ref.rollout.gpu_memory_utilization=0.9", "the rollout", "gpu_memory_utilization"),
-        ("recipe=qwen3_1p7b actor_rollout_ref.model.enable_gradient_checkpointing=false "
+        (f"recipe=qwen3_1p7b {ROLLOUT}.gpu_memory_utilization=0.9", "the rollout", "gpu_memory_utilization"),
+        (f"recipe=qwen3_1p7b {NO_RECOMPUTING} "
          f"{ACTOR}.ppo_max_token_len_per_gpu=32768", "the update", "ppo_max_token_len_per_gpu"),
-        ("recipe=nemo_qwen3_4b actor_rollout_ref.model.enable_gradient_checkpointing=false", "the update", "checkpointing"),
+        (f"recipe=nemo_qwen3_4b {NO_RECOMPUTING}", "the update", "checkpointing"),
         (f"recipe=nemo_qwen3_4b {TEACHER}.max_token_len_per_gpu=600000", "the teacher's pass", "max_token_len_per_gpu"),
         ("recipe=nemo_qwen3_4b distillation.nnodes=1 distillation.n_gpus_per_node=8 "
          f"{TEACHER}.inference.tensor_model_parallel_size=1", "the server of the teacher teacher_model", "inference"),

@@ -54,7 +54,7 @@ def test_the_plan_says(guard, overrides):
 
 def test_the_usual_plan_is_about_ten_lines_with_no_warning(guard):
     plan = guard("data.val_files={answered}").plan
-    assert len(plan.splitlines()) == 9 and "warning" not in plan
+    assert len(plan.splitlines()) == 10 and "warning" not in plan
 
 
 CHOICES = {

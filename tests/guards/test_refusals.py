@@ -147,7 +147,7 @@ ON_CPU = {
 }
 ON_GPUS = {
     f"{ROLLOUT}.name=transformers": "Add hardware=cpu",
-    f"{ROLLOUT}.name=sglang": 'pip install "verl[sglang]"',
+    f"{ROLLOUT}.name=sglang": "verl's installation guide",
     f"{ROLLOUT}.name=vllm": "flash-attn, verl's default attention, is not installed",
     f"{ROLLOUT}.tensor_model_parallel_size=3": "does not divide the trainer's 8",
     f"{ACTOR}.ulysses_sequence_parallel_size=3": "need a multiple of 3",

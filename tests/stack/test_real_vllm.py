@@ -1,9 +1,12 @@
 """Real vLLM, on a CPU: as a teacher behind a URL, as verl's rollout server, and in verl's teacher pool."""
 
+import threading
 from contextlib import nullcontext
 
+import psutil
 import pytest
 
+from tests.e2e import test_eval as evaluation
 from tests.e2e.test_generate import PROMPTS, answers_in, greedy_answers, start_generate
 from tests.e2e.test_policy_gradients import LEARN, REWARD, change
 from tests.e2e.test_teachers import added, greedy_episodes
@@ -11,7 +14,7 @@ from tests.support import reference
 from tests.support.adapters import load_adapted, save_adapter
 from tests.support.byte_models import texts
 from tests.support.given_data import save_answered
-from tests.support.runs import ACTOR, GREEDY, ROLLOUT, TEACHER
+from tests.support.runs import ACTOR, GREEDY, ROLLOUT, TEACHER, TINY
 from tests.support.tiny_models import load_model, save_prompts
 from tests.support.vllm_server import CPU_ENVIRONMENT, serve_vllm
 
@@ -135,3 +138,36 @@ def test_vllm_rests_through_the_given_steps_and_wakes_with_the_latest_weights(tr
     student = load_model(run.folder / "global_step_2" / "actor" / "huggingface")
     right, _ = reference.distillation_step(student, load_model(tiny.teacher), greedy_episodes(student, tiny.prompts))
     assert run.updates_and_sends == "sUUsUs" and run.curve("on_policy/loss") == pytest.approx([right], rel=1e-4)
+
+
+def test_eval_runs_one_vllm_after_another_and_a_served_teacher(tiny, tmp_path):
+    prompts, sources, folder = evaluation.PROMPTS, evaluation.SOURCES, tmp_path / "run"
+    data = save_prompts(tmp_path / "val.parquet", prompts, data_source=sources)
+    overrides = ["algorithm=opd", *TINY, *REWARD, f"data.train_files={data}", f"data.val_files={data}"]
+    overrides += [f"actor_rollout_ref.model.path={tiny.student}", f"{TEACHER}.model_path={tiny.teacher}"]
+    overrides += [f"{ROLLOUT}.name=vllm", *(f"{ROLLOUT}.{key}={value}" for key, value in ENGINE.items())]
+    overrides += [f"+{ROLLOUT}.enable_sleep_mode=false", f"{ROLLOUT}.free_cache_engine=false", f"{TEACHER}.key=a"]
+
+    def engines():
+        return {each.pid for each in psutil.process_iter(["cmdline"]) if "EngineCore" in str(each.info["cmdline"])}
+
+    def count_the_commands_engines(ignored):
+        while not finished.wait(0.5):
+            at_once.append(len(engines() - ignored))
+
+    at_once, finished = [], threading.Event()
+    with serve_vllm(tiny.deep_teacher) as url:
+        served = added("b", model_path=tiny.deep_teacher, url=url)
+        threading.Thread(target=count_the_commands_engines, args=(engines(),), daemon=True).start()
+        try:
+            result = evaluation.run_eval(folder, *overrides, *served, env=CPU_ENVIRONMENT)
+        finally:
+            finished.set()
+    assert max(at_once) == 1  # on a GPU, an engine that outlived its model's turn would hold the card
+    for name, model, rows in (
+        ("base", tiny.student, slice(None)),
+        ("teacher_model", tiny.teacher, slice(8)),
+        ("b", tiny.deep_teacher, slice(8, None)),
+    ):
+        expected = evaluation.greedy(load_model(model), model, prompts[rows])
+        evaluation.assert_scores(folder, result, name, expected, sources[rows])

@@ -33,6 +33,15 @@ def run_through_server(address, arguments):
         sys.exit(int(reply.readline() or 1))
 
 
+def remember_parsed_interpolations():
+    """OmegaConf parses the same few interpolations thousands of times, which is a seventh of a worker test."""
+    import functools
+
+    from omegaconf import _utils, base
+
+    base.parse = _utils.parse = functools.cache(base.parse)
+
+
 def serve(address):
     import gc
     import importlib
@@ -43,6 +52,7 @@ def serve(address):
         warnings.simplefilter("ignore")
         for module in PRELOADED.split():
             importlib.import_module(module)
+    remember_parsed_interpolations()
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(socket.AF_UNIX) as listener:

@@ -1,5 +1,7 @@
 """The real actor worker without Ray, for code that runs on the ranks of `on_two_ranks`."""
 
+import functools
+import gc
 import random
 from contextlib import nullcontext
 
@@ -51,11 +53,19 @@ def guarded_config(student, teacher, data_file, *overrides):
     return config
 
 
+@functools.cache
+def _exempt_imports_from_collection():
+    """verl collects garbage whenever it builds or moves a model."""
+    gc.collect()
+    gc.freeze()
+
+
 def build_worker(config, *verls_classes):
     from verl_opd.config.spec import spec_of
     from verl_opd.integration.worker.actor import ActorWorker
     from verl_opd.objectives.needs import Input
 
+    _exempt_imports_from_collection()
     worker_class = type("Worker", (ActorWorker, *verls_classes), {"spec": spec_of(config)})
     worker = worker_class(config.actor_rollout_ref, "actor", config.distillation)
     if worker.spec.objective.need_of(Input.REFERENCE) and not worker.spec.student_has_adapter:

@@ -14,6 +14,7 @@ from hydra._internal.utils import get_args_parser
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
+from omegaconf import DictConfig
 
 from verl_opd.config.lookups import has_preset
 from verl_opd.errors import UserError
@@ -77,7 +78,7 @@ def _composed(flags: Namespace, overrides: Sequence[str]) -> Any:
         return hydra.compose(flags.config_name or "ppo_trainer", list(overrides))
 
 
-def _with_preset(config: Any) -> Any:
+def _with_preset(config: DictConfig) -> DictConfig:
     if not has_preset(config):
         raise UserError("No preset is selected. Add algorithm=opd, opd_pg, opd_grpo or dr_grpo, or a recipe=.")
     sys.path.insert(0, os.getcwd())  # as `python -m` does, so that the user's modules are found alike

@@ -74,13 +74,13 @@ def test_small_models(tiny, warm, tmp_path):
 @pytest.mark.parametrize(
     ("ranks", "cases"),
     [
-        (1, [(128, ""), (1024, ""), (1024, LORA), (1024, f"{RECOMPUTING} {OFFLOAD}")]),
+        (1, [(128, ""), (512, ""), (512, LORA), (512, f"{RECOMPUTING} {OFFLOAD}")]),
         (
             2,
             [
                 (128, ""),
-                (1024, RECOMPUTING),
-                (1024, LORA),
+                (512, RECOMPUTING),
+                (512, LORA),
                 (512, f"{LOSS}.logit_free=false {TEACHER}.max_token_len_per_gpu=512"),
             ],
         ),

@@ -22,6 +22,7 @@ DEVICE, HOST = torch.device("cpu", 1), torch.device("cpu")
 _EITHER = "either"
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _WAITING = {aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select, aten._unique2, aten.is_nonzero}
+_PRODUCTS = {aten.mm.default, aten.bmm.default, aten.addmm.default}
 _FACTORIES = ("tensor", "as_tensor", "zeros", "ones", "full", "empty", "arange", "eye", "rand", "randn", "randint")
 _LIKE_FACTORIES = ("zeros_like", "ones_like", "full_like", "empty_like")
 _NEW_FACTORIES = ("new_tensor", "new_zeros", "new_ones", "new_full", "new_empty")
@@ -101,6 +102,9 @@ class _Operations(TorchDispatchMode):
         place = _place_of_result(func, args, kwargs)
         if func in (aten.mm.dtype, aten.mm.dtype_out, aten.addmm.dtype_out):
             result = _widening_product(func, place, args, kwargs)
+        elif func in _PRODUCTS and all(each.dtype == torch.bfloat16 for each in args):
+            # As on tensor cores: fp32 sums, rounded once. A CPU's own bf16 products can be 50 times as slow.
+            result = func(*(each.float() for each in args), **kwargs).bfloat16()
         else:
             result = func(*args, **kwargs)
         if place == DEVICE:

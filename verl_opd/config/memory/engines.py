@@ -84,8 +84,9 @@ class OnFsdp:
         loaded = 0 if self._streams else self.settings.param_offload * self._weights
         in_body = load.tokens * self.shape.passing_through_layer(self.size) + self._attention(load)
         in_head = load.head + load.tokens * self.shape.width * self.size
-        gathering = self.size * self.shape.in_embeddings * (1 + 1 / self._shards)
-        return loaded + max(self._gathered + max(in_body, in_head), self.size * self.shape.in_embeddings + gathering)
+        embeddings = self.size * self.shape.in_embeddings
+        gathering = embeddings * (2 + (self._shards > 1) / self._shards)  # they arrive in a buffer, and are copied out
+        return loaded + max(self._gathered + in_body, embeddings + in_head, gathering)
 
     def in_update(self, load: Load) -> float:
         """On top of `at_rest`."""

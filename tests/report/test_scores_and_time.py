@@ -33,7 +33,7 @@ def test_the_teachers_line_comes_from_an_evaluation_with_the_runs_own_settings(t
     html = write_report([tmp_path]).read_text()
     (y,) = set(re.findall(r'class="level run0".*? y1="([\d.]+)"', html))
     zero, quarter = (float(each) for each in re.findall(r'<circle cx="[\d.]+" cy="([\d.]+)"', html))
-    assert float(y) == zero + 2 * (quarter - zero) and "teacher 0.5</li>" in html
+    assert float(y) == zero + 2 * (quarter - zero) and "the teacher: 0.5</li>" in html
     assert (
         "of up to 4,096 tokens" in html and "<td>&lt;b&gt;</td><td>teacher_model</td><td>2</td><td>1.000</td>" in html
     )

@@ -59,7 +59,7 @@ def test_the_table_gives_the_gap_closed_and_says_what_may_be_noise():
     assert " ".join(lines[4].split()) == "sums global_step_1 40 0.625 0.470 to 0.758 75% 1,234.5 25%"
     assert lines[6:] == [
         "",
-        "On sums, the best student is global_step_1, but its lead over global_step_2 may be noise.",
+        "sums: the best student is global_step_1, but its lead over global_step_2 may be noise.",
     ]
 
 

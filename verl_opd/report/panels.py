@@ -122,7 +122,7 @@ def _curve_panel(title: str, metric: str, runs: Sequence[Run], axes: Mapping[str
         # Every panel spans the same steps, so that they can be read against each other.
         charts.append(draw(lines, label, max(max(x_of.values(), default=0) for x_of in axis), switches, levels))
     legend = [LegendEntry(line.style, _first_to_last(line)) for line in lines]
-    legend += [LegendEntry(style, f"teacher {short_number(score)}") for style, score in levels]
+    legend += [LegendEntry(style, f"the teacher: {short_number(score)}") for style, score in levels]
     return Panel(title, metric, charts, legend)
 
 

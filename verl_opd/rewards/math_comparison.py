@@ -27,6 +27,8 @@ _HEDGE = re.compile(
 )
 _OR = re.compile(r",?\s*(?:\\text\w*\{\s*or\s*\}|\bor\b)\s*")
 _LEAD_IN = re.compile(r"^.*(?:\b(?:is|are|be|equals|either)\b|[A-Za-z]:)\s*", re.IGNORECASE | re.DOTALL)
+_CALCULATION = re.compile(r"^[-+*/^().\d\s]+=\s*")
+_WORD_AFTER_RESULT = re.compile(r"[\d$)],?\s+[A-Za-z]{2,}")
 _FORMULA_OR_NUMBER = re.compile(r"\$[^$]+\$|\\\(.+?\\\)|\d+(?:[.,/]\d+)*")
 _LAST_LETTER = re.compile(r"[\d}](\s*)([A-Za-z])\$?$")
 
@@ -82,7 +84,19 @@ def _without_lead_in(text: str) -> str:
     """Of "The sum of the 3 numbers is 42", only what follows the verb. Each alternative keeps its own result."""
     if not _is_sentence(text):
         return text
-    return r" \text{ or } ".join(_LEAD_IN.sub("", each) or each for each in _OR.split(text))
+    return r" \text{ or } ".join(map(_result_part, _OR.split(text)))
+
+
+def _result_part(sentence: str) -> str:
+    rest = _CALCULATION.sub("", _LEAD_IN.sub("", sentence))
+    if not rest or (_FORMULA_OR_NUMBER.search(sentence) and not _FORMULA_OR_NUMBER.search(rest)):
+        return sentence
+    # "12 ways to do it" is still a sentence, and not a product of letters.
+    return f"It is {rest}" if _WORD_AFTER_RESULT.search(rest) and _has_one_result(rest) else rest
+
+
+def _has_one_result(text: str) -> bool:
+    return len(set(_FORMULA_OR_NUMBER.findall(text))) <= 1
 
 
 def _same(expected: str, answer: str) -> bool:
@@ -96,7 +110,7 @@ def _same(expected: str, answer: str) -> bool:
 def _parsed(text: str, reading: LatexExtractionConfig) -> list[Any]:
     """math-verify finds the result in a sentence, but would take the last of several. Anything else is one formula."""
     configs = [reading, ExprExtractionConfig()]
-    has_one_result = _is_sentence(text) and len(set(_FORMULA_OR_NUMBER.findall(text))) <= 1
-    return (has_one_result and parse(text, configs, parsing_timeout=None)) or parse(
+    is_plain_sentence = _is_sentence(text) and _has_one_result(text)
+    return (is_plain_sentence and parse(text, configs, parsing_timeout=None)) or parse(
         rf"\boxed{{{text}}}", [reading], parsing_timeout=None
     )

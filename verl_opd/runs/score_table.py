@@ -62,7 +62,7 @@ def verdicts(evaluation: Evaluation) -> list[str]:
     for source in _sources(evaluation):
         base, teacher = _pooled(evaluation, source, teachers=False), _pooled(evaluation, source, teachers=True)
         if base and teacher and not _is_better(teacher, base):
-            lines.append(f"On {source}, the teacher is not better than the untrained student by more than noise.")
+            lines.append(f"{source}: the teacher is not better than the untrained student by more than noise.")
         students = {
             each.name: each.sources[source].by_prompt
             for each in evaluation.models
@@ -72,7 +72,7 @@ def verdicts(evaluation: Evaluation) -> list[str]:
             best = max(students, key=lambda name: fmean(students[name].values()))
             close = [name for name in students if name != best and not _is_better(students[best], students[name])]
             lead = f"but its lead over {', '.join(close)} may be noise" if close else "by more than noise"
-            lines.append(f"On {source}, the best student is {best}, {lead}.")
+            lines.append(f"{source}: the best student is {best}, {lead}.")
     return lines
 
 

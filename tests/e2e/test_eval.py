@@ -210,13 +210,15 @@ def test_a_teacher_that_fails_ends_it_with_the_cause_and_the_scores_so_far(tiny,
 
 
 @pytest.mark.slow
-def test_episodes_in_an_environment(tiny, launch, warm, tmp_path):
+def test_episodes_in_an_environment_and_a_teachers_adapter(tiny, launch, warm, tmp_path):
     resets = [{"turns": TURNS, "delay": 0.0, "fault": "", "start": "begin"}] * len(PROMPTS)
     data = save_prompts(tmp_path / "episodes.parquet", PROMPTS, reset=resets)
     launch += (f"data.train_files={data}", f"data.val_files={data}", "data.max_response_length=48")
+    adapter = save_adapter(tmp_path / "adapter", tiny.teacher)
     with serve_test_environment(capacity=64) as url:
         environment = f"openenv.url={url}", f"openenv.max_turn_tokens={TURN_TOKENS}"
+        environment += (f"{TEACHER}.adapter_path={adapter}",)
         result = run_eval(tmp_path / "run", *launch, *environment, python=warm)
-    for name, model in (("base", tiny.student), ("teacher_model", tiny.teacher)):
-        rewards = [play(load_model(model), prompt)[1] for prompt in PROMPTS]
+    for name, model in (("base", load_model(tiny.student)), ("teacher_model", load_adapted(tiny.teacher, adapter))):
+        rewards = [play(model, prompt)[1] for prompt in PROMPTS]
         assert result.metrics[name]["val-core/unknown/reward/mean@1"] == pytest.approx(fmean(rewards))

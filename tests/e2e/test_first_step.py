@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import reference
 from tests.support.runs import ACTOR, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, TEACHER
-from tests.support.tiny_models import BASE_STOP, CHAT_STOP, CHAT_TEMPLATE, load_model
+from tests.support.tiny_models import BASE_STOP, CHAT_STOP, CHAT_TEMPLATE, load_model, save_prompts
 from verl_opd.runs.folder import RunFolder
 
 pytestmark = pytest.mark.e2e
@@ -20,12 +20,14 @@ def expected(student, teacher, prompts, stops=(CHAT_STOP,), **options):
 
 
 @pytest.fixture(scope="module")
-def base_run(train, tiny):
+def base_run(train, tiny, tmp_path_factory):
     """A student with another stop token and no chat template, at temperature 0.7, on one rank."""
+    answers = {"reward_model": [{"ground_truth": "1"}] * 8, "data_source": ["mine"] * 8}
+    validation = save_prompts(tmp_path_factory.mktemp("answered") / "val.parquet", tiny.prompts, **answers)
     return train(
         "algorithm=opd",
         f"actor_rollout_ref.model.path={tiny.base_student}",
-        f"data.val_files={tiny.data}",
+        f"data.val_files={validation}",
         GREEDY,
         f"{ROLLOUT}.temperature=0.7",
         f"{ACTOR}.optim.lr=2e-3",
@@ -81,9 +83,9 @@ def test_the_saved_student_loads_and_stops_at_both_tokens(base_run, tiny):
     assert base_run.curve("val-aux/teacher_kl")[-1] == pytest.approx(loss, rel=1e-3)
 
 
-def test_prompts_that_nothing_scores_get_no_score(base_run):
+def test_answers_without_a_reward_function_get_no_score(base_run):
     last = base_run.steps[6]
-    assert not [name for name in last.metrics if name.startswith(("val-core/", "val-aux/unknown/"))]
+    assert not [name for name in last.metrics if name.startswith(("val-core/", "val-aux/mine/"))]
     assert {sample.reward for sample in last.samples_by_prompt("val").values()} == {None}
 
 

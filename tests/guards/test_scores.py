@@ -14,7 +14,7 @@ VALIDATING = "data.val_files={routed}", "trainer.test_freq=1"
 
 
 def test_answers_without_a_reward_function_give_no_score_and_no_ranking(guard):
-    assert "validation reports none for data_source=a, b. " in (plan := guard(*VALIDATING).plan) and MATH in plan
+    assert "nothing scores the validation of data_source=a, b. " in (plan := guard(*VALIDATING).plan) and MATH in plan
     assert "no score" not in guard(*VALIDATING, MATH).plan + guard(*VALIDATING, "data.val_files={answered}").plan
     with pytest.raises(Refused, match=r"validation gives no score.*keep_best.metric=val-aux/teacher_kl"):
         guard(*VALIDATING, "trainer.keep_best.count=1", "trainer.keep_best.metric=val-core/a/reward/mean@1")
@@ -70,6 +70,10 @@ def test_refusals(guard, overrides, message):
         ((), "`eval` needs data.val_files"),
         (("data.val_files={routed}",), "Nothing can score the prompts of data.val_files"),
         (("data.val_files={routed}", *REWARD, "reward.reward_model.enable=true"), "`eval` runs no reward model"),
+        (
+            ("data.val_files={routed}", "model_engine=megatron", "actor_rollout_ref.model.lora.adapter_path=saved"),
+            "lora.adapter_path, which is in Megatron's own format",
+        ),
     ],
 )
 def test_eval_refuses_before_ray_starts(files, inspector, overrides, message):

@@ -3,8 +3,9 @@
 from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import Findings, Refusal, Rewrite
+from verl_opd.config.guards.findings import MODEL, Findings, Refusal, Rewrite
 from verl_opd.config.guards.reward_rules import HOW_TO_SCORE, sources_of_validation
+from verl_opd.config.lookups import is_megatron
 from verl_opd.config.teachers import teachers_of
 from verl_opd.runs.scores import BASE
 
@@ -22,6 +23,11 @@ def nothing_is_trained(config: DictConfig, facts: Facts) -> Findings:
 def scores_can_be_given(config: DictConfig, facts: Facts) -> Findings:
     if config.reward.reward_model.enable:
         yield Refusal("`eval` runs no reward model. Launch main_ppo with trainer.val_only=true for each model instead.")
+    if is_megatron(config) and config.actor_rollout_ref.model.lora.adapter_path:
+        yield Refusal(
+            f"`eval` cannot read {MODEL}.lora.adapter_path, which is in Megatron's own format. Set it to null. `base` "
+            "is then the model without that adapter, and the checkpoints are not affected."
+        )
     sources = sources_of_validation(config, facts)
     if config.trainer.val_only and sources and not any(sources.values()):
         yield Refusal(f"Nothing can score the prompts of data.val_files. {HOW_TO_SCORE}")

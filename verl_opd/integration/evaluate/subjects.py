@@ -45,7 +45,7 @@ def untrained_student(config: DictConfig, facts: Facts, rows: list[Row], overrid
     own = engine_config(config, None, config.actor_rollout_ref.rollout.prompt_length, overrides)
     own.actor_rollout_ref.model.tokenizer_path = model.tokenizer_path or model.path
     stop_ids = list(spec_of(config).vocabulary.own_stop_ids)
-    return Subject(BASE, own, facts.student, stop_ids, rows, model.lora_adapter_path or model.lora.adapter_path)
+    return Subject(BASE, own, facts.student, stop_ids, rows, model.lora_adapter_path)
 
 
 def checkpoints(config: DictConfig, base: Subject) -> Iterator[Subject | str]:

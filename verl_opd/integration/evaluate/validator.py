@@ -1,6 +1,7 @@
 """The Ray actor that plays one model's validation episodes, with verl's own agent loops and reward manager."""
 
 import asyncio
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from verl_opd.runs.scores import SourceScores
 from verl_opd.services.outages import until_one_fails, watch_for_outages
 from verl_opd.teachers.writing import UrlWriter
 
+_SECONDS_TO_FREE = 60
+
 
 @dataclass(frozen=True)
 class _Episode:
@@ -37,7 +40,7 @@ class _Episode:
 
 
 class _Worker(Scoring, AgentLoopWorker):
-    trains_on_rewards = False
+    trains_on_rewards = logs_zero_without_answer = False
 
     def __init__(self, config: DictConfig, client: Any, stop_ids: list[int]) -> None:
         from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
@@ -132,7 +135,8 @@ class Validator(Engines):
             await asyncio.to_thread(ray.util.remove_placement_group, group)
         # verl counts the free devices at once, and Ray's count lags.
         wanted = sum(bundle.get("GPU", 0) for group in groups for bundle in group.bundle_specs)
-        while ray.available_resources().get("GPU", 0) < wanted:
+        deadline = time.monotonic() + _SECONDS_TO_FREE  # another job may have taken them
+        while ray.available_resources().get("GPU", 0) < wanted and time.monotonic() < deadline:
             await asyncio.sleep(0.1)
 
 

@@ -15,6 +15,7 @@ class Scoring(_VerlWorker):
     """A mixin over verl's agent workers."""
 
     trains_on_rewards: bool
+    logs_zero_without_answer = True  # users' programs may read that metric
 
     async def _compute_score(self, outputs: list[AgentLoopOutput], kwargs: dict[str, Any]) -> None:
         """Prompts without answers get 0, where verl would raise. The guards refuse them if rewards are trained on."""
@@ -31,7 +32,8 @@ class Scoring(_VerlWorker):
                     raise
         if outputs[-1].reward_score is None:
             outputs[-1].reward_score = 0.0
-            outputs[-1].extra_fields["reward_extra_info"] = {UNSCORED: 1.0}
+            if has_answer or not self.logs_zero_without_answer:
+                outputs[-1].extra_fields["reward_extra_info"] = {UNSCORED: 1.0}
 
 
 def complete(output: AgentLoopOutput, stop_ids: Sequence[int], has_log_probs: bool) -> None:

@@ -42,9 +42,8 @@ def sources_of_validation(config: DictConfig, facts: Facts) -> dict[str, bool] |
 def unscored_validation_is_named(config: DictConfig, facts: Facts) -> Findings:
     sources = validates(config) and sources_of_validation(config, facts)
     if unscored := [name for name, is_scored in (sources or {}).items() if not is_scored]:
-        yield Note(
-            "no score", f"nothing scores the validation of data_source={', '.join(unscored[:5])}. {HOW_TO_SCORE}"
-        )
+        names = ", ".join(unscored[:5])
+        yield Note("no score", f"nothing scores the validation of data_source={names}. {HOW_TO_SCORE}")
 
 
 def rewards_can_be_computed(config: DictConfig, facts: Facts) -> Findings:

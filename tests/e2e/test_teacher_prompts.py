@@ -101,7 +101,8 @@ def test_each_teacher_matches_a_plain_recomputation(prompted, tiny):
 
 def test_a_restart_costs_no_sample_and_a_hung_server_stops_the_run_with_a_checkpoint(prompted):
     run = prompted[0]
-    assert run.curve("training/teacher_failures") == [0] and run.curve("training/teacher_retries")[0] >= 2
+    # The second sample is sent twice only if it comes before the first has found the server away.
+    assert run.curve("training/teacher_failures") == [0] and run.curve("training/teacher_retries")[0] >= 1
     assert "verl-opd stopped: There has been no usable reply from the teacher far_system at http://" in run.log
     assert f"Step 1 is saved in {run.folder / 'global_step_1'}" in run.log
 

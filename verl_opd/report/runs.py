@@ -11,7 +11,7 @@ from verl_opd.errors import UserError
 from verl_opd.runs.folder import Launch, RunFolder, Step
 from verl_opd.runs.outline import Outline
 from verl_opd.runs.score_table import teachers_score
-from verl_opd.runs.scores import Evaluation, evaluations_in, settings_of
+from verl_opd.runs.scores import Evaluation, evaluations_in, select, settings_of
 
 LOSS = "actor/distillation/loss"
 REWARD = "critic/score/mean"
@@ -92,10 +92,7 @@ class Run:
 
     def setting(self, key: str) -> Any:
         """A dotted key of the latest launch's config, or None."""
-        value: Any = self.launch.config if self.launch else None
-        for part in key.split("."):
-            value = value.get(part) if isinstance(value, dict) else None
-        return value
+        return select(self.launch.config, key) if self.launch else None
 
 
 def load_runs(folders: Sequence[Path]) -> list[Run]:

@@ -63,12 +63,13 @@ def evaluations_in(run_folder: Path) -> list[Evaluation]:
 
 
 def settings_of(config: dict[str, Any]) -> dict[str, Any]:
-    teachers = _select(config, "distillation.teacher_models") or {}
+    teachers = select(config, "distillation.teacher_models") or {}
     named = [f"distillation.teacher_models.{name}.model_path" for name in teachers]
-    return {key: _select(config, key) for key in (*_SETTINGS, *named)}
+    return {key: select(config, key) for key in (*_SETTINGS, *named)}
 
 
-def _select(value: Any, key: str) -> Any:
+def select(value: Any, key: str) -> Any:
+    """A dotted key of a stored config, or None."""
     for part in key.split("."):
         value = value.get(part) if isinstance(value, dict) else None
     return value

@@ -49,14 +49,14 @@ def unscored_validation_is_named(config: DictConfig, facts: Facts) -> Findings:
 def rewards_can_be_computed(config: DictConfig, facts: Facts) -> Findings:
     if path := config.reward.custom_reward_function.path:
         try:
-            facts.inspector.load_reward_function(config)
+            loaded = facts.inspector.load_reward_function(config)
         except Exception as error:
             yield Refusal(
                 f"reward.custom_reward_function.path={path} cannot be loaded: {first_line(error)}. Correct it, "
                 "or its .name."
             )
         else:
-            if problem := facts.inspector.reward_call_problem(config):
+            if problem := facts.inspector.reward_call_problem(config, loaded):
                 yield Refusal(f"reward.custom_reward_function.path={path} cannot be called: {problem}")
         return
     picks_by_reward = any(teacher.reading.prompt_fn == SUCCESSFUL_SIBLING for teacher in teachers_of(config))

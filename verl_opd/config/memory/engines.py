@@ -135,9 +135,7 @@ class OnMegatron:
 
     @property
     def _optimizer(self) -> float:
-        return (FP32 + _ADAM) * (
-            self.trained / self.ranks if self.layout.use_distributed_optimizer else self._trained_here
-        )
+        return (FP32 + _ADAM) * self.trained / self.ranks  # the guards demand the distributed optimizer
 
     @property
     def on_host(self) -> float:

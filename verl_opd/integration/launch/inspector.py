@@ -133,19 +133,17 @@ class VerlInspector:
             pass
         return True
 
-    def load_reward_function(self, config: DictConfig) -> None:
+    def load_reward_function(self, config: DictConfig) -> Any:
         from verl.trainer.ppo.reward import get_custom_reward_fn
 
-        get_custom_reward_fn(config)
+        return get_custom_reward_fn(config)
 
-    def reward_call_problem(self, config: DictConfig) -> str | None:
+    def reward_call_problem(self, config: DictConfig, loaded: Any) -> str | None:
         """With its remedy. A user's function is not called, since it may need a server or cost money."""
-        from verl.trainer.ppo.reward import get_custom_reward_fn
-
         manager = config.reward.reward_manager
         if manager.source != "register" or manager.name not in _PLAIN_REWARD_MANAGERS:
             return None
-        function, options = get_custom_reward_fn(config).args
+        function, options = loaded.args
         names = _REWARD_ARGUMENTS + (_REWARD_MODEL_ARGUMENTS if config.reward.reward_model.enable else ())
         arguments = dict.fromkeys(names, "") | {"extra_info": {}} | options
         try:

@@ -59,7 +59,7 @@ test: lint patches test-kernels tokenizers
 
 test-slow: demo-models
 	$(BIN)/python scripts/download_models.py openai-community/gpt2 EleutherAI/pythia-160m
-	$(ISOLATED) $(BIN)/python -m pytest -m slow
+	$(ISOLATED) env OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m slow
 
 test-stack:
 	scripts/install-stack.sh $(STACK_VENV)

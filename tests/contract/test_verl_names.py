@@ -17,6 +17,7 @@ PARAMETERS = {
     "verl.utils.config:validate_config": "config use_reference_policy use_critic",
     "verl.trainer.main_ppo:run_ppo": "config task_runner_class",
     "verl.utils.distributed:initialize_global_process_group_ray": "timeout_second backend",
+    "verl.single_controller.ray.base:RayWorkerGroup._get_master_addr_port": "self pg bundle_index master_port_range",
     **{
         f"{TRAINER}.{name}": "self"
         for name in ("_setup", "_init_resource_pool_mgr", "_validate", "_load_checkpoint", "_save_checkpoint")
@@ -115,6 +116,7 @@ SOURCE = {
         '"fsdp_config.json"',
         "extra_state_world_size_{self.world_size}_rank_{self.rank}.pt",
     ],
+    "single_controller/ray/base.py": ["elif self._master_addr is not None and self._master_port is not None:"],
     "workers/rollout/base.py": ["_ROLLOUT_REGISTRY = {"],
     "workers/rollout/vllm_rollout/utils.py": ["def extract_prompt_logprobs(output: RequestOutput, num_prompt_logprobs"],
     "workers/rollout/sglang_rollout/async_sglang_server.py": [

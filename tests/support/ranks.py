@@ -6,11 +6,12 @@ python ranks.py FILE FUNCTION FOLDER
 import os
 import pickle
 import runpy
-import socket
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+from verl_opd.services.ports import reserve_port
 
 
 def on_two_ranks(python, function, folder, *arguments, variables=None):
@@ -20,9 +21,7 @@ def on_two_ranks(python, function, folder, *arguments, variables=None):
 def on_ranks(count, python, function, folder, *arguments, variables=None):
     """What each rank returned."""
     (folder / "arguments").write_bytes(pickle.dumps(arguments))
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(count)}
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port("127.0.0.1")), "WORLD_SIZE": str(count)}
     inherited = (variables or os.environ).get("PYTHONPATH")
     path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, [inherited])])
     variables = (

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from tests.support.tiny_models import load_model
+from verl_opd.services.ports import reserve_port
 
 ScoreFn = Callable[[list[int]], np.ndarray]
 Misbehave = Callable[[list[int], int], str | None]
@@ -41,7 +42,8 @@ class TeacherServer(ThreadingHTTPServer):
     request_queue_size = 256
 
     def __init__(self, score_fn, model, kind, max_model_len, max_logprobs, misbehave, root, api_key, port) -> None:
-        super().__init__(("127.0.0.1", port), _Handler)
+        # Reserved, since tests stop a server and start another on its port.
+        super().__init__(("127.0.0.1", port or reserve_port("127.0.0.1")), _Handler)
         self.score_fn, self.misbehave = score_fn, misbehave
         self.model, self.root, self.kind, self.api_key = model, root, kind, api_key
         self.max_model_len, self.max_logprobs = max_model_len, max_logprobs

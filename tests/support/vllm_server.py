@@ -3,7 +3,6 @@
 import http.client
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,8 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+
+from verl_opd.services.ports import reserve_port
 
 HOST = "127.0.0.1"
 START_TIMEOUT_S = 600
@@ -42,7 +43,7 @@ def serve_vllm(model_folder: str | Path, *extra_flags: str) -> Iterator[str]:
 
     The model's name is `str(model_folder)`. `extra_flags` come last, so they override `CPU_FLAGS`.
     """
-    port = _free_port()
+    port = reserve_port(HOST)
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model_folder)]
     command += [f"--host={HOST}", f"--port={port}", *CPU_FLAGS, *extra_flags]
     with tempfile.NamedTemporaryFile(prefix="vllm-", suffix=".log") as log:
@@ -63,12 +64,6 @@ def serve_vllm(model_folder: str | Path, *extra_flags: str) -> Iterator[str]:
             raise
         finally:
             _stop_process_group(server)
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        return probe.getsockname()[1]
 
 
 def _wait_until_healthy(server: subprocess.Popen[bytes], port: int) -> None:

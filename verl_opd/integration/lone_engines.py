@@ -15,6 +15,7 @@ from verl_opd.config.lookups import is_on_cpu
 from verl_opd.config.teachers import Teacher, replica_width
 from verl_opd.errors import UserError, first_line, original_error
 from verl_opd.integration.launch.start import fit_ray_to_cpu
+from verl_opd.integration.master_port import reserve_master_ports
 from verl_opd.integration.registries import import_user_libraries
 
 MOST_IN_FLIGHT = 8192
@@ -74,8 +75,10 @@ class Engines:
     """A Ray actor, since verl picks its platform as a process starts, and the launch's environment is not the run's."""
 
     async def start(self, config: DictConfig) -> None:
+        from verl.single_controller.ray import base
         from verl.workers.rollout.llm_server import LLMServerManager
 
+        reserve_master_ports(base)
         import_user_libraries(config.actor_rollout_ref.model.external_lib)
         self.manager = await LLMServerManager.create(config=config)
         self.client = self.manager.get_client()

@@ -41,6 +41,7 @@ PARAMETERS = {
     f"{TRAINER}._balance_batch": "self batch metrics logging_prefix keep_minibatch",
     f"{TRAINER}._get_required_batch_multiple": "self dp_size",
     "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer._wait_for_next_poll": "self partition_id last_debug_time",
+    "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer._sampleable_terminal_keys": "self partition_id eviction_reasons",
     f"{TRAINER}._stop_rollout_profiling": "self",
     f"{AGENT}._run_prompt": "self prompt sampling_params trajectory trace",
     "verl.experimental.agent_loop.agent_loop:AgentLoopBase._assert_mm_supported": "self has_multi_modal",

@@ -1,6 +1,7 @@
 """The trainer's part in given answers: choosing their prompts, and keeping their rows out of verl's own work."""
 
 import json
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transfer_queue import KVBatchMeta
 from verl_opd.config.given import GivenAnswers
 from verl_opd.integration import batch_layout
 from verl_opd.integration.driver.checkpointing import queued
+from verl_opd.integration.driver.queue_order import keep_given_rows_in_place
 from verl_opd.integration.driver.rollout_engines import RolloutEngines
 
 # verl's metrics of rollouts and rewards. It has no way to log none of them.
@@ -24,6 +26,9 @@ class GivenRows(RolloutEngines):
     def __init__(self, config: DictConfig) -> None:
         super().__init__(config)
         self._sampled_prompts: set[str] = set()  # by uid, those that may still need a rollout engine
+        self._given_prompts: set[str] = set()
+        if self.spec.given and self.trainer_mode != "sync":
+            keep_given_rows_in_place(self.replay_buffer, self._given_prompts)
 
     def fit(self, agent_loop_manager: Any) -> None:
         """New prompts, refills, those of a resume and those of a validation all pass through this one call."""
@@ -46,6 +51,8 @@ class GivenRows(RolloutEngines):
             for step, text in zip(self._steps_of(len(prompts)), texts, strict=True)
         ]
         prompts[batch_layout.GIVEN] = torch.tensor(is_given, dtype=torch.long)[:, None]
+        if self.trainer_mode != "sync":
+            self._given_prompts.update(compress(prompts["uid"], is_given))
         if given.share_at(self.global_steps):
             self._sampled_prompts |= {uid for uid, its in zip(prompts["uid"], is_given, strict=True) if not its}
         return not all(is_given)

@@ -102,6 +102,18 @@ def test_ctrl_c_and_a_kill_during_a_save_leave_the_run_as_if_unbroken(start, tra
 
 
 @pytest.mark.slow
+def test_a_kill_between_a_save_and_its_log_loses_no_step(start, train, tmp_path):
+    overrides = (*with_state_everywhere(tmp_path, 3), "trainer.save_freq=2")
+    killed = start(*overrides, env={"SPY_PAUSE_AFTER_SAVE": "1"})
+    killed.wait_until((killed.folder / "paused").exists)
+    killed.kill()
+    assert list(killed.wait(expect_success=False).steps) == [1]
+    resumed = train(*overrides, folder=killed.folder)
+    assert [update.number for update in resumed.updates] == [1, 2, 3] and resumed.steps[2].samples
+    assert_as_unbroken(resumed, train(*overrides), 3)
+
+
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments(start, train, tmp_path):
     rng, folder, steps = random.Random(15), tmp_path / "run", 100
     overrides = (*with_state_everywhere(tmp_path, steps), "trainer.save_freq=2", "trainer.max_actor_ckpt_to_keep=1")

@@ -19,6 +19,12 @@ def note(event, engine):
             file.write(json.dumps([event, Path(engine.model_config.path).name]) + "\n")
 
 
+def pause():
+    (FOLDER / "paused").touch()
+    while (FOLDER / "paused").exists():
+        time.sleep(0.1)
+
+
 def spy_on(name):
     def replace(spy):
         stock = getattr(FSDPEngine, name)
@@ -77,6 +83,8 @@ def _(engine, proceed):
 @spy_on("get_per_tensor_param")
 def _(engine, proceed):
     note("send", engine)
+    if getattr(engine, "saves", 0) and os.environ.get("SPY_PAUSE_AFTER_SAVE"):
+        pause()
     return proceed()
 
 
@@ -85,6 +93,4 @@ def _(engine, proceed):
     engine.saves = getattr(engine, "saves", 0) + 1
     proceed()
     if str(engine.saves) == os.environ.get("SPY_PAUSE_IN_SAVE"):
-        (FOLDER / "paused").touch()
-        while (FOLDER / "paused").exists():
-            time.sleep(0.1)
+        pause()

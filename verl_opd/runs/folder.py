@@ -93,6 +93,10 @@ class RunFolder:
         """One line for the progress bar, which deletes it. Nothing else reads it."""
         return self.path / ".activity"
 
+    @property
+    def _held_step_path(self) -> Path:
+        return self.path / ".held_step.jsonl"
+
     def add_launch(self, step: int, versions: dict[str, str], config: dict[str, Any]) -> None:
         append_line(self.launches_path, {"version": FORMAT_VERSION, **asdict(Launch(_now(), step, versions, config))})
 
@@ -100,15 +104,19 @@ class RunFolder:
         append_line(self.notices_path, {"version": FORMAT_VERSION, "time": _now(), "step": step, "text": text})
 
     def add_step(self, step: Step) -> None:
-        record = {
-            "version": FORMAT_VERSION,
-            "step": step.step,
-            # JSON has no NaN or infinity; float() reads their names back.
-            "metrics": {name: value if math.isfinite(value) else str(value) for name, value in step.metrics.items()},
-            "samples": [vars(sample) for sample in step.samples],  # asdict would copy every token
-            "position_kl": step.position_kl and vars(step.position_kl),
-        }
-        append_line(self.steps_path, record)
+        append_line(self.steps_path, _record_of(step))
+
+    def hold_step(self, step: Step) -> None:
+        """Keeps what is known of a step that is being saved, in case the run is killed before it is recorded."""
+        self.settle_held_step()
+        append_line(self._held_step_path, _record_of(step))
+
+    def settle_held_step(self, resumed_step: int | None = None) -> None:
+        """Records the held step if the run goes on from it, and otherwise drops it."""
+        for step in map(parse_step, _records(self._held_step_path)):
+            if step.step == resumed_step:
+                self.add_step(step)
+        self._held_step_path.unlink(missing_ok=True)
 
     def launches(self) -> list[Launch]:
         return [Launch(**record) for record in _records(self.launches_path)]
@@ -126,6 +134,17 @@ class RunFolder:
                 step = merged(history.pop(), step)
             history.append(step)
         return history
+
+
+def _record_of(step: Step) -> dict[str, Any]:
+    return {
+        "version": FORMAT_VERSION,
+        "step": step.step,
+        # JSON has no NaN or infinity; float() reads their names back.
+        "metrics": {name: value if math.isfinite(value) else str(value) for name, value in step.metrics.items()},
+        "samples": [vars(sample) for sample in step.samples],  # asdict would copy every token
+        "position_kl": step.position_kl and vars(step.position_kl),
+    }
 
 
 def _now() -> str:

@@ -16,7 +16,7 @@ from verl_opd.integration.driver.queue_order import keep_given_rows_in_place
 from verl_opd.integration.driver.rollout_engines import RolloutEngines
 
 # verl's metrics of rollouts and rewards. It has no way to log none of them.
-_OF_ROLLOUTS = (
+OF_ROLLOUTS = (
     *("critic/", "response/", "response_length", "prompt_length/", "num_turns/", "variance_proxy/"),
     *("training/num_turns/", "training/off_policy/trajectory_", "training/rollout_probs_", "training/rollout_actor_"),
 )
@@ -93,7 +93,7 @@ class GivenRows(RolloutEngines):
             tags = [tag | {"is_padding": True} if is_given else tag for is_given, tag in marked]
             batch = KVBatchMeta(partition_id=batch.partition_id, keys=batch.keys, tags=tags)
         super()._compute_metrics(batch, metrics, *arguments, **options)
-        for name in [] if has_own_rows else [name for name in metrics if name.startswith(_OF_ROLLOUTS)]:
+        for name in [] if has_own_rows else [name for name in metrics if name.startswith(OF_ROLLOUTS)]:
             del metrics[name]
         metrics["off_policy/share"] = sum(is_given for is_given, _ in marked) / self.config.data.train_batch_size
         metrics["off_policy/scheduled_share"] = given.share_at(self.global_steps)

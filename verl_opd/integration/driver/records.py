@@ -25,6 +25,9 @@ class RecordKeeping(_VerlTrainer):
 
     def _load_checkpoint(self) -> None:
         super()._load_checkpoint()
+        resume = self.spec.resume
+        is_own = resume and resume.checkpoint.path.parent.resolve() == self._records.path.resolve()
+        self._records.settle_held_step(self.global_steps if is_own else None)
         resolved: Any = OmegaConf.to_container(self.config, resolve=True)
         self._records.add_launch(self.global_steps, _versions(), resolved)
         OmegaConf.save(self.config, self._records.path / "config.yaml", resolve=True)
@@ -32,8 +35,14 @@ class RecordKeeping(_VerlTrainer):
     def record_step(
         self, metrics: dict[str, Any], samples: list[Sample], by_position: PositionKL | None = None
     ) -> None:
-        numeric = {name: float(value) for name, value in metrics.items() if isinstance(value, numbers.Real)}
-        self._records.add_step(Step(self.global_steps, numeric, samples, by_position))
+        self._records.add_step(Step(self.global_steps, _numeric(metrics), samples, by_position))
+
+    def hold_step(self, metrics: dict[str, Any], samples: list[Sample], by_position: PositionKL | None) -> None:
+        """verl saves a step, validates it, and only then logs it. A resume does not repeat a step that was saved."""
+        self._records.hold_step(Step(self.global_steps, _numeric(metrics), samples, by_position))
+
+    def drop_held_step(self) -> None:
+        self._records.settle_held_step()
 
     def show_activity(self, text: str) -> None:
         if self.config.trainer.quiet and text != self._activity:
@@ -44,6 +53,10 @@ class RecordKeeping(_VerlTrainer):
         """The file is for `trainer.quiet`, under which nothing that this process prints is shown."""
         print(f"verl-opd: {text}", file=sys.stderr, flush=True)
         self._records.add_notice(self.global_steps, text)
+
+
+def _numeric(metrics: dict[str, Any]) -> dict[str, float]:
+    return {name: float(value) for name, value in metrics.items() if isinstance(value, numbers.Real)}
 
 
 def _versions() -> dict[str, str]:

@@ -20,7 +20,7 @@ from verl_opd.config.spec import EnvironmentSpec, spec_of
 from verl_opd.errors import UserError
 from verl_opd.integration.driver import reward_advantages, scored_batch
 from verl_opd.integration.driver.checkpointing import Checkpointing
-from verl_opd.integration.driver.given_rows import GivenRows
+from verl_opd.integration.driver.given_rows import OF_ROLLOUTS, GivenRows
 from verl_opd.integration.driver.records import RecordKeeping
 from verl_opd.integration.driver.rollout_watch import RolloutWatch
 from verl_opd.integration.driver.scored_batch import ScoredBatch
@@ -60,6 +60,7 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
         self._is_all_given = False  # of the batch that is being learnt
         self._samples: list[Sample] = []
         self._position_kl: PositionKL | None = None
+        self._unrecorded: dict[str, Any] = {}  # the metrics of a step that is learnt and not yet logged
 
     def _init_resource_pool_mgr(self) -> None:
         # verl reads from these two keys whether to make room for a teacher pool and for a reference model.
@@ -121,6 +122,8 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
         self._step_counts: Counter[str] = Counter()  # verl would average them over a step's mini-batches
         batch = super().step(metrics, timing_raw)
         metrics.update(self._step_counts)
+        metrics.update({f"training/{name}": count for name, count in vars(self.progress).items()})
+        self._unrecorded = {name: value for name, value in metrics.items() if not name.startswith(OF_ROLLOUTS)}
         return batch
 
     def _get_required_batch_multiple(self, dp_size: int) -> int:
@@ -217,6 +220,8 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
 
     def _save_checkpoint(self) -> None:
         self.show_activity("saving a checkpoint")
+        if self._unrecorded:
+            self.hold_step(self._unrecorded, self._samples, self._position_kl)
         super()._save_checkpoint()
 
     def _reports(self) -> list[Any]:
@@ -228,8 +233,9 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
 
     def _compute_metrics(self, batch: Any, metrics: dict[str, Any], *arguments: Any, **options: Any) -> None:
         super()._compute_metrics(batch, metrics, *arguments, **options)
-        metrics.update({f"training/{name}": count for name, count in vars(self.progress).items()})
         self.record_step(metrics, self._samples, self._position_kl)
+        self._unrecorded = {}
+        self.drop_held_step()
 
     def _validate(self) -> dict[str, float]:
         with self.postponing_a_stop():

@@ -1,12 +1,13 @@
 """What release e4169bf stored still resumes and reports, and its keys and metrics still exist.
 
-released/format_1.tar.gz holds tiny models, prompts, and the folder of two steps of that release. It is never rewritten.
+Each archive in released/ holds tiny models, prompts, and the folder of two steps of that release. None is rewritten.
 """
 
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from omegaconf import OmegaConf
 
 from tests.support.configs import config_with, leaves
@@ -16,6 +17,8 @@ from verl_opd.runs.folder import RunFolder
 
 pytestmark = pytest.mark.e2e
 
+# FSDP2's shards pickle torch's private classes, which differ between 2.13 and the 2.11 of verl's GPU pins.
+ARCHIVE = "format_1.tar.gz" if torch.__version__ >= "2.13" else "format_1_torch_2.11.tar.gz"
 # Steps 3 and 4 of an unbroken run of that release.
 UNBROKEN = {
     "actor/loss": [7.488425, 7.349199],
@@ -27,7 +30,7 @@ UNBROKEN = {
 
 
 def unpacked(folder):
-    shutil.unpack_archive(Path(__file__).parent / "released" / "format_1.tar.gz", folder)
+    shutil.unpack_archive(Path(__file__).parent / "released" / ARCHIVE, folder)
     return folder / "run"
 
 

@@ -6,6 +6,7 @@ verl_opd:
   preset: ???
   facts: null
   registered_loss: null
+  tail: null
   launch_marker: null
   fingerprints: null
   resume: null

@@ -7,6 +7,8 @@ from typing import Any, Literal
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.core.comparison import TruncatedForwardKL
+from verl_opd.core.divergences import TAILS
+from verl_opd.core.sampled_tail import SAMPLED_TAIL
 from verl_opd.objectives.needs import Input, Need
 from verl_opd.objectives.slots import (
     DIVERGENCE,
@@ -23,6 +25,7 @@ TRUNCATED_FORWARD_KL = "forward_kl_topk"
 SIGNED_ESTIMATORS = ("k1", "kl")
 SAMPLED_ESTIMATORS = (*SIGNED_ESTIMATORS, "abs", "mse", "k2", "low_var_kl", "k3")
 VERL_LOSS_MODES = (TRUNCATED_FORWARD_KL, *SAMPLED_ESTIMATORS)
+TAIL_CHOICES = ("auto", SAMPLED_TAIL, *TAILS)
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,10 @@ class Objective:
         return self.loss_mode is not None and self.divergence is None
 
     @property
+    def has_sampled_tail(self) -> bool:
+        return self.divergence is not None and self.divergence.tail == SAMPLED_TAIL
+
+    @property
     def functions(self) -> list[NamedFunction]:
         named = (self.divergence and self.divergence.function, self.token_advantage, self.token_weight, self.token_loss)
         return [function for function in named if function]
@@ -106,6 +113,12 @@ def teacher_term_of(config: DictConfig) -> TeacherTerm:
     return TeacherTerm(**{key.name: config.algorithm.teacher_advantage[key.name] for key in fields(TeacherTerm)})
 
 
+def tail_of(config: DictConfig) -> str:
+    """`auto` is what the guards have decided, and a bucket until they have."""
+    typed = config.distillation.distillation_loss.tail
+    return str((config.verl_opd.tail or "bucket") if typed == "auto" else typed)
+
+
 def objective_of(config: DictConfig) -> Objective:
     loss, estimator = config.distillation.distillation_loss, config.algorithm.adv_estimator
     taught = config.distillation.enabled
@@ -124,7 +137,7 @@ def objective_of(config: DictConfig) -> Objective:
         loss_coef=loss.distillation_loss_coef,
         loss_max_clamp=loss.loss_max_clamp,
         loss_as_advantage=follows_verl and loss.use_policy_gradient,
-        divergence=DivergenceSpec(divergence, loss.support, loss.tail) if divergence else None,
+        divergence=DivergenceSpec(divergence, loss.support, tail_of(config)) if divergence else None,
         truncated_kl=TruncatedForwardKL(loss.log_prob_min_clamp) if mode == TRUNCATED_FORWARD_KL else None,
         registered_loss=config.verl_opd.registered_loss if taught else None,
         topk=loss.topk,

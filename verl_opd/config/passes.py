@@ -7,7 +7,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from verl_opd.config.given import given_answers_of
-from verl_opd.config.lookups import is_megatron, uses_lora
+from verl_opd.config.lookups import TRAINER_PREFIX, is_megatron, uses_lora
 from verl_opd.config.objective import objective_of
 from verl_opd.objectives.needs import Input
 
@@ -99,6 +99,17 @@ def reasons_ratio_is_not_one(config: DictConfig, dropout: bool) -> list[Reason]:
             adapter = " and lora_dropout in its adapter_config.json"
         reasons.append(Reason(cause, f"its dropout to 0 in actor_rollout_ref.{where}{adapter}"))
     return reasons
+
+
+def samples_are_stale(config: DictConfig, dropout: bool) -> bool:
+    """Whether an update may see answers that another policy than its own has sampled."""
+    is_async = config.trainer.v1.trainer_mode.removeprefix(TRAINER_PREFIX) != "sync"
+    is_bypassed = config.algorithm.rollout_correction.bypass_mode
+    return bool(is_async or is_bypassed or reasons_ratio_is_not_one(config, dropout))
+
+
+def tail_reads_sampler(config: DictConfig, dropout: bool) -> bool:
+    return objective_of(config).has_sampled_tail and samples_are_stale(config, dropout)
 
 
 def old_log_prob_pass(config: DictConfig, dropout: bool) -> tuple[bool, str]:

@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl_opd.config.given import GivenAnswers, given_answers_of
 from verl_opd.config.lookups import TEACHER_KL_METRIC, uses_lora, uses_openenv
 from verl_opd.config.objective import Objective, objective_of
-from verl_opd.config.passes import Batching, batching_of, old_log_prob_pass
+from verl_opd.config.passes import Batching, batching_of, old_log_prob_pass, tail_reads_sampler
 from verl_opd.config.teachers import Teacher, teachers_of
 from verl_opd.core.comparison import SamplingSpec
 from verl_opd.core.symbols import SharedVocabulary
@@ -88,6 +88,7 @@ class RunSpec:
     head_kernel: str
     runs_old_log_prob_pass: bool
     bypass_mode: bool
+    tail_reads_sampler: bool
     batching: Batching
     rollout_correction: dict[str, Any]
     sequence_error_threshold: float | None
@@ -171,6 +172,7 @@ def spec_of(config: DictConfig) -> RunSpec:
         head_kernel=config.distillation.distillation_loss.head_kernel,
         runs_old_log_prob_pass=old_log_prob_pass(config, student.dropout)[0],
         bypass_mode=correction.bypass_mode,
+        tail_reads_sampler=tail_reads_sampler(config, student.dropout),
         batching=batching_of(config),
         rollout_correction={key: correction[key] for key in CORRECTION_KEYS},
         sequence_error_threshold=config.algorithm.seq_logprob_error_threshold,

@@ -10,6 +10,7 @@ from verl_opd.core.divergences import Divergence, forward_kl, on_support, revers
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.protocol import FullTeacher, Head, Scores
 from verl_opd.core.log_probs import NO_ID, bound_impossible, is_impossible
+from verl_opd.core.sampled_tail import SAMPLED_TAIL, reverse_kl_share, tail_term
 from verl_opd.core.symbols import SharedVocabulary, SymbolScores, at_symbols, is_among, top_symbols
 
 SUPPORTS = ("teacher_topk", "student_topk", "full")
@@ -77,7 +78,8 @@ def compare(
 ) -> dict[str, Tensor]:
     """`score_student`, the diagnostics and, given a `choice`, the `divergence`. Each is [T].
 
-    `with_distribution` adds `student_dist` [T, K + 1]: the student on the teacher's top k, and its tail.
+    `with_distribution` adds `student_dist` [T, K + 1]: the student on the teacher's top k, and its tail. Under the
+    sampled tail, `divergence` is the bucket's, and the loss adds the `tail_term`.
     """
     support = choice.support if isinstance(choice, DivergenceChoice) else "teacher_topk"
     full = None
@@ -101,16 +103,21 @@ def compare(
     outputs |= topk_outputs(student, teacher, overlap, on_teachers_top)
     if with_distribution:
         outputs["student_dist"] = student.with_tail()
-    if on_teachers_top or not isinstance(choice, DivergenceChoice):
+    if not isinstance(choice, DivergenceChoice):
         return outputs
-    if states is None:
-        raise ValueError(f"support={support} needs the teacher's hidden states.")
     if scores.divergence is not None:
-        outputs["divergence"] = scores.divergence
-    else:
+        return outputs | {"divergence": scores.divergence}
+    if not on_teachers_top:
+        if states is None:
+            raise ValueError(f"support={support} needs the teacher's hidden states.")
         own_symbols = ids[:, teacher.ids.shape[1] :]
-        there = _teacher_at(states, own_symbols, sampled, states.vocabulary or vocabulary)
-        outputs["divergence"] = _topk_divergence(at_symbols(scores, own_symbols, sampled, vocabulary), there, choice)
+        student = at_symbols(scores, own_symbols, sampled, vocabulary)
+        teacher = _teacher_at(states, own_symbols, sampled, states.vocabulary or vocabulary)
+        outputs["divergence"] = _topk_divergence(student, teacher, choice)
+    if choice.tail == SAMPLED_TAIL:
+        log_ratio = scores.log_probs[:, -1] - outputs["log_probs"].detach()
+        term = tail_term(student, teacher, vocabulary.symbols(sampled), log_ratio)
+        outputs["tail_term"] = reverse_kl_share(choice.function) * term
     return outputs
 
 
@@ -192,7 +199,7 @@ def _teacher_at(states: TeacherStates, symbols: Tensor, sampled: Tensor, vocabul
 
 def _topk_divergence(student: SymbolScores, teacher: SymbolScores, choice: DivergenceChoice) -> Tensor:
     # The heads sum each tail exactly, so the bucket is passed as one more symbol and not left to be inferred.
-    ours, theirs = (side.with_tail() if choice.tail == "bucket" else side.log_probs for side in (student, teacher))
+    ours, theirs = (side.log_probs if choice.tail == "renormalize" else side.with_tail() for side in (student, teacher))
     return on_support(choice.function, ours, theirs, "renormalize")
 
 

@@ -63,7 +63,7 @@ def _symbols(function: NamedFunction, objective: Objective, vocab_size: int) -> 
         return objective.topk + 1
     if objective.divergence.support == "full":
         return vocab_size
-    return objective.topk + (objective.divergence.tail == "bucket")
+    return objective.topk + (objective.divergence.tail != "renormalize")
 
 
 def _try(function: NamedFunction, symbols: int, vocab_size: int) -> Findings:

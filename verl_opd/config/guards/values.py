@@ -10,9 +10,9 @@ from omegaconf import DictConfig, OmegaConf
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Findings, Refusal, Rewrite, shown
 from verl_opd.config.lookups import TRAINER_MODES
-from verl_opd.config.objective import SAMPLED_ESTIMATORS, VERL_LOSS_MODES
+from verl_opd.config.objective import SAMPLED_ESTIMATORS, TAIL_CHOICES, VERL_LOSS_MODES
 from verl_opd.core.comparison import SUPPORTS
-from verl_opd.core.divergences import DIVERGENCES, TAILS
+from verl_opd.core.divergences import DIVERGENCES
 from verl_opd.core.heads.kernel_choice import KERNELS
 from verl_opd.errors import nearest
 from verl_opd.objectives.slots import DIVERGENCE, SLOTS
@@ -109,7 +109,7 @@ def _ranges(config: DictConfig, facts: Facts) -> dict[str, _Range]:
         ),
         f"{LOSS}.topk": _count(64),
         f"{LOSS}.support": _one_of(*SUPPORTS),
-        f"{LOSS}.tail": _one_of(*TAILS),
+        f"{LOSS}.tail": _one_of(*TAIL_CHOICES),
         f"{LOSS}.reverse_weight": _share(0.5),
         f"{LOSS}.logit_free": automatic,
         f"{LOSS}.head_kernel": _one_of(*KERNELS),

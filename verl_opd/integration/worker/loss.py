@@ -236,10 +236,14 @@ class _Terms:
         objective, batch, loss = self._objective, self._batch, self._loss
         mode = objective.loss_mode
         if objective.divergence:
+            values = batch.outputs["divergence"]
+            if "tail_term" in batch.outputs:
+                values = values + batch.tail_term()
             registered = DISTILLATION_LOSS_REGISTRY.get(mode, per_token_divergence)
             if registered is per_token_divergence:  # which would lay the batch out again, and wait for the device
-                return batch.outputs["divergence"]
-            return registered(loss.actor_config, loss.distillation_config, self._model_output, batch.data)[0]
+                return values
+            model_output = self._model_output | {"divergence": batch.layout.to_sequences(values)}
+            return registered(loss.actor_config, loss.distillation_config, model_output, batch.data)[0]
         if objective.registered_loss:
             return per_token_registered_loss(batch, objective, loss.actor_config, loss.distillation_config)
         if objective.truncated_kl:

@@ -7,6 +7,7 @@ from verl.trainer.ppo.core_algos import agg_loss
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
 
 from verl_opd.config.spec import RunSpec
+from verl_opd.core.sampled_tail import staleness_ratio
 from verl_opd.integration import batch_layout
 from verl_opd.integration.batch_layout import ResponseLayout
 from verl_opd.integration.worker.diagnostics import OWN, Diagnostics
@@ -53,6 +54,16 @@ class MicroBatch:
         if batch_layout.OLD_SYMBOL_LOG_PROBS in self.data:
             return self.comparable(batch_layout.OLD_SYMBOL_LOG_PROBS)
         return self.symbol_log_probs.detach()
+
+    def tail_term(self) -> Tensor:
+        """The sampled tail, corrected for as much of the samples' staleness as the importance weights leave."""
+        if self.importance_weights is not None:
+            drawn_from = self.old_log_probs if "rollout_is_weights" in self.data else self.log_probs
+        elif self._spec.tail_reads_sampler and "rollout_log_probs" in self.data:
+            drawn_from = self.layout.padded("rollout_log_probs")
+        else:
+            drawn_from = self.log_probs
+        return self.outputs["tail_term"] * staleness_ratio(self.log_probs, drawn_from, self.own)
 
     def aggregated(self, per_token: Tensor, tokens: Tensor | None = None) -> Tensor:
         """Over `tokens`, which are whole rows of the mask, and under the denominator of the whole batch."""

@@ -199,9 +199,10 @@ def _by_teacher(
     groups = {kind: (kind_of_token == kind).nonzero()[:, 0] for kind in kinds}
     parts = [score(head.rows(at), layout, slots[at], kind) for kind, at in groups.items()]
     order = torch.cat(list(groups.values())).argsort()
-    return {name: torch.cat([_or_zeros(part, name, like) for part in parts])[order] for name, like in parts[0].items()}
+    outputs = {name: like for part in parts for name, like in part.items()}
+    return {name: torch.cat([_or_zeros(part, name, like) for part in parts])[order] for name, like in outputs.items()}
 
 
 def _or_zeros(outputs: dict[str, Tensor], name: str, like: Tensor) -> Tensor:
-    """Tokens with no teacher have only the student's own outputs."""
+    """Tokens with no teacher have only the student's own outputs, and those compared by bytes no `tail_term`."""
     return outputs[name] if name in outputs else like.new_zeros((len(outputs["log_probs"]), *like.shape[1:]))

@@ -87,8 +87,9 @@ distillation:
     topk: 64
     # The tokens that are compared: teacher_topk, student_topk or full.
     support: teacher_topk
-    # What becomes of the other tokens: bucket or renormalize.
-    tail: bucket
+    # What becomes of the other tokens: sampled, bucket or renormalize. auto is sampled where that is valid, and else
+    # bucket; a resumed run keeps its checkpoint's. See docs/tail.md.
+    tail: auto
     # Reaches the divergence's option of this name. For mixed_kl and jsd, 0 is forward KL and 1 is reverse KL.
     reverse_weight: 0.5
     # Compute from hidden states and never build the logits: auto, true or false.

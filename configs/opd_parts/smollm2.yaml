@@ -15,6 +15,8 @@ distillation:
   distillation_loss:
     # The forward half teaches the student to stop, which reverse KL alone does not.
     loss_mode: mixed_kl
+    # An update has too few tokens to average out the sampled tail's noise.
+    tail: bucket
   teacher_models:
     teacher_model:
       model_path: HuggingFaceTB/SmolLM2-360M-Instruct

@@ -19,6 +19,7 @@ distillation:
     loss_mode: jsd
     support: student_topk
     topk: 100
+    tail: bucket
   teacher_models:
     teacher_model:
       placement: self

@@ -54,7 +54,7 @@ def test_the_plan_says(guard, overrides):
 
 def test_the_usual_plan_is_about_ten_lines_with_no_warning(guard):
     plan = guard("data.val_files={answered}").plan
-    assert len(plan.splitlines()) == 10 and "warning" not in plan
+    assert len(plan.splitlines()) == 11 and "warning" not in plan
 
 
 CHOICES = {
@@ -77,6 +77,7 @@ CHOICES = {
     f"{LOSS}.use_policy_gradient": ["true", "false"],
     f"{LOSS}.use_task_rewards": ["true", "false"],
     f"{LOSS}.support": ["full"],
+    f"{LOSS}.tail": ["sampled", "bucket"],
     f"{TEACHER}.placement": ["pool", "colocated"],
     "distillation.nnodes": [1],
 }
@@ -117,7 +118,7 @@ def test_any_combination_is_refused_by_name_or_consistent_and_settled(guard, ins
         needed = has_term and not one_update
     assert spec.runs_old_log_prob_pass == bool(needed)
     assert not (spec.runs_old_log_prob_pass and algorithm.force_on_policy_ratio is True)
-    assert config.actor_rollout_ref.rollout.calculate_log_probs or not corrected
+    assert config.actor_rollout_ref.rollout.calculate_log_probs or not (corrected or spec.tail_reads_sampler)
 
     again = copy.deepcopy(config)
     assert "rewrote" not in apply_guards(again, inspector, launching=True)

@@ -7,14 +7,16 @@ from pathlib import Path
 import pytest
 from omegaconf import OmegaConf
 
+from tests.support.byte_models import texts
 from tests.support.checkpoints import write_checkpoint
 from tests.support.configs import config_with
 from tests.support.runs import ACTOR, LOSS, ROLLOUT, SUPPORT, TEACHER
 from tests.support.tiny_models import make_prompts, save_model, save_prompts
 from verl_opd.config.guards import apply_guards
 from verl_opd.config.guards.findings import Refused
+from verl_opd.config.spec import spec_of
 from verl_opd.runs.lock import locked
-from verl_opd.runs.resume import Origin
+from verl_opd.runs.resume import Checkpoint, Origin
 
 MODEL = "actor_rollout_ref.model"
 APPLIED, NEW_DATA, UNKNOWN = "applied", "the data starts at its beginning", "not checked against the checkpoint"
@@ -234,6 +236,72 @@ def test_settings_that_would_lose_work(launch, overrides, line):
     assert line in launch(*overrides.split()).plan
 
 
+def tail_line(plan):
+    (line,) = re.findall(r"^  tail +(.*)", plan, re.MULTILINE)
+    return line
+
+
+@pytest.mark.parametrize("tail", ["bucket", "renormalize", "sampled"])
+def test_auto_keeps_the_checkpoints_tail_also_on_a_second_resume(launch, save, tail):
+    save(f"{LOSS}.tail={tail}")
+    for step in (4, 6):
+        resumed = launch()
+        assert spec_of(resumed.config).objective.divergence.tail == tail
+        assert tail_line(resumed.plan).startswith(f"{tail}: the checkpoint was trained with it")
+        assert "no setting has changed" in resumed.plan
+        save(step=step)
+    assert tail_line(launch("trainer.resume_mode=disable").plan).startswith("sampled: answers")
+
+
+def test_a_checkpoints_tail_gives_way_to_a_typed_one_or_where_it_is_not_valid(launch, save):
+    save()
+    assert f"changed    {LOSS}.tail=bucket was auto: applied" in launch(f"{LOSS}.tail=bucket").plan
+    line = tail_line(launch(f"{ROLLOUT}.top_p=0.9").plan)
+    assert line.startswith(f"bucket: {ROLLOUT}.top_p=0.9") and line.endswith("was trained with sampled")
+    save(f"{LOSS}.tail=renormalize", step=4)
+    assert tail_line(launch(f"{LOSS}.topk=1").plan).startswith("sampled: ")
+
+
+def as_released(checkpoint, **loss):
+    """Its config as the releases without `tail=auto` stored it."""
+    config = Checkpoint(checkpoint).origin().config
+    del config["verl_opd"]["tail"]
+    config["distillation"]["distillation_loss"] |= {"tail": "bucket"} | loss
+    Origin(config).save(checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("loss", "tail"),
+    [
+        ({}, "bucket"),
+        ({"tail": "renormalize"}, "renormalize"),
+        ({"support": "full"}, "sampled"),
+        ({"loss_mode": "k2"}, "sampled"),
+    ],
+)
+def test_a_released_checkpoint_keeps_its_tail_if_it_had_one(launch, save, loss, tail):
+    as_released(save(), **loss)
+    plan = launch().plan
+    assert tail_line(plan).startswith(f"{tail}: ") and ("no setting has changed" in plan) == (tail != "sampled")
+    assert "across tokenizers" not in plan
+
+
+def test_a_released_checkpoint_without_a_divergence_has_no_changed_setting(launch, save):
+    as_released(save("algorithm=opd_pg"))
+    assert "no setting has changed" in launch("algorithm=opd_pg").plan
+
+
+def test_a_released_run_across_tokenizers_is_told_of_the_new_method_once(launch, save, spellers, tmp_path):
+    data = save_prompts(tmp_path / "spelt.parquet", texts(8, seed=0))
+    pair = f"{MODEL}.path={spellers['student']}", f"{TEACHER}.model_path={spellers['teacher']}"
+    overrides = *pair, f"data.train_files={data}", "data.max_prompt_length=64"
+    as_released(save(*overrides))
+    (line,) = re.findall(r"changed +(.*)", launch(*overrides).plan)
+    assert line.startswith("the method across tokenizers, for teacher_model") and "not comparable" in line
+    save(*overrides, step=4)
+    assert "changed   " not in launch(*overrides).plan
+
+
 @pytest.fixture
 def released(inspector, tmp_path, monkeypatch):
     """Guards the stored config of a real run folder of format 1, which has no fingerprints."""
@@ -256,3 +324,9 @@ def test_a_released_folder_is_compared_with_its_launch(released):
     assert "trainer.n_gpus_per_node is 2" in refusal(released, "trainer.n_gpus_per_node=2")
     Path("student").rename("moved")
     assert "is taken for the same model" in released(f"{MODEL}.path=moved")
+
+
+def test_a_released_folder_keeps_its_bucket_under_auto(released):
+    plan = released(f"{LOSS}.tail=auto", f"{LOSS}.loss_mode=reverse_kl", f"{ROLLOUT}.top_k=-1")
+    assert tail_line(plan).startswith(f"bucket: the checkpoint was trained with it; {LOSS}.tail=sampled would")
+    assert f"changed    {LOSS}.tail" not in plan

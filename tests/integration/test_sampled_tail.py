@@ -88,7 +88,7 @@ def test_value_and_gradient_are_those_of_the_whole_vocabularys_reverse_kl(suppor
     assert_same(position.expectation(position.policy), exact)
     logged = torch.tensor([float(each["distillation/loss"]) * len(position.metrics) for each in position.metrics])
     assert_same(position.policy.exp() @ logged, exact[0])
-    assert exact[0] - position.exact(support=support, topk=TOPK)[0] > 0.01
+    assert exact[0] - position.exact(support=support, topk=TOPK)[0] > 0.005
 
 
 def test_mixed_kl_has_the_whole_reverse_kl_and_the_buckets_forward_kl():

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from omegaconf import OmegaConf
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.metric import Metric
@@ -10,6 +11,9 @@ from verl.workers.engine.utils import prepare_micro_batches
 
 from tests.support.configs import config_with
 from tests.support.runs import LOSS
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.findings import Refusal, Rewrite
+from verl_opd.config.guards.tail_rules import tail_is_chosen
 from verl_opd.config.spec import spec_of
 from verl_opd.core.heads.logits import LogitsHead
 from verl_opd.core.symbols import top_symbols
@@ -27,6 +31,10 @@ def training_loss(*overrides, vocab_size=VOCAB, progress=0.0, teacher=None, cell
     config.verl_opd.facts = {"student": model, "teachers": {"teacher_model": teacher or model}}
     registered = added_losses().get(config.distillation.distillation_loss.loss_mode)
     config.verl_opd.registered_loss = registered
+    for finding in tail_is_chosen(config, Facts(inspector=None, launching=False)):
+        assert not isinstance(finding, Refusal), finding
+        if isinstance(finding, Rewrite):
+            OmegaConf.update(config, finding.key, finding.value)
     sections = (config.actor_rollout_ref.actor, config.distillation)
     return TrainingLoss(
         spec_of(config),

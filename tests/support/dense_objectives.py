@@ -31,14 +31,15 @@ _EXTRAS_MEAN = {"entropy_coef": 0.1, "reference_coef": 0.2}
 _TERM = tuple(f"algorithm.teacher_advantage.{each}" for each in ("coef=0.7", "discount=0.4", "clip=2"))
 _TERM_MEANS = {"policy_loss": True, "term_coef": 0.7, "term_discount": 0.4, "term_clip": 2}
 _CASES = {
-    "reverse_kl": ((), Meaning("reverse_kl")),
+    "reverse_kl": ((), Meaning("reverse_kl", tail="sampled")),
+    "reverse_kl with a bucket": ((f"{LOSS}.tail=bucket",), Meaning("reverse_kl")),
     "forward_kl renormalized": (
         (f"{LOSS}.loss_mode=forward_kl", f"{LOSS}.tail=renormalize"),
         Meaning("forward_kl", tail="renormalize"),
     ),
     "mixed_kl with entropy and reference": (
         (f"{LOSS}.loss_mode=mixed_kl", f"{LOSS}.reverse_weight=0.8", *_EXTRAS),
-        Meaning("mixed_kl", reverse_weight=0.8, **_EXTRAS_MEAN),
+        Meaning("mixed_kl", tail="sampled", reverse_weight=0.8, **_EXTRAS_MEAN),
     ),
     "jsd with rewards": (
         (
@@ -57,7 +58,7 @@ _CASES = {
     "opd_grpo": (("algorithm=opd_grpo",), Meaning(policy_loss=True, term_coef=1.0)),
     "opd_grpo with everything": (
         ("algorithm=opd_grpo", f"{LOSS}.loss_mode=reverse_kl", *_TERM, *_EXTRAS),
-        Meaning("reverse_kl", **_TERM_MEANS, **_EXTRAS_MEAN),
+        Meaning("reverse_kl", tail="sampled", **_TERM_MEANS, **_EXTRAS_MEAN),
     ),
     "dr_grpo": (("algorithm=dr_grpo",), Meaning(policy_loss=True)),
 }
@@ -89,6 +90,15 @@ def dense_loss(name, batch, fields, aggregation="token-mean"):
         worst = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2))
         return weights * torch.where(advantages < 0, torch.minimum(worst, -3 * advantages), worst)
 
+    def divergence():
+        options = {"topk": TOPK, "weight": meaning.reverse_weight}
+        if meaning.tail != "sampled":
+            return reference.divergence(q, p, meaning.direct, tail=meaning.tail, **options)
+        bucket = reference.divergence(q, p, meaning.direct, **options)
+        whole = reference.divergence(q, p, meaning.direct, tail="sampled", tokens=batch.responses, **options)
+        # The weights lead from the sampler to the old policy, and this ratio on to the student.
+        return bucket + (whole - bucket) * ((log_q.detach() - old).exp() if "rollout_is_weights" in fields else 1)
+
     to_reference = batch.fields["ref_log_prob"] - log_q
     per_token = meaning.entropy_coef * (q * q.log()).sum(-1)
     per_token = per_token + meaning.reference_coef * (to_reference.exp() - to_reference - 1)
@@ -107,12 +117,7 @@ def dense_loss(name, batch, fields, aggregation="token-mean"):
             "k2": lambda: d.square() / 2,
             "k3": lambda: (d.exp() - d - 1).clamp(max=10),
             "forward_kl_topk": lambda: reference.kl(p.gather(-1, top), q.gather(-1, top)).clamp(min=0),
-        }.get(
-            meaning.direct,
-            lambda: reference.divergence(
-                q, p, meaning.direct, topk=TOPK, tail=meaning.tail, weight=meaning.reverse_weight
-            ),
-        )
+        }.get(meaning.direct, divergence)
         per_token = per_token + meaning.direct_coef * weights * direct()
     value = aggregate(per_token, mask, aggregation)
     return value.detach().float(), torch.autograd.grad(value, batch.student_logits)[0]

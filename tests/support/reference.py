@@ -48,7 +48,12 @@ def kl(first, second):
     return (first * (first / second).log()).sum(-1)
 
 
-def divergence(q, p, kind="reverse_kl", *, support="teacher_topk", topk=8, tail="bucket", weight=0.5):
+def divergence(q, p, kind="reverse_kl", *, support="teacher_topk", topk=8, tail="bucket", weight=0.5, tokens=None):
+    """The sampled tail needs the `tokens` that q has drawn."""
+    if tail == "sampled":
+        share = {"reverse_kl": 1, "mixed_kl": weight}[kind]
+        bucket = divergence(q, p, kind, support=support, topk=topk, weight=weight)
+        return bucket + share * inside_the_tail(q, p, tokens, support, topk)
     if support != "full":
         top = (p if support == "teacher_topk" else q).topk(topk).indices
         outside = torch.ones_like(q).scatter(-1, top, 0)
@@ -63,6 +68,14 @@ def divergence(q, p, kind="reverse_kl", *, support="teacher_topk", topk=8, tail=
     return weight * kl(q, p) + (1 - weight) * kl(p, q)
 
 
+def inside_the_tail(q, p, tokens, support="teacher_topk", topk=8):
+    """One draw's estimate of the reverse KL that a bucket hides."""
+    outside = torch.ones_like(q).scatter(-1, (p if support == "teacher_topk" else q).topk(topk).indices, 0)
+    q_y, p_y, is_outside = (x.gather(-1, torch.as_tensor(tokens)[..., None])[..., 0] for x in (q, p, outside))
+    within_q, within_p = q_y / (q * outside).sum(-1), p_y / (p * outside).sum(-1)
+    return is_outside * q_y / q_y.detach() * (within_q / within_p).log().detach()
+
+
 def distillation_step(student, teachers, episodes, *, temperature=1.0, merged=(), **options):
     """The token-mean loss and the gradient's norm. `teachers` is one model, or one for each episode."""
     teachers = teachers if isinstance(teachers, list) else [teachers] * len(episodes)
@@ -72,7 +85,8 @@ def distillation_step(student, teachers, episodes, *, temperature=1.0, merged=()
         with torch.no_grad():
             theirs = response_logits(teacher, episode.teacher_prompt or episode.prompt, episode.response)
         ours = response_logits(student, episode.prompt, episode.response)
-        values = divergence(*(symbol_probs(x, temperature, merged, shared) for x in (ours, theirs)), **options)
+        q, p = (symbol_probs(x, temperature, merged, shared) for x in (ours, theirs))
+        values = divergence(q, p, tokens=episode.response, **options)
         per_token.append(values[torch.tensor(episode.mask or [1] * len(values)).bool()])
     return loss_and_gradient_norm(torch.cat(per_token).mean(), student)
 

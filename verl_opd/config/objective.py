@@ -1,6 +1,6 @@
 """The terms of the loss that a config asks for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
@@ -117,6 +117,18 @@ def tail_of(config: DictConfig) -> str:
     """`auto` is what the guards have decided, and a bucket until they have."""
     typed = config.distillation.distillation_loss.tail
     return str((config.verl_opd.tail or "bucket") if typed == "auto" else typed)
+
+
+def tail_trained_with(stored: Mapping[str, Any]) -> str | None:
+    """From a checkpoint's config. None if its loss had no tail."""
+    internal = stored.get("verl_opd") or {}
+    if "tail" in internal:
+        return str(internal["tail"]) if internal["tail"] else None
+    # Earlier releases stored only the user's key, whether the loss read it or not.
+    distillation = stored.get("distillation") or {}
+    loss = distillation.get("distillation_loss") or {}
+    is_divergence = loss.get("loss_mode") not in (None, *VERL_LOSS_MODES) and not internal.get("registered_loss")
+    return loss.get("tail") if distillation.get("enabled") and is_divergence and loss.get("support") != "full" else None
 
 
 def objective_of(config: DictConfig) -> Objective:

@@ -14,7 +14,7 @@ from verl_opd.objectives.needs import Input
 
 @dataclass(frozen=True)
 class Reason:
-    """A reason why the student's log-probs from before the update cannot be taken from the update itself."""
+    """Why a choice cannot be made, such as to skip the old-log-prob pass, and what to set so that it can."""
 
     cause: str
     remedy: str

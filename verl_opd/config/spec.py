@@ -10,7 +10,7 @@ from verl_opd.config.given import GivenAnswers, given_answers_of
 from verl_opd.config.lookups import TEACHER_KL_METRIC, uses_lora, uses_openenv
 from verl_opd.config.objective import Objective, objective_of
 from verl_opd.config.passes import Batching, batching_of, old_log_prob_pass, tail_reads_sampler
-from verl_opd.config.teachers import Teacher, teachers_of
+from verl_opd.config.teachers import Teacher, compared_temperature, teachers_of
 from verl_opd.core.comparison import SamplingSpec
 from verl_opd.core.symbols import SharedVocabulary
 from verl_opd.objectives.needs import Input
@@ -151,8 +151,6 @@ def spec_of(config: DictConfig) -> RunSpec:
     size = min(model.vocab_size for model in models)
     stop_ids = {token for model in (models if merge else [student]) for token in model.stop_ids}
     stop_ids |= {token for model in teacher_models for token in model.students_stop_ids}
-    # Servers return untempered log-probs, and tempering one split of a text is not tempering another.
-    is_tempered = all(teacher.placement.in_trainer and not teacher.by_bytes for teacher in teachers)
     folder, marker = Path(config.trainer.default_local_dir), config.verl_opd.launch_marker
     return RunSpec(
         objective=objective_of(config),
@@ -162,7 +160,7 @@ def spec_of(config: DictConfig) -> RunSpec:
             size=size,
             stop_ids=tuple(sorted(stop_ids)),
             merge_stops=merge and bool(teachers),
-            temperature=temperature if is_tempered else 1.0,
+            temperature=compared_temperature(config),
             model_size=student.vocab_size,
         ),
         student=student,

@@ -99,6 +99,12 @@ def teachers_of(config: DictConfig) -> tuple[Teacher, ...]:
     return tuple(teachers)
 
 
+def compared_temperature(config: DictConfig) -> float:
+    """Servers return untempered log-probs, and tempering one split of a text is not tempering another."""
+    is_tempered = all(teacher.placement.in_trainer and not teacher.by_bytes for teacher in teachers_of(config))
+    return float(config.actor_rollout_ref.rollout.temperature or 1) if is_tempered else 1.0
+
+
 def _api_key_of(name: str, entries: dict[str, Any]) -> ApiKey:
     """The default variable serves the teachers that name none, unless another teacher names it as its own."""
     setting = f"distillation.teacher_models.{name}.api_key_env"

@@ -24,7 +24,7 @@ class AlgorithmConfig(AlgoConfig):
 class DistillationLossConfig(stock.DistillationLossConfig):
     options: dict[str, Any] = field(default_factory=dict)
     support: str = "teacher_topk"
-    tail: str = "bucket"
+    tail: str = "auto"
     reverse_weight: float = 0.5
     logit_free: Any = "auto"
     head_kernel: str = "auto"

@@ -30,6 +30,7 @@ from verl_opd.config.guards import (
     run_rules,
     sampler_rules,
     server_rules,
+    tail_rules,
     teacher_rules,
     values,
 )
@@ -70,6 +71,7 @@ _RULES = (
     read_data,
     rewrites.no_idle_reward_workers,
     *objective_rules.RULES,
+    tail_rules.tail_is_chosen,
     *sampler_rules.RULES,
     *function_rules.RULES,
     *need_rules.RULES,

@@ -72,6 +72,10 @@ class Facts:
         """The rows behind each data set, unless a custom class hides or changes them."""
         return {key: dataset.dataframe for key, dataset in self.datasets.items() if self.inspector.is_stock(dataset)}
 
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self.student and self.student.summary.dropout)
+
     def refusal_at_launch(self, text: str) -> Refusal | Caution:
         return Refusal(text) if self.launching else Caution(text)
 

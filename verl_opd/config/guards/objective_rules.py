@@ -93,8 +93,9 @@ def support_suits_the_loss(config: DictConfig, facts: Facts) -> Findings:
     if not config.distillation.enabled:
         return
     if not objective_of(config).divergence:
-        for key, default in (("support", "teacher_topk"), ("tail", "bucket")):
-            if loss[key] != default:
+        is_set = {"support": loss.support != "teacher_topk", "tail": loss.tail == "renormalize"}
+        for key, default in (("support", "teacher_topk"), ("tail", "auto")):
+            if is_set[key]:
                 yield Refusal(
                     f"{LOSS}.{key}={loss[key]} applies only to a divergence, not to loss_mode={shown(loss.loss_mode)}. "
                     f"Set {LOSS}.loss_mode=reverse_kl, or {LOSS}.{key}={default}."
@@ -102,7 +103,7 @@ def support_suits_the_loss(config: DictConfig, facts: Facts) -> Findings:
     elif loss.tail == "renormalize" and loss.topk == 1 and loss.support != "full":
         yield Refusal(
             f"{LOSS}.topk=1 with tail=renormalize makes both distributions [1], so the loss is always 0. "
-            f"Set {LOSS}.topk=64, or {LOSS}.tail=bucket."
+            f"Set {LOSS}.topk=64, or {LOSS}.tail=auto."
         )
 
 
@@ -139,7 +140,7 @@ def rewards_are_used(config: DictConfig, facts: Facts) -> Findings:
 def forced_ratio_is_true(config: DictConfig, facts: Facts) -> Findings:
     if config.algorithm.force_on_policy_ratio is not True:
         return
-    reasons = reasons_ratio_is_not_one(config, bool(facts.student and facts.student.summary.dropout))
+    reasons = reasons_ratio_is_not_one(config, facts.has_dropout)
     for reason in reasons + reasons_of_other_features(config):
         yield Refusal(
             f"algorithm.force_on_policy_ratio=true skips the old-log-prob pass, but {reason.cause}. "

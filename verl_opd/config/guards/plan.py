@@ -25,6 +25,7 @@ _VERL_MODES = {
     "abs": "|log q − log p| on the sampled token, which follows no KL",
 }
 _ALIASES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
+_TAILS = {"bucket": "with a tail bucket", "renormalize": "renormalized", "sampled": "with the sampled tail"}
 _LAYOUTS = {
     PACKED: "samples are packed",
     PADDED: "samples are sorted by length and padded",
@@ -113,7 +114,7 @@ def _direct_loss(mode: str, objective: Objective) -> str:
     name = _with_options(divergence.function)
     if divergence.support == "full":
         return f"{name} on the whole vocabulary"
-    tail = "with a tail bucket" if divergence.tail == "bucket" else "renormalized"
+    tail = _TAILS[divergence.tail]
     return f"{name} on the {divergence.support.removesuffix('_topk')}'s top {objective.topk}, {tail}"
 
 

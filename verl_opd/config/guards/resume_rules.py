@@ -1,20 +1,22 @@
 """Plans a resume: from which checkpoint, with which changes, and whether the checkpoint still means anything."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
 
 from verl_opd.config.changes import Change, changes_since
 from verl_opd.config.guards.defaults import base_defaults
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import ACTOR, MODEL, Caution, Findings, Note, Refusal, Rewrite, brief
+from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, Caution, Findings, Note, Refusal, Rewrite, brief
 from verl_opd.config.guards.resume_effects import NEW_DATA, STUDENT, Effect, Effects, fingerprints_of
 from verl_opd.config.lookups import is_megatron, loaded_contents, uses_critic
+from verl_opd.config.objective import tail_trained_with
 from verl_opd.config.teachers import teachers_of
 from verl_opd.errors import UserError
 from verl_opd.runs.checkpoints import CheckpointLedger, Progress
-from verl_opd.runs.resume import Checkpoint, checkpoints_in, newest_whole, own_checkpoints
+from verl_opd.runs.resume import Checkpoint, Origin, checkpoints_in, newest_whole, own_checkpoints
 
 _PLANNED = "verl_opd.resume"
 _AFRESH = "set another trainer.experiment_name or trainer.default_local_dir to start a new run"
@@ -28,7 +30,8 @@ def files_are_fingerprinted(config: DictConfig, facts: Facts) -> Findings:
 def resume_is_planned(config: DictConfig, facts: Facts) -> Findings:
     yield Rewrite(_PLANNED, None, None)
     try:
-        checkpoint = yield from _chosen_checkpoint(config)
+        checkpoint, findings = _chosen_checkpoint(config)
+        yield from findings
         if checkpoint and facts.student:
             yield from _resuming(config, facts, checkpoint)
         if not config.trainer.val_only:
@@ -37,39 +40,51 @@ def resume_is_planned(config: DictConfig, facts: Facts) -> Findings:
         yield Refusal(str(error))
 
 
-def _chosen_checkpoint(config: DictConfig) -> Generator[Refusal | Caution, None, Checkpoint | None]:
+def resumed_config(config: DictConfig) -> dict[str, Any] | None:
+    """That of the checkpoint which this launch goes on from. `resume_is_planned` reports what is wrong with it."""
+    try:
+        checkpoint, _ = _chosen_checkpoint(config)
+        origin = checkpoint.origin() if checkpoint else None
+    except UserError:
+        return None
+    return origin.config if origin else None
+
+
+def _chosen_checkpoint(config: DictConfig) -> tuple[Checkpoint | None, list[Refusal | Caution]]:
     trainer, contents = config.trainer, loaded_contents(config)
     ledger = CheckpointLedger(trainer.default_local_dir)
     loading = f"or leave what was never saved out of {ACTOR}.checkpoint.load_contents"
     if trainer.resume_mode == "disable":
-        return None
+        return None, []
     if trainer.resume_mode == "resume_path":
         named = Checkpoint(Path(str(trainer.resume_from_path)))
         key = f"trainer.resume_from_path={named.path}"
         if not (Checkpoint.is_named_like_one(named.path) and named.actor.is_dir()):
-            yield Refusal(f"{key} is no checkpoint. Set it to a folder named global_step_N, with an actor in it.")
-        elif flaw := named.flaw(contents):
-            yield Refusal(f"{key} {flaw}. Name another checkpoint, {loading}.")
-        else:
-            return named
-        return None
+            text = f"{key} is no checkpoint. Set it to a folder named global_step_N, with an actor in it."
+            return None, [Refusal(text)]
+        if flaw := named.flaw(contents):
+            return None, [Refusal(f"{key} {flaw}. Name another checkpoint, {loading}.")]
+        return named, []
     checkpoint, flaws = newest_whole(ledger.folder, contents)
     if checkpoint:
-        yield from (Caution(f"{flaw}, so an earlier checkpoint is taken.") for flaw in flaws)
-    elif flaws:
-        yield Refusal(f"No checkpoint can be resumed: {flaws[0]}. Restore it, {loading}; or {_AFRESH}.")
-    elif ledger.latest is not None and (others := [c for c in checkpoints_in(ledger.folder) if not c.flaw(contents)]):
-        yield Refusal(
+        return checkpoint, [Caution(f"{flaw}, so an earlier checkpoint is taken.") for flaw in flaws]
+    if flaws:
+        return None, [Refusal(f"No checkpoint can be resumed: {flaws[0]}. Restore it, {loading}; or {_AFRESH}.")]
+    if ledger.latest is not None and (others := [c for c in checkpoints_in(ledger.folder) if not c.flaw(contents)]):
+        text = (
             f"This run's checkpoints are gone, and it did not write {others[0].path}. Set trainer.resume_mode="
             "resume_path and trainer.resume_from_path to go on from that one, or trainer.resume_mode=disable."
         )
-    return checkpoint
+        return None, [Refusal(text)]
+    return None, []
 
 
 def _changes(config: DictConfig, checkpoint: Checkpoint) -> list[tuple[Change, Effect]]:
     if not (origin := checkpoint.origin()):
         return []
     effects, found = Effects(origin.config, config, checkpoint), changes_since(origin.config, config, base_defaults())
+    if config.verl_opd.tail in (None, tail_trained_with(origin.config)):  # whichever way it is typed
+        found = [change for change in found if change.key != f"{LOSS}.tail"]
     return [(change, effects.of(change)) for change in found + effects.replaced_files(found)]
 
 
@@ -100,9 +115,25 @@ def _resuming(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> Findi
     same = "; no setting has changed" if origin and not changes else ""
     yield Note("resumes", f"from step {checkpoint.step}, in {checkpoint.path}{same}")
     yield from (Note("changed", f"{_described(change)}: {effect.text}") for change, effect in changes)
+    if origin and (names := _taught_by_the_released_alignment(config, origin)):
+        yield Note(
+            "changed",
+            f"the method across tokenizers, for {' and '.join(names)}: the run goes on with cells from the teacher's "
+            "continuations, split by the student's tokenizer. Its losses and alignment metrics are not comparable "
+            "with those of the earlier steps",
+        )
     if not (checkpoint.path / "data.pt").exists():
         yield Caution(f"{checkpoint.path} has no data.pt, so the data starts at its beginning.")
     yield from _steps_are_left(config, facts, checkpoint.step, data_is_new)
+
+
+def _taught_by_the_released_alignment(config: DictConfig, origin: Origin) -> list[str]:
+    """The releases with the earlier method are those that stored no `verl_opd.tail`."""
+    stored = origin.config.get("verl_opd") or {}
+    before = (stored.get("facts") or {}).get("teachers") or {}
+    if "tail" in stored or not any(summary.get("by_bytes") for summary in before.values()):
+        return []
+    return [teacher.name for teacher in teachers_of(config) if teacher.by_bytes]
 
 
 def _described(change: Change) -> str:

@@ -5,7 +5,7 @@ from omegaconf import DictConfig
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT, Caution, Findings, Refusal, Rewrite, shown
 from verl_opd.config.lookups import CPU_ROLLOUT, TEMPERED_LOG_PROBS
-from verl_opd.config.passes import corrects_rollouts
+from verl_opd.config.passes import corrects_rollouts, tail_reads_sampler
 
 _MODE = f"{ROLLOUT}.logprobs_mode"
 _CORRECTION = "algorithm.rollout_correction"
@@ -15,21 +15,20 @@ def sampler_reports_the_policy(config: DictConfig, facts: Facts) -> Findings:
     rollout = config.actor_rollout_ref.rollout
     mode, is_untempered = rollout.logprobs_mode, rollout.temperature in (0, 1)
     is_corrected = corrects_rollouts(config) or config.algorithm.rollout_correction.bypass_mode
+    is_corrected = is_corrected or tail_reads_sampler(config, facts.has_dropout)
     if mode == TEMPERED_LOG_PROBS and rollout.name != CPU_ROLLOUT:
         yield Refusal(f"{_MODE}={mode} exists only with {ROLLOUT}.name={CPU_ROLLOUT}. Set it to processed_logprobs.")
     # SGLang ignores the mode, and reports log-probs after the temperature and before any cut.
     if rollout.name == "sglang" or not rollout.calculate_log_probs:
         return
-    if mode == TEMPERED_LOG_PROBS or (mode in (None, "raw_logprobs") and is_untempered):
-        return
     if mode != "processed_logprobs":
-        if is_corrected:
+        if is_corrected and not reports_what_it_samples(rollout):
             yield Refusal(
                 f"The rollout correction needs the log-probs that were sampled from, and {_MODE}={shown(mode)} gives "
                 f"others. Set {_MODE}=processed_logprobs."
             )
         return
-    cuts = _cuts(rollout)
+    cuts = cuts_of(rollout)
     if not (cuts or rollout.agent.agent_loop_config_path):  # a user's loop may ask for any cut, such as min_p
         return
     whole = TEMPERED_LOG_PROBS if rollout.name == CPU_ROLLOUT else "raw_logprobs"
@@ -49,7 +48,15 @@ def sampler_reports_the_policy(config: DictConfig, facts: Facts) -> Findings:
         yield Caution(f"{cause} a cut. Your agent loop must not set top_p, top_k or min_p.")
 
 
-def _cuts(rollout: DictConfig) -> dict[str, int]:
+def reports_what_it_samples(rollout: DictConfig) -> bool:
+    """Whether its log-probs are those after the temperature."""
+    mode = rollout.logprobs_mode
+    if rollout.name == "sglang" or mode in ("processed_logprobs", TEMPERED_LOG_PROBS):
+        return True
+    return mode in (None, "raw_logprobs") and rollout.temperature in (0, 1)
+
+
+def cuts_of(rollout: DictConfig) -> dict[str, int]:
     """The keys that cut the distribution, with the values that turn them off."""
     if rollout.temperature == 0:
         return {}

@@ -11,6 +11,7 @@ from torch import Tensor
 from verl.experimental.agent_loop.agent_loop import AgentLoopOutput, DictConfigWrap
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ, AgentLoopWorkerTQ
 
+from verl_opd.config.guards.findings import LOSS
 from verl_opd.config.spec import spec_of
 from verl_opd.environments.failures import EpisodeFailed
 from verl_opd.errors import UserError
@@ -118,6 +119,11 @@ class AgentWorker(Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
 
     async def _agent_loop_postprocess(self, output: Any, validate: bool, **row: Any) -> None:
         outputs = [self._completed(each) for each in (output if isinstance(output, list) else [output])]
+        if self._spec.tail_reads_sampler and not validate and any(each.response_logprobs is None for each in outputs):
+            raise UserError(
+                f"The agent loop returns no response_logprobs, which {LOSS}.tail=sampled needs to correct stale "
+                f"answers. Have it return them, or set {LOSS}.tail=bucket."
+            )
         given = self._spec.given if row.get(batch_layout.GIVEN) else None
         if self._spec.teachers and given and not given.are_taught:
             self._leave_unscored(outputs[0], batch_layout.NO_TEACHER, is_masked=False)

@@ -28,8 +28,8 @@ def gentle(tmp_path_factory):
     )
 
 
-def assert_first_step(run, student, teachers, **options):
-    right = reference.distillation_step(load_model(student), teachers, run.first_episodes, **options)
+def assert_first_step(run, student, teachers, tail="sampled"):
+    right = reference.distillation_step(load_model(student), teachers, run.first_episodes, tail=tail)
     print("relative errors:", *(f"{abs(got / its - 1):.1e}" for got, its in zip(run.first_step, right, strict=True)))
     assert run.first_step == pytest.approx(right, rel=BF16_TOLERANCE)
 
@@ -66,7 +66,7 @@ def two_nodes(train, tiny, gentle, tmp_path_factory):
 
 def test_two_nodes_in_bf16_match_the_recomputation(two_nodes, gentle):
     assert len(two_nodes.first_episodes) == 8
-    assert_first_step(two_nodes, gentle.student, load_model(gentle.teacher))
+    assert_first_step(two_nodes, gentle.student, load_model(gentle.teacher), tail="bucket")  # it samples greedily
 
 
 def test_the_checkpoint_is_whole_in_the_launchs_folder_and_is_the_validated_student(two_nodes, gentle, tiny):

@@ -32,11 +32,11 @@ def models(student, teacher):
     return f"actor_rollout_ref.model.path={student}", f"{TEACHER}.model_path={teacher}"
 
 
-def assert_first_step(run, student, teacher, algorithm="opd", **options):
+def assert_first_step(run, student, teacher, algorithm="opd", tail="sampled", **options):
     student, teacher, episodes = load_model(student), load_model(teacher), run.first_episodes
     assert len({tuple(episode.prompt) for episode in episodes}) == 8
     if algorithm == "opd":
-        right = reference.distillation_step(student, teacher, episodes, **options)
+        right = reference.distillation_step(student, teacher, episodes, tail=tail, **options)
     else:
         texts = make_tokenizer().batch_decode([episode.response for episode in episodes], skip_special_tokens=True)
         rewards = [low_words(text) for text in texts]
@@ -90,7 +90,7 @@ def megatron_run(train, tiny):
 
 def test_a_megatron_run_starts_right_and_learns(megatron_run, tiny):
     _, run = megatron_run
-    assert_first_step(run, tiny.tied_student, tiny.steady_teacher)
+    assert_first_step(run, tiny.tied_student, tiny.steady_teacher, tail="bucket")  # it samples greedily
     losses = run.curve("actor/distillation/loss")
     assert len(losses) == 6 and losses[-1] < 0.6 * losses[0]
 

@@ -37,7 +37,7 @@ def sources(run):
     return [row for row in rows if row in given], [row for row in rows if row not in given]
 
 
-def plain_step(run, tiny, preset, **options):
+def plain_step(run, tiny, preset, tail="sampled"):
     student, teacher, (given, own) = load_model(tiny.student), load_model(tiny.teacher), sources(run)
     rewards = [low_words(make_tokenizer().decode(row.response, skip_special_tokens=True)) for row in own]
     per_token = []
@@ -46,7 +46,8 @@ def plain_step(run, tiny, preset, **options):
             reference.symbol_probs(reference.response_logits(m, row.prompt, row.response)) for m in (student, teacher)
         )
         log_q, log_p = (probs.log()[range(len(row.response)), row.response] for probs in (q, p.detach()))
-        loss = reference.divergence(q, p.detach(), **options) if preset == "opd" else 0
+        rows_tail = "bucket" if reward is None else tail
+        loss = reference.divergence(q, p.detach(), tail=rows_tail, tokens=row.response) if preset == "opd" else 0
         if reward is None:
             loss = loss - 0.3 * log_q
         elif preset == "opd_grpo":
@@ -61,13 +62,13 @@ def first_step(run):
     return run.curve("actor/loss")[0], run.curve("actor/grad_norm")[0]
 
 
-def assert_first_step(run, tiny, preset, share, **options):
+def assert_first_step(run, tiny, preset, share):
     given, own = sources(run)
     assert {tuple(row.prompt) for row in given + own} == {tuple(prompt_ids(text)) for text in PROMPTS[:8]}
     assert len(own) == (8 - len(given)) * (SAMPLES if preset == "opd_grpo" else 1)
     assert len(given) == 8 if share == 1 else 0 < len(given) < 8
     assert any(0 in row.mask for row in given), "a conversation is among them"
-    assert first_step(run) == pytest.approx(plain_step(run, tiny, preset, **options), rel=1e-4)
+    assert first_step(run) == pytest.approx(plain_step(run, tiny, preset), rel=1e-4)
     assert run.curve("off_policy/share")[0] == len(given) / 8
 
 
@@ -182,11 +183,12 @@ def test_beside_episodes_in_an_environment_and_in_bf16_on_the_second_device(trai
     data = save_answered(tmp_path / "data.parquet", PROMPTS[:8], reset=resets)
     with serve_test_environment(capacity=64) as url:
         overrides = (f"openenv.url={url}", "openenv.max_turn_tokens=1", "algorithm.rollout_correction.rollout_is=token")
+        overrides += (f"{LOSS}.tail=bucket",)  # one token that bf16 moves out of the top k would change a sampled tail
         run = train(
             "algorithm=opd", f"data.train_files={data}", NLL, f"{GIVEN}.share=0.5", *overrides, simulate=["--bf16"]
         )
     assert all(sources(run)) and run.curve("training/rollout_failures") == [0]
-    assert first_step(run) == pytest.approx(plain_step(run, tiny, "opd"), rel=0.02)
+    assert first_step(run) == pytest.approx(plain_step(run, tiny, "opd", "bucket"), rel=0.02)
 
 
 @pytest.mark.slow

@@ -102,7 +102,7 @@ def test_async_modes_learn_from_stale_rollouts(train, tiny, mode):
         "trainer.val_before_train=true",
         "trainer.test_freq=6",
     )
-    assert change(run.curve("actor/distillation/loss")) < -0.1
+    assert change(run.curve("actor/distillation/topk_reverse_kl")) < -0.1
     assert max(run.curve("training/off_policy/trajectory_staleness_worst/max")) >= 1
     assert max(run.curve("rollout_corr/rollout_is_std")) > 0.05
     kl = run.curve("val-aux/teacher_kl")

@@ -11,7 +11,7 @@ import torch
 from omegaconf import OmegaConf
 
 from tests.support.configs import config_with, leaves
-from tests.support.runs import Run
+from tests.support.runs import LOSS, Run
 from verl_opd.report import write_report
 from verl_opd.runs.folder import RunFolder
 
@@ -39,7 +39,7 @@ def resumed(warm, tmp_path_factory):
     """Launched from the stored config.yaml itself, which has none of the later keys."""
     folder = tmp_path_factory.mktemp("released")
     stored = unpacked(folder)
-    overrides = ("trainer.default_local_dir=run", "trainer.total_training_steps=4")
+    overrides = ("trainer.default_local_dir=run", "trainer.total_training_steps=4", f"{LOSS}.tail=auto")
     run = Run(folder, overrides, warm, config=stored / "config.yaml").in_subfolder("run")
     yield run.wait()
     run.kill()
@@ -49,6 +49,11 @@ def test_it_resumes_as_the_unbroken_run_went_on(resumed):
     assert list(resumed.steps) == [1, 2, 3, 4] and resumed.events.count(("update", "student")) == 2
     for metric, values in UNBROKEN.items():
         assert resumed.curve(metric)[-len(values) :] == pytest.approx(values, rel=1e-4), metric
+
+
+def test_under_auto_it_keeps_the_tail_that_it_was_trained_with(resumed):
+    assert "tail       bucket: the checkpoint was trained with it" in resumed.log
+    assert f"changed    {LOSS}.tail" not in resumed.log
 
 
 def test_every_metric_is_still_logged(resumed):

@@ -96,7 +96,8 @@ def test_each_teacher_matches_a_plain_recomputation(prompted, tiny):
         logged = run.curve(f"teacher/{name.replace('plain', 'teacher_model')}/topk_reverse_kl")
         assert logged == pytest.approx([reference.distillation_step(student, teacher, pair)[0]], rel=1e-4), name
     assert len(episodes) == 16
-    assert run.first_step == pytest.approx(reference.distillation_step(student, teacher, episodes), rel=1e-4)
+    right = reference.distillation_step(student, teacher, episodes, tail="sampled")
+    assert run.first_step == pytest.approx(right, rel=1e-4)
 
 
 def test_a_restart_costs_no_sample_and_a_hung_server_stops_the_run_with_a_checkpoint(prompted):

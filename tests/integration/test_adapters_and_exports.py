@@ -81,7 +81,9 @@ def reference_models(case, folders, adapters):
 def compute_on_rank(cases, folders, data_file, root):
     results = {}
     for name, (student, teacher, overrides) in cases.items():
-        config = workers.guarded_config(folders[student], folders[teacher], data_file, *overrides)
+        config = workers.guarded_config(
+            folders[student], folders[teacher], data_file, workers.LOSS_THAT_FALLS, *overrides
+        )
         worker, rows = workers.build_worker(config), workers.random_episodes()
         first = workers.take_step(worker, workers.share_of(worker, rows))
         for _ in range(2):

@@ -32,7 +32,12 @@ def compute_on_rank(names, folders, data_file, root):
     results = {}
     for name in names:
         config = workers.guarded_config(
-            folders[name], folders[TEACHER_OF[name]], data_file, LIBRARY, f"{ACTOR}.optim.lr=1e-3"
+            folders[name],
+            folders[TEACHER_OF[name]],
+            data_file,
+            LIBRARY,
+            f"{ACTOR}.optim.lr=1e-3",
+            workers.LOSS_THAT_FALLS,
         )
         worker = workers.build_worker(config)
         loss, gradients = workers.take_step(worker, workers.share_of(worker, episodes()))

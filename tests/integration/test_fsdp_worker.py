@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import reference, workers
+from tests.support import workers
 from tests.support.families import save_family
 from tests.support.ranks import on_two_ranks
 from tests.support.runs import ACTOR, LOSS, TEACHER
@@ -54,11 +54,15 @@ CASES = {
         [f"{ACTOR}.ulysses_sequence_parallel_size=2", f"{LOSS}.support=full", f"{LOSS}.logit_free=false"],
         {"support": "full"},
     ),
+    # Rounding moves one of these tokens out of the top k, which changes a draw of the sampled tail but not its mean.
     "bf16": (
         "student",
         "teacher",
-        [f"actor_rollout_ref.{side}.fsdp_config.mixed_precision.param_dtype=bf16" for side in ("actor", "ref")],
-        {},
+        [
+            *(f"actor_rollout_ref.{side}.fsdp_config.mixed_precision.param_dtype=bf16" for side in ("actor", "ref")),
+            f"{LOSS}.tail=bucket",
+        ],
+        {"tail": "bucket"},
     ),
 }
 
@@ -117,7 +121,7 @@ def test_loss_and_every_gradient_match_an_unsharded_model(results, folders, name
     student, teachers, _, options = CASES[name]
     student, teachers = load_model(folders[student]), [load_model(folders[each]) for each in teachers.split()]
     rows, routes = episodes()
-    expected, _ = reference.distillation_step(
+    expected, _ = workers.reference_step(
         student, [teachers[route % len(teachers)] for route in routes], rows, **options
     )
     loss, gradients = results[name]

@@ -41,22 +41,29 @@ def distributions(batch):
     return batch.student_logits.double().softmax(-1), batch.teacher_logits.detach().double().softmax(-1)
 
 
+def reverse_kls(batch):
+    """In the student's answer, with the sampled tail, and in a given one, with the bucket."""
+    q, p = distributions(batch)
+    return (reference.divergence(q, p, topk=TOPK, tail=tail, tokens=batch.responses) for tail in ("sampled", "bucket"))
+
+
 def objectives(batch):
     """By their overrides: a token's loss in the student's answer, and in a given one beside the NLL."""
-    (log_q, log_p), reward, (q, p) = sampled(batch), batch.fields["advantages"], distributions(batch)
-    ratio, gap, kl = (log_q - log_q.detach()).exp(), (log_p - log_q).detach(), reference.divergence(q, p, topk=TOPK)
+    (log_q, log_p), reward, (q, _) = sampled(batch), batch.fields["advantages"], distributions(batch)
+    ratio, gap, (kl, bucket) = (log_q - log_q.detach()).exp(), (log_p - log_q).detach(), reverse_kls(batch)
+    gated = (5 * gap).sigmoid() * (log_p - log_q)
     to_reference, entropy = (log_q - batch.fields["ref_log_prob"]) ** 2 / 2, -(q * q.log()).sum(-1)
     regularized = f"{ACTOR}.entropy_coeff=0.2 {ACTOR}.use_kl_loss=true {ACTOR}.kl_loss_coef=0.1 {ACTOR}.kl_loss_type=k2"
     return {
-        "algorithm=opd": (kl, kl),
+        "algorithm=opd": (kl, bucket),
         "algorithm=opd_grpo": (-(reward + gap) * ratio, 0),
-        f"algorithm=opd_grpo {LOSS}.loss_mode=reverse_kl": (kl - (reward + gap) * ratio, kl),
+        f"algorithm=opd_grpo {LOSS}.loss_mode=reverse_kl": (kl - (reward + gap) * ratio, bucket),
         f"{LOSS}.loss_mode=k1 {LOSS}.use_policy_gradient=true": (-gap * ratio, 0),
         f"{LOSS}.loss_mode=k2": ((log_p - log_q) ** 2 / 2,) * 2,
-        regularized: (kl - 0.2 * entropy + 0.1 * to_reference, kl),
+        regularized: (kl - 0.2 * entropy + 0.1 * to_reference, bucket),
         f"algorithm=opd_pg algorithm.token_advantage.fn={OWN}:twice_the_gap": (-2 * gap * ratio, 0),
-        f"algorithm.token_weight.fn={OWN}:half_where_given": (kl, kl / 2),
-        "algorithm.token_loss.fn=sdar": (kl + (5 * gap).sigmoid() * (log_p - log_q),) * 2,
+        f"algorithm.token_weight.fn={OWN}:half_where_given": (kl, bucket / 2),
+        "algorithm.token_loss.fn=sdar": (kl + gated, bucket + gated),
     }
 
 
@@ -92,10 +99,10 @@ def test_importance_weights_and_rejection_leave_given_rows_alone():
     errors = (log_q.detach() - sampler).abs().exp().masked_fill(~batch.mask, 0).sum(1) / batch.mask.sum(1)
     threshold = float(errors[[2, 4, 5]].sort().values[1:].mean())
     loss = training_loss(*MIXED, f"{correction}.rollout_is=token", f"algorithm.seq_logprob_error_threshold={threshold}")
-    kl = reference.divergence(*distributions(batch), topk=TOPK)
+    kl, bucket = reverse_kls(batch)
     weights = (log_q.detach() - sampler).exp().clamp(max=2) * (errors < threshold)[:, None]
     got = run_with_sources(loss, batch, ["rollout_log_probs"])
-    assert_loss(got, torch.where(IS_GIVEN, kl - 0.3 * log_q, weights * kl)[batch.mask].mean(), batch)
+    assert_loss(got, torch.where(IS_GIVEN, bucket - 0.3 * log_q, weights * kl)[batch.mask].mean(), batch)
     assert got[2]["actor/seq_logprob_error_masked_share"] == pytest.approx(1 / 3)
 
 
@@ -120,8 +127,8 @@ def test_the_nll_beside_a_divergence_matches_liger(case):
 
 def test_metrics_keep_the_two_kinds_apart():
     batch = DenseBatch.random(2)
-    (log_q, log_p), (q, p) = sampled(batch), distributions(batch)
-    kl, own, given = reference.divergence(q, p, topk=TOPK), batch.mask & ~IS_GIVEN, batch.mask & IS_GIVEN
+    (log_q, log_p), (q, _), (kl, bucket) = sampled(batch), distributions(batch), reverse_kls(batch)
+    kl, own, given = kl.where(~IS_GIVEN, bucket), batch.mask & ~IS_GIVEN, batch.mask & IS_GIVEN
     expected = {
         "actor/distillation/loss": kl[batch.mask].mean(),
         "on_policy/loss": kl[own].mean(),

@@ -96,7 +96,7 @@ def results(warm_megatron, tiny, tmp_path_factory):
 
 def right_loss(tiny, **options):
     models = load_model(tiny.student), load_model(tiny.teacher)
-    return pytest.approx(reference.distillation_step(*models, workers.random_episodes(), **options)[0], rel=1e-5)
+    return pytest.approx(workers.reference_step(*models, workers.random_episodes(), **options)[0], rel=1e-5)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

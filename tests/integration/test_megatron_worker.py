@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from tests.simulation.stand_ins import environment
-from tests.support import reference, workers
+from tests.support import workers
 from tests.support.ranks import on_two_ranks, selected_cases
 from tests.support.runs import ACTOR, LOSS, REWARD, ROLLOUT, TEACHER
 from tests.support.tiny_models import load_model, save_model
@@ -129,7 +129,7 @@ def test_loss_and_every_gradient_match_plain_transformers(results, folders, name
     case = ALL_CASES[name]
     assert results[1][name]["is_logit_free"] == (LOGITS not in case.overrides)
     student, teacher = (load_model(folders[each]) for each in (case.student, case.teacher))
-    expected, _ = reference.distillation_step(student, teacher, workers.random_episodes(), **case.options)
+    expected, _ = workers.reference_step(student, teacher, workers.random_episodes(), **case.options)
     if "partly taught" in name:
         expected = workers.partly_taught_step(student, teacher, workers.random_episodes(), **case.options)
     losses = [rank[name]["loss"] for rank in results if rank[name]["loss"] is not None]

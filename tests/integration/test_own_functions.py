@@ -71,7 +71,10 @@ def test_with_no_teacher_and_with_importance_weights(function):
 @pytest.mark.parametrize(("override", "factor"), [("reverse_weight=0.25", 0.25), ("options.reverse_weight=0.75", 0.75)])
 def test_reverse_weight_reaches_an_option_of_that_name(function, override, factor):
     own = function("q, p, *, reverse_weight", "reverse_weight * (q.exp() * (q - p)).sum(-1)")
-    scaled, plain = training_loss(f"{LOSS}.loss_mode={own}", f"+{LOSS}.{override}"), training_loss()
+    scaled, plain = (
+        training_loss(f"{LOSS}.loss_mode={own}", f"+{LOSS}.{override}"),
+        training_loss(f"{LOSS}.tail=bucket"),
+    )
     batch = DenseBatch.random(0)
     got, whole = (run_loss(loss, batch, batch.as_nested(loss.spec, []))[1] for loss in (scaled, plain))
     torch.testing.assert_close(got, factor * whole)

@@ -184,7 +184,7 @@ def results(request, warm, folders, tmp_path_factory):
 def test_loss_and_every_gradient_are_near_those_of_fp32(results, folders, name):
     case = (CASES | BUDGETS)[name]
     student, teacher = load_model(folders[case.student]), load_model(folders["teacher"])
-    expected, _ = reference.distillation_step(student, teacher, episodes(name), **case.options)
+    expected, _ = workers.reference_step(student, teacher, episodes(name), **case.options)
     if name == "partly taught":
         expected = workers.partly_taught_step(student, teacher, episodes(name), **case.options)
     loss, gradients, _ = results[0][name]

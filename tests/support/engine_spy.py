@@ -40,11 +40,21 @@ def keep_first_batch(engine, data):
         file.write_text(json.dumps([row for row in zip(*columns, strict=True) if any(row[2])]))
 
 
+def keep_samples(engine, data, number):
+    names = ("prompts", "responses", "response_mask", "rollout_log_probs")
+    rows = zip(*([row.tolist() for row in data[name].unbind()] for name in names), strict=True)
+    file = FOLDER / f"samples_{number}_{engine.get_data_parallel_rank()}.json"
+    if engine.is_mp_src_rank_with_outputs():
+        file.write_text(json.dumps([row for row in rows if any(row[2])]))
+
+
 def train_batch(engine, data, loss_function, stock=BaseEngine.train_batch):
     """An update's number is its place in the schedule, which a checkpoint holds."""
     keep_first_batch(engine, data)
     scheduler = engine.lr_scheduler
     number = 1 + (scheduler.last_epoch if hasattr(scheduler, "last_epoch") else scheduler.num_steps)
+    if os.environ.get("SPY_KEEP_SAMPLES"):
+        keep_samples(engine, data, number)
     if torch.distributed.get_rank() == 0:
         with open(FOLDER / "updates.jsonl", "a") as file:
             prompts = sorted(row.tolist() for row in data["prompts"].unbind())

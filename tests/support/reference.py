@@ -44,16 +44,20 @@ def symbol_probs(logits, temperature=1.0, merged=(), vocab_size=None):
     return probs
 
 
+def at(values, tokens):
+    return values.gather(-1, torch.as_tensor(tokens)[..., None])[..., 0]
+
+
 def kl(first, second):
     return (first * (first / second).log()).sum(-1)
 
 
-def divergence(q, p, kind="reverse_kl", *, support="teacher_topk", topk=8, tail="bucket", weight=0.5, tokens=None):
-    """The sampled tail needs the `tokens` that q has drawn."""
-    if tail == "sampled":
+def divergence(q, p, kind="reverse_kl", *, support="teacher_topk", topk=8, tail="bucket", weight=0.5, **draws):
+    """The sampled tail needs the `draws` of `inside_the_tail`."""
+    if tail == "sampled" and support != "full":
         share = {"reverse_kl": 1, "mixed_kl": weight}[kind]
         bucket = divergence(q, p, kind, support=support, topk=topk, weight=weight)
-        return bucket + share * inside_the_tail(q, p, tokens, support, topk)
+        return bucket + share * inside_the_tail(q, p, support=support, topk=topk, **draws)
     if support != "full":
         top = (p if support == "teacher_topk" else q).topk(topk).indices
         outside = torch.ones_like(q).scatter(-1, top, 0)
@@ -68,12 +72,12 @@ def divergence(q, p, kind="reverse_kl", *, support="teacher_topk", topk=8, tail=
     return weight * kl(q, p) + (1 - weight) * kl(p, q)
 
 
-def inside_the_tail(q, p, tokens, support="teacher_topk", topk=8):
-    """One draw's estimate of the reverse KL that a bucket hides."""
+def inside_the_tail(q, p, tokens, ratio=None, support="teacher_topk", topk=8):
+    """One draw's estimate of the reverse KL that a bucket hides. `ratio` is q over the sampler, if they differ."""
     outside = torch.ones_like(q).scatter(-1, (p if support == "teacher_topk" else q).topk(topk).indices, 0)
-    q_y, p_y, is_outside = (x.gather(-1, torch.as_tensor(tokens)[..., None])[..., 0] for x in (q, p, outside))
+    q_y, p_y, is_outside = (at(x, tokens) for x in (q, p, outside))
     within_q, within_p = q_y / (q * outside).sum(-1), p_y / (p * outside).sum(-1)
-    return is_outside * q_y / q_y.detach() * (within_q / within_p).log().detach()
+    return is_outside * (q_y / q_y.detach() if ratio is None else ratio) * (within_q / within_p).log().detach()
 
 
 def distillation_step(student, teachers, episodes, *, temperature=1.0, merged=(), **options):
@@ -86,7 +90,12 @@ def distillation_step(student, teachers, episodes, *, temperature=1.0, merged=()
             theirs = response_logits(teacher, episode.teacher_prompt or episode.prompt, episode.response)
         ours = response_logits(student, episode.prompt, episode.response)
         q, p = (symbol_probs(x, temperature, merged, shared) for x in (ours, theirs))
-        values = divergence(q, p, tokens=episode.response, **options)
+        draws = {}
+        if options.get("tail") == "sampled":
+            compared, policy = (at(symbol_probs(ours, temperature, (), n), episode.response) for n in (shared, None))
+            symbols = [merged[0] if token in merged else token for token in episode.response]
+            draws = {"tokens": symbols, "ratio": compared / policy.detach()}
+        values = divergence(q, p, **options, **draws)
         per_token.append(values[torch.tensor(episode.mask or [1] * len(values)).bool()])
     return loss_and_gradient_norm(torch.cat(per_token).mean(), student)
 

@@ -46,5 +46,10 @@ class SeveralOutputs(SingleTurnAgentLoop):
         return [part(0, half), part(half, None)][: row["outputs"]] or [part(0, 0)]
 
 
+class WithoutLogProbs(SingleTurnAgentLoop):
+    async def run(self, sampling_params, **row):
+        return (await super().run(sampling_params, **row)).model_copy(update={"response_logprobs": None})
+
+
 def letters(solution_str, **_):
     return sum(map(str.isalpha, solution_str)) / max(1, len(solution_str))

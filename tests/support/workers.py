@@ -17,13 +17,20 @@ PARTLY_TAUGHT = (
     *("algorithm=opd_grpo", "algorithm.teacher_advantage.enabled=false", f"{LOSS}.loss_mode=reverse_kl"),
     *(f"{ACTOR}.loss_agg_mode=token-mean", f"{TEACHER}.prompt_fn=successful_sibling", *REWARD),
 )
+# On fixed rows, which the student has not sampled, the sampled tail's estimate need not fall with an update.
+LOSS_THAT_FALLS = f"{LOSS}.tail=bucket"
 PARTLY_TAUGHT_ROUTES = [0, -1, 0, -1, -1, 0]
+
+
+def reference_step(student, teachers, rows, tail="sampled", **options):
+    """By default, under the tail that the guards choose for these workers."""
+    return reference.distillation_step(student, teachers, rows, tail=tail, **options)
 
 
 def partly_taught_step(student, teacher, rows, **options):
     """The mean loss of the rows that have a teacher. Leaves the whole batch's gradient in the student."""
     taught = [row for row, route in zip(rows, PARTLY_TAUGHT_ROUTES, strict=True) if route == 0]
-    loss, _ = reference.distillation_step(student, teacher, taught, **options)
+    loss, _ = reference_step(student, teacher, taught, **options)
     for parameter in student.parameters():
         parameter.grad *= sum(sum(row.mask) for row in taught) / sum(sum(row.mask) for row in rows)
     return loss

@@ -90,6 +90,7 @@ def places(tiny, spellers, tmp_path_factory):
 def launch(guard, places):
     def guarded(*overrides):
         typed = re.sub(r"<(\w+)>", lambda name: str(places[name[1]]), " ".join(overrides)).split()
+        typed.append("data.filter_overlong_prompts=false")  # which takes much of the guards' time
         hardware = None if "GPU" in typed else "cpu"
         run = guard(*(each for each in typed if each != "GPU"), hardware=hardware, launching=False)
         run.spec, run.lines = spec_of(run.config), re.findall(r"^  tail +(.*)", run.plan, re.MULTILINE)

@@ -8,25 +8,27 @@ import random
 import statistics
 import time
 import tracemalloc
-from dataclasses import dataclass, fields
+from collections import defaultdict
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from verl_opd.core.cells import compare_cells
-from verl_opd.core.comparison import DivergenceChoice, SamplingSpec
+from verl_opd.core.bounds import nearest_target
+from verl_opd.core.cells import Folding, score_cells
+from verl_opd.core.comparison import DivergenceChoice, SamplingSpec, topk_outputs
 from verl_opd.core.divergences import reverse_kl
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.symbols import SharedVocabulary, SymbolScores, top_symbols
 from verl_opd.teachers.alignment.pair import VocabularyPair
-from verl_opd.teachers.alignment.projection import Projector
+from verl_opd.teachers.alignment.projection import Projection, Projector
 from verl_opd.teachers.alignment.token_bytes import read_token_bytes
 
 ROOT = Path(__file__).parents[1]
 MODELS = {"GPT-2": "openai-community/gpt2", "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-K, TOKENS, LENGTHS, WINDOW = 64, 20_000, (2_000, 20_000), 500
+K, TOKENS, SHORT, LONG, WINDOW = 64, 30_000, 2_000, 20_000, 500
 
 
 class Model:
@@ -44,7 +46,7 @@ class Model:
 
 @dataclass
 class ReplayedHead:
-    """Answers at once from its second use on, which leaves the cost of folding."""
+    """Answers at once from its second use on, which leaves the cost of all but the head."""
 
     head: LinearHead
     found: dict[str, Any]
@@ -64,7 +66,7 @@ def mixed_text() -> bytes:
         line for page in sorted(ROOT.glob("docs/*.md")) for line in page.open() if line[0].isalpha()
     ).split()
     code = "".join(file.read_text() for file in sorted(ROOT.glob("verl_opd/core/**/*.py")))
-    for part in range(120):
+    for part in range(160):
         pairs = [(rng.randrange(10_000), rng.randrange(1000)) for _ in range(9)]
         sums = "".join(f"{a} * {b} = {a * b}, so\n" for a, b in pairs)
         parts += [" ".join(prose[50 * part :][:50]), sums, code[240 * part :][:240]]
@@ -81,66 +83,70 @@ def seconds(function: Any, *arguments: Any) -> float:
     return time.process_time() - start
 
 
-def measure(name: str, student: Model, teacher: Model, rounds: int) -> None:
-    start = time.process_time()
-    pair = VocabularyPair(student.tokens, teacher.tokens)
-    projector, setup = Projector(pair), time.process_time() - start
-    text = student.tokens.encode(mixed_text())[:TOKENS]
-    # The long answer is the short ones joined, so that both hold the same tokens.
-    short = [text[start : start + LENGTHS[0]] for start in range(0, TOKENS, LENGTHS[0])]
-    retold = [pair.retokenize(answer) for answer in short]
+def scored_text(student: Model, teacher: Model) -> tuple[list[list[int]], list[list[int]], SymbolScores, LinearHead]:
+    """Answers, their tokens for the teacher, its scores of them all, and the student's head at the first."""
+    pair, text = VocabularyPair(student.tokens, teacher.tokens), student.tokens.encode(mixed_text())[:TOKENS]
+    answers = [text[start : start + SHORT] for start in range(0, TOKENS, SHORT)]
+    retold = [pair.retokenize(answer) for answer in answers]
     joined = [token for tokens in retold for token in tokens]
     vocabulary = SharedVocabulary(teacher.tokens.vocab_size, tuple(teacher.tokens.stop_ids), merge_stops=True)
     scores = top_symbols(teacher.head(joined), K, torch.tensor(joined), vocabulary)
+    return answers, retold, scores, student.head(answers[0])
+
+
+def on_the_device(head: Any, answer: list[int], found: Projection, folding: Folding, vocab_size: int) -> None:
+    floors, bounds = replace(found.floors, ids=found.floors.ids.long()), found.bounds
+    outputs = score_cells(head, torch.tensor(answer), floors.ids, bounds.folds, SamplingSpec(1, vocab_size), folding)
+    cells, sampled = outputs["student_dist"], outputs["symbol_log_probs"]
+    student = replace(floors, log_probs=cells[:, :-1], tail=cells[:, -1], sampled=sampled)
+    target = nearest_target(floors, bounds, student, sampled, torch.arange(len(answer)) == 0)
+    topk_outputs(student, target, outputs["overlap_ratio"], DivergenceChoice(reverse_kl))
+
+
+def measure(name: str, student: Model, teacher: Model, rounds: int) -> None:
+    answers, retold, scores, head = scored_text(student, teacher)
     ends = torch.tensor([0, *map(len, retold)]).cumsum(0).tolist()
+
+    def joined(first: int, last: int) -> tuple[list[int], list[int], SymbolScores]:
+        ours, theirs = ([token for each in side[first:last] for token in each] for side in (answers, retold))
+        return ours, theirs, pieces(scores, ends[first], ends[last])
+
+    # Splits are remembered, so no case may meet text that has gone before.
+    later = range((TOKENS - LONG) // SHORT, len(answers))
     cases = {
-        LENGTHS[0]: [
-            (y, x, pieces(scores, *ends[n : n + 2])) for n, (y, x) in enumerate(zip(short, retold, strict=True))
-        ],
-        LENGTHS[1]: [(text, joined, scores)],
+        f"The first {TOKENS - LONG:,} tokens, in answers of {SHORT:,}": [joined(n, n + 1) for n in range(later.start)],
+        f"The next {LONG:,}, in answers of {SHORT:,}": [joined(n, n + 1) for n in later],
+        f"The next {LONG:,}, in one answer": [joined(later.start, later.stop)],
     }
-    students_head, sampling = student.head(text), SamplingSpec(1.0, student.tokens.vocab_size)
-    heads = {
-        length: [ReplayedHead(students_head.rows(at), {}) for at in torch.arange(TOKENS).split(length)]
-        for length in LENGTHS
-    }
-
-    def fold(head: Any, answer: list[int], found: Any) -> None:
-        cells = found.more.added_to(found.scores, torch.arange(len(answer)))
-        compare_cells(head, torch.tensor(answer), *cells, sampling, projector.folding, K, DivergenceChoice(reverse_kl))
-
-    def one_round(length: int) -> list[float]:
-        spent = [0.0, 0.0, 0.0]
-        for case, head in zip(cases[length], heads[length], strict=True):
-            spent[0] += seconds(pair.retokenize, case[0])
-            spent[1] += seconds(projector.project, *case)
-            spent[2] += seconds(fold, head, case[0], projector.project(*case))
-        return [1e6 * each / TOKENS for each in spent]
-
+    first, rates = next(iter(cases)), defaultdict(list)
     torch.set_num_threads(1)
-    times = [[one_round(length) for length in LENGTHS] for _ in range(rounds + 1)][1:]
-    whole = projector.project(text, joined, scores)
-    shares = whole.is_one_to_one, whole.more.is_inside, whole.more.counts > 0
+    for case in [*cases][1:] * rounds:
+        pair = VocabularyPair(student.tokens, teacher.tokens)
+        projector = Projector(pair)
+        for its in (first, case):
+            spent = sum(seconds(pair.retokenize, each[0]) + seconds(projector.project, *each) for each in cases[its])
+            rates[its].append(sum(len(each[0]) for each in cases[its]) / spent)
+
+    whole, (answer, *_) = projector.project(*joined(0, len(answers))), joined(0, 1)
+    shares = (f"{field} {value / TOKENS:.2f}" for field, value in whole.tally._asdict().items())
+    on_device = ReplayedHead(head, {}), answer, projector.project(*joined(0, 1)), projector.folding, len(head.weight)
+    device = statistics.median([seconds(on_the_device, *on_device) for _ in range(rounds + 1)][1:]) / SHORT
     print(
-        f"\n{name}: tables in {setup:.1f} s; one-to-one, inside, with more than k cells:",
-        *(f"{each.float().mean():.0%}" for each in shares),
+        f"\n{name}: tables in {seconds(Projector, pair):.1f} s; {1e6 * device:.0f} µs a token on the device;", *shares
     )
-    print("| Answer | Retokenize, µs a token | Cells | Tokens a second (range) | Peak bytes a token | Folding |")
-    for column, length in enumerate(LENGTHS):
-        retokenize, cells, folding = (statistics.median(each[column][part] for each in times) for part in range(3))
-        rates = sorted(1e6 / sum(each[column][:2]) for each in times)
+    print("| Text | Tokens a second (range) | Peak bytes a token |")
+    for case, (example, *_) in cases.items():
         tracemalloc.start()
-        pair.retokenize(cases[length][0][0])
-        projector.project(*cases[length][0])
-        peak = tracemalloc.get_traced_memory()[1] / length
+        projector.project(*example)
+        peak = tracemalloc.get_traced_memory()[1] / len(example[0])
         tracemalloc.stop()
-        rate = f"{statistics.median(rates):,.0f} ({rates[0]:,.0f} to {rates[-1]:,.0f})"
-        print(f"| {length:,} | {retokenize:.1f} | {cells:.1f} | {rate} | {peak:,.0f} | {folding:.1f} |", flush=True)
+        rate = f"{statistics.median(rates[case]):,.0f} ({min(rates[case]):,.0f} to {max(rates[case]):,.0f})"
+        print(f"| {case} | {rate} | {peak:,.0f} |", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     rounds, threads = parser.parse_args().rounds, torch.get_num_threads()
     models = {name: Model(path) for name, path in MODELS.items()}
     for ours, theirs in (models, reversed(models)):

@@ -4,17 +4,19 @@ import functools
 import itertools
 import json
 import random
+import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 import torch
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, ByT5Tokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
+from tests.alignment.writers import Answers, Writer
 from tests.core.test_linear_head_usage import Recorder
 from tests.support.byte_models import byte_level, train_sentencepiece
-from verl_opd.core.cells import compare_cells
-from verl_opd.core.comparison import DivergenceChoice, SamplingSpec
-from verl_opd.core.divergences import reverse_kl
+from verl_opd.core.cells import score_cells
+from verl_opd.core.comparison import SamplingSpec
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.symbols import SharedVocabulary, top_symbols
 from verl_opd.teachers.alignment.pair import VocabularyPair
@@ -36,6 +38,14 @@ TEXTS = [
     "Cafe\u0301 ﬁne ▁ Ġ",  # which a normalizer or a marker for spaces would change
     "<|im_end|> <|endoftext|></s><0x41>",
 ]
+# Each model must weigh these against each other.
+RIVALS = [
+    ["4", "47", "4789", "12", "123", "1234", "12356", " 806", " 80", " 8012", " 1999", "1000000"],
+    ["a b", "a  b", "a   b", "a    b", "a  1", "a   1", "a  ", "a\nb", "a\n\nb", "a\n    b", "a\n        b"],
+    ["é", " é", "👍", "👎", "👍🏽", " 👍", "今天", "今年", " 今天", "天"],
+    [" inform", " information", " informatics", " cat", " cats", " Schwarz", " Schwartz", " it's", " it.", " it.\n"],
+]
+PAIRS = [*itertools.permutations(["gpt2", "smol", "pieces"], 2), ("gpt2", "pythia"), ("pythia", "smol")]
 NOT_UTF8 = [b"\xe4\xbb", b"\x80\x80 ", b"caf\xe9", b"\xf0\x9f\x91", b"\xed\xa0\x80"]
 PADDING, K = 3, 16
 
@@ -77,56 +87,96 @@ def random_head(count, size, likely, generator):
     return LinearHead(hidden, weight)
 
 
-@pytest.mark.parametrize(("ours", "theirs"), itertools.permutations(NAMES, 2))
-def test_both_sides_sum_to_1_and_the_chunks_to_the_sequence(tables, ours, theirs):
+@pytest.fixture(scope="module")
+def projector_of(tables):
+    return functools.cache(lambda ours, theirs: Projector(VocabularyPair(tables[ours], tables[theirs])))
+
+
+@pytest.mark.parametrize(("ours", "theirs"), PAIRS)
+def test_a_student_that_writes_its_teachers_texts_is_its_own_target(tables, projector_of, ours, theirs):
+    rng = random.Random(ours + theirs)
+    for texts in RIVALS:
+        chances = {text: rng.uniform(0.5, 1) for text in texts}
+        student, teacher = (Writer(tables[name], chances) for name in (ours, theirs))
+        answers = Answers(student.answers, student.tokens, teacher, 64, projector_of(ours, theirs))
+        cells, target = answers.compared(torch.cat([student.logits(answer) for answer in student.answers]))
+        torch.testing.assert_close(target.with_tail().exp(), cells.with_tail().exp(), rtol=0, atol=1e-4)
+        torch.testing.assert_close(target.sampled, cells.sampled, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), PAIRS)
+def test_any_other_student_hears_how_likely_its_teacher_finds_each_text(tables, projector_of, ours, theirs):
+    rng = random.Random(ours + theirs)
+    for texts in RIVALS:
+        own, wanted = ({text: rng.uniform(0.1, 1) for text in texts} for _ in range(2))
+        student, teacher = Writer(tables[ours], own), Writer(tables[theirs], wanted)
+        answers = Answers(student.answers, student.tokens, teacher, 64, projector_of(ours, theirs))
+        _, target = answers.compared(torch.cat([student.logits(answer) for answer in student.answers]))
+        chances = torch.zeros(len(texts)).index_add(0, answers.owners, target.sampled).exp()
+        assert chances.tolist() == pytest.approx([each / sum(wanted.values()) for each in wanted.values()], rel=1e-3)
+
+
+@pytest.mark.parametrize(("ours", "theirs"), PAIRS)
+def test_on_any_bytes_the_bounds_leave_room_for_a_distribution(tables, projector_of, ours, theirs):
     student, teacher, generator = tables[ours], tables[theirs], torch.Generator().manual_seed(0)
     pair = VocabularyPair(student, teacher)
     answer = [*mixed_answer(student, random.Random(ours + theirs)), *student.stop_ids]
-    retold, projector, count = pair.retokenize(answer), Projector(pair), len(answer)
+    retold = pair.retokenize(answer)
     assert spelt(teacher, retold[:-1]) == spelt(student, answer[:-1]) and retold[-1] == teacher.stop_ids[0]
 
-    head = random_head(len(retold), teacher.vocab_size, retold, generator)
-    vocabulary = SharedVocabulary(teacher.vocab_size, tuple(teacher.stop_ids), merge_stops=True)
-    found = projector.project(answer, retold, top_symbols(head, K, torch.tensor(retold), vocabulary))
-    cells, is_inside = found.more.added_to(found.scores, torch.arange(count))
-    assert found.is_one_to_one.any() and is_inside.any() and not found.is_one_to_one[~is_inside].all()
-    for side in (cells, found.scores):
-        torch.testing.assert_close(side.with_tail().exp().sum(dim=1), torch.ones(count))
-    log_p = (head.hidden @ head.weight.T).log_softmax(dim=1)
-    rated = [
-        [token for token in {own, *top} if teacher.text.get(token, token) == teacher.text.get(own, own)]
-        for own, top in zip(retold, log_p.topk(K).indices.tolist(), strict=True)
-    ]
-    whole = sum(row[tokens].logsumexp(dim=0) for row, tokens in zip(log_p, rated, strict=True))
-    assert found.scores.sampled.sum().item() == pytest.approx(whole.item(), rel=1e-5)
-
-    head, sampling = random_head(count, student.vocab_size, answer, generator), SamplingSpec(1, student.vocab_size)
-    sampled = torch.tensor(answer)
-    outputs = compare_cells(head, sampled, cells, is_inside, sampling, projector.folding, K, with_distribution=True)
-    torch.testing.assert_close(outputs["student_dist"].exp().sum(dim=1), torch.ones(count))
-    twins = functools.cache(lambda own: [its for its, text in student.text.items() if text == student.text.get(own)])
-    log_q = (head.hidden @ head.weight.T).log_softmax(dim=1)
-    expected = torch.stack([row[twins(own) or [own]].logsumexp(dim=0) for row, own in zip(log_q, answer, strict=True)])
-    torch.testing.assert_close(outputs["symbol_log_probs"], expected, rtol=1e-5, atol=1e-5)
-
-
-def test_the_logits_are_never_built(tables):
-    student, teacher, generator = tables["gpt2"], tables["smol"], torch.Generator().manual_seed(0)
-    pair, answer = VocabularyPair(student, teacher), student.encode(TEXTS[0].encode() * 120)
-    retold, projector, count = pair.retokenize(answer), Projector(pair), len(answer)
-    theirs, ours = (
-        random_head(len(ids), its.vocab_size, ids, generator) for its, ids in ((teacher, retold), (student, answer))
+    theirs_head = random_head(len(retold), teacher.vocab_size, retold, generator)
+    scorer = SimpleNamespace(tokens=teacher, logits=lambda _: theirs_head.hidden @ theirs_head.weight.T)
+    answers = Answers([answer], student, scorer, K, projector_of(ours, theirs))
+    floors, bounds = answers.floors.with_tail(), answers.bounds
+    assert (
+        (floors <= bounds.ceilings + 1e-5).all()
+        and (bounds.least <= bounds.likeliest + 1e-5).all()
+        and bounds.is_odd.any()
     )
+    assert (floors.logsumexp(dim=1) <= torch.nn.functional.pad(bounds.least, (1, -1)) + 1e-4).all()
+    assert (bounds.ceilings.logsumexp(dim=1) >= -1e-4).all()
+
+    head = random_head(len(answer), student.vocab_size, answer, generator)
+    log_q = (head.hidden @ head.weight.T).log_softmax(dim=1)
+    cells, target = answers.compared(log_q)
+    for side in (cells, target):
+        torch.testing.assert_close(side.with_tail().exp().sum(dim=1), torch.ones(len(answer)))
+    twins = functools.cache(lambda own: [its for its, text in student.text.items() if text == student.text.get(own)])
+    expected = torch.stack([row[twins(own) or [own]].logsumexp(dim=0) for row, own in zip(log_q, answer, strict=True)])
+    torch.testing.assert_close(cells.sampled, expected, rtol=1e-5, atol=1e-5)
+
+
+def random_scores(teacher, retold, k, generator):
     vocabulary = SharedVocabulary(teacher.vocab_size, tuple(teacher.stop_ids), merge_stops=True)
-    ours.hidden.requires_grad_()
+    head = random_head(len(retold), teacher.vocab_size, retold, generator)
+    return top_symbols(head, k, torch.tensor(retold), vocabulary)
+
+
+def test_the_logits_are_never_built(tables, projector_of):
+    student, teacher, generator = tables["gpt2"], tables["smol"], torch.Generator().manual_seed(0)
+    answer, projector = student.encode(TEXTS[0].encode() * 120), projector_of("gpt2", "smol")
+    retold = VocabularyPair(student, teacher).retokenize(answer)
+    head = random_head(len(answer), student.vocab_size, answer, generator)
+    head.hidden.requires_grad_()
     with Recorder() as recorder:
-        found = projector.project(answer, retold, top_symbols(theirs, K, torch.tensor(retold), vocabulary))
-        cells, sampling = found.more.added_to(found.scores, torch.arange(count)), SamplingSpec(1, student.vocab_size)
-        outputs = compare_cells(
-            ours, torch.tensor(answer), *cells, sampling, projector.folding, K, DivergenceChoice(reverse_kl)
-        )
-        outputs["divergence"].sum().backward()
-    assert ours.hidden.grad.any() and recorder.peak < count * student.vocab_size * 4 / 4
+        found = projector.project(answer, retold, random_scores(teacher, retold, K, generator))
+        cells, sampling = (found.floors.ids.long(), found.bounds.folds), SamplingSpec(1, student.vocab_size)
+        score_cells(head, torch.tensor(answer), *cells, sampling, projector.folding)["student_dist"].sum().backward()
+    assert head.hidden.grad.any() and recorder.peak < len(answer) * student.vocab_size * 4 / 4
+
+
+@pytest.mark.parametrize(("ours", "theirs", "times"), [("gpt2", "smol", 100), ("smol", "gpt2", 10)])
+def test_the_longest_white_space_takes_memory_that_is_linear_in_its_bytes(tables, projector_of, ours, theirs, times):
+    student, teacher, projector, peaks = tables[ours], tables[theirs], projector_of(ours, theirs), []
+    longest = max(tables["smol"].text.values(), key=lambda piece: len(piece) * piece.isspace())
+    for answer in (student.encode(longest * times), student.encode(longest * (times // 2))):
+        retold = VocabularyPair(student, teacher).retokenize(answer)
+        scores = random_scores(teacher, retold, 64, torch.Generator().manual_seed(0))
+        tracemalloc.start()
+        projector.project(answer, retold, scores)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert len(longest) == 81 and peaks[0] < min(2.2 * peaks[1], 20 * 2**20)
 
 
 @pytest.mark.parametrize("name", NAMES)

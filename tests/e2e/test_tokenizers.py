@@ -17,6 +17,7 @@ MODEL = "actor_rollout_ref.model"
 PROMPTS = texts(8, seed=5)
 TERM = ("algorithm.teacher_advantage.enabled=true", "algorithm.teacher_advantage.discount=0.5")
 ROUTES = ["near", "far", "pooled", "pieces", "near", "far", "pooled", "lacks_d"]
+MEGATRON = ("model_engine=megatron", f"{ACTOR}.megatron.tensor_model_parallel_size=2", "trainer.save_freq=-1")
 METRICS = ("actor/loss", "actor/grad_norm")
 
 
@@ -88,14 +89,19 @@ def test_a_step_with_every_placement_and_three_tokenizers_matches_the_reference(
 def test_the_metrics_of_alignment(mixed):
     run, _, by_prompt = mixed
     views, metrics = [view for some in by_prompt.values() for view in some], run.steps[1].metrics
-    cells, tokens = [cells for view in views for cells in view.cells], 16 * metrics["response_length/mean"]
-    named = [1 - masses.get(None, 0) for masses, is_inside in cells if not is_inside]
+    tokens, live = 16 * metrics["response_length/mean"], sum(len(view.tokens) for view in views)
+    floors = [
+        [floor / view.bounds.likeliest[t] for floor, _, _ in view.bounds.cells(t, 8).values()]
+        for view in views
+        for t in range(len(view.tokens))
+    ]
     expected = {
         "alignment/one_to_one_share": sum(view.one_to_one for view in views) / tokens,
-        "alignment/inside_share": (len(cells) - len(named)) / tokens,
-        "alignment/masked_share": 1 - len(cells) / tokens,
-        "alignment/named_mass": sum(named) / len(named),
-        "actor/distillation/sampled_reverse_kl": -sum(sum(view.log_ratios()).item() for view in views) / len(cells),
+        "alignment/inside_share": sum(sum(view.bounds.is_inside) for view in views) / tokens,
+        "alignment/masked_share": 1 - live / tokens,
+        "alignment/named_mass": sum(sum(each[:-1]) for each in floors) / live,
+        "alignment/uncertain_mass": sum(1 - sum(each) for each in floors) / live,
+        "actor/distillation/sampled_reverse_kl": -sum(view.log_ratios().sum().item() for view in views) / live,
         "training/teacher_failures": 16 - len(views),
     }
     assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4) and all(expected.values())
@@ -103,15 +109,12 @@ def test_the_metrics_of_alignment(mixed):
     assert any(0 in view.mask for view in views) and metrics["val-aux/teacher_kl"] > 0
 
 
-def test_the_report_shades_a_chunks_tokens_alike(mixed):
+def test_the_report_shades_each_token_by_its_target(mixed):
     run, student, by_prompt = mixed
     samples = run.steps[1].samples_by_prompt("train")
     for prompt, sample in samples.items():
         (text,) = [text for text in PROMPTS if student.tokenizer.decode(student.prompt(text), True) == prompt]
-        shades = [
-            [-d.item() / len(ours) for d, (ours, _) in zip(view.log_ratios(), view.chunks, strict=True) for _ in ours]
-            for view in by_prompt[text]
-        ]
+        shades = [(-view.log_ratios()).tolist() for view in by_prompt[text]]
         assert pytest.approx([value for value in sample.disagreement if value is not None], abs=1e-3) in shades
     assert samples and 'class="against' in write_report([run.folder]).read_text()
 
@@ -120,21 +123,37 @@ def test_the_report_shades_a_chunks_tokens_alike(mixed):
 @pytest.mark.parametrize("objective", [("algorithm=opd",), ("algorithm=opd_pg", TERM[1])], ids=["direct", "term"])
 def test_renumbered_ids_give_the_ordinary_step(launch, objective):
     runs = [launch(*objective, student="plain_student", teacher=name) for name in ("plain_teacher", "renumbered")]
-    assert ["byte prefixes" in run.log for run in runs] == [False, True]
+    assert ["on the texts that both write" in run.log for run in runs] == [False, True]
     assert runs[1].curve("alignment/one_to_one_share") == [1]
     print(*map(first_step, runs))
     assert first_step(runs[1]) == pytest.approx(first_step(runs[0]), rel=1e-5)
 
 
+def assert_first_step_is_the_references(run, student, teacher, tolerance):
+    views = [view for some in views_of(run, student, lambda _: teacher).values() for view in some]
+    losses = torch.cat([view.divergences() + view.teacher_term_losses(0.5) for view in views])
+    got, right = first_step(run), reference.loss_and_gradient_norm(losses.mean(), student.model)
+    print("relative errors:", *(f"{abs(one / other - 1):.1e}" for one, other in zip(got, right, strict=True)))
+    assert len(views) == len(PROMPTS) and got == pytest.approx(right, rel=tolerance)
+
+
 @pytest.mark.slow
-def test_a_url_and_megatron_agree_with_a_colocated_teacher_on_fsdp(launch, spellers):
-    colocated = launch(*TERM, GREEDY)
+@pytest.mark.parametrize(
+    ("overrides", "simulate"),
+    [(("trainer.v1.trainer_mode=colocate_async",), None), (MEGATRON, [])],
+    ids=["async on two ranks", "Megatron at TP 2"],
+)
+def test_a_url_teacher_matches_the_reference(launch, spellers, overrides, simulate):
     with serve_model(spellers["digits"], kind="sglang") as server:
-        served = launch(*TERM, GREEDY, f"{TEACHER}.url={server.url}")
-    layout = ("model_engine=megatron", "trainer.n_gpus_per_node=2", f"{ACTOR}.megatron.tensor_model_parallel_size=2")
-    on_megatron = launch(*TERM, GREEDY, *layout, "trainer.save_freq=-1", simulate=[])
-    print(*map(first_step, (colocated, served, on_megatron)))
-    assert [first_step(served), first_step(on_megatron)] == [pytest.approx(first_step(colocated), rel=1e-4)] * 2
+        run = launch(*TERM, "trainer.n_gpus_per_node=2", *overrides, f"{TEACHER}.url={server.url}", simulate=simulate)
+    assert_first_step_is_the_references(run, Speaker(spellers["student"]), Speaker(spellers["digits"]), 1e-4)
+
+
+@pytest.mark.slow
+def test_two_ranks_in_bf16_match_the_reference(launch, spellers):
+    models = {"student": "gentle_student", "teacher": "gentle_digits"}
+    run = launch(*TERM, "trainer.n_gpus_per_node=2", **models, simulate=["--bf16"])
+    assert_first_step_is_the_references(run, *(Speaker(spellers[name]) for name in models.values()), 0.02)
 
 
 @pytest.mark.slow

@@ -34,13 +34,14 @@ REFUSED = {
     f"{MODEL}.path=<bare_student> {TEACHER}.model_path=<dollar>": f"cannot be lent. Set {MODEL}.custom_chat_template",
     f"{TEACHER}.model_path=<bare> {TEACHER}.chat_template=own": "has no chat template",
 }
+BY_BYTES = "on the texts that both write"
 OWN_PROMPT = f"'<start>cab<end><start>{PROMPTS[0]}<end><start>'"
 SAID = {
     "": OWN_PROMPT,
     f"{MODEL}.path=<bare_student>": "so it uses the teacher's",
-    f"{TEACHER}.model_path=<thinker> +{TEACHER}.chat_template_kwargs.enable_thinking=false": "byte prefixes",
-    f"{TEACHER}.model_path=<thinker> {TEACHER}.chat_template=student": "byte prefixes",
-    f"{TEACHER}.model_path=<bare>": "byte prefixes",
+    f"{TEACHER}.model_path=<thinker> +{TEACHER}.chat_template_kwargs.enable_thinking=false": BY_BYTES,
+    f"{TEACHER}.model_path=<thinker> {TEACHER}.chat_template=student": BY_BYTES,
+    f"{TEACHER}.model_path=<bare>": BY_BYTES,
     f"{TEACHER}.model_path=<sibling> {TEACHER}.alignment=bytes": "100% of the tokens are one-to-one",
     f"{TEACHER}.model_path=<sibling>": "compared   at temperature 1, on 64 ids",
     # Only the rows of the teacher with the student's tokenizer have several turns.

@@ -15,6 +15,7 @@ from tests.support.tiny_models import make_prompts, save_model, save_prompts
 from verl_opd.config.guards import apply_guards
 from verl_opd.config.guards.findings import Refused
 from verl_opd.config.spec import spec_of
+from verl_opd.runs.checkpoints import CheckpointLedger
 from verl_opd.runs.lock import locked
 from verl_opd.runs.resume import Checkpoint, Origin
 
@@ -295,7 +296,11 @@ def test_a_released_run_across_tokenizers_is_told_of_the_new_method_once(launch,
     data = save_prompts(tmp_path / "spelt.parquet", texts(8, seed=0))
     pair = f"{MODEL}.path={spellers['student']}", f"{TEACHER}.model_path={spellers['teacher']}"
     overrides = *pair, f"data.train_files={data}", "data.max_prompt_length=64"
-    as_released(save(*overrides))
+    as_released(checkpoint := save(*overrides))
+    ledger = CheckpointLedger(checkpoint.parent)
+    ledger.note_validation(ledger.latest, {"val-aux/teacher_kl": 0.1})
+    best = "trainer.keep_best.count=1", "trainer.keep_best.metric=val-aux/teacher_kl", "trainer.test_freq=1"
+    assert "would delete checkpoints" in refusal(launch, *overrides, *best, f"data.val_files={data}")
     (line,) = re.findall(r"changed +(.*)", launch(*overrides).plan)
     assert line.startswith("the method across tokenizers, for teacher_model") and "not comparable" in line
     save(*overrides, step=4)

@@ -152,6 +152,12 @@ def test_beside_a_teacher_by_ids_only_the_teacher_by_bytes_keeps_the_bucket(laun
     assert "is compared by bytes" in refusal(launch, mixed, SAMPLED)
 
 
+def test_a_teacher_whose_ids_alone_differ_has_the_sampled_tail(launch, spellers):
+    models = f"actor_rollout_ref.model.path={spellers['plain_student']} {TEACHER}.model_path={spellers['renumbered']}"
+    run = launch("<bytes>", models)
+    assert run.spec.byte_teachers and run.spec.objective.has_sampled_tail and "keep the bucket" not in run.plan
+
+
 @pytest.mark.parametrize(
     "stale",
     [

@@ -31,12 +31,6 @@ def direct_and_term(answer):
     return answer.divergences() + answer.teacher_term_losses(0.5)
 
 
-def by_chunk(answer, loss):
-    """One value for each chunk, and zeros to count its other tokens."""
-    values = torch.stack([loss(d) for d in answer.log_ratios()])
-    return torch.cat([values, values.new_zeros(sum(answer.mask) - len(values))])
-
-
 @dataclass
 class Case:
     overrides: str
@@ -59,9 +53,9 @@ CASES = {
     ),
     "sdar": Case(
         "algorithm.token_loss.fn=sdar",
-        lambda answer: direct(answer) + by_chunk(answer, lambda d: (5 * d).sigmoid().detach() * d),
+        lambda answer: direct(answer) + (5 * answer.log_ratios()).sigmoid().detach() * answer.log_ratios(),
     ),
-    "k2": Case(f"{LOSS}.loss_mode=k2 {LOSS}.loss_max_clamp=null", lambda answer: by_chunk(answer, lambda d: d * d / 2)),
+    "k2": Case(f"{LOSS}.loss_mode=k2 {LOSS}.loss_max_clamp=null", lambda answer: answer.log_ratios().square() / 2),
     "sentencepiece student": Case(TERM, direct_and_term, student="pieces"),
     "three tokenizers": Case("", teachers="teacher sibling pieces"),
 }
@@ -138,11 +132,14 @@ def test_every_gradient_matches_the_reference(results, spellers, name):
     case, (student, rows, views) = ALL[name], compared(ALL[name], spellers)
     values = [case.per_token(view) for view in views if view]
     for row in [row for row, view in zip(rows, views, strict=False) if not view]:
-        q, p = (
-            reference.symbol_probs(reference.response_logits(model, row.prompt, row.response), merged=(0, 2))
+        ours, theirs = (
+            reference.response_logits(model, row.prompt, row.response)
             for model in (student, Speaker(spellers["sibling"]).model.requires_grad_(False))
         )
-        values.append(reference.divergence(q, p))
+        q, p = (reference.symbol_probs(logits, merged=(0, 2)) for logits in (ours, theirs))
+        drawn = reference.at(reference.symbol_probs(ours), row.response)
+        symbols = [0 if token == 2 else token for token in row.response]
+        values.append(reference.divergence(q, p, tail="sampled", tokens=symbols, ratio=drawn / drawn.detach()))
     loss, gradients = torch.cat(values).mean(), results[name][1]
     loss.backward()
     if name in MEGATRON:
@@ -152,6 +149,11 @@ def test_every_gradient_matches_the_reference(results, spellers, name):
 
 def test_these_answers_have_every_kind_of_token(spellers):
     views = compared(CASES["both losses"], spellers)[2]
-    cells = [cells for view in views for cells in view.cells]
-    assert any(0 in view.mask for view in views) and any(is_inside for _, is_inside in cells)
-    assert max(len(named) for named, _ in cells) > 8 + 1 > min(len(named) for named, _ in cells)
+    bounds = [view.bounds for view in views]
+    assert any(0 in view.mask for view in views) and all(
+        any(each)
+        for each in zip(
+            *((any(its.is_inside), any(its.is_odd), its.least != its.likeliest, any(its.hidden)) for its in bounds),
+            strict=True,
+        )
+    )

@@ -8,7 +8,7 @@ from pathlib import Path
 import sentencepiece
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AddedToken, LlamaTokenizer, PreTrainedTokenizerFast
+from transformers import AddedToken, LlamaConfig, LlamaForCausalLM, LlamaTokenizer, PreTrainedTokenizerFast
 
 from tests.support.tiny_models import load_model, save_model
 
@@ -63,6 +63,33 @@ def save_with(folder, tokenizer, seed, template=TEMPLATE, padding=0, **config):
     return str(folder)
 
 
+def save_writer(folder, tokenizer, prompt, answers, chances, seed):
+    """A tiny model that has learnt to follow the ids of `prompt` with each of `answers` by its chance."""
+    sizes = {"hidden_size": 32, "head_dim": 16, "num_hidden_layers": 1, "initializer_range": 0.05}
+    torch.manual_seed(seed)
+    Path(folder).mkdir(parents=True)
+    tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    heads = {"num_attention_heads": 2, "intermediate_size": 64, "bos_token_id": None}
+    model, steps = LlamaForCausalLM(LlamaConfig(**sizes, **tokens, **heads)), 250
+    optimizer = torch.optim.Adam(model.parameters(), betas=(0.9, 0.95), fused=True)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = 0.01 * min(1, 2 - 2 * step / steps)
+        optimizer.zero_grad()
+        (-torch.tensor(chances) @ log_chances(model, prompt, answers)).backward()
+        optimizer.step()
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def log_chances(model, prompt, answers):
+    labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(each) for each in answers], True, -1)
+    ids = torch.cat([torch.tensor(prompt).expand(len(answers), -1), labels.clamp(min=0)], dim=1)
+    hidden = model.model(ids).last_hidden_state[:, len(prompt) - 1 : -1][labels >= 0]
+    each = -torch.nn.functional.cross_entropy(model.lm_head(hidden), labels[labels >= 0], reduction="none")
+    return torch.stack([part.sum() for part in each.split(list(map(len, answers)))])
+
+
 def save_renumbered(folder, source, tokenizer):
     """The same model, with its ids shuffled."""
     model, setup = load_model(source), json.loads(tokenizer.backend_tokenizer.to_str())
@@ -100,4 +127,8 @@ def save_all(root):
         "plain_student": save_with(root / "plain_student", plain, 6),
         "plain_teacher": save_with(root / "plain_teacher", plain, 7, hidden_size=96),
     }
+    # For bf16, whose rounding the others' large weights would amplify.
+    for name, tokenizer, seed in (("student", ours, 9), ("digits", byte_level(48, 1, splits_digits=True), 10)):
+        folders[f"gentle_{name}"] = save_with(root / f"gentle_{name}", tokenizer, seed, initializer_range=0.08)
+        load_model(folders[f"gentle_{name}"]).bfloat16().float().save_pretrained(folders[f"gentle_{name}"])
     return folders | {"renumbered": save_renumbered(root / "renumbered", folders["plain_teacher"], plain)}

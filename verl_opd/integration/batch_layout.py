@@ -14,7 +14,6 @@ from tensordict import TensorDict
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from verl_opd.core.chunks import Chunks
 from verl_opd.core.log_probs import ABSENT, NO_ID, bound_impossible
 from verl_opd.core.symbols import SymbolScores
 
@@ -24,7 +23,6 @@ TEACHER = "opd_teacher"  # [B, 1], the index of the row's teacher, or NO_TEACHER
 GIVEN = "opd_given"  # [B, 1], whether the answer is from the data. Only in training, and in a run that has any
 TEACHER_PROMPT = "opd_teacher_prompt"
 TEACHER_RESPONSE = "opd_teacher_response"  # in its own tokens, if bytes are compared. Scores first come at those
-CHUNK_STARTS = "opd_chunk_starts"
 TEACHER_ENTROPY = "opd_teacher_entropy"
 TEACHER_SCORES = {field.name: f"opd_teacher_{field.name}" for field in fields(SymbolScores) if field.name != "entropy"}
 # Comparable with a teacher's, which verl's own `old_log_probs` and `ref_log_prob` need not be.
@@ -70,6 +68,7 @@ class ResponseLayout:
         places: Tensor = self.live.nonzero()
         self.rows, self.columns = places[:, 0], places[:, 1]  # [N]
         self._positions = (self._offsets[1:] - self.response_lengths - 1)[self.rows] + self.columns
+        self._replaced: dict[str, Tensor] = {}
 
     @cached_property
     def taught(self) -> Tensor:
@@ -86,10 +85,6 @@ class ResponseLayout:
         """[B, R], the live tokens of those rows."""
         return self.live & self.own_rows[:, None]
 
-    @cached_property
-    def chunks(self) -> Chunks:
-        return Chunks(self.live, self.padded(CHUNK_STARTS) if CHUNK_STARTS in self.data else None)
-
     def slots(self) -> Tensor:
         """For each position of the packed sequences, the number of the live token that it predicts, or -1."""
         slots = torch.full_like(self.data["input_ids"].values(), -1)
@@ -101,6 +96,8 @@ class ResponseLayout:
 
     def at_live(self, field: str) -> Tensor:
         """[N, ...] of a field with an entry for each response token. Nothing is read at other positions."""
+        if field in self._replaced:
+            return self._replaced[field]
         values = self.data[field]
         if values.is_nested:
             return values.values()[values.offsets()[self.rows] + self.columns]
@@ -110,9 +107,15 @@ class ResponseLayout:
         values = {name: self.at_live(field)[slots] for name, field in TEACHER_SCORES.items()}
         return SymbolScores(**values | {"ids": values["ids"].long()})
 
+    def replace_teacher_scores(self, slots: Tensor, scores: SymbolScores) -> None:
+        """For whatever reads them through this layout. The batch keeps its own for the next update."""
+        for name in ("log_probs", "tail", "sampled"):
+            values = self.at_live(field := TEACHER_SCORES[name])
+            self._replaced[field] = values.index_put((slots,), getattr(scores, name).to(values.dtype))
+
     def teacher_log_probs(self) -> Tensor:
-        """[B, R], of the answers' own tokens, or of their chunks."""
-        return self.chunks.total(bound_impossible(self.padded(TEACHER_SCORES["sampled"])))
+        """[B, R], of the answers' own tokens."""
+        return bound_impossible(self.padded(TEACHER_SCORES["sampled"]))
 
     def padded(self, field: str) -> Tensor:
         """[B, R, ...] of such a field, with 0 wherever a token is not live."""
@@ -125,6 +128,11 @@ class ResponseLayout:
     def live_outputs(self, output: Tensor) -> Tensor:
         """[N, ...] of a model's output."""
         return output.values()[self._positions]
+
+    def with_outputs_at(self, output: Tensor | None, slots: Tensor, values: Tensor) -> Tensor:
+        """A model's output, or else zeros, with `values` at the live tokens numbered `slots`."""
+        packed = values.new_zeros(len(self.data["input_ids"].values())) if output is None else output.values()
+        return self.as_sequences(packed.index_put((self._positions[slots],), values.to(packed.dtype)))
 
     def to_sequences(self, padded: Tensor) -> Tensor:
         """The reverse of `from_sequences`."""
@@ -210,8 +218,6 @@ def merged_teacher_fields(
     merged, blanks = {}, unscored_fields(topk)
     if with_entropy:
         blanks[TEACHER_ENTROPY] = torch.full((1,), torch.nan)
-    if CHUNK_STARTS in scored:
-        merged[CHUNK_STARTS] = nested(list(scored.pop(CHUNK_STARTS).values()))
     masks = zip(data["loss_mask"].unbind(), has_teacher(data).tolist(), strict=True)
     untaught = {
         row: _fields_without_teacher(len(mask), topk) for row, (mask, has) in enumerate(masks) if not has and mask.any()

@@ -71,6 +71,7 @@ _RULES = (
     read_data,
     rewrites.no_idle_reward_workers,
     *objective_rules.RULES,
+    alignment_rules.bytes_are_known,
     tail_rules.tail_is_chosen,
     *sampler_rules.RULES,
     *function_rules.RULES,

@@ -99,8 +99,10 @@ def bytes_are_known(config: DictConfig, facts: Facts) -> Findings:
                 )
                 break
         else:
-            share = _one_to_one_share(VocabularyPair(*sides), teacher, config, facts)
-            yield Note("bytes", f"{teacher.name} is compared on shared byte prefixes, at temperature 1{share}")
+            if (pair := VocabularyPair(*sides)).has_same_tokens:
+                facts.with_the_students_tokens.add(teacher.name)
+            share = _one_to_one_share(pair, teacher, config, facts)
+            yield Note("bytes", f"{teacher.name} is compared on the texts that both write, at temperature 1{share}")
 
 
 def _one_to_one_share(pair: VocabularyPair, teacher: Teacher, config: DictConfig, facts: Facts) -> str:
@@ -161,4 +163,4 @@ def both_think_or_neither(config: DictConfig, facts: Facts) -> Findings:
             )
 
 
-RULES = (bytes_are_known, answers_are_one_text, both_think_or_neither)
+RULES = (answers_are_one_text, both_think_or_neither)

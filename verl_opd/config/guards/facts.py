@@ -63,6 +63,7 @@ class Facts:
     teachers: dict[str, ModelFiles] = field(default_factory=dict)
     datasets: dict[str, Any] = field(default_factory=dict)  # by `data.train_files` and `data.val_files`
     tokenizer_differences: dict[str, str | None] = field(default_factory=dict)  # by teacher, if bytes are compared
+    with_the_students_tokens: set[str] = field(default_factory=set)  # teachers by bytes, whose ids alone differ
     unloadable_prompt_fns: set[str] = field(default_factory=set)
     # By teacher, the tokens of its longest own prompt: without the answers that it quotes, and with them.
     teacher_prompt_lengths: dict[str, tuple[int, int]] = field(default_factory=dict)

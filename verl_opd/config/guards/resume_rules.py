@@ -11,7 +11,7 @@ from verl_opd.config.guards.defaults import base_defaults
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, Caution, Findings, Note, Refusal, Rewrite, brief
 from verl_opd.config.guards.resume_effects import NEW_DATA, STUDENT, Effect, Effects, fingerprints_of
-from verl_opd.config.lookups import is_megatron, loaded_contents, uses_critic
+from verl_opd.config.lookups import TEACHER_KL_METRIC, is_megatron, loaded_contents, uses_critic
 from verl_opd.config.objective import tail_trained_with
 from verl_opd.config.teachers import teachers_of
 from verl_opd.errors import UserError
@@ -115,25 +115,33 @@ def _resuming(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> Findi
     same = "; no setting has changed" if origin and not changes else ""
     yield Note("resumes", f"from step {checkpoint.step}, in {checkpoint.path}{same}")
     yield from (Note("changed", f"{_described(change)}: {effect.text}") for change, effect in changes)
-    if origin and (names := _taught_by_the_released_alignment(config, origin)):
-        yield Note(
-            "changed",
-            f"the method across tokenizers, for {' and '.join(names)}: the run goes on with cells from the teacher's "
-            "continuations, split by the student's tokenizer. Its losses and alignment metrics are not comparable "
-            "with those of the earlier steps",
-        )
+    if origin:
+        yield from _new_method_across_tokenizers(config, checkpoint, origin)
     if not (checkpoint.path / "data.pt").exists():
         yield Caution(f"{checkpoint.path} has no data.pt, so the data starts at its beginning.")
     yield from _steps_are_left(config, facts, checkpoint.step, data_is_new)
 
 
-def _taught_by_the_released_alignment(config: DictConfig, origin: Origin) -> list[str]:
+def _new_method_across_tokenizers(config: DictConfig, checkpoint: Checkpoint, origin: Origin) -> Findings:
     """The releases with the earlier method are those that stored no `verl_opd.tail`."""
-    stored = origin.config.get("verl_opd") or {}
+    stored, trainer = origin.config.get("verl_opd") or {}, config.trainer
     before = (stored.get("facts") or {}).get("teachers") or {}
-    if "tail" in stored or not any(summary.get("by_bytes") for summary in before.values()):
-        return []
-    return [teacher.name for teacher in teachers_of(config) if teacher.by_bytes]
+    names = [teacher.name for teacher in teachers_of(config) if teacher.by_bytes]
+    if "tail" in stored or not names or not any(summary.get("by_bytes") for summary in before.values()):
+        return
+    yield Note(
+        "changed",
+        f"the method across tokenizers, for {' and '.join(names)}: the run goes on with cells from the teacher's "
+        "continuations, split by the student's tokenizer. Its losses and alignment metrics are not comparable "
+        "with those of the earlier steps",
+    )
+    is_ranked = trainer.keep_best.count and trainer.keep_best.metric == TEACHER_KL_METRIC
+    if is_ranked and CheckpointLedger(trainer.default_local_dir).best(TEACHER_KL_METRIC, 1, lowest=True):
+        yield Refusal(
+            f"trainer.keep_best.metric={TEACHER_KL_METRIC} would delete checkpoints by scores of the earlier method "
+            "across tokenizers. Set trainer.keep_best.count=null; or go on in another trainer.default_local_dir, with "
+            f"trainer.resume_mode=resume_path and trainer.resume_from_path={checkpoint.path}."
+        )
 
 
 def _described(change: Change) -> str:

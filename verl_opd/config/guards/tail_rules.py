@@ -25,7 +25,7 @@ _DISTORTING_OPTIONS = {"vllm": "logits_processors", "sglang": "preferred_samplin
 
 def keeps_the_bucket(teacher: Teacher, facts: Facts) -> bool:
     """Whether this teacher's rows cannot have the sampled tail."""
-    return teacher.by_bytes
+    return teacher.by_bytes and teacher.name not in facts.with_the_students_tokens
 
 
 def reasons_against_sampled_tail(config: DictConfig, facts: Facts) -> list[Reason]:

@@ -20,6 +20,7 @@ MIB, GIB = 2**20, 2**30
 _TRITON_TILES, _TORCH_TILES = 800 * MIB, 100 * MIB
 _LOGIT_COPIES = 3  # in fp32, between the head and its gradient
 _SCORE_BYTES = FP32 + 8  # a log-prob and its id
+_BOUND_BYTES = FP32 + 1  # of a teacher by bytes: a ceiling, and what folds
 _PROCESS = GIB  # one that has imported torch and verl
 
 Model = tuple[Shape, ModelSummary]
@@ -135,6 +136,7 @@ def estimate(config: DictConfig, student: Model, teachers: Mapping[str, Model]) 
 def _on_host(run: _Run, engines: list[OnFsdp | OnMegatron], local_teachers: list[Shape]) -> float:
     config, ranks = run.config, run.config.trainer.n_gpus_per_node
     per_token = _SCORE_BYTES * run.objective.topk * bool(teachers_of(config))
+    per_token += _BOUND_BYTES * run.objective.topk * any(teacher.by_bytes for teacher in teachers_of(config))
     per_token += run.holds_states * engines[0].size * max((shape.width for shape in local_teachers), default=0)
     batch = ranks * run.rows * run.section.rollout.response_length * per_token
     # On FSDP a model is first loaded whole: by one rank, or by every rank if its embeddings are tied.

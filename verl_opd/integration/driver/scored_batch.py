@@ -101,13 +101,13 @@ class ScoredBatch:
         answers, live = self._data["responses"].unbind(), int(self._live[rows].sum())
         tokens = sum(len(answers[row]) for row in rows)
         tallies = [tally for report in self._reports for teacher in teachers for tally in report.aligned[teacher]]
-        inside = sum(tally.inside for tally in tallies)
         metrics = {
             "one_to_one_share": sum(tally.one_to_one for tally in tallies) / tokens,
-            "inside_share": inside / tokens,
+            "inside_share": sum(tally.inside for tally in tallies) / tokens,
             "masked_share": 1 - live / tokens,
         }
-        return metrics | ({"named_mass": sum(tally.named_mass for tally in tallies) / (live - inside)} if live else {})
+        masses = ("named_mass", "uncertain_mass") if live else ()
+        return metrics | {name: sum(getattr(tally, name) for tally in tallies) / live for name in masses}
 
     def position_kl(self) -> PositionKL | None:
         if not self._spec.teachers or (self._is_given.any() and not self._own.any()):

@@ -22,7 +22,7 @@ from verl_opd.integration import batch_layout
 from verl_opd.integration.batch_layout import ResponseLayout
 from verl_opd.integration.plugin import require_hooks
 from verl_opd.integration.vocabularies import vocabulary_pairs
-from verl_opd.integration.worker.byte_teachers import ByteTeachers, HeldCells, Tally
+from verl_opd.integration.worker.byte_teachers import ByteTeachers, HeldCells
 from verl_opd.integration.worker.engine_repairs import building_engines, settle_trainable_dtypes
 from verl_opd.integration.worker.head_access import HeadAccess, check_kernels, head_access_for
 from verl_opd.integration.worker.held_states import HeldStates
@@ -38,6 +38,7 @@ from verl_opd.models.inspection import require_sound_files
 from verl_opd.objectives.needs import Input
 from verl_opd.runs.learning import Updates
 from verl_opd.runs.marker import require_marker
+from verl_opd.teachers.alignment.projection import Tally
 
 UPDATE_INFO = "opd_update_info"
 ONLY_COMPARED = "opd_only_compared"  # no update follows, as in validation

@@ -1,64 +1,91 @@
 """Moves the scores of teachers with another tokenizer to the student's tokens, wherever they were computed."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 
 from verl_opd.config.spec import RunSpec
-from verl_opd.core.cells import Folding, MoreCells
+from verl_opd.core.bounds import Bounds, nearest_target
+from verl_opd.core.cells import Folding, score_cells
+from verl_opd.core.comparison import DivergenceChoice, SamplingSpec, TruncatedForwardKL, topk_outputs
+from verl_opd.core.heads.protocol import Head
+from verl_opd.core.sampled_tail import SAMPLED_TAIL, reverse_kl_share, tail_term
 from verl_opd.core.symbols import SymbolScores
 from verl_opd.integration import batch_layout
-from verl_opd.integration.batch_layout import CHUNK_STARTS, TEACHER_ENTROPY, TEACHER_SCORES, ResponseLayout
+from verl_opd.integration.batch_layout import OLD_SYMBOL_LOG_PROBS, TEACHER_ENTROPY, TEACHER_SCORES, ResponseLayout
 from verl_opd.teachers.alignment.pair import VocabularyPair
-from verl_opd.teachers.alignment.projection import Projection, Projector
-
-
-class Tally(NamedTuple):
-    """Sums over the tokens of one answer."""
-
-    one_to_one: int
-    inside: int
-    named_mass: float  # of the tokens that are not inside, since those others have no tail
+from verl_opd.teachers.alignment.projection import Projector, Tally
 
 
 @dataclass
 class HeldCells:
-    """What the batch's fields, which are k wide, have no room for. It waits on the CPU until the update."""
+    """Of one teacher. The batch's fields hold its floors, and the other bounds wait on the CPU until the update."""
 
     folding: Folding
-    by_row: dict[int, MoreCells] = field(default_factory=dict)
+    topk: int
+    has_same_tokens: bool
+    by_row: dict[int, Bounds] = field(default_factory=dict)
     tallies: list[Tally] = field(default_factory=list)
 
-    def add(self, row: int, projection: Projection) -> None:
-        self.by_row[row] = more = projection.more
-        named_mass = float(-more.tail[~more.is_inside].expm1().sum())
-        self.tallies.append(Tally(int(projection.is_one_to_one.sum()), int(more.is_inside.sum()), named_mass))
+    def score(self, head: Head, layout: ResponseLayout, slots: Tensor, sampling: SamplingSpec) -> dict[str, Tensor]:
+        """The student's side, at live tokens of this teacher's rows."""
+        own_slots, parts = self._of(layout)
+        folds = torch.cat([part.folds for part in parts]).to(slots.device)[torch.searchsorted(own_slots, slots)]
+        sampled, cells = layout.at_live("responses")[slots], layout.at_live(TEACHER_SCORES["ids"])[slots].long()
+        return score_cells(head, sampled, cells, folds, sampling, self.folding)
 
-    def at(self, layout: ResponseLayout, slots: Tensor) -> tuple[SymbolScores, Tensor]:
-        """All cells, and whether a token starts inside one of the teacher's, for live tokens of this teacher's rows."""
+    def compare(
+        self, layout: ResponseLayout, outputs: dict[str, Tensor], choice: DivergenceChoice | TruncatedForwardKL | None
+    ) -> None:
+        """Gives the layout this teacher's target, and adds to the model's `outputs` what `comparison.compare` gives."""
+        slots, parts = self._of(layout)
+        floors, bounds = layout.teacher_scores(slots), Bounds.joined(parts).to(slots.device)
+        names = ("student_dist", "symbol_log_probs", "overlap_ratio")
+        cells, sampled, overlap = (layout.live_outputs(outputs[name])[slots] for name in names)
+        student, earlier = replace(floors, log_probs=cells[:, :-1], tail=cells[:, -1], sampled=sampled), sampled
+        if OLD_SYMBOL_LOG_PROBS in layout.data:
+            earlier = layout.live_outputs(layout.data[OLD_SYMBOL_LOG_PROBS])[slots]
+        rows = layout.rows[slots]
+        teacher = nearest_target(floors, bounds, student, earlier, rows.diff(prepend=rows[:1] - 1) != 0)
+        layout.replace_teacher_scores(slots, teacher)
+
+        found = topk_outputs(student, teacher, overlap, choice)
+        if isinstance(choice, DivergenceChoice) and choice.tail == SAMPLED_TAIL and self.has_same_tokens:
+            # The guards allow it only at temperature 1, where a symbol's tokens keep their shares of it.
+            symbols = self.folding.symbols[layout.at_live("responses")[slots]]
+            term = tail_term(student, teacher, symbols, sampled - sampled.detach())
+            found["tail_term"] = reverse_kl_share(choice.function) * term
+        for name, values in found.items():
+            outputs[name] = layout.with_outputs_at(outputs.get(name), slots, values)
+
+    def _of(self, layout: ResponseLayout) -> tuple[Tensor, list[Bounds]]:
+        """The slots of this teacher's rows, and the bounds of each row."""
         rows = batch_layout.row_values(layout.data, batch_layout.ROW)
-        more = MoreCells.joined([MoreCells.none(), *(self.by_row[row] for row in rows if row in self.by_row)])
-        is_held = torch.tensor([row in self.by_row for row in rows])[layout.rows.cpu()]
-        return more.added_to(layout.teacher_scores(slots), (is_held.cumsum(0) - 1)[slots.cpu()])
+        is_held = torch.tensor([row in self.by_row for row in rows], device=layout.rows.device)
+        parts = [Bounds.none(self.topk), *(self.by_row[row] for row in rows if row in self.by_row)]
+        return is_held[layout.rows].nonzero()[:, 0], parts
 
 
 class ByteTeachers:
     def __init__(self, spec: RunSpec, pairs: dict[int, VocabularyPair], device: torch.device | int) -> None:
-        self._spec, self._projectors = spec, {index: Projector(pair) for index, pair in pairs.items()}
+        self._spec, self._pairs, self._projectors = (
+            spec,
+            pairs,
+            {index: Projector(pair) for index, pair in pairs.items()},
+        )
         self.foldings = {index: each.folding.to(device) for index, each in self._projectors.items()}
 
     def align(self, data: TensorDict, scored: dict[str, dict[int, Tensor]]) -> dict[int, HeldCells]:
         """Puts these teachers' rows into `scored`, which holds the local teachers' fields by row."""
-        held = {index: HeldCells(folding) for index, folding in self.foldings.items()}
+        topk = self._spec.objective.topk
+        held = {index: HeldCells(self.foldings[index], topk, its.has_same_tokens) for index, its in self._pairs.items()}
         if not held:
             return held
         names = ("responses", "loss_mask", batch_layout.TEACHER_RESPONSE)
         answers, masks, retold = (data[name].unbind() for name in names)
         arrived = {name: dict(enumerate(data[name].unbind())) for name in TEACHER_SCORES.values() if name in data}
-        scored[CHUNK_STARTS] = {row: mask.bool() for row, mask in enumerate(masks)}
         for row, index in enumerate(batch_layout.row_values(data, batch_layout.TEACHER)):
             if index not in held or not (live := masks[row].bool()).any():
                 continue
@@ -70,9 +97,9 @@ class ByteTeachers:
             projection = self._projectors[index].project(
                 answers[row][live].tolist(), retold[row].tolist(), at_its_tokens
             )
-            held[index].add(row, projection)
-            fields = batch_layout.teacher_fields(projection.scores) | {CHUNK_STARTS: projection.starts_chunk}
-            for name, values in fields.items():
+            held[index].by_row[row] = projection.bounds
+            held[index].tallies.append(projection.tally)
+            for name, values in batch_layout.teacher_fields(projection.floors).items():
                 whole = values.new_zeros((len(live), *values.shape[1:]))
                 scored.setdefault(name, {})[row] = whole.index_put_((live,), values)
         return held

@@ -117,10 +117,9 @@ class Diagnostics:
             self.add_row_mean("off_policy/response_length", self._layout.live, GIVEN)
 
     def describe_comparison(self, outputs: dict[str, Tensor], log_ratio: Tensor) -> None:
-        share = self._layout.chunks.share
         means = {name: outputs[name] for name in ("topk_reverse_kl", "student_mass", "teacher_mass", "overlap_ratio")}
-        means["sampled_reverse_kl"] = means["loss"] = share(-log_ratio)  # until a distillation loss replaces it
-        means["sampled_k3"] = share(log_ratio.clamp(max=20).expm1() - log_ratio)
+        means["sampled_reverse_kl"] = means["loss"] = -log_ratio  # until a distillation loss replaces it
+        means["sampled_k3"] = log_ratio.clamp(max=20).expm1() - log_ratio
         for name, values in means.items():
             self.add_token_mean(f"distillation/{name}", values, OWN_TAUGHT)
         for name in ("student_mass", "teacher_mass"):

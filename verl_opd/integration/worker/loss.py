@@ -75,7 +75,7 @@ class TrainingLoss(ComparisonPass):
         return counts
 
     def __call__(self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None) -> tuple[Tensor, dict]:
-        batch = MicroBatch(self.spec, self.actor_config, model_output, self.layout_of(data))
+        batch = MicroBatch(self.spec, self.actor_config, model_output, self.settled(model_output, data))
         model_output.pop("student_dist", None)  # Megatron keeps each micro-batch's outputs until the last has run
         self.keep_records(batch.layout, batch.outputs)
         kinds = batch.layout.live, batch.mask, batch.outputs["log_probs"].isnan()
@@ -212,15 +212,14 @@ class _Terms:
         from_rewards = batch.masked("advantages")
         if not term:
             return from_rewards
-        student, chunks, taught = batch.old_symbol_log_probs(), batch.layout.chunks, batch.taught & batch.own
-        at_firsts, _ = get_adv_estimator_fn("opd")(
+        student = batch.old_symbol_log_probs()
+        teacher_term, _ = get_adv_estimator_fn("opd")(
             token_level_rewards=None,
-            response_mask=chunks.firsts(taught),  # so that the discount counts chunks
+            response_mask=batch.taught & batch.own,
             config={"teacher_advantage": vars(replace(term, coef=self._loss.update.teacher_coef))},
             teacher_log_probs=batch.teacher_log_probs,
             old_log_probs=student,
         )
-        teacher_term = chunks.total(at_firsts).masked_fill(~taught, 0)
         self._diagnostics.add_token_mean("distillation/teacher_advantage", teacher_term, OWN_TAUGHT)
         if term.clip is not None:
             self._diagnostics.note_clamped(batch.layout.own & ((batch.teacher_log_probs - student).abs() > term.clip))

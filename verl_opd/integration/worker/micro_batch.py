@@ -29,7 +29,7 @@ class MicroBatch:
         }
         self.diagnostics = Diagnostics(layout, self.totals, spec.given is not None)
         self.diagnostics.describe_student(self.outputs, spec.vocabulary)
-        self.symbol_log_probs = layout.chunks.total(self.outputs["symbol_log_probs"])
+        self.symbol_log_probs = self.outputs["symbol_log_probs"]
         if spec.teachers:
             self.teacher_log_probs = layout.teacher_log_probs()
             self.diagnostics.describe_comparison(self.outputs, self.teacher_log_probs - self.symbol_log_probs.detach())
@@ -48,7 +48,7 @@ class MicroBatch:
 
     def comparable(self, field: str) -> Tensor:
         """The log-probs that an earlier pass left for a comparison with the teacher's."""
-        return self.layout.chunks.total(self.layout.from_sequences(self.data[field]))
+        return self.layout.from_sequences(self.data[field])
 
     def old_symbol_log_probs(self) -> Tensor:
         if batch_layout.OLD_SYMBOL_LOG_PROBS in self.data:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from verl_opd.config.guards.findings import LOSS
 from verl_opd.config.spec import RunSpec
-from verl_opd.core.cells import Folding, compare_cells, score_spelling
+from verl_opd.core.cells import Folding, score_spelling
 from verl_opd.core.comparison import (
     DivergenceChoice,
     TeacherStates,
@@ -147,9 +147,7 @@ class ComparisonPass(TokenPass):
         if index == NO_TEACHER:
             return score_student(head, sampled, spec.sampling, spec.vocabulary)
         if spec.teachers[index].by_bytes:
-            (cells, is_inside), folding = self._cells[index].at(layout, slots), self._cells[index].folding
-            k, with_distribution = spec.objective.topk, self._with_distribution
-            return compare_cells(head, sampled, cells, is_inside, spec.sampling, folding, k, choice, with_distribution)
+            return self._cells[index].score(head, layout, slots, spec.sampling)
         if held := self._teacher_states.get(index):
             states = TeacherStates(
                 held.at(layout, slots), held.head_weight, spec.vocabulary_of(index), spec.head_kernel
@@ -159,17 +157,25 @@ class ComparisonPass(TokenPass):
         teacher = layout.teacher_scores(slots)
         return compare(head, sampled, teacher, spec.sampling, spec.vocabulary, choice, states, self._with_distribution)
 
+    def settled(self, model_output: dict[str, Tensor], data: Any) -> ResponseLayout:
+        """Completes the comparison by bytes, which needs whole answers, in `model_output` and in the layout."""
+        layout = self.layout_of(data)
+        for cells in self._cells.values():
+            cells.compare(layout, model_output, self._choice)
+        if not self._with_distribution:
+            model_output.pop("student_dist", None)
+        return layout
+
     def keep_records(self, layout: ResponseLayout, outputs: dict[str, Tensor]) -> None:
         columns = dict(outputs)
         if self.spec.teachers:
-            student = layout.chunks.total(outputs["symbol_log_probs"])
-            columns["disagreement"] = layout.chunks.share(student - layout.teacher_log_probs())
+            columns["disagreement"] = outputs["symbol_log_probs"] - layout.teacher_log_probs()
         missing = torch.full_like(outputs["log_probs"], torch.nan)
         record = torch.stack([columns.get(name, missing).detach() for name in RECORD], dim=-1)
         self.records = layout.by_row(record) | self.records  # a later epoch does not replace the first
 
     def __call__(self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None) -> tuple[Tensor, dict]:
-        layout = self.layout_of(data)
+        layout = self.settled(model_output, data)
         self.keep_records(layout, {name: layout.from_sequences(output) for name, output in model_output.items()})
         model_output.clear()
         return super().__call__(model_output, data)
@@ -204,5 +210,5 @@ def _by_teacher(
 
 
 def _or_zeros(outputs: dict[str, Tensor], name: str, like: Tensor) -> Tensor:
-    """Tokens with no teacher have only the student's own outputs, and those compared by bytes no `tail_term`."""
+    """Tokens with no teacher have only the student's own outputs, and those compared by bytes get the others later."""
     return outputs[name] if name in outputs else like.new_zeros((len(outputs["log_probs"]), *like.shape[1:]))

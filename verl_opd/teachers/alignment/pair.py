@@ -4,12 +4,17 @@ A spelling has a letter for each byte. Stopping, and each control token that bot
 that nothing further on needs a special case for them.
 """
 
+import re
+import zlib
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby, pairwise
+from functools import cached_property
+from itertools import accumulate, compress, groupby, pairwise
 
-from verl_opd.teachers.alignment.token_bytes import TokenBytes
+from verl_opd.teachers.alignment.token_bytes import TokenBytes, Unspellable
 
 _STOP = 256  # the first letter that is no byte
+_SAMPLED_PIECES = 4096
+_CONTROL = re.compile("([^\0-\xff])")
 
 
 class Spellings:
@@ -26,12 +31,40 @@ class Spellings:
     def is_text(self, token: int) -> bool:
         return "" < self.of[token] < chr(_STOP)
 
+    def split(self, letters: str) -> tuple[int, ...]:
+        """The symbols that this model's encoder gives. None at all if it lacks one of the letters."""
+        tokens: list[int] = []
+        try:
+            for number, run in enumerate(_CONTROL.split(letters)):
+                tokens += [self.symbol[run]] if number % 2 else self.tokens.encode(run.encode("latin-1"))
+        except Unspellable:
+            return ()
+        return tuple(self.symbol[self.of[token]] for token in tokens)
+
 
 class VocabularyPair:
     def __init__(self, student: TokenBytes, teacher: TokenBytes) -> None:
         shared = sorted(set(student.controls.values()) & set(teacher.controls.values()))
         letters = {name: chr(_STOP + 1 + number) for number, name in enumerate(shared)}
         self.student, self.teacher = Spellings(student, letters), Spellings(teacher, letters)
+
+    @cached_property
+    def has_same_tokens(self) -> bool:
+        """Whether both split every text alike, and differ only in their ids and control tokens."""
+        student, teacher = self.student.tokens, self.teacher.tokens
+        if (pieces := set(student.text.values())) != set(teacher.text.values()):
+            return False
+        sample = b"".join(sorted(pieces, key=zlib.crc32)[:_SAMPLED_PIECES])
+        ours, theirs = ([side.text[token] for token in side.encode(sample)] for side in (student, teacher))
+        return ours == theirs
+
+    def odd_tokens(self, answer: Sequence[int]) -> list[bool]:
+        """Whether each token is one that the student's own encoder would not give there."""
+        odd: list[bool] = []
+        for is_text, run in groupby(answer, self.student.is_text):
+            pieces = [self.student.tokens.text.get(token, b"") for token in run]
+            odd += self._odd(pieces) if is_text else [False] * len(pieces)
+        return odd
 
     def retokenize(self, answer: Sequence[int]) -> list[int]:
         """The teacher's tokens for the student's, leaving out those with no spelling. Raises Unspellable."""
@@ -56,16 +89,23 @@ class VocabularyPair:
 
         Otherwise the teacher would rate the usual spelling, and an odd one would earn a large advantage.
         """
-        data, student, teacher = b"".join(pieces), self.student.tokens, self.teacher.tokens
-        usual, own = student.encode(data), teacher.encode(data)
-        odd = set(_spans(list(map(len, pieces)))) - set(_spans([len(student.text[token]) for token in usual]))
-        if not odd:
+        data, teacher = b"".join(pieces), self.teacher.tokens
+        own, is_odd = teacher.encode(data), self._odd(pieces)
+        if not any(is_odd):
             return own
+        odd = list(compress(_spans(list(map(len, pieces))), is_odd))
         at_span = dict(zip(_spans([len(teacher.text[token]) for token in own]), own, strict=True))
         within_odd = {place for start, end in odd for place in range(start + 1, end)}
         cuts = sorted({edge for span in (*at_span, *odd) for edge in span} - within_odd)
         covers = ([at_span[a, b]] if (a, b) in at_span else teacher.cover(data[a:b]) for a, b in pairwise(cuts))
         return [token for cover in covers for token in cover]
+
+    def _odd(self, pieces: list[bytes]) -> list[bool]:
+        student = self.student.tokens
+        if (usual := [student.text[token] for token in student.encode(b"".join(pieces))]) == pieces:
+            return [False] * len(pieces)
+        spans = set(_spans(list(map(len, usual))))
+        return [span not in spans for span in _spans(list(map(len, pieces)))]
 
 
 def _spans(lengths: list[int]) -> Iterator[tuple[int, int]]:

@@ -1,134 +1,110 @@
-"""A teacher's scores at its own tokens, turned into cells at the student's. docs/tokenizers.md defines them."""
+"""A teacher's scores at its own tokens, turned into bounds on cells at the student's. docs/tokenizers.md has why."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from verl_opd.core.cells import MoreCells
-from verl_opd.core.log_probs import ABSENT, NO_ID, bound_impossible
+from verl_opd.core.bounds import Bounds
+from verl_opd.core.log_probs import NO_ID, bound_impossible
 from verl_opd.core.symbols import SymbolScores
-from verl_opd.teachers.alignment.cell_names import CellNames, Steps, ranges
+from verl_opd.teachers.alignment.arrays import log_sums
+from verl_opd.teachers.alignment.cell_bounds import Cells
+from verl_opd.teachers.alignment.leaves import LeafFinder, Leaves
+from verl_opd.teachers.alignment.overlaps import Overlaps
 from verl_opd.teachers.alignment.pair import VocabularyPair
-from verl_opd.teachers.alignment.prefix_tree import letters_of
+from verl_opd.teachers.alignment.tables import Tables
+from verl_opd.teachers.alignment.unseen import Unseen
 
-_BLOCK = 512  # student tokens at a time, so that a long answer takes no more working memory than a short one
 # Far below any real log-prob, and still above both what underflows and what counts as impossible.
 _LEAST_LOG_PROB = -700.0
+
+
+class Tally(NamedTuple):
+    """Sums over the tokens of one answer, for the metrics."""
+
+    one_to_one: int
+    inside: int
+    named_mass: float
+    uncertain_mass: float
 
 
 @dataclass(frozen=True)
 class Projection:
     """At the T tokens of one answer that have a spelling."""
 
-    scores: SymbolScores  # of the k likeliest cells. `sampled` is the token's equal share of its chunk's log-prob
-    more: MoreCells
-    starts_chunk: Tensor  # [T]
-    is_one_to_one: Tensor  # [T]
-
-
-class _Overlaps:
-    """Where two splits of one text meet. For each student's token, `first` and `last` are the teacher's."""
-
-    def __init__(self, ours: list[str], theirs: list[str]) -> None:
-        self._text = "".join(ours)
-        if self._text != "".join(theirs) or not all(ours):
-            raise RuntimeError("A teacher has scored another text than the student's. The nodes' tokenizers differ.")
-        self._letters, edges = letters_of(ours)
-        self._starts, self._teachers_edges = edges[:-1], np.cumsum([0, *map(len, theirs)])
-        self.first = np.searchsorted(self._teachers_edges, edges[:-1], side="right") - 1
-        self.last = np.searchsorted(self._teachers_edges, edges[1:]) - 1
-        self.is_inside = self._teachers_edges[self.first] < edges[:-1]
-        self.is_one_to_one = ~self.is_inside & (self._teachers_edges[self.first + 1] == edges[1:])
-
-    def steps(self, block: np.ndarray) -> tuple[np.ndarray, Steps]:
-        """Of the student's tokens `block`; and for each step, its token's place in that block."""
-        counts = self.last[block] - self.first[block] + 1
-        owners, number = ranges(counts)
-        token = block[owners]
-        starts = self._starts[token], self._teachers_edges[self.first[token] + number]
-        return owners, Steps(self._text, self._letters, number, counts[owners], *starts, self.is_inside[token])
+    floors: SymbolScores  # as `bounds.nearest_target` takes them
+    bounds: Bounds
+    tally: Tally
 
 
 class Projector:
     def __init__(self, pair: VocabularyPair) -> None:
-        self._pair, self._names = pair, CellNames(pair)
-        self.folding = self._names.folding
+        self._tables = Tables(pair)
+        self.folding = self._tables.folding
 
+    @np.errstate(divide="ignore", invalid="ignore")  # no mass is −inf, and a broken teacher's NaN is reported later
     def project(self, answer: list[int], retold: list[int], scores: SymbolScores) -> Projection:
         """`answer` is the student's tokens that have a spelling, and `scores` are at the teacher's, `retold`."""
-        student, teacher = self._pair.student, self._pair.teacher
-        overlaps = _Overlaps([student.of[token] for token in answer], [teacher.of[token] for token in retold])
-        tokens, own_log_probs, parts = np.array(retold), np.empty(len(retold)), []
-        for start in range(0, len(answer), _BLOCK):
-            block = np.arange(start, min(start + _BLOCK, len(answer)))
-            span = slice(overlaps.first[block[0]], overlaps.last[block[-1]] + 1)
-            candidates, masses, own_log_probs[span] = self._candidates(scores, tokens, span)
-            parts.append(self._cells(overlaps, block, candidates, masses, own_log_probs[span]))
-        ids, log_probs, tail, *more = (torch.from_numpy(np.concatenate(each)) for each in zip(*parts, strict=True))
+        tables, overlaps = self._tables, Overlaps(self._tables, answer, retold)
+        ids, log_probs, own, is_in_top = self._candidates(scores, overlaps.retold)
+        log_reach = np.append(0, own.cumsum())
+        leaves = LeafFinder(tables, overlaps).find(ids, log_probs, own, log_reach[:-1])
 
-        starts_chunk, first = ~overlaps.is_inside, torch.from_numpy(overlaps.first)
-        chunk = starts_chunk.cumsum() - 1
-        shares = np.add.reduceat(own_log_probs, overlaps.first[starts_chunk]) / np.bincount(chunk)
-        sampled = torch.from_numpy(shares.clip(min=_LEAST_LOG_PROB)[chunk]).float()
-        entropy = None if scores.entropy is None else scores.entropy[first]
+        last_places = (scores.ids != NO_ID).sum(dim=1, keepdim=True).clamp(min=1) - 1
+        last_of_top = scores.log_probs.gather(1, last_places)[:, 0].numpy()
+        unseen = Unseen(tables, overlaps, last_of_top + log_reach[:-1], log_probs[:, -1] + log_reach[:-1])
+        least, likeliest, most = self._masses_of_prefixes(overlaps, leaves, log_reach[-1])
+        most = np.logaddexp(most, unseen.with_the_answer)
+
+        # With the same tokens, the cells are the teacher's top k whatever was drawn, as the sampled tail needs.
+        is_in_tail = tables.pair.has_same_tokens & ~is_in_top[overlaps.teachers_token]
+        cells = Cells(tables, overlaps, leaves, np.where(is_in_tail, NO_ID, overlaps.symbols[:-1]), least, most)
+        cells.allow_for_longer_tokens()
+        cells.allow_for(unseen)
+        top_ids, floors, ceilings, folds, own_places = map(torch.from_numpy, cells.likeliest(scores.ids.shape[1]))
+
+        sampled, least_share, likeliest_share = (
+            torch.from_numpy((after - before).clip(min=_LEAST_LOG_PROB)).float()
+            for after, before in ((most[1:], most[:-1]), (least[1:], most[1:]), (likeliest[1:], most[1:]))
+        )
+        steps = torch.from_numpy(overlaps.teachers_token)
+        stop, peak, entropy = scores.stop[steps], scores.peak[steps], scores.entropy
+        entropy = None if entropy is None else entropy[steps]
+        sure = (floors - torch.nn.functional.pad(likeliest_share, (1, -1))[:, None]).clamp(min=-80).exp()
+        named_mass, uncertain_mass = float(sure[:, :-1].sum()), float((1 - sure.sum(dim=1)).clamp(min=0).sum())
         return Projection(
-            SymbolScores(ids, log_probs, tail, sampled, scores.stop[first], scores.peak[first], entropy),
-            MoreCells(*[*more, torch.from_numpy(overlaps.is_inside)]),
-            torch.from_numpy(starts_chunk),
-            torch.from_numpy(overlaps.is_one_to_one),
+            SymbolScores(top_ids, floors[:, :-1], floors[:, -1], sampled, stop, peak, entropy),
+            Bounds(ceilings, folds, own_places, least_share, likeliest_share, torch.from_numpy(overlaps.is_odd)),
+            Tally(int(overlaps.is_one_to_one.sum()), int(overlaps.is_inside.sum()), named_mass, uncertain_mass),
         )
 
-    def _candidates(self, scores: SymbolScores, tokens: np.ndarray, span: slice) -> tuple[np.ndarray, ...]:
-        """Ids and masses [n, k + 2], and the log-prob [n] of the answer's own symbol.
-
-        The top k come first. The answer's token follows, with no mass if it is among them, and then all else.
-        """
-        top_ids, own, symbols = scores.ids[span].numpy(), tokens[span, None], self._names.teachers_symbols
-        top, sampled = (
-            bound_impossible(each[span]).double().clamp(min=_LEAST_LOG_PROB).exp().numpy()
-            for each in (scores.log_probs, scores.sampled)
+    def _candidates(self, scores: SymbolScores, retold: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Ids and log-probs [J, k + 1] of the others, with the rest last; x_j's own; and if it is in the top k."""
+        top_ids, symbols = scores.ids.numpy(), self._tables.teachers_symbols
+        ids = np.column_stack([top_ids, np.full(len(retold), NO_ID)])
+        log_probs, sampled = (
+            bound_impossible(each).clamp(min=_LEAST_LOG_PROB).double().numpy()
+            for each in (scores.with_tail(), scores.sampled)
         )
-        outside = np.where((top_ids == own).any(axis=1), 0, sampled)
-        rest = (scores.tail[span].double().exp().numpy() - outside).clip(min=0)
-        twins = top.sum(axis=1, where=(symbols[top_ids] == symbols[own]) & (top_ids != own))
-        ids = np.column_stack([top_ids, own, np.full_like(own, NO_ID)])
-        return ids, np.column_stack([top, outside, rest]), np.log(sampled + twins)
+        steps, places = np.nonzero(symbols[ids[:, :-1]] == symbols[retold, None])
+        is_twin, own = top_ids[steps, places] != retold[steps], sampled.copy()
+        np.logaddexp.at(own, steps[is_twin], log_probs[steps, places][is_twin])
+        outside = np.exp(sampled)
+        outside[steps[~is_twin]] = 0
+        log_probs[ids == NO_ID], log_probs[steps, places] = -np.inf, -np.inf
+        log_probs[:, -1] = np.log((scores.tail.double().exp().numpy() - outside).clip(min=0))
+        return ids, log_probs, own, np.bincount(steps, minlength=len(retold)) > 0
 
-    def _cells(
-        self, overlaps: _Overlaps, block: np.ndarray, ids: np.ndarray, masses: np.ndarray, own_log_probs: np.ndarray
-    ) -> tuple[np.ndarray, ...]:
-        (token, steps), symbols = overlaps.steps(block), self._names.teachers_symbols
-        place = overlaps.first[block][token] - overlaps.first[block[0]] + steps.number
-        before = np.append(0, own_log_probs.cumsum())
-        ids, masses = ids[place], masses[place] * np.exp(before[place] - before[place - steps.number])[:, None]
-        # The answer's own token would make the cells depend on the draw.
-        ids[overlaps.is_one_to_one[block][token], -2] = NO_ID
-        # Where the student's token goes on, that mass is spread over the next step.
-        early = np.flatnonzero(steps.number < steps.count - 1)
-        masses[early] *= symbols[ids[early]] != symbols[ids[early, -2:-1]]
-        masses *= self._names.go_on(steps, ids)
-        return _ranked(token, self._names.of(steps, ids, masses > 0), masses, len(block))
-
-
-def _ranked(token: np.ndarray, cells: np.ndarray, masses: np.ndarray, count: int) -> tuple[np.ndarray, ...]:
-    """Sums each token's masses by cell. Gives the k likeliest cells and their tail, then the fields of MoreCells."""
-    k = cells.shape[1] - 2
-    totals = np.bincount(token, masses.sum(axis=1), count)
-    tail = np.bincount(token, (masses * (cells == NO_ID)).sum(axis=1), count)
-    is_named = (cells != NO_ID) & (masses > 0)
-    keys, key_of = np.unique((token[:, None] << 32 | cells)[is_named], return_inverse=True)
-    owner, sums = keys >> 32, np.bincount(key_of, masses[is_named])
-    log_probs = np.log(sums / totals[owner])
-    order = np.argsort(owner * -ABSENT - log_probs)  # by token, and then the likeliest first
-    cell, sums, log_probs = keys.astype(np.int32)[order], sums[order], log_probs.astype(np.float32)[order]
-
-    counts = np.bincount(owner, minlength=count)
-    is_top, is_more = np.arange(k) < counts[:, None], ranges(counts)[1] >= k
-    top_ids, top = np.full((count, k), NO_ID, np.int32), np.full((count, k), ABSENT, np.float32)
-    top_ids[is_top], top[is_top] = cell[~is_more], log_probs[~is_more]
-    with np.errstate(divide="ignore"):
-        tails = np.log([tail + np.bincount(owner[is_more], sums[is_more], count), tail] / totals)
-    top_tail, last_tail = tails.clip(min=ABSENT).astype(np.float32)
-    return top_ids, top, top_tail, (counts - k).clip(min=0), cell[is_more], log_probs[is_more], last_tail
+    def _masses_of_prefixes(self, overlaps: Overlaps, leaves: Leaves, log_whole: float) -> list[np.ndarray]:
+        """[T + 1] each: the log of the least, the likeliest and the most mass that is with the answer at each token."""
+        size, spans = overlaps.count + 1, leaves.spans
+        sure, masses = log_sums(leaves.sure.token, leaves.sure.log_mass, size), []
+        # An answer that was cut off may go on within its last token.
+        ends = (-1 - int(self._tables.can_grow[overlaps.symbols[-2]]), -1, -1)
+        for tokens, end in zip((spans.first, spans.likeliest, spans.last), ends, strict=True):
+            leaving = np.logaddexp(sure, log_sums(tokens, spans.log_mass, size))
+            leaving[end] = np.logaddexp(leaving[end], log_whole)
+            masses.append(np.logaddexp.accumulate(leaving[::-1])[::-1])
+        return masses

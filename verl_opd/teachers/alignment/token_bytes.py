@@ -101,7 +101,7 @@ def read_token_bytes(tokenizer: Any, vocab_size: int, stop_ids: Sequence[int]) -
 
     def split(string: str) -> list[int | str]:
         # A unigram model finds its special tokens in text, whatever it is told.
-        tokens = encoder.encode(string, add_special_tokens=False).ids
+        tokens = encoder.encode_batch_fast([string], add_special_tokens=False)[0].ids
         return [token if token in text else encoder.id_to_token(token) for token in tokens]
 
     return TokenBytes(text, controls, stop_ids, vocab_size, split, "" if is_byte_level else _SPACE_MARK)

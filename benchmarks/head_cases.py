@@ -101,7 +101,7 @@ def ours_in_training(inputs: Inputs, *, choice: DivergenceChoice, kernel: str) -
 
     def run() -> Tensor:
         outputs = compare(LinearHead(inputs.hidden, inputs.weight, kernel), sampled, teacher, *views, choice, states)
-        return _backward(outputs["divergence"].mean())
+        return _backward((outputs["divergence"] + outputs.get("tail_term", 0)).mean())
 
     return run
 
@@ -182,7 +182,7 @@ def _ours(name: str, prepare: Callable[..., Pass], floor: str, **options: object
 CASES = {
     "plain-top64": Case(plain_topk, "floor"),
     "verl-top64": Case(verl_topk, "floor", "verl"),
-    **_ours("top64-diagnostics", ours_in_training, "floor", choice=DivergenceChoice(reverse_kl)),
+    **_ours("top64-diagnostics", ours_in_training, "floor", choice=DivergenceChoice(reverse_kl, tail="sampled")),
     "floor": Case(partial(floor, teacher=False), "floor"),
     **_ours("top64", ours_topk, "floor"),
     **_ours("teacher-top64", ours_teacher, "floor"),

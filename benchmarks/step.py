@@ -44,7 +44,7 @@ _SIDES = {
         f"{_LOSS}.loss_mode=forward_kl_topk",
         f"{_LOSS}.use_task_rewards=false",
     ],
-    "verl-opd": ["algorithm=opd"],
+    "verl-opd": ["algorithm=opd", "distillation.distillation_loss.tail=bucket"],
 }
 _COLUMNS = {
     "old-log-prob pass": ["old_log_prob"],

@@ -111,19 +111,20 @@ def measure(name: str, student: Model, teacher: Model, rounds: int) -> None:
         ours, theirs = ([token for each in side[first:last] for token in each] for side in (answers, retold))
         return ours, theirs, pieces(scores, ends[first], ends[last])
 
-    # Splits are remembered, so no case may meet text that has gone before.
+    # Splits are remembered, so each case says what text has gone before it.
     later = range((TOKENS - LONG) // SHORT, len(answers))
     cases = {
         f"The first {TOKENS - LONG:,} tokens, in answers of {SHORT:,}": [joined(n, n + 1) for n in range(later.start)],
         f"The next {LONG:,}, in answers of {SHORT:,}": [joined(n, n + 1) for n in later],
         f"The next {LONG:,}, in one answer": [joined(later.start, later.stop)],
     }
-    first, rates = next(iter(cases)), defaultdict(list)
+    (first, short, long), again, rates = cases, "That answer again", defaultdict(list)
+    cases[again] = cases[long]
     torch.set_num_threads(1)
-    for case in [*cases][1:] * rounds:
+    for sequence in [(first, short), (first, long, again)] * rounds:
         pair = VocabularyPair(student.tokens, teacher.tokens)
         projector = Projector(pair)
-        for its in (first, case):
+        for its in sequence:
             spent = sum(seconds(pair.retokenize, each[0]) + seconds(projector.project, *each) for each in cases[its])
             rates[its].append(sum(len(each[0]) for each in cases[its]) / spent)
 

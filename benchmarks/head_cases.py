@@ -1,5 +1,6 @@
 """What `head.py` measures: one forward and backward pass from hidden states to a loss, in each implementation."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -95,7 +96,7 @@ def ours_full(inputs: Inputs, *, function: Divergence, kernel: str) -> Pass:
 def ours_in_training(inputs: Inputs, *, choice: DivergenceChoice, kernel: str) -> Pass:
     """The call that training makes, with all its diagnostics."""
     size, sampled, tail = len(inputs.weight), inputs.ids[:, -1], log_remaining_mass(inputs.teacher_log_probs)
-    teacher = SymbolScores(inputs.ids[:, :TOPK], inputs.teacher_log_probs, tail, tail, tail, tail)
+    teacher = SymbolScores(inputs.ids[:, :TOPK], inputs.teacher_log_probs, tail, tail - math.log(size), tail, tail)
     views = SamplingSpec(1.0, size), SharedVocabulary(size, _STOP_IDS, merge_stops=True)
     states = TeacherStates(inputs.teacher_hidden, inputs.teacher_weight)
 

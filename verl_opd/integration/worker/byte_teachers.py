@@ -70,11 +70,8 @@ class HeldCells:
 
 class ByteTeachers:
     def __init__(self, spec: RunSpec, pairs: dict[int, VocabularyPair], device: torch.device | int) -> None:
-        self._spec, self._pairs, self._projectors = (
-            spec,
-            pairs,
-            {index: Projector(pair) for index, pair in pairs.items()},
-        )
+        self._spec, self._pairs = spec, pairs
+        self._projectors = {index: Projector(pair) for index, pair in pairs.items()}
         self.foldings = {index: each.folding.to(device) for index, each in self._projectors.items()}
 
     def align(self, data: TensorDict, scored: dict[str, dict[int, Tensor]]) -> dict[int, HeldCells]:

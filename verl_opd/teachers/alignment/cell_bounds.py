@@ -25,7 +25,7 @@ class Cells:
         count = self._count = overlaps.count
         answers = Exits(most[1:], np.arange(count), own, np.full(count, FOLDS_UNSHARED, np.int8))
         exits, possible = (
-            Exits.joined(answers, leaves.possible, leaves.sure),
+            Exits.joined(answers, leaves.possible, *leaves.sure),
             slice(count, count + len(leaves.possible.cell)),
         )
         ceilings = np.exp(exits.log_mass - most[exits.token])

@@ -54,7 +54,7 @@ class Spans:
 
 @dataclass(frozen=True)
 class Leaves:
-    sure: Exits  # each is the only one of its leaf
+    sure: list[Exits]  # each is the only one of its leaf
     possible: Exits
     spans: Spans
 
@@ -68,8 +68,8 @@ class LeafFinder:
     def find(self, ids: np.ndarray, log_probs: np.ndarray, own: np.ndarray, log_reach: np.ndarray) -> Leaves:
         """`ids` and `log_probs` [J, k + 1] end with the rest. `own` and `log_reach` are of x_j and of all before it."""
         overlaps, log_mass = self._overlaps, log_probs + log_reach[:, None]
-        steps, places, is_joined, is_alike, is_uncertain = self._beyond_the_table(ids, log_probs, own)
-        tokens, masses, log_mass[steps, places] = ids[steps, places], log_mass[steps, places], -np.inf
+        steps, places, tokens, is_joined, is_alike, is_uncertain = self._beyond_the_table(ids, log_probs, own)
+        masses, log_mass[steps, places] = log_mass[steps, places], -np.inf
         unsplit = log_sums(steps[is_uncertain], masses[is_uncertain], len(ids))
         # Within a token of the student's, all the others show only that token's beginning.
         within = np.flatnonzero(~overlaps.is_shared_edge)
@@ -84,10 +84,10 @@ class LeafFinder:
         first, last = overlaps.window[steps], overlaps.students_token[steps]
         exits.append(_anywhere(len(masses) + np.arange(len(steps)), first, last))
         found = _grouped(np.append(masses, unsplit[steps]), np.append(likeliest, last), exits)
-        return Leaves(Exits.joined(found.sure, self._from_the_table(ids, log_mass)), found.possible, found.spans)
+        return Leaves([*found.sure, self._from_the_table(ids, log_mass)], found.possible, found.spans)
 
     def _beyond_the_table(self, ids: np.ndarray, log_probs: np.ndarray, own: np.ndarray) -> list[np.ndarray]:
-        """The steps and places of the candidates whose split depends on the text around them, and what kind each is."""
+        """The steps, places, ids and kinds of the candidates whose split depends on the text around them."""
         tables, overlaps = self._tables, self._overlaps
         steps, places = np.nonzero(log_probs[:, :-1] > _LOG_UNLIKELY + own[:, None])
         tokens, values, before = ids[steps, places], log_probs[steps, places], overlaps.byte_before[steps]
@@ -100,7 +100,9 @@ class LeafFinder:
         is_chosen &= tables.first_pieces[tokens] != NO_ID
         differs_at_once = tables.first_bytes[tokens] != tables.first_bytes[overlaps.retold[steps]]
         is_uncertain = joins & differs_at_once & (values < _LOG_LIKELY) & (before > ord(" "))
-        return [each[is_chosen] for each in (steps, places, is_joined, is_alike, is_uncertain)]
+        # All that end the student's token early leave alike, so the stop stands for them and one split is remembered.
+        tokens = np.where(is_joined & ~joins & ~is_alike, tables.pair.teacher.tokens.stop_ids[0], tokens)
+        return [each[is_chosen] for each in (steps, places, tokens, is_joined, is_alike, is_uncertain)]
 
     def _from_the_table(self, ids: np.ndarray, log_mass: np.ndarray) -> Exits:
         """Each candidate is split by itself."""
@@ -193,4 +195,4 @@ def _grouped(log_mass: np.ndarray, likeliest: np.ndarray, lists: list[tuple[np.n
     ends = counts.cumsum()
     is_sure = (counts == 1) & (cell[ends - 1] != ANY_TOKEN)
     spans = (each[~is_sure] for each in (log_mass, token[ends - counts], likeliest, token[ends - 1]))
-    return Leaves(exits[is_sure[leaf]], exits[~is_sure[leaf]], Spans(*spans))
+    return Leaves([exits[is_sure[leaf]]], exits[~is_sure[leaf]], Spans(*spans))

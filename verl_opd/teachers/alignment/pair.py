@@ -27,9 +27,7 @@ class Spellings:
         spelt |= dict.fromkeys(reversed(tokens.stop_ids), chr(_STOP))
         self.of = [spelt.get(token, "") for token in range(tokens.vocab_size)]
         self.symbol = {spelling: token for token, spelling in spelt.items()}
-
-    def is_text(self, token: int) -> bool:
-        return "" < self.of[token] < chr(_STOP)
+        self.is_text = tokens.text.__contains__
 
     def split(self, letters: str) -> tuple[int, ...]:
         """The symbols that this model's encoder gives. None at all if it lacks one of the letters."""
@@ -39,7 +37,7 @@ class Spellings:
                 tokens += [self.symbol[run]] if number % 2 else self.tokens.encode(run.encode("latin-1"))
         except Unspellable:
             return ()
-        return tuple(self.symbol[self.of[token]] for token in tokens)
+        return tuple([self.symbol[self.of[token]] for token in tokens])
 
 
 class VocabularyPair:
@@ -55,15 +53,15 @@ class VocabularyPair:
         if (pieces := set(student.text.values())) != set(teacher.text.values()):
             return False
         sample = b"".join(sorted(pieces, key=zlib.crc32)[:_SAMPLED_PIECES])
-        ours, theirs = ([side.text[token] for token in side.encode(sample)] for side in (student, teacher))
+        ours, theirs = (side.pieces(side.encode(sample)) for side in (student, teacher))
         return ours == theirs
 
     def odd_tokens(self, answer: Sequence[int]) -> list[bool]:
         """Whether each token is one that the student's own encoder would not give there."""
         odd: list[bool] = []
         for is_text, run in groupby(answer, self.student.is_text):
-            pieces = [self.student.tokens.text.get(token, b"") for token in run]
-            odd += self._odd(pieces) if is_text else [False] * len(pieces)
+            tokens = list(run)
+            odd += self._odd(self.student.tokens.pieces(tokens)) if is_text else [False] * len(tokens)
         return odd
 
     def retokenize(self, answer: Sequence[int]) -> list[int]:
@@ -71,7 +69,7 @@ class VocabularyPair:
         tokens = []
         for is_text, run in groupby(answer, self.student.is_text):
             if is_text:
-                tokens += self._text([self.student.tokens.text[token] for token in run])
+                tokens += self._text(self.student.tokens.pieces(run))
             else:
                 tokens += [self.teacher.symbol[spelling] for token in run if (spelling := self.student.of[token])]
         return tokens
@@ -102,7 +100,7 @@ class VocabularyPair:
 
     def _odd(self, pieces: list[bytes]) -> list[bool]:
         student = self.student.tokens
-        if (usual := [student.text[token] for token in student.encode(b"".join(pieces))]) == pieces:
+        if (usual := student.pieces(student.encode(b"".join(pieces)))) == pieces:
             return [False] * len(pieces)
         spans = set(_spans(list(map(len, usual))))
         return [span not in spans for span in _spans(list(map(len, pieces)))]

@@ -100,7 +100,7 @@ class Projector:
     def _masses_of_prefixes(self, overlaps: Overlaps, leaves: Leaves, log_whole: float) -> list[np.ndarray]:
         """[T + 1] each: the log of the least, the likeliest and the most mass that is with the answer at each token."""
         size, spans = overlaps.count + 1, leaves.spans
-        sure, masses = log_sums(leaves.sure.token, leaves.sure.log_mass, size), []
+        sure, masses = np.logaddexp.reduce([log_sums(each.token, each.log_mass, size) for each in leaves.sure]), []
         # An answer that was cut off may go on within its last token.
         ends = (-1 - int(self._tables.can_grow[overlaps.symbols[-2]]), -1, -1)
         for tokens, end in zip((spans.first, spans.likeliest, spans.last), ends, strict=True):

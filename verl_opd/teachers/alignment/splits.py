@@ -3,7 +3,6 @@
 import random
 import re
 from array import array
-from bisect import bisect_right
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import accumulate, chain
@@ -42,19 +41,15 @@ class Splitter:
 
     def __init__(self, pair: VocabularyPair) -> None:
         self._student, self._teacher = pair.student, pair.teacher
-        self._sorted = sorted(pair.student.symbol)
+        # All letters with which a longer token of the student's starts.
+        self._beginnings = {each[:end] for each in pair.student.symbol for end in range(1, len(each))}
         self._teacher_regroups_digits = _regroups_digits(pair.teacher)
         self._teacher_groups_bytes = any(len(each) > 1 and _HALF_A_CHARACTER.search(each) for each in pair.teacher.of)
-        groups_digits = any(re.search("[0-9]{2}", each) for each in self._sorted)
+        groups_digits = any(re.search("[0-9]{2}", each) for each in pair.student.symbol)
         self.digits_are_open = groups_digits and (self._teacher_regroups_digits or _regroups_digits(pair.student))
         remember = lru_cache(_REMEMBERED)
         self._ours, self._theirs = remember(self.students_split), remember(pair.teacher.split)
         self.packed_splits = remember(lambda before, token: packed(dict.fromkeys(self.splits(before, token))))
-
-    def can_grow(self, letters: str) -> bool:
-        """Whether a longer token of the student's starts with them."""
-        place = bisect_right(self._sorted, letters)
-        return place < len(self._sorted) and self._sorted[place].startswith(letters)
 
     def has_open_end(self, letters: str) -> bool:
         """Whether what follows may change the student's split of them by more than a longer last token."""
@@ -120,13 +115,14 @@ class Splitter:
         return [
             (*self._ours(text[:start]), self._longer_token(text[start:], is_shared))
             for start in starts
-            if self.can_grow(text[start:])
+            if text[start:] in self._beginnings
         ]
 
     def _longer_token(self, letters: str, is_shared: bool) -> int:
         """What stands for a token that starts with `letters`. One that the teacher has too counts towards no other."""
-        prefixes = (self._student.symbol.get(letters[:end]) for end in range(len(letters), 0, -1))
-        return ANY_TOKEN if is_shared else next((token for token in prefixes if token is not None), ANY_TOKEN)
+        while letters and letters not in self._student.symbol:
+            letters = letters[:-1]
+        return ANY_TOKEN if is_shared or not letters else self._student.symbol[letters]
 
 
 def _regroups_digits(side: Spellings) -> bool:

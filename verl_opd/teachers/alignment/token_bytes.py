@@ -48,6 +48,9 @@ class TokenBytes:
         self._longest = max(map(len, self._id_of))
         self._odd_runs = re.compile(f"([{_NOT_UTF8}{self.unsplittable}]+)")
 
+    def pieces(self, tokens: Iterable[int]) -> list[bytes]:
+        return list(map(self.text.__getitem__, tokens))
+
     def encode(self, data: bytes) -> list[int]:
         """Text tokens that spell exactly `data`. Raises Unspellable."""
         tokens = []
@@ -55,7 +58,7 @@ class TokenBytes:
             piece = run.encode(errors="surrogateescape")
             own = [] if number % 2 else self._own_tokens(run)
             # An encoder may drop a byte that it lacks, and say nothing.
-            tokens += own if b"".join(map(self.text.__getitem__, own)) == piece else self.cover(piece)
+            tokens += own if b"".join(self.pieces(own)) == piece else self.cover(piece)
         return tokens
 
     def cover(self, data: bytes) -> list[int]:
@@ -73,7 +76,10 @@ class TokenBytes:
     def _own_tokens(self, string: str) -> list[int]:
         tokens = []
         for each in self.split(string):
-            tokens += [each] if isinstance(each, int) else self.cover(each.encode())
+            if isinstance(each, int):
+                tokens.append(each)
+            else:
+                tokens += self.cover(each.encode())
         return tokens
 
 

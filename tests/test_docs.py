@@ -37,9 +37,8 @@ def blocks(page):
 
 def commands(script):
     """Bash expands them, and prints them instead of running them."""
-    echo = "".join(
-        f'{name}() {{ printf "%s\\0" {name} "$@"; echo; }}\n' for name in ("python", "verl-opd", "pip", "make")
-    )
+    programs = ("python", "verl-opd", "pip", "make", "scripts/isolated")
+    echo = "".join(f'{name}() {{ printf "%s\\0" {name} "$@"; echo; }}\n' for name in programs)
     printed = subprocess.run(["bash", "-euc", echo + script], capture_output=True, text=True, check=True).stdout
     return [line.split("\0")[:-1] for line in printed.splitlines()]
 

@@ -24,6 +24,7 @@ FSDP1 = f"{ACTOR}.strategy=fsdp"
 LORA = f"{MODEL}.lora_rank=4"
 SELF = f"{TEACHER}.placement=self {TEACHER}.model_path=null"
 KL = f"{ACTOR}.use_kl_loss=true {ACTOR}.kl_loss_coef=0.1"
+STUDENTS_TOP, BUCKET = f"{LOSS}.support=student_topk", f"{LOSS}.tail=bucket"
 # bf16 keeps 8 bits. That makes 2% of a gradient, and 5% where it changes which tokens are among the top k.
 LOSS_TOLERANCE, GRADIENT_TOLERANCE = 0.005, 0.1
 STATES_WIDTH = 80
@@ -43,7 +44,9 @@ CASES = {
     "fixed micro-batches": Case(f"{ACTOR}.use_dynamic_bsz=false {ACTOR}.ppo_micro_batch_size_per_gpu=1"),
     "full": Case(f"{LOSS}.support=full {OFFLOAD}", {"support": "full"}),
     "full, jsd": Case(f"{LOSS}.support=full {LOSS}.loss_mode=jsd", {"support": "full", "kind": "jsd"}),
-    "student's top k": Case(f"{LOSS}.support=student_topk", {"support": "student_topk"}),
+    "student's top k": Case(STUDENTS_TOP, {"support": "student_topk"}),
+    "bucket": Case(BUCKET, {"tail": "bucket"}),
+    "student's top k, bucket": Case(f"{STUDENTS_TOP} {BUCKET}", {"support": "student_topk", "tail": "bucket"}),
     "partly taught": Case(" ".join([f"{LOSS}.support=full", *workers.PARTLY_TAUGHT]), {"support": "full"}),
     "reference": Case(KL),
     "fsdp1": Case(f"{FSDP1} {OFFLOAD} {ACTOR}.fsdp_config.use_orig_params=true"),
@@ -184,11 +187,14 @@ def results(request, warm, folders, tmp_path_factory):
 def test_loss_and_every_gradient_are_near_those_of_fp32(results, folders, name):
     case = (CASES | BUDGETS)[name]
     student, teacher = load_model(folders[case.student]), load_model(folders["teacher"])
-    expected, _ = workers.reference_step(student, teacher, episodes(name), **case.options)
     if name == "partly taught":
-        expected = workers.partly_taught_step(student, teacher, episodes(name), **case.options)
+        expected = size = workers.partly_taught_step(student, teacher, episodes(name), **case.options)
+    else:
+        losses = reference.token_losses(student, teacher, episodes(name), **{"tail": "sampled"} | case.options)
+        expected, _ = reference.loss_and_gradient_norm(losses.mean(), student)
+        size = losses.abs().mean().item()  # the sampled tail's terms cancel in the mean, and their rounding does not
     loss, gradients, _ = results[0][name]
-    assert loss == pytest.approx(expected, rel=LOSS_TOLERANCE)
+    assert loss == pytest.approx(expected, abs=LOSS_TOLERANCE * size)
     if LORA not in case.overrides:
         workers.assert_gradients(gradients, student, GRADIENT_TOLERANCE)
         return

@@ -80,8 +80,13 @@ def inside_the_tail(q, p, tokens, ratio=None, support="teacher_topk", topk=8):
     return is_outside * (q_y / q_y.detach() if ratio is None else ratio) * (within_q / within_p).log().detach()
 
 
-def distillation_step(student, teachers, episodes, *, temperature=1.0, merged=(), **options):
-    """The token-mean loss and the gradient's norm. `teachers` is one model, or one for each episode."""
+def distillation_step(student, teachers, episodes, **options):
+    """The token-mean loss and the gradient's norm."""
+    return loss_and_gradient_norm(token_losses(student, teachers, episodes, **options).mean(), student)
+
+
+def token_losses(student, teachers, episodes, *, temperature=1.0, merged=(), **options):
+    """At the live tokens. `teachers` is one model, or one for each episode."""
     teachers = teachers if isinstance(teachers, list) else [teachers] * len(episodes)
     shared = min(model.config.vocab_size for model in (student, *teachers))
     per_token = []
@@ -97,7 +102,7 @@ def distillation_step(student, teachers, episodes, *, temperature=1.0, merged=()
             draws = {"tokens": symbols, "ratio": compared / policy.detach()}
         values = divergence(q, p, **options, **draws)
         per_token.append(values[torch.tensor(episode.mask or [1] * len(values)).bool()])
-    return loss_and_gradient_norm(torch.cat(per_token).mean(), student)
+    return torch.cat(per_token)
 
 
 def advantage_step(student, teacher, episodes, rewards):

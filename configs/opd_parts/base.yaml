@@ -211,6 +211,9 @@ trainer:
   # The run saves and stops once a teacher's server or an environment has given no usable reply for this long.
   max_outage_seconds: 600
 
+  # A reward that takes longer is a failure of its row.
+  max_reward_seconds: 600
+
   # The size of one GPU, against which the plan checks its memory estimate. null takes that of the visible cards.
   gpu_memory_gb: null
 

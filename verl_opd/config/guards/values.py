@@ -173,6 +173,7 @@ def _ranges(config: DictConfig, facts: Facts) -> dict[str, _Range]:
         "trainer.gpu_memory_gb": _positive(80).or_null(),
         "trainer.max_steps_without_learning": _count(3).or_null(),
         "trainer.max_outage_seconds": _positive(600),
+        "trainer.max_reward_seconds": _positive(600),
         "trainer.max_actor_ckpt_to_keep": _count(2, least=-1).or_null(),
         "trainer.max_critic_ckpt_to_keep": _count(2, least=-1).or_null(),
         "trainer.keep_best.count": _count(3).or_null(),

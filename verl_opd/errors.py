@@ -24,3 +24,8 @@ def original_error(error: BaseException) -> BaseException:
     while hasattr(error, "cause"):
         error = error.cause
     return error
+
+
+def printable(text: Any) -> str:
+    """Users' text for one line of a terminal, which would obey its control characters."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))

@@ -1,6 +1,8 @@
 """Code that a user would bring to a run: a reward, a tool, and an agent loop with several outputs."""
 
+import math
 import os
+import re
 import time
 from pathlib import Path
 
@@ -22,6 +24,29 @@ def held_up(**_):
         (folder / "held").touch()
         time.sleep(0.1)
     return 0.0
+
+
+_FAULTS = {
+    "nan": lambda: math.nan,
+    "none": lambda: None,
+    "raise": lambda: {}["hint"],
+    "hang": lambda: time.sleep(1e6),
+    "freeze": lambda: re.match(r"(a+)+$", "a" * 99 + "b"),  # which lets no other thread run
+}
+
+
+def fickle(solution_str, extra_info, **_):
+    """`low_words`, but for the row's `fault`. With a `once`, that strikes only the first answer to the prompt."""
+    if fault := extra_info.get("fault"):
+        if not (once := extra_info.get("once")):
+            return _FAULTS[fault]()
+        try:
+            with open(Path(os.environ["SPY_FOLDER"]) / f"struck_{once}", "x") as struck:
+                struck.write(solution_str)
+        except FileExistsError:
+            return low_words(solution_str)
+        return _FAULTS[fault]()
+    return low_words(solution_str)
 
 
 def math_of_the_row(solution_str, extra_info, **arguments):

@@ -1,9 +1,19 @@
 """How an episode gets its reward, and how rewards become verl's validation metrics. Training and `eval` share it."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from numbers import Real
+from statistics import fmean
 from typing import Any
 
+import numpy as np
+import ray
 from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
+
+from verl_opd.config.lookups import OPENENV_LOOP
+from verl_opd.integration.rollout.reward_worker import reward_source
+from verl_opd.rewards.failures import RewardSource
 
 # In an episode's `reward_extra_info`: its reward of 0 is only a placeholder.
 UNSCORED = "opd_unscored"
@@ -15,25 +25,52 @@ class Scoring(_VerlWorker):
     """A mixin over verl's agent workers."""
 
     trains_on_rewards: bool
-    logs_zero_without_answer = True  # users' programs may read that metric
 
     async def _compute_score(self, outputs: list[AgentLoopOutput], kwargs: dict[str, Any]) -> None:
-        """Prompts without answers get 0, where verl would raise. The guards refuse them if rewards are trained on."""
-        reward = self.config.reward
-        answer = {"ground_truth": None} | (kwargs.get("reward_model") or {})
-        row = kwargs | {"data_source": kwargs.get("data_source"), "reward_model": answer}
-        own_scorer = reward.custom_reward_function.path or reward.reward_model.enable
-        has_answer = answer["ground_truth"] is not None
-        if reward.num_workers and (own_scorer or has_answer or self.trains_on_rewards):
-            try:
-                return await super()._compute_score(outputs, row)
-            except NotImplementedError:  # verl has no reward for this data_source
-                if own_scorer or self.trains_on_rewards:
-                    raise
-        if outputs[-1].reward_score is None:
-            outputs[-1].reward_score = 0.0
-            if has_answer or not self.logs_zero_without_answer:
-                outputs[-1].extra_fields["reward_extra_info"] = {UNSCORED: 1.0}
+        """Gives the last output a finite reward, or marks it as having nothing to score it, or raises RewardFailed."""
+        last, source = outputs[-1], self._loop_as_source(kwargs.get("agent_name"))
+        if last.reward_score is None:
+            if self.reward_loop_worker_handles is None:  # a colocated reward model scores the whole batch later
+                return
+            if await self._ask_reward_workers(outputs, kwargs):
+                source = reward_source(self.config)
+            else:
+                mark_unscored(last)
+        if self.trains_on_rewards and is_unscored(last.extra_fields):
+            raise source.failure("returned no reward, and this run trains on rewards")
+        last.reward_score = source.number(last.reward_score)
+        values = last.extra_fields.get("reward_extra_info") or {}
+        if "acc" in values:  # validation ranks by it
+            values["acc"] = source.number(values["acc"], "acc")
+
+    async def _ask_reward_workers(self, outputs: list[AgentLoopOutput], row: dict[str, Any]) -> bool:
+        """False for a prompt that nothing can score. The guards refuse those if rewards are trained on."""
+        reward, source = self.config.reward, reward_source(self.config)
+        answer = {"ground_truth": None} | (row.get("reward_model") or {})
+        is_custom = reward.custom_reward_function.path or reward.reward_model.enable
+        if not (reward.num_workers and (is_custom or self.trains_on_rewards or answer["ground_truth"] is not None)):
+            return False
+        # A worker that stays dead ends the run. A data_source that verl has no reward for is only a fault if needed.
+        passing = (ray.exceptions.RayActorError, *(() if self.trains_on_rewards else source.lets_through))
+        try:
+            with replace(source, lets_through=passing).blamed():
+                row = row | {"data_source": row.get("data_source"), "reward_model": answer}
+                await super()._compute_score(outputs, row)
+        except NotImplementedError:
+            return False
+        return True
+
+    def _loop_as_source(self, loop: str | None) -> RewardSource:
+        name = f"The environment at {self.config.openenv.url}" if loop == OPENENV_LOOP else f"The agent loop {loop}"
+        return RewardSource(name, self.config.trainer.max_reward_seconds)
+
+
+def mark_unscored(output: AgentLoopOutput) -> None:
+    output.reward_score, output.extra_fields["reward_extra_info"] = 0.0, {UNSCORED: 1.0}
+
+
+def is_unscored(extra_fields: dict[str, Any]) -> bool:
+    return UNSCORED in (extra_fields.get("reward_extra_info") or {})
 
 
 def complete(output: AgentLoopOutput, stop_ids: Sequence[int], has_log_probs: bool) -> None:
@@ -55,13 +92,26 @@ def metrics_of_the_scored(
     turns: list[int],
     **options: Any,
 ) -> dict[str, float]:
-    """A data source that nothing has scored gets no metric. Beside scored rows, an unscored one is left out."""
+    """Each prompt gets the mean of its scored answers. A prompt or a data source without any is left out."""
     marks = values.get(UNSCORED) or [None] * len(uids)
-    scored = [index for index, mark in enumerate(marks) if not mark]
-    unscored = {uid for uid, mark in zip(uids, marks, strict=True) if mark}
+    columns = {name: column for name, column in values.items() if name != UNSCORED}
+    prompts: dict[tuple[str, str], list[dict[str, Any]]] = defaultdict(list)
+    for index in (index for index, mark in enumerate(marks) if not mark):
+        prompts[str(sources[index]), str(uids[index])].append({name: each[index] for name, each in columns.items()})
     if expected := options.get("expected_acc_counts"):
-        options["expected_acc_counts"] = {key: count for key, count in expected.items() if key[1] not in unscored}
-    kept = {name: [column[index] for index in scored] for name, column in values.items() if name != UNSCORED}
-    return verls_metrics(
-        [sources[index] for index in scored], [uids[index] for index in scored], kept, turns, **options
-    )
+        options["expected_acc_counts"] = {prompt: count for prompt, count in expected.items() if prompt in prompts}
+        for prompt, answers in prompts.items():
+            # verl would take a missing answer for a wrong one in `acc`, and rename the prompt's other metrics.
+            answers += [_average(answers)] * (expected.get(prompt, 0) - len(answers))
+    rows = [(prompt, answer) for prompt, answers in prompts.items() for answer in answers]
+    kept = {name: [answer[name] for _, answer in rows] for name in columns}
+    return verls_metrics([source for (source, _), _ in rows], [uid for (_, uid), _ in rows], kept, turns, **options)
+
+
+def _average(answers: list[dict[str, Any]]) -> dict[str, Any]:
+    """What is no number, such as `pred`, is taken from the first."""
+    columns = {name: [answer[name] for answer in answers] for name in answers[0]}
+    return {
+        name: fmean(column) if all(isinstance(value, Real | np.bool_) for value in column) else column[0]
+        for name, column in columns.items()
+    }

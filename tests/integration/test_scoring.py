@@ -1,0 +1,90 @@
+"""How an episode gets its reward, through verl's own reward managers, and what validation makes of the rewards."""
+
+import asyncio
+import math
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+from verl.experimental.agent_loop.agent_loop import AgentLoopOutput, AgentLoopWorker
+from verl.trainer.ppo.v1.trainer_base import PPOTrainer
+
+from tests.support.configs import config_with
+from tests.support.runs import SUPPORT
+from verl_opd.integration.rollout.reward_worker import RewardWorker
+from verl_opd.integration.rollout.scoring import UNSCORED, Scoring, is_unscored, metrics_of_the_scored
+from verl_opd.rewards.failures import RewardFailed
+
+FICKLE = (f"reward.custom_reward_function.path={SUPPORT}/run_extras.py", "reward.custom_reward_function.name=fickle")
+
+
+class Scorer(Scoring, AgentLoopWorker):
+    def __init__(self, config, trains_on_rewards):
+        self.config, self.trains_on_rewards, self.processor = config, trains_on_rewards, None
+        self.mm_processor_kwargs = {}
+        remote = SimpleNamespace(remote=RewardWorker(config).compute_score)
+        self.reward_loop_worker_handles = [SimpleNamespace(compute_score=remote)]
+
+
+@pytest.fixture
+def score(tiny):
+    async def scored(*overrides, trains=True, own=None, **row):
+        config = config_with(
+            "algorithm=opd", "hardware=cpu", f"actor_rollout_ref.model.path={tiny.student}", *overrides
+        )
+        output = AgentLoopOutput(prompt_ids=[5], response_ids=[6], response_mask=[1], reward_score=own, metrics={})
+        await Scorer(config, trains)._compute_score([output], {"agent_name": "mine", "extra_info": {}} | row)
+        return output
+
+    return lambda *overrides, **options: asyncio.run(scored(*overrides, **options))
+
+
+@pytest.mark.parametrize("manager", ["naive", "dapo", "rate_limited"])
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [("nan", "returned nan"), ("none", "returned None"), ("raise", "raised KeyError"), ("hang", "took more than")],
+)
+def test_a_failed_reward_names_its_function_under_each_manager(score, manager, fault, said):
+    overrides = (*FICKLE, f"reward.reward_manager.name={manager}", "trainer.max_reward_seconds=0.5")
+    with pytest.raises(RewardFailed, match=f"^The reward function fickle of .*run_extras.py.* {said}"):
+        score(*overrides, extra_info={"fault": fault})
+
+
+def test_an_agent_loops_own_reward_is_checked_too(score):
+    assert score(own=0.5).reward_score == 0.5
+    with pytest.raises(RewardFailed, match="The agent loop mine returned inf"):
+        score(own=math.inf)
+    with pytest.raises(RewardFailed, match="The agent loop mine returned no reward"):
+        score("reward.num_workers=0")
+
+
+def test_a_prompt_that_nothing_scores_fails_only_if_its_reward_is_needed(score):
+    unknown = {"data_source": "chat", "reward_model": {"ground_truth": "1"}}
+    assert is_unscored(score(trains=False).extra_fields) and is_unscored(score(trains=False, **unknown).extra_fields)
+    assert not is_unscored(score(*FICKLE, trains=False).extra_fields)
+    with pytest.raises(RewardFailed, match="default_compute_score raised NotImplementedError"):
+        score(**unknown)
+
+
+def validation_metrics(sources, uids, values, expected):
+    verls = partial(PPOTrainer._val_metrics_update, None)
+    return metrics_of_the_scored(verls, sources, uids, values, [2] * len(uids), expected_acc_counts=expected)
+
+
+def test_only_scored_rows_count_and_a_source_without_any_has_no_metric():
+    sources, uids = ["sums", "sums", "sums", "chat"], list("abcd")
+    values = {"reward": [1, 0, 0, 0], "acc": [1, 0, None, None], UNSCORED: [None, None, 1, 1]}
+    metrics = validation_metrics(sources, uids, values, dict.fromkeys(zip(sources, uids, strict=True), 1))
+    assert {name: value for name, value in metrics.items() if "core" in name} == {"val-core/sums/acc/mean@1": 0.5}
+    assert not [name for name in metrics if "chat" in name or UNSCORED in name]
+
+
+def test_a_prompt_with_a_failed_answer_scores_the_mean_of_its_others_under_the_same_names():
+    """Of 3 answers, a's last has no reward, b's last failed in rollout, and all of c's did."""
+    values = {"reward": [1, 0, 0, 1, 1], "acc": [1, 0, None, 1, 1], "pred": ["4", "5", None, "4", "4"]}
+    expected = {("sums", uid): 3 for uid in "abc"}
+    metrics = validation_metrics(
+        ["sums"] * 5, list("aaabb"), values | {UNSCORED: [None, None, 1, None, None]}, expected
+    )
+    assert metrics["val-core/sums/acc/mean@3"] == metrics["val-aux/sums/reward/mean@3"] == 0.75
+    assert "val-core/sums/acc/maj@3/mean" in metrics and not [name for name in metrics if "mean@2" in name]

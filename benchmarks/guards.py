@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from peak_memory import peak_mib
@@ -68,7 +69,8 @@ def _check_once(folder: str, with_checks: bool) -> None:
     from verl_opd.integration.launch.start import check
 
     if not with_checks:
-        guards._RULES = tuple(rule for rule in guards._RULES if not rule.__module__.endswith("model_rules"))
+        others = tuple(rule for rule in guards.TRAINING.learn if not rule.__module__.endswith("model_rules"))
+        guards.TRAINING = replace(guards.TRAINING, learn=others, decide=())
     check([*_overrides(folder), "data.train_batch_size=8"])
     print(json.dumps([time.perf_counter() - start, peak_mib()]))
 

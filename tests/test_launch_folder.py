@@ -6,6 +6,7 @@ from omegaconf import OmegaConf
 from tests.support.configs import config_with
 from tests.support.runs import ROLLOUT, TEACHER
 from verl_opd.config.paths import anchor_paths
+from verl_opd.config.teachers import teachers_of
 
 MODEL = "actor_rollout_ref.model"
 # The key: what is typed, and what it becomes.
@@ -34,7 +35,7 @@ def anchored(folder, monkeypatch, *overrides):
     (folder / "mine.py").touch()
     config = config_with("algorithm=opd", *(f"{key}={typed}" for key, (typed, _) in PATHS.items()), *overrides)
     monkeypatch.chdir(folder)
-    anchor_paths(config)
+    anchor_paths(config, teachers_of(config))
     return config
 
 

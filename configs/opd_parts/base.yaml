@@ -1,18 +1,11 @@
 # @package _global_
 # What every `algorithm=` preset shares. The defaults are for GPUs.
 
-# Internal: how the plugin knows that it is selected, and what it learnt and decided at launch.
+# Internal: how the plugin knows that it is selected, which keys were typed, and a sweep's trial.
 verl_opd:
   preset: ???
-  facts: null
-  registered_loss: null
-  tail: null
-  launch_marker: null
-  fingerprints: null
-  resume: null
-  evaluation_dir: null
+  typed: []
   trial: null
-  chose_packing: false
   strategies: {dp: fsdp2}
   stale_rollouts: {colocate_async: token, separate_async: token}
 

@@ -136,7 +136,7 @@ def test_a_real_model_nears_a_copy_of_itself_with_noise(train, tmp_path, name):
     AutoTokenizer.from_pretrained(student).save_pretrained(tmp_path)
     texts = [f"The {thing} is" for thing in ("sky", "city", "old song", "best book", "war", "price", "dog", "plan")]
     data = save_prompts(tmp_path / "data.parquet", texts)
-    dropout = [f"+{MODEL}.override_config.{part}_pdrop=0.0" for part in ("attn", "embd", "resid") if "gpt2" in name]
+
     run = train(
         "algorithm=opd",
         f"{MODEL}.path={name}",
@@ -146,7 +146,6 @@ def test_a_real_model_nears_a_copy_of_itself_with_noise(train, tmp_path, name):
         f"{ACTOR}.optim.lr=1e-6",
         "trainer.total_training_steps=3",
         GREEDY,
-        *dropout,
         env={"HF_HUB_OFFLINE": "1"},
     )
     before, after = (

@@ -73,6 +73,6 @@ def guard(files, inspector):
             "data.train_files={answered}",
         ]
         config = config_with(*(override.format(**files) for override in (*base, *overrides)))
-        return SimpleNamespace(config=config, plan=apply_guards(config, inspector, launching))
+        return SimpleNamespace(**vars(apply_guards(config, inspector, launching)))
 
     return run

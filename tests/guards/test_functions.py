@@ -5,7 +5,6 @@ import pytest
 from tests.support.adapters import save_adapter
 from tests.support.own_reference import four_slots
 from tests.support.runs import ACTOR, LOSS, TEACHER
-from tests.support.tiny_models import save_model
 from verl_opd.config.guards.findings import Refused
 from verl_opd.config.spec import spec_of
 
@@ -160,8 +159,3 @@ def test_the_old_pass_runs_with_an_adapters_dropout(guard, tiny, tmp_path, rate)
     save_adapter(tmp_path, tiny.student, lora_dropout=rate)
     config = guard("algorithm=opd_pg", f"{MODEL}.lora_adapter_path={tmp_path}").config
     assert spec_of(config).runs_old_log_prob_pass == bool(rate)
-
-
-def test_the_old_pass_runs_with_a_routers_noise(guard, tmp_path):
-    student = save_model(tmp_path, 1, model_type="mixtral", router_jitter_noise=0.1)
-    assert spec_of(guard("algorithm=opd_pg", f"{MODEL}.path={student}").config).runs_old_log_prob_pass

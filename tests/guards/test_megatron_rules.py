@@ -81,7 +81,8 @@ def test_a_missing_bridge_stops_a_launch_and_not_a_check(guard, check, monkeypat
 @pytest.mark.parametrize(
     ("overrides", "old_pass"),
     [
-        (f"{MODEL}.path={{dropout}}", "runs"),
+        (f"{MODEL}.path={{dropout}}", "skipped"),
+        (f"{MODEL}.path={{dropout}} +{OWN}.attention_dropout=0.1", "runs"),
         (f"{MODEL}.path={{dropout}} +{OWN}.attention_dropout=0.0", "skipped"),
         (f"{MODEL}.path={{dropout}} +{MODEL}.override_config.attention_dropout=0.0", "skipped"),
         (f"+{MODEL}.override_config.attention_dropout=0.0 +{OWN}.attention_dropout=0.1", "runs"),

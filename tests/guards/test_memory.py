@@ -12,6 +12,7 @@ from verl_opd.config.guards.findings import Caution
 from verl_opd.config.guards.memory_rules import findings_on_memory
 from verl_opd.config.memory.estimate import GIB, estimate
 from verl_opd.config.memory.shapes import shape_of
+from verl_opd.config.objective import objective_of
 from verl_opd.config.spec import ModelSummary
 from verl_opd.config.teachers import teachers_of
 from verl_opd.models.skeleton import build_skeleton
@@ -41,11 +42,13 @@ def model(path):
 
 def estimate_of(config):
     teachers = {each.name: model(each.model_path) for each in teachers_of(config)}
-    return estimate(config, model(config.actor_rollout_ref.model.path), teachers)
+    return estimate(
+        config, objective_of(config), teachers_of(config), model(config.actor_rollout_ref.model.path), teachers
+    )
 
 
 def warnings_of(*overrides):
-    findings = list(findings_on_memory(config_with(*overrides), estimate_of))
+    findings = list(findings_on_memory(config := config_with(*overrides), teachers_of(config), estimate_of))
     print(findings[0].text)
     return [finding.text for finding in findings if isinstance(finding, Caution)]
 

@@ -1,6 +1,5 @@
 """How the guards choose a layout of samples, an attention, and the sampler's log-probs."""
 
-import copy
 import json
 import sys
 
@@ -34,12 +33,9 @@ def test_each_model_gets_its_own_layout_and_a_stored_config_gets_the_same(guard,
     guarded = guard(f"{TEACHER}.model_path={hybrid}")
     assert "samples are packed, since they do not affect each other" in guarded.plan
     assert f"samples are sorted by length and padded, since {LEAKS}" in guarded.plan
-    stored = copy.deepcopy(guarded.config)
-    apply_guards(stored, inspector, launching=True)
-    assert layouts(guarded.config) == layouts(stored) == ["packed", "padded"]
-    stored.actor_rollout_ref.model.use_remove_padding = False
-    apply_guards(stored, inspector, launching=True)
-    assert layouts(stored) == ["padded", "padded"]
+    assert (
+        layouts(guarded.config) == layouts(apply_guards(guarded.asked, inspector, True).config) == ["packed", "padded"]
+    )
     assert layouts(guard(f"{MODEL}.path={hybrid}").config) == ["padded", "packed"]
     assert layouts(guard(f"{PACKING}=false").config) == ["padded", "padded"]
 

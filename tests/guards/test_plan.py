@@ -1,6 +1,5 @@
 """What the guards rewrite, warn about and print."""
 
-import copy
 import random
 
 import pytest
@@ -41,8 +40,8 @@ SAID = {
     f"{MODEL}.path={{base_student}}": "Pure reverse KL barely teaches a student to stop",
     f"{MODEL}.path={{base_student}} distillation.merge_stop_tokens=false": "punished for stopping",
     f"{MODEL}.path={{base_student}} {TEACHER}.model_path={{dollar_template}}": f"{MODEL}.tokenizer_path=",
-    f"{TEACHER}.model_path={{other_template}}": "The chat templates differ",
-    f"{MODEL}.path={{dropout}}": f"turn it off, set +{MODEL}.override_config.attention_dropout=0.0.",
+    f"{TEACHER}.model_path={{other_template}}": "reads its own chat template",
+    f"{MODEL}.path={{dropout}}": f"{MODEL}.override_config.attention_dropout=0.0: rollouts are sampled",
     "trainer.total_training_steps=31": "Raise trainer.total_epochs",
 }
 
@@ -88,12 +87,13 @@ def test_any_combination_is_refused_by_name_or_consistent_and_settled(guard, ins
     rng = random.Random(seed)
     keys = {"algorithm", "trainer.v1.trainer_mode", *rng.sample(sorted(CHOICES), rng.randint(2, 7))}
     try:
-        config = guard(
+        guarded = guard(
             *(f"{key}={rng.choice(CHOICES[key])}" for key in sorted(keys)), "data.filter_overlong_prompts=false"
-        ).config
+        )
     except Refused as refused:
         assert all(any(key in text for key in CHOICES if "." in key) for text in refused.refusals), refused
         return
+    config = guarded.config
     spec, algorithm, actor = spec_of(config), config.algorithm, config.actor_rollout_ref.actor
     correction, loss = algorithm.rollout_correction, config.distillation.distillation_loss
     taught = config.distillation.enabled
@@ -120,9 +120,8 @@ def test_any_combination_is_refused_by_name_or_consistent_and_settled(guard, ins
     assert not (spec.runs_old_log_prob_pass and algorithm.force_on_policy_ratio is True)
     assert config.actor_rollout_ref.rollout.calculate_log_probs or not (corrected or spec.tail_reads_sampler)
 
-    again = copy.deepcopy(config)
-    assert "rewrote" not in apply_guards(again, inspector, launching=True)
-    assert OmegaConf.to_container(again) == OmegaConf.to_container(config)
+    again = apply_guards(OmegaConf.create(OmegaConf.to_yaml(guarded.asked)), inspector, launching=True)
+    assert again.plan == guarded.plan and OmegaConf.to_container(again.config) == OmegaConf.to_container(config)
 
 
 def test_check_needs_no_weights_gpus_or_ray(files, capsys):

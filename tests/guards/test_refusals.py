@@ -52,7 +52,7 @@ ON_CPU = {
     "algorithm.use_kl_in_reward=true": f"{ACTOR}.use_kl_loss=true",
     f"{FORCED} {ACTOR}.ppo_mini_batch_size=2": f"make 4 updates per batch. Set {ACTOR}.ppo_mini_batch_size=8",
     f"{FORCED} {ACTOR}.ppo_epochs=2": f"Set {ACTOR}.ppo_epochs=1",
-    f"{FORCED} {MODEL}.path={{dropout}}": "has dropout",
+    f"{FORCED} +{MODEL}.override_config.attention_dropout=0.1": "has dropout",
     f"{FORCED} algorithm=opd_grpo algorithm.use_kl_in_reward=true": "algorithm.use_kl_in_reward=false",
     f"{FORCED} {CORRECTION}.rollout_is=token {CORRECTION}.rollout_is_batch_normalize=true": "batch_normalize=false",
     f"{FORCED} {CORRECTION}.bypass_mode=true": "bypass_mode=false",

@@ -316,7 +316,7 @@ def released(inspector, tmp_path, monkeypatch):
     def guarded(*overrides, **options):
         config = OmegaConf.load("run/config.yaml")
         config.merge_with_dotlist(["trainer.default_local_dir=run", "trainer.total_training_steps=4", *overrides])
-        return apply_guards(config, inspector, launching=False)
+        return apply_guards(config, inspector, launching=False).plan
 
     return guarded
 

@@ -164,7 +164,7 @@ def test_a_teacher_whose_ids_alone_differ_has_the_sampled_tail(launch, spellers)
         TWO_EPOCHS,
         f"{ACTOR}.ppo_mini_batch_size=4",
         f"{ASYNC} algorithm.rollout_correction.rollout_is=null",
-        "actor_rollout_ref.model.path={dropout}",
+        "+actor_rollout_ref.model.override_config.attention_dropout=0.1",
     ],
 )
 def test_stale_answers_get_the_samplers_log_probs_and_no_old_pass(launch, stale):
@@ -175,11 +175,10 @@ def test_stale_answers_get_the_samplers_log_probs_and_no_old_pass(launch, stale)
 
 
 def test_a_stored_config_is_decided_anew(launch, inspector):
-    config = launch("").config
+    config = launch("").asked
     for top_p, tail in ((0.9, "bucket"), (1, "sampled")):
         config.actor_rollout_ref.rollout.top_p = top_p
-        apply_guards(config, inspector, launching=False)
-        assert spec_of(config).objective.divergence.tail == tail
+        assert spec_of(apply_guards(config, inspector, launching=False).config).objective.divergence.tail == tail
 
 
 def test_validation_alone_has_no_tail_to_refuse(launch):

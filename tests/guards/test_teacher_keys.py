@@ -1,5 +1,7 @@
 """The keys that say what a teacher reads, and how its server is reached."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -33,7 +35,7 @@ REFUSED = {
 SAID = {
     f"{TEACHER}.system_prompt=w1": "reads      teacher_model: '<start> system w1 <end> <start> user w",
     f"{TEACHER}.chat_template=own {TEACHER}.model_path={{other_template}}": "teacher_model: 'w1 <start> user w",
-    f"{TEACHER}.model_path={{other_template}}": f"Set {TEACHER}.chat_template=own for its own",
+    f"{TEACHER}.model_path={{other_template}}": "teacher_model: 'w1 <start> user w",
     f"+{TEACHER}.chat_template_kwargs.enable_thinking=false": "enable_thinking has no effect",
     SIBLING: r"\n\nHere is a correct answer:\n\n[another answer]\n\nNow",
     # The prompt's 32, 3 × 4 tokens around the answers, and 6 × 10 for them.
@@ -73,7 +75,7 @@ def test_the_plan_names_the_route_and_a_model_that_is_known_by_name_alone(guard,
 @pytest.mark.parametrize(
     ("first", "second", "keys"),
     [
-        ("null", "null", ["shared", "shared"]),
+        (API_KEY_VARIABLE, API_KEY_VARIABLE, ["shared", "shared"]),
         ("null", "OWN", ["shared", "own"]),
         (API_KEY_VARIABLE, "null", ["shared", None]),
     ],
@@ -89,5 +91,16 @@ def test_which_key_goes_where(guard, tiny, monkeypatch, first, second, keys):
             f"{SECOND}.model_path={{teacher}}",
         )
     assert [one.keys, other.keys] == [{key and f"Bearer {key}"} for key in keys]
-    assert ("goes to the servers of teacher_model and second" in guarded.plan) == (keys[1] == "shared")
     assert "shared" not in repr(spec_of(guarded.config).teachers)
+
+
+def test_a_key_that_no_teacher_claims_goes_to_neither_of_two_servers(guard, tiny, monkeypatch):
+    monkeypatch.setenv(API_KEY_VARIABLE, "shared")
+    with server_of(tiny.teacher) as one, server_of(tiny.teacher) as other:
+        both = f"{TEACHER}.key=a {TEACHER}.url={one.url} {SECOND}.key=b {SECOND}.url={other.url}".split()
+        both += ["data.train_files={routed}", f"{SECOND}.model_path={{teacher}}"]
+        with pytest.raises(Refused, match="would go to the servers of teacher_model and second") as refused:
+            guard(*both)
+        assert one.paths == other.paths == []
+        guard(*both, re.search(r"such as (\S+);", str(refused.value))[1])
+    assert [one.keys, other.keys] == [{"Bearer shared"}, {None}]

@@ -12,6 +12,7 @@ from tests.support.batches import LONGEST, TOPK, DenseBatch, run_loss, training_
 from tests.support.configs import config_with
 from tests.support.runs import ACTOR, LOSS, SUPPORT
 from verl_opd.config.given import given_answers_of
+from verl_opd.config.objective import describe_objective
 from verl_opd.integration import batch_layout
 from verl_opd.integration.batch_layout import ResponseLayout, nested
 from verl_opd.integration.driver.reward_advantages import advantage_fields
@@ -187,9 +188,8 @@ def test_advantages_and_weights_are_those_of_the_rollouts_alone(estimator, own_r
 
 def test_a_prompts_source_changes_with_seed_step_and_row_and_keeps_the_share():
     def choices(seed=0, step=1):
-        given = given_answers_of(
-            config_with("algorithm=opd", f"{GIVEN}.share=0.3", f"{GIVEN}.steps=2", f"data.seed={seed}")
-        )
+        config = config_with("algorithm=opd", f"{GIVEN}.share=0.3", f"{GIVEN}.steps=2", f"data.seed={seed}")
+        given = given_answers_of(config, describe_objective(config, None))
         return torch.tensor([given.chooses(step, f"row {number}") for number in range(4000)])
 
     first = choices()

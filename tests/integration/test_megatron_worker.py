@@ -54,7 +54,7 @@ CASES = {
     "dense student, MoE teacher": Case("student", "moe_student", TP),
     "recomputed": Case("student", "teacher", " ".join(f"{LAYOUT}.override_transformer_config.{x}" for x in RECOMPUTE)),
     "betas": Case("student", "teacher", f"{ACTOR}.optim.betas=[0.8,0.95]"),
-    "dropout turned off": Case("dropout", "teacher", f"+{MODEL}.override_config.attention_dropout=0.0"),
+    "published with dropout": Case("dropout", "teacher", ""),
     "one kv head": Case("student", "one_kv_head", TP),
     "teacher with an odd vocabulary": Case("student", "odd_vocabulary", TP),
     "tp, no sequence parallelism": Case("student", "teacher", f"{TP} {UNSPLIT}"),

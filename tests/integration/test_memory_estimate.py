@@ -39,7 +39,13 @@ def estimated_and_counted(cases, models, data, ranks):
         batch = f"trainer.n_gpus_per_node={ranks}", f"data.train_batch_size={ROWS * ranks}", f"{LOSS}.topk=64"
         config = workers.guarded_config(*models, data, *BF16, *sizes, *batch, *overrides.split())
         spec = spec_of(config)
-        found = estimate(config, (student, spec.student), {"teacher_model": (teacher, spec.teacher_models[0])})
+        found = estimate(
+            config,
+            spec.objective,
+            spec.teachers,
+            (student, spec.student),
+            {"teacher_model": (teacher, spec.teacher_models[0])},
+        )
         gc.collect()
         before = memory["in_use"]
         worker = workers.build_worker(config)

@@ -1,6 +1,7 @@
 """Small batches in verl's layout, with a table of logits in place of each model."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import torch
 from omegaconf import OmegaConf
@@ -11,10 +12,13 @@ from verl.workers.engine.utils import prepare_micro_batches
 
 from tests.support.configs import config_with
 from tests.support.runs import LOSS
+from verl_opd.config.guards import record
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import Refusal, Rewrite
 from verl_opd.config.guards.tail_rules import tail_is_chosen
-from verl_opd.config.spec import spec_of
+from verl_opd.config.objective import describe_objective
+from verl_opd.config.spec import ModelSummary, spec_of
+from verl_opd.config.teachers import describe_teachers
 from verl_opd.core.heads.logits import LogitsHead
 from verl_opd.core.symbols import top_symbols
 from verl_opd.integration import batch_layout
@@ -28,13 +32,17 @@ VOCAB, TOPK, LONGEST, STOP = 12, 4, 7, 0
 def training_loss(*overrides, vocab_size=VOCAB, progress=0.0, teacher=None, cells=None):
     config = config_with("algorithm=opd", f"{LOSS}.topk={TOPK}", f"data.max_response_length={LONGEST}", *overrides)
     model = {"vocab_size": vocab_size, "stop_ids": [STOP]}
-    config.verl_opd.facts = {"student": model, "teachers": {"teacher_model": teacher or model}}
-    registered = added_losses().get(config.distillation.distillation_loss.loss_mode)
-    config.verl_opd.registered_loss = registered
-    for finding in tail_is_chosen(config, Facts(inspector=None, launching=False)):
+    facts = Facts(inspector=None, launching=False, asked=config)
+    facts.registered_loss = added_losses().get(config.distillation.distillation_loss.loss_mode)
+    facts.objective = describe_objective(config, facts.registered_loss)
+    facts.student = SimpleNamespace(summary=ModelSummary(**model))
+    facts.teacher_files = {"teacher_model": SimpleNamespace(summary=ModelSummary(**teacher or model))}
+    facts.teachers = describe_teachers(config, {"teacher_model": teacher or model})
+    for finding in tail_is_chosen(config, facts):
         assert not isinstance(finding, Refusal), finding
         if isinstance(finding, Rewrite):
             OmegaConf.update(config, finding.key, finding.value)
+    record(facts, config)
     sections = (config.actor_rollout_ref.actor, config.distillation)
     return TrainingLoss(
         spec_of(config),

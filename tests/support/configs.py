@@ -6,6 +6,7 @@ import pickle
 from omegaconf import OmegaConf
 
 from verl_opd.integration.launch.composing import compose
+from verl_opd.integration.launch.overrides import note_typed
 
 REFS_OVERRIDES = "actor_rollout_ref.ref.megatron.override_transformer_config"
 
@@ -28,6 +29,8 @@ def config_with(*overrides):
             ):
                 reference.override_transformer_config = {}  # as Hydra does; OmegaConf would write into the actor's
             OmegaConf.update(config, key.lstrip("+"), value, merge=False, force_add=key.startswith("+"))
+    if "verl_opd" in config:
+        note_typed(config, [key.lstrip("+") for key in keys if not is_group(key)])
     return config
 
 

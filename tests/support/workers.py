@@ -56,8 +56,7 @@ def guarded_config(student, teacher, data_file, *overrides):
     settings = ("algorithm=opd", "hardware=cpu", "trainer.n_gpus_per_node=2", f"{ACTOR}.optim.clip_grad=1e9")
     config = config_with(*settings, *TINY, *paths, *data, *overrides)
     config.actor_rollout_ref.actor.optim.total_training_steps = 10  # the trainer's job
-    apply_guards(config, VerlInspector(), launching=False)
-    return config
+    return apply_guards(config, VerlInspector(), launching=False).config
 
 
 @functools.cache

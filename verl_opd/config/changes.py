@@ -43,7 +43,7 @@ def changes_since(stored: Mapping[str, Any], config: DictConfig, defaults: Mappi
     changes = [
         Change(key, before.get(key), now.get(key))
         for key in now | before
-        if not _is_same(before.get(key), now.get(key)) and not _is_filled_in(key, before.get(key), config)
+        if not is_same_value(before.get(key), now.get(key)) and not _is_filled_in(key, before.get(key), config)
     ]
     # A key that only repeats another one through `${...}` is no change of its own.
     copies = now.keys() - {key for key, value in settings_of(typed) if "${" not in str(value)}
@@ -51,9 +51,9 @@ def changes_since(stored: Mapping[str, Any], config: DictConfig, defaults: Mappi
     return [change for change in changes if change.key not in copies or (change.before, change.now) not in own]
 
 
-def _is_same(before: Any, now: Any) -> bool:
+def is_same_value(before: Any, now: Any) -> bool:
     if isinstance(before, list) and isinstance(now, list):
-        return len(before) == len(now) and all(map(_is_same, before, now))
+        return len(before) == len(now) and all(map(is_same_value, before, now))
     if isinstance(before, str) and isinstance(now, str):  # a launch stores its paths as absolute ones
         return before == now or _as_path(before) == _as_path(now)
     return bool(before == now)

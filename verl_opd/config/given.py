@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from omegaconf import DictConfig
 
-from verl_opd.config.objective import Objective, objective_of
+from verl_opd.config.objective import Objective
 from verl_opd.objectives.needs import Input
 
 
@@ -32,11 +32,10 @@ class GivenAnswers:
         return self.share == 1 and self.steps is None
 
 
-def given_answers_of(config: DictConfig) -> GivenAnswers | None:
+def given_answers_of(config: DictConfig, objective: Objective) -> GivenAnswers | None:
     keys = config.distillation.off_policy
     if not keys.share or config.trainer.val_only:
         return None
-    objective = objective_of(config)
     has_token_loss = bool(objective.token_loss and objective.token_loss_coef)
     return GivenAnswers(
         share=keys.share,

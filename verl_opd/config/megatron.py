@@ -3,16 +3,23 @@
 from collections.abc import Mapping
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.spec import ModelSummary
 
 _END_STAGES = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
 _COUNTED_AS_LAYERS = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
+DROPOUTS = ("attention_dropout", "hidden_dropout")
 EXPLICIT_STAGES = "pipeline_model_parallel_layout"
 UNEVEN_STAGES = (*_END_STAGES, *_COUNTED_AS_LAYERS, EXPLICIT_STAGES)
 # Quantization would blur the teacher's scores, and its multi-token heads are never read.
 _FOR_TRAINING_ONLY = ("fp8", "fp4", "mtp_")
+
+
+def config_overrides(config: DictConfig) -> Any:
+    """Those of the student's `config.json`."""
+    overrides = config.actor_rollout_ref.model.override_config
+    return overrides.get("model_config", overrides)
 
 
 def overrides_of(engine: Any) -> dict[str, Any]:

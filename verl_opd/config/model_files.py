@@ -63,7 +63,6 @@ def describe_model(loaded: Any) -> ModelFiles:
     summary = ModelSummary(
         vocab_size=text_config.vocab_size,
         stop_ids=[token for token in stop_ids if token < text_config.vocab_size],
-        dropout=any(noise_rates(text_config).values()),
         logit_free_blocker=_logit_free_blocker(hf_config),
         layers=getattr(text_config, "num_hidden_layers", 0),
         experts=max(getattr(text_config, name, 0) or 0 for name in _EXPERT_COUNTS),

@@ -26,6 +26,8 @@ SIGNED_ESTIMATORS = ("k1", "kl")
 SAMPLED_ESTIMATORS = (*SIGNED_ESTIMATORS, "abs", "mse", "k2", "low_var_kl", "k3")
 VERL_LOSS_MODES = (TRUNCATED_FORWARD_KL, *SAMPLED_ESTIMATORS)
 TAIL_CHOICES = ("auto", SAMPLED_TAIL, *TAILS)
+# Of a user's entry in verl's registry: what it reads.
+RegisteredLoss = Literal["topk", "estimator"] | None
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Objective:
     # What `loss_mode` names. With none of these three, it is one of verl's estimators on the sampled token.
     divergence: DivergenceSpec | None
     truncated_kl: TruncatedForwardKL | None
-    registered_loss: Literal["topk", "estimator"] | None  # a user's entry in verl's registry, by what it reads
+    registered_loss: RegisteredLoss
     topk: int
     task_rewards: bool
     teacher_term: TeacherTerm | None
@@ -88,6 +90,9 @@ class Objective:
         named = (self.divergence and self.divergence.function, self.token_advantage, self.token_weight, self.token_loss)
         return [function for function in named if function]
 
+    def with_tail(self, tail: str | None) -> "Objective":
+        return replace(self, divergence=replace(self.divergence, tail=tail)) if self.divergence and tail else self
+
     def reads(self, field: str) -> bool:
         return any(field in function.fields for function in self.functions)
 
@@ -95,10 +100,10 @@ class Objective:
         return next((need for need in self.needs if need.input is wanted), None)
 
 
-def function_in(config: DictConfig, slot: Slot) -> NamedFunction | None:
+def function_in(config: DictConfig, slot: Slot, registered_loss: RegisteredLoss) -> NamedFunction | None:
     """Raises UserError where the function cannot be loaded, or does not fit its slot."""
     name = OmegaConf.select(config, slot.key)
-    if name is None or (slot is DIVERGENCE and (name in VERL_LOSS_MODES or config.verl_opd.registered_loss)):
+    if name is None or (slot is DIVERGENCE and (name in VERL_LOSS_MODES or registered_loss)):
         return None
     options: Any = OmegaConf.to_container(OmegaConf.select(config, slot.options_key), resolve=True)
     return read_function(slot, name, options, shared_options(config) if slot is DIVERGENCE else {})
@@ -111,12 +116,6 @@ def shared_options(config: DictConfig) -> dict[str, Any]:
 
 def teacher_term_of(config: DictConfig) -> TeacherTerm:
     return TeacherTerm(**{key.name: config.algorithm.teacher_advantage[key.name] for key in fields(TeacherTerm)})
-
-
-def tail_of(config: DictConfig) -> str:
-    """`auto` is what the guards have decided, and a bucket until they have."""
-    typed = config.distillation.distillation_loss.tail
-    return str((config.verl_opd.tail or "bucket") if typed == "auto" else typed)
 
 
 def tail_trained_with(stored: Mapping[str, Any]) -> str | None:
@@ -132,12 +131,20 @@ def tail_trained_with(stored: Mapping[str, Any]) -> str | None:
 
 
 def objective_of(config: DictConfig) -> Objective:
+    """For a config that has been through the guards."""
+    return describe_objective(config, config.verl_opd.get("registered_loss")).with_tail(config.verl_opd.get("tail"))
+
+
+def describe_objective(config: DictConfig, registered_loss: RegisteredLoss) -> Objective:
+    """Under `tail=auto` it has a bucket, until the guards have decided."""
     loss, estimator = config.distillation.distillation_loss, config.algorithm.adv_estimator
     taught = config.distillation.enabled
     mode = loss.loss_mode if taught else None
-    divergence = function_in(config, DIVERGENCE) if taught else None
+    divergence = function_in(config, DIVERGENCE, registered_loss) if taught else None
     follows_verl = mode is not None and divergence is None
-    advantage, weight, token_loss = (function_in(config, slot) for slot in (TOKEN_ADVANTAGE, TOKEN_WEIGHT, TOKEN_LOSS))
+    advantage, weight, token_loss = (
+        function_in(config, slot, None) for slot in (TOKEN_ADVANTAGE, TOKEN_WEIGHT, TOKEN_LOSS)
+    )
 
     has_term = config.algorithm.teacher_advantage.enabled
     if has_term is None:
@@ -149,9 +156,11 @@ def objective_of(config: DictConfig) -> Objective:
         loss_coef=loss.distillation_loss_coef,
         loss_max_clamp=loss.loss_max_clamp,
         loss_as_advantage=follows_verl and loss.use_policy_gradient,
-        divergence=DivergenceSpec(divergence, loss.support, tail_of(config)) if divergence else None,
+        divergence=DivergenceSpec(divergence, loss.support, "bucket" if loss.tail == "auto" else loss.tail)
+        if divergence
+        else None,
         truncated_kl=TruncatedForwardKL(loss.log_prob_min_clamp) if mode == TRUNCATED_FORWARD_KL else None,
-        registered_loss=config.verl_opd.registered_loss if taught else None,
+        registered_loss=registered_loss if taught else None,
         topk=loss.topk,
         task_rewards=estimator != "opd" and not (taught and loss.use_task_rewards is False),
         teacher_term=teacher_term_of(config) if taught and has_term else None,

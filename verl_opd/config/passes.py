@@ -8,7 +8,7 @@ from omegaconf import DictConfig
 
 from verl_opd.config.given import given_answers_of
 from verl_opd.config.lookups import TRAINER_PREFIX, is_megatron, uses_lora
-from verl_opd.config.objective import objective_of
+from verl_opd.config.objective import Objective
 from verl_opd.objectives.needs import Input
 
 
@@ -108,13 +108,13 @@ def samples_are_stale(config: DictConfig, dropout: bool) -> bool:
     return bool(is_async or is_bypassed or reasons_ratio_is_not_one(config, dropout))
 
 
-def tail_reads_sampler(config: DictConfig, dropout: bool) -> bool:
-    return objective_of(config).has_sampled_tail and samples_are_stale(config, dropout)
+def tail_reads_sampler(config: DictConfig, objective: Objective, dropout: bool) -> bool:
+    return objective.has_sampled_tail and samples_are_stale(config, dropout)
 
 
-def old_log_prob_pass(config: DictConfig, dropout: bool) -> tuple[bool, str]:
+def old_log_prob_pass(config: DictConfig, objective: Objective, dropout: bool) -> tuple[bool, str]:
     """Whether the pass runs, and why."""
-    objective, differences = objective_of(config), reasons_ratio_is_not_one(config, dropout)
+    differences = reasons_ratio_is_not_one(config, dropout)
     need = objective.need_of(Input.OLD_LOG_PROBS)
     if config.algorithm.rollout_correction.bypass_mode:
         if need and differences:
@@ -139,7 +139,7 @@ class Batching:
     validation_samples: int
 
 
-def batching_of(config: DictConfig) -> Batching:
+def batching_of(config: DictConfig, objective: Objective) -> Batching:
     section = config.actor_rollout_ref
     actor, rollout = section.actor, section.rollout
     multiple = data_parallel_size(config) * micro_batch_group(actor)
@@ -147,7 +147,7 @@ def batching_of(config: DictConfig) -> Batching:
         scoring = (side.log_prob_micro_batch_size_per_gpu or 1 for side in (rollout, section.ref))
         multiple *= math.lcm(actor.ppo_micro_batch_size_per_gpu, *scoring)
     # A given answer is one row where verl expects a group of them.
-    updates = mini_batches_per_step(config) if given_answers_of(config) else None
+    updates = mini_batches_per_step(config) if given_answers_of(config, objective) else None
     return Batching(
         updates=1 if trains_on_whole_batches(config) else updates,
         rows_multiple=multiple,

@@ -2,13 +2,13 @@
 
 import glob
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_opd.config.teachers import teachers_of
+from verl_opd.config.teachers import Teacher
 from verl_opd.objectives.slots import SLOTS
 
 _INPUT_ENDINGS = ("path", "_dir", "_file", "_files")
@@ -26,23 +26,41 @@ def is_rays_copy(folder: Path) -> bool:
     return "working_dir_files" in folder.absolute().parts
 
 
-def anchor_paths(config: DictConfig) -> None:
+def anchor_paths(config: DictConfig, teachers: Sequence[Teacher]) -> None:
     """Makes relative paths absolute. What names no file is left alone: it may be a model on the hub."""
+    for key, path in list(_absolute_paths(config, teachers)):
+        if OmegaConf.select(config, key) != path:
+            OmegaConf.update(config, key, as_literal(path))
+
+
+def anchor_paths_and_keep_links(config: DictConfig, teachers: Sequence[Teacher]) -> None:
+    """For a config that is stored: a path that is made of `${...}` goes on following those keys."""
+    typed, paths = dict(_leaves(OmegaConf.to_container(config))), dict(_absolute_paths(config, teachers))
+    for key in sorted(paths.keys() & typed.keys(), key=lambda key: "${" in typed[key]):
+        path = OmegaConf.select(config, key)
+        if "${" not in typed[key] or path.startswith("file://"):
+            OmegaConf.update(config, key, as_literal(paths[key]))
+        elif path != paths[key] and not os.path.isabs(path):
+            OmegaConf.update(config, key, f"{as_literal(os.getcwd())}/{typed[key]}")
+
+
+def _absolute_paths(config: DictConfig, teachers: Sequence[Teacher]) -> Iterator[tuple[str, str]]:
     for key in _OUTPUTS:
         if folder := OmegaConf.select(config, key):
-            set_path(config, key, os.path.abspath(folder))
+            yield key, os.path.abspath(folder)
     if is_rays_copy(Path.cwd()):  # every process starts in its own node's copy
         return
-    teachers = teachers_of(config)
     # No worker reads their files.
     served = [each.setting("model_path") for each in teachers if each.url and not each.reading.has_own_template]
     functions = (*_FUNCTIONS, *(teacher.setting("prompt_fn") for teacher in teachers))
     for key, value in _leaves(OmegaConf.to_container(config, resolve=True)):
         if key in functions and (source := value.rpartition(":"))[0].endswith(".py"):
-            set_path(config, key, f"{_anchored(source[0])}:{source[2]}")
-        elif key.rstrip(".0123456789").endswith(_INPUT_ENDINGS) and not key.startswith(("ray_kwargs", *served)):
+            yield key, f"{_anchored(source[0])}:{source[2]}"
+        elif key.rstrip(".0123456789").endswith(_INPUT_ENDINGS) and not key.startswith(
+            ("ray_kwargs", *served, *_OUTPUTS)
+        ):
             scheme = "file://" if value.startswith("file://") else ""
-            set_path(config, key, scheme + _anchored(value.removeprefix(scheme)))
+            yield key, scheme + _anchored(value.removeprefix(scheme))
 
 
 def _anchored(path: str) -> str:
@@ -57,6 +75,6 @@ def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
             yield from _leaves(child, f"{key}.{name}" if key else str(name))
 
 
-def set_path(config: DictConfig, key: str, path: str) -> None:
-    if OmegaConf.select(config, key, default=path) != path:
-        OmegaConf.update(config, key, path.replace("${", r"\${"))
+def as_literal(text: str) -> str:
+    """In a config, "${" would start an interpolation."""
+    return text.replace("${", r"\${")

@@ -1,5 +1,6 @@
 """All that the trainer and its workers need to know of a run."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,7 @@ class ModelSummary:
     logit_free_blocker: str | None = None  # why the logits are more than hidden states times a weight
     server: dict[str, Any] | None = None  # what the probe of a URL found
     most_tokens: int | None = None  # that a teacher can score, of prompt and response together
+    reads_own_template: bool = False  # what a teacher's `chat_template=auto` means
     layers: int = 0
     experts: int = 0
     files_are_checked: bool = False
@@ -43,7 +45,6 @@ class ModelSummary:
     # Of a teacher that is compared by bytes. It reads the first of its `stop_ids` where the student stops.
     by_bytes: bool = False
     students_stop_ids: list[int] = field(default_factory=list)
-    has_template: bool = True
     position_rows: int = 1
 
 
@@ -139,39 +140,32 @@ class RunSpec:
 
 def spec_of(config: DictConfig) -> RunSpec:
     """For a config that has been through the guards."""
+    return spec_from(config, objective_of(config), teachers_of(config))
+
+
+def spec_from(config: DictConfig, objective: Objective, teachers: tuple[Teacher, ...]) -> RunSpec:
     facts: Any = OmegaConf.to_container(config.verl_opd.facts)
     student = ModelSummary(**facts["student"])
-    teachers = teachers_of(config)
     teacher_models = tuple(ModelSummary(**facts["teachers"][teacher.name]) for teacher in teachers)
-    models = (student, *(model for model in teacher_models if not model.by_bytes))
     # Greedy rollouts have no distribution of their own.
     temperature = config.actor_rollout_ref.rollout.temperature or 1.0
     correction = config.algorithm.rollout_correction
-    merge = config.distillation.merge_stop_tokens
-    size = min(model.vocab_size for model in models)
-    stop_ids = {token for model in (models if merge else [student]) for token in model.stop_ids}
-    stop_ids |= {token for model in teacher_models for token in model.students_stop_ids}
-    folder, marker = Path(config.trainer.default_local_dir), config.verl_opd.launch_marker
+    folder, marker = Path(config.trainer.default_local_dir), config.verl_opd.get("launch_marker")
+    evaluation = config.verl_opd.get("evaluation_dir")
     return RunSpec(
-        objective=objective_of(config),
-        given=given_answers_of(config),
+        objective=objective,
+        given=given_answers_of(config, objective),
         sampling=SamplingSpec(temperature, student.vocab_size),
-        vocabulary=SharedVocabulary(
-            size=size,
-            stop_ids=tuple(sorted(stop_ids)),
-            merge_stops=merge and bool(teachers),
-            temperature=compared_temperature(config),
-            model_size=student.vocab_size,
-        ),
+        vocabulary=shared_vocabulary(config, student, teacher_models, teachers),
         student=student,
         teachers=teachers,
         teacher_models=teacher_models,
         logit_free=config.distillation.distillation_loss.logit_free is not False,
         head_kernel=config.distillation.distillation_loss.head_kernel,
-        runs_old_log_prob_pass=old_log_prob_pass(config, student.dropout)[0],
+        runs_old_log_prob_pass=old_log_prob_pass(config, objective, student.dropout)[0],
         bypass_mode=correction.bypass_mode,
-        tail_reads_sampler=tail_reads_sampler(config, student.dropout),
-        batching=batching_of(config),
+        tail_reads_sampler=tail_reads_sampler(config, objective, student.dropout),
+        batching=batching_of(config, objective),
         rollout_correction={key: correction[key] for key in CORRECTION_KEYS},
         sequence_error_threshold=config.algorithm.seq_logprob_error_threshold,
         max_response_length=config.actor_rollout_ref.rollout.response_length,
@@ -186,8 +180,24 @@ def spec_of(config: DictConfig) -> RunSpec:
         max_steps_without_learning=config.trainer.max_steps_without_learning,
         resume=resume_of(config),
         run_folder=folder,
-        evaluation_folder=config.verl_opd.evaluation_dir and folder / config.verl_opd.evaluation_dir,
+        evaluation_folder=evaluation and folder / evaluation,
         launch_marker=marker and folder / marker,
+    )
+
+
+def shared_vocabulary(
+    config: DictConfig, student: ModelSummary, teacher_models: Sequence[ModelSummary], teachers: tuple[Teacher, ...]
+) -> SharedVocabulary:
+    models = (student, *(model for model in teacher_models if not model.by_bytes))
+    merge = config.distillation.merge_stop_tokens
+    stop_ids = {token for model in (models if merge else [student]) for token in model.stop_ids}
+    stop_ids |= {token for model in teacher_models for token in model.students_stop_ids}
+    return SharedVocabulary(
+        size=min(model.vocab_size for model in models),
+        stop_ids=tuple(sorted(stop_ids)),
+        merge_stops=merge and bool(teachers),
+        temperature=compared_temperature(config, teachers),
+        model_size=student.vocab_size,
     )
 
 
@@ -200,7 +210,7 @@ def environment_of(config: DictConfig) -> EnvironmentSpec:
 
 def resume_of(config: DictConfig) -> Resume | None:
     """What the guards have planned."""
-    trainer, planned = config.trainer, config.verl_opd.resume
+    trainer, planned = config.trainer, config.verl_opd.get("resume")
     if not planned:
         return None
     own = Path(trainer.default_local_dir) / f"global_step_{planned.step}"

@@ -1,11 +1,12 @@
 """The teachers of a run, and where each one runs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_opd.config.lookups import adapter_rank, attention_of
+from verl_opd.config.lookups import attention_of, uses_lora
 from verl_opd.teachers.connection import API_KEY_VARIABLE, ApiKey
 from verl_opd.teachers.placements import Placement, choose_placement
 from verl_opd.teachers.prompts import Reading
@@ -34,7 +35,7 @@ class Teacher:
     is_adapter_off: bool  # it is the student's own engine, with the adapter switched off
 
     def setting(self, field: str) -> str:
-        return f"distillation.teacher_models.{self.name}.{field}"
+        return setting_of(self.name, field)
 
     @property
     def named(self) -> str:
@@ -53,6 +54,10 @@ class Teacher:
         return None if self.adapter_path else self.setting("adapter_path")
 
 
+def setting_of(teacher: str, field: str) -> str:
+    return f"distillation.teacher_models.{teacher}.{field}"
+
+
 def is_filled_in(entry: Any) -> bool:
     return bool(entry.model_path or entry.url or placement_of(entry, 0).is_student)
 
@@ -69,12 +74,19 @@ def placement_of(entry: Any, pool_nodes: int) -> Placement:
     return choose_placement(entry.placement, bool(entry.url), pool_nodes > 0)
 
 
+def entries_in_use(config: DictConfig) -> dict[str, Any]:
+    return configured_teachers(config.distillation) if config.distillation.enabled else {}
+
+
 def teachers_of(config: DictConfig) -> tuple[Teacher, ...]:
+    """For a config that has been through the guards."""
+    return describe_teachers(config, OmegaConf.select(config, "verl_opd.facts.teachers") or {})
+
+
+def describe_teachers(config: DictConfig, summaries: Mapping[str, Mapping[str, Any]]) -> tuple[Teacher, ...]:
+    """`summaries` holds the fields of each one's `ModelSummary`, if its files could be read."""
     distillation, student = config.distillation, config.actor_rollout_ref.model
-    if not distillation.enabled:
-        return ()
-    teachers, entries = [], configured_teachers(distillation)
-    facts = OmegaConf.select(config, "verl_opd.facts.teachers") or {}  # none before the guards have read the files
+    teachers, entries = [], entries_in_use(config)
     pooled = sum(placement_of(entry, distillation.nnodes).in_pool for entry in entries.values())
     for name, entry in entries.items():
         placement = placement_of(entry, distillation.nnodes)
@@ -84,48 +96,47 @@ def teachers_of(config: DictConfig) -> tuple[Teacher, ...]:
                 key=name if entry.key is None else str(entry.key),
                 placement=placement,
                 model_path=student.path if placement.is_student else entry.model_path,
-                adapter_path=entry.get("adapter_path"),
+                adapter_path=entry.adapter_path,
                 url=entry.url,
-                served_model_name=entry.get("served_model_name"),
+                served_model_name=entry.served_model_name,
                 api_key=_api_key_of(name, entries),
-                reading=_reading_of(entry, placement, facts.get(name) or {}),
+                reading=_reading_of(entry, placement, summaries.get(name) or {}),
                 ema=entry.ema,
-                max_token_len_per_gpu=entry.get("max_token_len_per_gpu"),
+                max_token_len_per_gpu=entry.max_token_len_per_gpu,
                 pool_engine=entry.inference.name,
                 pool_replicas=_replicas_of(entry, distillation, is_alone=pooled == 1) if placement.in_pool else 0,
-                is_adapter_off=placement.is_student and entry.ema is None and adapter_rank(student) > 0,
+                is_adapter_off=placement.is_student and entry.ema is None and uses_lora(config),
             )
         )
     return tuple(teachers)
 
 
-def compared_temperature(config: DictConfig) -> float:
+def compared_temperature(config: DictConfig, teachers: tuple[Teacher, ...]) -> float:
     """Servers return untempered log-probs, and tempering one split of a text is not tempering another."""
-    is_tempered = all(teacher.placement.in_trainer and not teacher.by_bytes for teacher in teachers_of(config))
+    is_tempered = all(teacher.placement.in_trainer and not teacher.by_bytes for teacher in teachers)
     return float(config.actor_rollout_ref.rollout.temperature or 1) if is_tempered else 1.0
 
 
 def _api_key_of(name: str, entries: dict[str, Any]) -> ApiKey:
     """The default variable serves the teachers that name none, unless another teacher names it as its own."""
-    setting = f"distillation.teacher_models.{name}.api_key_env"
-    if variable := entries[name].get("api_key_env"):
+    setting = setting_of(name, "api_key_env")
+    if variable := entries[name].api_key_env:
         return ApiKey(variable, is_required=True, setting=setting)
-    is_taken = any(entry.get("api_key_env") == API_KEY_VARIABLE for entry in entries.values())
+    is_taken = any(entry.api_key_env == API_KEY_VARIABLE for entry in entries.values())
     return ApiKey(None if is_taken else API_KEY_VARIABLE, setting=setting)
 
 
-def _reading_of(entry: Any, placement: Placement, facts: Any) -> Reading:
-    given = entry.get("chat_template_kwargs")
+def _reading_of(entry: Any, placement: Placement, summary: Mapping[str, Any]) -> Reading:
+    given = entry.chat_template_kwargs
     options: Any = OmegaConf.to_container(given, resolve=True) if given else {}
-    by_bytes, template = bool(facts.get("by_bytes")), entry.get("chat_template")
-    is_own = template == "own" or (template == "auto" and by_bytes and facts.get("has_template"))
+    is_own = entry.chat_template == "own" or (entry.chat_template == "auto" and summary.get("reads_own_template"))
     return Reading(
         prompt_key=entry.prompt_key,
-        system_prompt=entry.get("system_prompt"),
-        prompt_fn=entry.get("prompt_fn"),
+        system_prompt=entry.system_prompt,
+        prompt_fn=entry.prompt_fn,
         has_own_template=bool(is_own) and not placement.is_student,
         chat_template_kwargs=options,
-        has_own_tokens=by_bytes,
+        has_own_tokens=bool(summary.get("by_bytes")),
     )
 
 

@@ -7,8 +7,9 @@ from types import ModuleType
 
 from verl_opd.errors import UserError, first_line
 
-# Once a module of verl has been imported, it is handed to the function of ours that is named beside it.
+# Once a module of verl or Hydra has been imported, it is handed to the function of ours that is named beside it.
 _HOOKS = {
+    "hydra._internal.config_loader_impl": "launch.overrides:wrap_overrides",
     "verl.utils.config": "launch.hooks:wrap_validate_config",
     "verl.trainer.main_ppo": "launch.hooks:wrap_run_ppo",
     "verl.trainer.ppo.v1": "launch.hooks:wrap_get_trainer_cls",

@@ -6,11 +6,10 @@ from types import ModuleType
 import wrapt
 
 
-@wrapt.when_imported("verl_opd.config.guards")
-def _allow_clusters(guards: ModuleType) -> None:
+@wrapt.when_imported("verl_opd.config.guards.run_rules")
+def _allow_clusters(rules: ModuleType) -> None:
     """Stands for a launch on GPUs, which may use any engine and several nodes."""
-    lifted = guards.run_rules.cpu_is_one_fsdp2_host
-    guards._RULES = tuple(rule for rule in guards._RULES if rule is not lifted)  # type: ignore[attr-defined]
+    rules.RULES = tuple(rule for rule in rules.RULES if rule is not rules.cpu_is_one_fsdp2_host)  # type: ignore[attr-defined]
 
 
 @wrapt.when_imported("verl.workers.engine")

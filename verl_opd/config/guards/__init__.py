@@ -1,162 +1,104 @@
-"""A config in; its rewrites, refusals and plan out. Each rule is a function `(config, facts)` that yields findings."""
+"""A config in; the config to run and its plan out, or a refusal with every problem. `phases` lists the rules."""
 
 import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_opd.config.guards import (
-    adapter_rules,
-    alignment_rules,
-    data_rules,
-    defaults,
-    evaluation_rules,
-    folder_rules,
-    function_rules,
-    generation_rules,
-    given_rules,
-    head_rules,
-    layout_rules,
-    megatron_rules,
-    memory_rules,
-    model_rules,
-    need_rules,
-    objective_rules,
-    prompt_rules,
-    resume_rules,
-    reward_rules,
-    rewrites,
-    run_rules,
-    sampler_rules,
-    server_rules,
-    tail_rules,
-    teacher_rules,
-    values,
-)
-from verl_opd.config.guards.facts import (
-    Facts,
-    Inspector,
-    read_data,
-    read_models,
-    read_registries,
-    store_model_summaries,
-)
-from verl_opd.config.guards.findings import Caution, Findings, Note, Refusal, Refused, Rewrite
+from verl_opd.config.guards import memory_rules
+from verl_opd.config.guards.facts import Facts, Inspector
+from verl_opd.config.guards.findings import Caution, Note, Refusal, Refused, Rewrite
+from verl_opd.config.guards.phases import EVALUATION, GENERATION, TRAINING, Phases, Rule
 from verl_opd.config.guards.plan import describe_plan
+from verl_opd.config.spec import spec_from
+from verl_opd.config.stored import as_asked
 from verl_opd.errors import first_line
+from verl_opd.objectives.needs import Input
 
 _ABSENT = object()
 
-# In order: each rule sees the rewrites and the facts of those before it.
-_KEY_RULES = (
-    defaults.missing_keys_get_defaults,
-    defaults.objective_keys_are_known,
-    defaults.added_teachers_get_defaults,
-    read_registries,
-    values.values_in_range,
-)
-_RULES = (
-    *_KEY_RULES,
-    function_rules.signatures_fit,
-    *rewrites.BEFORE_READING,
-    read_models,
-    alignment_rules.alignments_are_chosen,
-    *model_rules.RULES,
-    *adapter_rules.RULES,
-    megatron_rules.dropout_is_the_engines,
-    *head_rules.RULES,
-    store_model_summaries,
-    rewrites.student_gets_a_chat_template,
-    read_data,
-    rewrites.no_idle_reward_workers,
-    *objective_rules.RULES,
-    alignment_rules.bytes_are_known,
-    tail_rules.tail_is_chosen,
-    *sampler_rules.RULES,
-    *function_rules.RULES,
-    *need_rules.RULES,
-    *teacher_rules.RULES,
-    *prompt_rules.RULES,
-    *alignment_rules.RULES,
-    *server_rules.RULES,
-    *data_rules.RULES,
-    *reward_rules.RULES,
-    *given_rules.RULES,
-    *layout_rules.RULES,
-    *megatron_rules.RULES,
-    *run_rules.RULES,
-    *folder_rules.RULES,
-    *resume_rules.RULES,
-)
-_GENERATION_RULES = (
-    *_KEY_RULES,
-    generation_rules.named_teachers_are_on,
-    rewrites.sampled_prompts_stay_the_same,
-    read_models,
-    model_rules.files_fit,
-    rewrites.student_gets_a_chat_template,
-    teacher_rules.placement_is_complete,
-    teacher_rules.teachers_can_be_told_apart,
-    *generation_rules.RULES,
-)
+
+@dataclass(frozen=True)
+class Guarded:
+    asked: DictConfig  # what a run folder stores, to be launched again
+    config: DictConfig  # what runs
+    plan: str
 
 
 @dataclass
 class _Outcome:
-    draft: DictConfig
+    config: DictConfig
+    facts: Facts
+    refusals: list[str] = field(default_factory=list)
     cautions: list[Caution] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     changes: list[Rewrite] = field(default_factory=list)
 
+    def follow(self, rules: tuple[Rule, ...], may_rewrite: bool) -> None:
+        for finding in (finding for rule in rules for finding in rule(self.config, self.facts)):
+            if isinstance(finding, Refusal):
+                self.refusals.append(finding.text)
+            elif isinstance(finding, Caution):
+                self.cautions.append(finding)
+            elif isinstance(finding, Note):
+                self.notes.append(finding)
+            else:
+                assert may_rewrite, f"{finding.key} is rewritten in a phase that only reads the config"
+                if OmegaConf.select(self.config, finding.key, default=_ABSENT) != finding.value:
+                    OmegaConf.update(self.config, finding.key, finding.value, merge=False, force_add=True)
+                    self.changes.append(finding)
 
-def apply_guards(config: DictConfig, inspector: Inspector, launching: bool) -> str:
-    """Rewrites `config` and returns its plan, or raises `Refused` with every problem and leaves it as it was."""
-    facts = Facts(inspector, launching)
-    outcome = _follow(_RULES, config, facts)
+
+def apply_guards(config: DictConfig, inspector: Inspector, launching: bool) -> Guarded:
+    """Raises `Refused` with every problem. `config` is left as it is."""
+    outcome = _through(TRAINING, config, inspector, launching)
+    config, facts = outcome.config, outcome.facts
     try:
-        inspector.run_verl_checks(outcome.draft)
+        inspector.run_verl_checks(config, facts.objective.need_of(Input.REFERENCE) is not None)
     except Exception as error:
         raise Refused([f"verl's own check fails: {first_line(error)}."]) from None
-    for finding in memory_rules.memory_is_estimated(outcome.draft, facts):  # only a sound config has an estimate
-        (outcome.notes if isinstance(finding, Note) else outcome.cautions).append(finding)  # type: ignore[arg-type]
-    for change in outcome.changes:
-        _apply(change, config)
-    return describe_plan(config, [change for change in outcome.changes if change.why], outcome.cautions, outcome.notes)
+    outcome.follow((memory_rules.memory_is_estimated,), may_rewrite=False)  # only a sound config has an estimate
+    spec, listed = spec_from(config, facts.objective, facts.teachers), [each for each in outcome.changes if each.why]
+    return Guarded(facts.asked, config, describe_plan(config, spec, listed, outcome.cautions, outcome.notes))
 
 
 def guard_generation(config: DictConfig, inspector: Inspector) -> tuple[DictConfig, Facts]:
     """Only the rules that concern the teachers' own answers. Gives a rewritten copy, or raises `Refused`."""
-    facts = Facts(inspector, launching=True)
-    return _follow(_GENERATION_RULES, config, facts).draft, facts
+    outcome = _through(GENERATION, config, inspector, launching=True)
+    return outcome.config, outcome.facts
 
 
 def guard_evaluation(config: DictConfig, inspector: Inspector) -> tuple[DictConfig, Facts, list[str]]:
     """Gives a rewritten copy and the warnings about the validation prompts, or raises `Refused`."""
-    facts = Facts(inspector, launching=True)
-    outcome = _follow(
-        (evaluation_rules.nothing_is_trained, *_RULES, evaluation_rules.scores_can_be_given), config, facts
-    )
-    return outcome.draft, facts, [each.text for each in outcome.cautions if "data.val_files" in each.text]
+    outcome = _through(EVALUATION, config, inspector, launching=True)
+    return outcome.config, outcome.facts, [each.text for each in outcome.cautions if "data.val_files" in each.text]
 
 
-def _follow(rules: Sequence[Callable[[DictConfig, Facts], Findings]], config: DictConfig, facts: Facts) -> _Outcome:
-    outcome, refusals = _Outcome(copy.deepcopy(config)), []
-    for rule in rules:
-        for finding in rule(outcome.draft, facts):
-            if isinstance(finding, Refusal):
-                refusals.append(finding.text)
-            elif isinstance(finding, Caution):
-                outcome.cautions.append(finding)
-            elif isinstance(finding, Note):
-                outcome.notes.append(finding)
-            elif OmegaConf.select(outcome.draft, finding.key, default=_ABSENT) != finding.value:
-                _apply(finding, outcome.draft)
-                outcome.changes.append(finding)
-    if refusals:
-        raise Refused(refusals)
+def _through(phases: Phases, config: DictConfig, inspector: Inspector, launching: bool) -> _Outcome:
+    asked = as_asked(config, inspector.verls_defaults)
+    outcome = _Outcome(copy.deepcopy(asked), Facts(inspector, launching, asked))
+    outcome.follow(phases.read, may_rewrite=True)
+    outcome.follow(phases.learn, may_rewrite=False)
+    outcome.follow(phases.decide, may_rewrite=True)
+    outcome.follow(phases.refuse, may_rewrite=False)
+    if outcome.refusals:
+        raise Refused(outcome.refusals)
+    record(outcome.facts, outcome.config)
     return outcome
 
 
-def _apply(rewrite: Rewrite, config: DictConfig) -> None:
-    OmegaConf.update(config, rewrite.key, rewrite.value, merge=False, force_add=True)
+def record(facts: Facts, config: DictConfig) -> None:
+    """The config is all that verl hands to the cluster's processes, so the results travel in it. No rule reads them."""
+    assert facts.student
+    teachers = {name: asdict(files.summary) for name, files in facts.teacher_files.items()}
+    results = {
+        "facts": {"student": asdict(facts.student.summary), "teachers": teachers},
+        "registered_loss": facts.registered_loss,
+        "tail": facts.tail,
+        "fingerprints": facts.fingerprints,
+        "resume": facts.resume,
+        "launch_marker": None,  # the launch sets these two
+        "evaluation_dir": None,
+    }
+    for key, value in results.items():
+        OmegaConf.update(config, f"verl_opd.{key}", value, merge=False, force_add=True)

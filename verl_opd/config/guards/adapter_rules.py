@@ -8,8 +8,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, MODEL, Caution, Findings, Refusal, Rewrite, shown
 from verl_opd.config.lookups import is_megatron
-from verl_opd.config.model_files import ModelFiles, noise_rates
-from verl_opd.config.teachers import teachers_of
+from verl_opd.config.model_files import ModelFiles
 from verl_opd.errors import first_line
 from verl_opd.models.adapters import Adapter, adapter_file, examine_adapter, read_adapter_config
 from verl_opd.models.weights import BadFiles
@@ -45,7 +44,7 @@ def adapter_is_the_engines(config: DictConfig, facts: Facts) -> Findings:
         )
 
 
-def students_adapter_is_trained(config: DictConfig, facts: Facts) -> Findings:
+def students_adapter_is_examined(config: DictConfig, facts: Facts) -> Findings:
     model, student = config.actor_rollout_ref.model, facts.student
     if is_megatron(config) or not student or not (model.lora_rank or model.lora_adapter_path):
         return
@@ -60,15 +59,18 @@ def students_adapter_is_trained(config: DictConfig, facts: Facts) -> Findings:
     except BadFiles as fault:
         yield Refusal(f"{named} {fault}. {remedy}")
         return
-    if path:
-        yield Rewrite(f"{MODEL}.lora_rank", lora_config.r, "the rank of the adapter that is continued")
-        yield Rewrite(f"{MODEL}.lora_alpha", lora_config.lora_alpha, None)
-        student.learn(dropout=student.summary.dropout or any(noise_rates(lora_config).values()))
+    facts.students_adapter, facts.continued_adapter = adapter, lora_config if path else None
     is_tied = getattr(student.hf_config, "tie_word_embeddings", False)
     if is_tied and (adapter.changes_embedding or adapter.changes_head):
         way_out = "Merge it into the model, and train that" if path else "Leave that layer out"
         yield Refusal(f"{named} changes the embedding or the head, and the rollouts keep those tied. {way_out}.")
-    elif not adapter.is_plain:
+
+
+def students_adapter_is_trained(config: DictConfig, facts: Facts) -> Findings:
+    if continued := facts.continued_adapter:
+        yield Rewrite(f"{MODEL}.lora_rank", continued.r, "the rank of the adapter that is continued")
+        yield Rewrite(f"{MODEL}.lora_alpha", continued.lora_alpha, None)
+    if facts.students_adapter and not facts.students_adapter.is_plain:
         yield Rewrite(f"{MODEL}.lora.merge", True, "rollout servers take only plain LoRA on linear layers")
 
 
@@ -108,11 +110,11 @@ def standalone_rollouts_get_the_adapter(config: DictConfig, facts: Facts) -> Fin
 
 
 def teachers_adapters_are_applied(config: DictConfig, facts: Facts) -> Findings:
-    for teacher in teachers_of(config):
+    for teacher in facts.teachers:
         if not teacher.adapter_path:
             continue
         key, placement = teacher.setting("adapter_path"), teacher.placement
-        named, files = f"{key}={teacher.adapter_path}", facts.teachers.get(teacher.name)
+        named, files = f"{key}={teacher.adapter_path}", facts.teacher_files.get(teacher.name)
         merge = f"merge it into the model with peft's merge_and_unload, and set {key}=null"
         if placement.is_student or not placement.in_trainer:
             served = f"or serve it, and name it in {teacher.setting('served_model_name')}; " if teacher.url else ""
@@ -128,11 +130,3 @@ def teachers_adapters_are_applied(config: DictConfig, facts: Facts) -> Findings:
                 yield from _examined(config, facts, named, files, read_adapter_config(location), location)
             except BadFiles as fault:
                 yield Refusal(f"{named} {fault}. Set it to an adapter that peft saved for {teacher.model_path}.")
-
-
-RULES = (
-    adapter_is_the_engines,
-    students_adapter_is_trained,
-    standalone_rollouts_get_the_adapter,
-    teachers_adapters_are_applied,
-)

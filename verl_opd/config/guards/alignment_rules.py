@@ -4,42 +4,41 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, ROLLOUT, Caution, Findings, Note, Refusal
 from verl_opd.config.guards.prompt_rules import first_rows_of
-from verl_opd.config.guards.teacher_rules import has_media, teachers_with_files
 from verl_opd.config.lookups import uses_openenv
 from verl_opd.config.model_files import ModelFiles
-from verl_opd.config.teachers import Teacher, teachers_of
-from verl_opd.data.given_answers import open_thinking
+from verl_opd.config.teachers import Teacher, setting_of
 from verl_opd.teachers.alignment.pair import VocabularyPair
 from verl_opd.teachers.alignment.token_bytes import UnknownBytes, Unspellable, read_token_bytes
-from verl_opd.teachers.prompts import Reading
 
 _SINGLE_TURN = "single_turn_agent"
 _SAME_FAMILY = "to a model with the student's tokenizer"
 
 
 def alignments_are_chosen(config: DictConfig, facts: Facts) -> Findings:
-    for teacher, its, student in teachers_with_files(config, facts):
-        key, asked = teacher.setting("alignment"), config.distillation.teacher_models[teacher.name].alignment
-        if teacher.placement.is_student:
-            if asked == "bytes":
+    if not (student := facts.student):
+        return
+    for name, its in facts.teacher_files.items():
+        key, entry = setting_of(name, "alignment"), config.distillation.teacher_models[name]
+        if its is student:
+            if entry.alignment == "bytes":
                 yield Refusal(f"{key}=bytes, but this teacher is the student itself. Set {key}=auto.")
             continue
         difference, one_sided = _compare_ids(student.tokenizer, its.tokenizer)
-        if difference and asked == "ids":
+        if difference and entry.alignment == "ids":
             yield Refusal(
-                f"{teacher.named} and {MODEL}.path have different tokenizers: {difference}. "
-                f"{key}=ids compares tokens by id, so set {key}=auto."
+                f"{setting_of(name, 'model_path')}={entry.model_path} and {MODEL}.path have different tokenizers: "
+                f"{difference}. {key}=ids compares tokens by id, so set {key}=auto."
             )
-        elif difference or asked == "bytes":
+        elif difference or entry.alignment == "bytes":
             _learn_for_bytes(its, student)
-            facts.tokenizer_differences[teacher.name] = difference
+            facts.tokenizer_differences[name] = difference
         elif one_sided:
-            yield Caution(f"{one_sided} added tokens are known to only one of the student and {teacher.model_path}.")
+            yield Caution(f"{one_sided} added tokens are known to only one of the student and {entry.model_path}.")
 
 
 def _compare_ids(students: Any, teachers: Any) -> tuple[str | None, int]:
@@ -69,17 +68,16 @@ def _learn_for_bytes(its: ModelFiles, student: ModelFiles) -> None:
         by_bytes=True,
         stop_ids=sorted(stops(its), key=as_end_of_turn),
         students_stop_ids=sorted(stops(student)),
-        has_template=bool(its.chat_template),
         position_rows=its.position_rows,
     )
 
 
-def _byte_teachers(config: DictConfig, facts: Facts) -> Iterator[tuple[Teacher, ModelFiles, ModelFiles]]:
-    return (each for each in teachers_with_files(config, facts) if each[0].by_bytes)
+def _byte_teachers(facts: Facts) -> Iterator[tuple[Teacher, ModelFiles, ModelFiles]]:
+    return (each for each in facts.teachers_with_files() if each[0].by_bytes)
 
 
 def bytes_are_known(config: DictConfig, facts: Facts) -> Findings:
-    for teacher, its, student in _byte_teachers(config, facts):
+    for teacher, its, student in _byte_teachers(facts):
         if not its.summary.stop_ids:
             yield Refusal(f"{teacher.named} has no stop token. Give its tokenizer an eos_token.")
         sides = []
@@ -118,12 +116,12 @@ def _one_to_one_share(pair: VocabularyPair, teacher: Teacher, config: DictConfig
 
 
 def answers_are_one_text(config: DictConfig, facts: Facts) -> Findings:
-    for teacher, _, _ in _byte_teachers(config, facts):
+    for teacher, _, _ in _byte_teachers(facts):
         compared = f"{teacher.named} is compared by bytes, which"
         remedy = f"{teacher.setting('model_path')} {_SAME_FAMILY}"
         if cause := _cause_of_turns(teacher, config, facts):
             yield Refusal(f"{compared} needs answers of one turn, but {cause}. Change that, or set {remedy}.")
-        if has_media(config, facts):
+        if facts.has_media(config):
             yield Refusal(f"{compared} cannot carry the data's images. Set {remedy}.")
         if not config.distillation.merge_stop_tokens:
             yield Refusal(f"{compared} takes all stop tokens as one. Set distillation.merge_stop_tokens=true.")
@@ -137,7 +135,7 @@ def _cause_of_turns(teacher: Teacher, config: DictConfig, facts: Facts) -> str |
         return f"{ROLLOUT}.agent.default_agent_loop={rollout.agent.default_agent_loop}"
     tables = {key: table for key, table in facts.tables.items() if "agent_name" in table.column_names}
     for key, table in tables.items():
-        is_routed = len(teachers_of(config)) > 1 and column in table.column_names
+        is_routed = len(facts.teachers) > 1 and column in table.column_names
         routes = map(str, table[column]) if is_routed else [teacher.key] * len(table)
         for route, loop in zip(routes, table["agent_name"], strict=True):
             if route == teacher.key and loop != _SINGLE_TURN:
@@ -145,22 +143,4 @@ def _cause_of_turns(teacher: Teacher, config: DictConfig, facts: Facts) -> str |
     return f"{ROLLOUT}.multi_turn.enable=true" if rollout.multi_turn.enable and not tables else None
 
 
-def both_think_or_neither(config: DictConfig, facts: Facts) -> Findings:
-    options: Any = OmegaConf.to_container(config.data.apply_chat_template_kwargs, resolve=True)
-    chat = [{"role": "user", "content": "Why?"}]
-    for teacher, its, student in _byte_teachers(config, facts):
-        try:
-            theirs = teacher.reading.text(teacher.reading.renderer(its.tokenizer, student.tokenizer), chat, options)
-            ours = Reading().text(student.tokenizer, chat, options)
-        except Exception:  # the rules for prompts name the cause
-            continue
-        if bool(open_thinking(ours)) != bool(opened := open_thinking(theirs)):
-            yield Refusal(
-                f"Only the {'teacher' if opened else 'student'}'s prompt ends with an open <think>, so the teacher "
-                f"would take thoughts for an answer, or the reverse. Make them agree with "
-                f"+{teacher.setting('chat_template_kwargs')}.enable_thinking={'false' if opened else 'true'} or the "
-                f"like, or set {teacher.setting('chat_template')}=student."
-            )
-
-
-RULES = (answers_are_one_text, both_think_or_neither)
+RULES = (answers_are_one_text,)

@@ -7,7 +7,6 @@ from omegaconf import DictConfig
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import Caution, Findings, Note, Refusal
 from verl_opd.config.lookups import uses_openenv, validates
-from verl_opd.config.teachers import teachers_of
 from verl_opd.environments.health import Address, check_health, require_openenv
 from verl_opd.errors import first_line
 from verl_opd.user_functions import load_function
@@ -55,7 +54,7 @@ def prompts_are_chats_and_enough(config: DictConfig, facts: Facts) -> Findings:
 
 
 def every_prompt_has_a_teacher(config: DictConfig, facts: Facts) -> Findings:
-    teachers, column = teachers_of(config), config.distillation.teacher_key
+    teachers, column = facts.teachers, config.distillation.teacher_key
     for key, table in facts.tables.items():
         routes = [teachers[0].key] * len(table) if len(teachers) == 1 else []
         if len(teachers) > 1:

@@ -6,7 +6,6 @@ from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, Findings, Refusal, Rewrite
 from verl_opd.config.guards.reward_rules import HOW_TO_SCORE, sources_of_validation
 from verl_opd.config.lookups import is_megatron
-from verl_opd.config.teachers import teachers_of
 from verl_opd.runs.scores import BASE
 
 
@@ -31,6 +30,6 @@ def scores_can_be_given(config: DictConfig, facts: Facts) -> Findings:
     sources = sources_of_validation(config, facts)
     if config.trainer.val_only and sources and not any(sources.values()):
         yield Refusal(f"Nothing can score the prompts of data.val_files. {HOW_TO_SCORE}")
-    for teacher in teachers_of(config):
+    for teacher in facts.teachers:
         if teacher.name == BASE or teacher.name.startswith("global_step_"):
             yield Refusal(f"`eval` uses the name {teacher.name} for a student. Give that teacher another name.")

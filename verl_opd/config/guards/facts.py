@@ -1,26 +1,18 @@
-"""What the rules know beyond the config: the models' files and the data."""
+"""What the rules know beyond the config. Each entry is filled in once, by the phase that its comment names."""
 
-import os
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from verl_opd.config.guards.findings import MODEL, Caution, Findings, Refusal, Rewrite
+from verl_opd.config.guards.findings import Caution, Refusal
 from verl_opd.config.model_files import ModelFiles
-from verl_opd.config.teachers import teachers_of
-from verl_opd.errors import first_line
-from verl_opd.models.adapters import CONFIG_FILE
+from verl_opd.config.objective import Objective, RegisteredLoss
+from verl_opd.config.teachers import Teacher
+from verl_opd.models.adapters import Adapter
 from verl_opd.models.trial import Trial
-
-_STUDENT_FILE_KEYS = (
-    "path",
-    "hf_config_path",
-    "tokenizer_path",
-    "trust_remote_code",
-    "external_lib",
-    "override_config",
-)
+from verl_opd.runs.resume import Checkpoint, Origin
 
 
 @dataclass(frozen=True)
@@ -29,7 +21,7 @@ class Registries:
 
     estimators: tuple[str, ...] = ()
     policy_losses: tuple[str, ...] = ()
-    added_losses: dict[str, str] = field(default_factory=dict)  # the user's distillation losses: topk or estimator
+    added_losses: dict[str, RegisteredLoss] = field(default_factory=dict)  # the user's distillation losses
 
 
 class Inspector(Protocol):
@@ -37,6 +29,7 @@ class Inspector(Protocol):
 
     verl_version: str
 
+    def verls_defaults(self, for_megatron: bool) -> DictConfig: ...
     def load_registries(self, external_lib: Any) -> Registries: ...
     def local_copy(self, path: str) -> str: ...
     def read_model(self, model: dict[str, Any]) -> ModelFiles: ...
@@ -49,7 +42,7 @@ class Inspector(Protocol):
     def load_reward_function(self, config: DictConfig) -> Any: ...
     def reward_call_problem(self, config: DictConfig, loaded: Any) -> str | None: ...
     def loggers(self) -> list[str]: ...
-    def run_verl_checks(self, config: DictConfig) -> None: ...
+    def run_verl_checks(self, config: DictConfig, needs_reference: bool) -> None: ...
 
 
 @dataclass
@@ -58,15 +51,38 @@ class Facts:
 
     inspector: Inspector
     launching: bool  # False for `verl-opd check`, which may run on a machine unlike the cluster's
+    asked: DictConfig  # as the user composed it; no rule changes it
+
+    # Read from the config.
     registries: Registries = field(default_factory=Registries)
+    registered_loss: RegisteredLoss = None
+    objective: Objective = field(init=False)
+
+    # Learnt.
     student: ModelFiles | None = None
-    teachers: dict[str, ModelFiles] = field(default_factory=dict)
+    students_adapter: Adapter | None = None
+    continued_adapter: Any = None  # peft's config of `lora_adapter_path`
+    borrowed_template: tuple[str, str] | None = None  # the key of the student's model that gives it one, and its value
+    teacher_files: dict[str, ModelFiles] = field(default_factory=dict)
+    teachers: tuple[Teacher, ...] = ()
+    checkpoint: Checkpoint | None = None  # the one that the launch goes on from
+    origin: Origin | None = None  # the launch that wrote it
+    fingerprints: dict[str, str | None] = field(default_factory=dict)
     datasets: dict[str, Any] = field(default_factory=dict)  # by `data.train_files` and `data.val_files`
     tokenizer_differences: dict[str, str | None] = field(default_factory=dict)  # by teacher, if bytes are compared
     with_the_students_tokens: set[str] = field(default_factory=set)  # teachers by bytes, whose ids alone differ
     unloadable_prompt_fns: set[str] = field(default_factory=set)
     # By teacher, the tokens of its longest own prompt: without the answers that it quotes, and with them.
     teacher_prompt_lengths: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+    # Decided.
+    tail: str | None = None
+    resume: dict[str, Any] | None = None
+
+    @property
+    def typed_keys(self) -> set[str]:
+        """Those of the command line, and of the commands that a stored config came from."""
+        return set(self.asked.verl_opd.get("typed") or ())
 
     @property
     def tables(self) -> dict[str, Any]:
@@ -77,86 +93,15 @@ class Facts:
     def has_dropout(self) -> bool:
         return bool(self.student and self.student.summary.dropout)
 
+    def has_media(self, config: DictConfig) -> bool:
+        media = {config.data.image_key, config.data.video_key, config.data.audio_key}
+        return any(media & set(table.column_names) for table in self.tables.values())
+
+    def teachers_with_files(self) -> Iterator[tuple[Teacher, ModelFiles, ModelFiles]]:
+        """Each teacher whose files could be read, with them and the student's."""
+        for teacher in self.teachers:
+            if self.student and teacher.name in self.teacher_files:
+                yield teacher, self.teacher_files[teacher.name], self.student
+
     def refusal_at_launch(self, text: str) -> Refusal | Caution:
         return Refusal(text) if self.launching else Caution(text)
-
-
-def read_registries(config: DictConfig, facts: Facts) -> Findings:
-    libraries = config.actor_rollout_ref.model.external_lib
-    try:
-        facts.registries = facts.inspector.load_registries(libraries)
-    except Exception as error:
-        yield Refusal(
-            f"{MODEL}.external_lib={libraries} cannot be imported ({type(error).__name__}: {first_line(error)}). "
-            "Set it to the name of a module on every node's Python path."
-        )
-        yield Rewrite(f"{MODEL}.external_lib", None, None)
-        facts.registries = facts.inspector.load_registries(None)
-
-
-def read_models(config: DictConfig, facts: Facts) -> Findings:
-    model: Any = OmegaConf.to_container(config.actor_rollout_ref.model, resolve=True)
-    facts.student = yield from _read_model(f"{MODEL}.path", {key: model[key] for key in _STUDENT_FILE_KEYS}, facts)
-    for teacher in teachers_of(config):
-        files = facts.student
-        if not teacher.placement.is_student:
-            source = {"path": teacher.model_path, "trust_remote_code": model["trust_remote_code"]}
-            files = yield from _read_model(
-                teacher.setting("model_path"), source, facts, not teacher.placement.is_external
-            )
-        if files:
-            facts.teachers[teacher.name] = files
-
-
-def _read_model(key: str, source: dict[str, Any], facts: Facts, needs_weights: bool = True) -> Any:
-    path, remedy = source["path"], f"Set {key} to a model's folder or its name on the Hugging Face hub."
-    if not path:
-        yield Refusal(
-            f"{key} is not set. {remedy}" + ("" if needs_weights else " Only its tokenizer and config are read.")
-        )
-        return None
-    if str(path).startswith(("/", ".", "~")) and not os.path.isdir(path):
-        yield Refusal(f"{key}={path} is not a folder. {remedy}")
-        return None
-    if os.path.exists(os.path.join(path, CONFIG_FILE)) and not os.path.exists(os.path.join(path, "config.json")):
-        adapter_key = (
-            f"{MODEL}.lora_adapter_path" if key.startswith(MODEL) else key.replace("model_path", "adapter_path")
-        )
-        yield Refusal(f"{key}={path} is an adapter. Set {key} to its base model, and {adapter_key}={path}.")
-        return None
-    try:
-        return facts.inspector.read_model(source)
-    except Exception as error:
-        yield Refusal(f"{key}={path} cannot be read ({first_line(error)}). {remedy}")
-        return None
-
-
-def read_data(config: DictConfig, facts: Facts) -> Findings:
-    for key in ("data.train_files", "data.val_files"):
-        files = OmegaConf.select(config, key)
-        remedy = f"Set {key} to a file that `verl-opd prepare` has written."
-        if not files:
-            if key == "data.train_files":
-                yield Refusal(f"{key} is not set. {remedy}")
-            continue
-        paths = [str(path) for path in (files if OmegaConf.is_list(files) else [files])]
-        missing = [
-            path for path in paths if not (_is_remote_or_pattern(path) or os.path.exists(os.path.expanduser(path)))
-        ]
-        if missing and not config.data.custom_cls.path:
-            yield Refusal(f"{key} names {', '.join(missing)}, which does not exist. {remedy}")
-        elif facts.student:
-            try:
-                facts.datasets[key] = facts.inspector.read_prompts(files, config.data, facts.student, "train" in key)
-            except Exception as error:
-                yield Refusal(f"{key}={files} cannot be read ({first_line(error)}). {remedy}")
-
-
-def _is_remote_or_pattern(path: str) -> bool:
-    return "://" in path or any(character in path for character in "*?[")
-
-
-def store_model_summaries(config: DictConfig, facts: Facts) -> Findings:
-    if facts.student:
-        teachers = {name: asdict(files.summary) for name, files in facts.teachers.items()}
-        yield Rewrite("verl_opd.facts", {"student": asdict(facts.student.summary), "teachers": teachers}, None)

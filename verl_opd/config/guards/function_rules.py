@@ -9,7 +9,7 @@ from torch import Tensor
 from verl_opd.config.guards.defaults import base_defaults
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import LOSS, Caution, Findings, Refusal, Rewrite, shown
-from verl_opd.config.objective import Objective, function_in, objective_of, shared_options
+from verl_opd.config.objective import Objective, describe_objective, function_in, shared_options
 from verl_opd.errors import UserError
 from verl_opd.objectives.fields import FIELDS, made_up_fields
 from verl_opd.objectives.slots import DIVERGENCE, SLOTS, TOKEN_LOSS, NamedFunction
@@ -19,12 +19,13 @@ _SHORT_ROW = (slice(1, 2), slice(5))  # of the made-up batch
 
 
 def signatures_fit(config: DictConfig, facts: Facts) -> Findings:
-    """The other rules can then rely on `objective_of`."""
-    registered = facts.registries.added_losses.get(config.distillation.distillation_loss.loss_mode)
-    yield Rewrite("verl_opd.registered_loss", registered, None)
+    """The objective can then be described."""
+    registered = facts.registered_loss = facts.registries.added_losses.get(
+        config.distillation.distillation_loss.loss_mode
+    )
     for slot in SLOTS:
         try:
-            function = function_in(config, slot)
+            function = function_in(config, slot, registered)
         except UserError as error:
             yield Refusal(str(error))
             yield Rewrite(slot.key, "reverse_kl" if slot is DIVERGENCE else None, None)
@@ -37,8 +38,13 @@ def signatures_fit(config: DictConfig, facts: Facts) -> Findings:
             )
 
 
+def objective_is_described(config: DictConfig, facts: Facts) -> Findings:
+    facts.objective = describe_objective(config, facts.registered_loss)
+    yield from ()
+
+
 def settings_are_read(config: DictConfig, facts: Facts) -> Findings:
-    objective, defaults = objective_of(config), base_defaults()
+    objective, defaults = facts.objective, base_defaults()
     if not objective.token_loss and objective.token_loss_coef != defaults["algorithm"]["token_loss"]["coef"]:
         yield Caution(f"algorithm.token_loss.coef is not used, since {TOKEN_LOSS.key} is not set.")
     received = objective.divergence.function.options if objective.divergence else {}
@@ -50,7 +56,7 @@ def settings_are_read(config: DictConfig, facts: Facts) -> Findings:
 
 
 def functions_work(config: DictConfig, facts: Facts) -> Findings:
-    objective = objective_of(config)
+    objective = facts.objective
     vocab_size = facts.student.summary.vocab_size if facts.student else 1024
     for function in objective.functions:
         with torch.enable_grad():

@@ -5,7 +5,7 @@ from omegaconf import DictConfig
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, ROLLOUT, Findings, Refusal, Rewrite
 from verl_opd.config.lookups import uses_openenv
-from verl_opd.config.teachers import is_filled_in, teachers_of
+from verl_opd.config.teachers import entries_in_use, is_filled_in
 from verl_opd.errors import first_line
 
 
@@ -13,14 +13,14 @@ def named_teachers_are_on(config: DictConfig, facts: Facts) -> Findings:
     """A run that only imitates their answers need not load them. Without a student, the teacher stands in for it."""
     if any(map(is_filled_in, config.distillation.teacher_models.values())):
         yield Rewrite("distillation.enabled", True, None)
-    if not (teachers := teachers_of(config)):
+    if not (entries := entries_in_use(config)):
         yield Refusal("No teacher is named. Set distillation.teacher_models.teacher_model.model_path.")
     elif not config.actor_rollout_ref.model.path:
-        yield Rewrite(f"{MODEL}.path", teachers[0].model_path, None)
+        yield Rewrite(f"{MODEL}.path", next(iter(entries.values())).model_path, None)
 
 
 def teachers_can_write(config: DictConfig, facts: Facts) -> Findings:
-    for teacher in teachers_of(config):
+    for teacher in facts.teachers:
         is_adapted_student = teacher.ema is not None and config.actor_rollout_ref.model.lora_adapter_path
         if teacher.adapter_path or is_adapted_student:
             yield Refusal(

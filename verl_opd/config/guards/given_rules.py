@@ -9,10 +9,9 @@ from omegaconf import DictConfig, OmegaConf
 from verl_opd.config.given import GivenAnswers, given_answers_of
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Caution, Findings, Note, Refusal, shown
-from verl_opd.config.guards.teacher_rules import has_media
 from verl_opd.config.lookups import uses_critic
-from verl_opd.config.spec import spec_of
-from verl_opd.config.teachers import Teacher, teachers_of
+from verl_opd.config.spec import shared_vocabulary
+from verl_opd.config.teachers import Teacher
 from verl_opd.data.given_answers import AnswerTokenizer, BadAnswer, Conversation, conversation_of, stopped_column
 from verl_opd.errors import first_line
 from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING
@@ -24,7 +23,7 @@ _ROWS_AT_A_TIME = 256
 
 
 def share_has_an_effect(config: DictConfig, facts: Facts) -> Findings:
-    keys, given = config.distillation.off_policy, given_answers_of(config)
+    keys, given = config.distillation.off_policy, given_answers_of(config, facts.objective)
     if not keys.share and (keys.steps is not None or keys.nll_coef):
         yield Refusal(
             f"{_KEYS}.steps={shown(keys.steps)} and nll_coef={keys.nll_coef:g} have no effect, since {_KEYS}.share=0. "
@@ -32,7 +31,7 @@ def share_has_an_effect(config: DictConfig, facts: Facts) -> Findings:
         )
     if not given:
         return
-    share, teachers = f"{_KEYS}.share={given.share:g}", teachers_of(config)
+    share, teachers = f"{_KEYS}.share={given.share:g}", facts.teachers
     if not (given.are_taught or given.learn_untaught):
         yield Refusal(
             f"{share} has no effect: a given answer stays out of the policy loss, and this run has no other. "
@@ -62,7 +61,7 @@ def _steps_of_the_run(config: DictConfig, facts: Facts) -> int | None:
 
 
 def features_do_without_a_rollout(config: DictConfig, facts: Facts) -> Findings:
-    if not (given := given_answers_of(config)):
+    if not (given := given_answers_of(config, facts.objective)):
         return
     policy_loss = config.actor_rollout_ref.actor.policy_loss.loss_mode
     conflicts = {
@@ -80,7 +79,7 @@ def features_do_without_a_rollout(config: DictConfig, facts: Facts) -> Findings:
 
 
 def answers_can_be_read(config: DictConfig, facts: Facts) -> Findings:
-    given, dataset = given_answers_of(config), facts.datasets.get(_DATA)
+    given, dataset = given_answers_of(config, facts.objective), facts.datasets.get(_DATA)
     if not given or dataset is None or not len(dataset):
         return
     table, named = facts.tables.get(_DATA), f"{_KEYS}.response_key={given.column}"
@@ -94,7 +93,7 @@ def answers_can_be_read(config: DictConfig, facts: Facts) -> Findings:
     if table is not None and not isinstance(table[0].get(config.data.prompt_key), list):
         return  # another rule refuses that
     faults: dict[str, list[Any]] = {}  # by remedy: the first one's text, and their count
-    teachers, has_images = teachers_of(config), has_media(config, facts)
+    teachers, has_images = facts.teachers, facts.has_media(config)
     limit, routing = config.actor_rollout_ref.rollout.response_length, config.distillation.teacher_key
     may_be_cut, unfinished, rows = [], 0, 0
     for number, (prompt, row) in enumerate(_rows(config, facts, given)):
@@ -115,7 +114,7 @@ def answers_can_be_read(config: DictConfig, facts: Facts) -> Findings:
     for remedy, (text, count) in faults.items():
         others = f"; {count - 1:,} more row(s) cannot be used either" if count > 1 else ""
         yield Refusal(f"With {named}, the answer in {text}{others}. {remedy}.")
-    if not faults and facts.student and facts.student.chat_template and len(facts.teachers) == len(teachers):
+    if not faults and facts.student and facts.student.chat_template and len(facts.teacher_files) == len(teachers):
         yield from _described(config, facts, given, rows, may_be_cut, unfinished)
 
 
@@ -159,8 +158,10 @@ def _described(
     limit, tokenizer = config.actor_rollout_ref.rollout.response_length, facts.student.tokenizer
     options: Any = OmegaConf.to_container(config.data.apply_chat_template_kwargs, resolve=True)
     tried = may_be_cut[:: -(-len(may_be_cut) // _MOST_TOKENIZED) or 1]
+    summaries = [files.summary for files in facts.teacher_files.values()]
+    vocabulary = shared_vocabulary(config, facts.student.summary, summaries, facts.teachers)
     try:
-        answers = AnswerTokenizer(tokenizer, options, spec_of(config).vocabulary.own_stop_ids)
+        answers = AnswerTokenizer(tokenizer, options, vocabulary.own_stop_ids)
         found = _rows(config, facts, given, tried) if tried else ()
         cut = sum(answers.tokens(conversation_of(*row, given.column), limit).is_cut for row in found)
     except Exception as error:
@@ -178,7 +179,7 @@ def _described(
     text = f"{given.share * 100:g}% of the prompts train on the column {given.column} and {ending!r}, {when}"
     text += f"; {count}{rows:,} answers will be cut at {limit:,} tokens"
     text += f"; {unfinished:,} did not stop, and get no stop token" if unfinished else ""
-    yield Note("given", text + ("; no teacher reads them" if teachers_of(config) and not given.are_taught else ""))
+    yield Note("given", text + ("; no teacher reads them" if facts.teachers and not given.are_taught else ""))
     if 2 * cut > rows:
         yield Caution("Most given answers are cut, so they will not teach stopping. Raise data.max_response_length.")
 

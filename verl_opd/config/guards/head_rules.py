@@ -39,7 +39,7 @@ def _adapts_output_layer(lora: DictConfig) -> bool:
 
 
 def megatron_hands_over_hidden_states(config: DictConfig, facts: Facts) -> Findings:
-    for files in filter(None, [facts.student, *facts.teachers.values()] if is_megatron(config) else []):
+    for files in filter(None, [facts.student, *facts.teacher_files.values()] if is_megatron(config) else []):
         if blocker := _blocker_on_megatron(config, files, is_student=files is facts.student):
             files.learn(logit_free_blocker=files.summary.logit_free_blocker or blocker)
     yield from ()
@@ -61,6 +61,3 @@ def head_is_as_asked(config: DictConfig, facts: Facts) -> Findings:
         yield facts.refusal_at_launch(
             f"{named} needs Triton, which is not installed here. Install torch's build for your GPU, or set {remedy}."
         )
-
-
-RULES = (megatron_hands_over_hidden_states, head_is_as_asked)

@@ -10,54 +10,40 @@ from omegaconf import DictConfig
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, MODEL, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.lookups import is_megatron, uses_lora
-from verl_opd.config.megatron import UNEVEN_STAGES, overrides_of, stages_divide, teacher_overrides
-from verl_opd.config.model_files import ModelFiles, noise_rates
-from verl_opd.config.objective import objective_of
-from verl_opd.config.teachers import teachers_of
+from verl_opd.config.megatron import (
+    DROPOUTS,
+    UNEVEN_STAGES,
+    config_overrides,
+    overrides_of,
+    stages_divide,
+    teacher_overrides,
+)
+from verl_opd.config.model_files import ModelFiles
 from verl_opd.objectives.needs import Input
 
 _LAYOUT = f"{ACTOR}.megatron"
 _OVERRIDES = f"{_LAYOUT}.override_transformer_config"
 _REF_OVERRIDES = "actor_rollout_ref.ref.megatron.override_transformer_config"
 _PER_TOKEN_FAMILIES = ("qwen3_vl", "qwen3_5")
-_MEGATRONS_DROPOUTS = ("attention_dropout", "hidden_dropout")
 # Of `model.override_config`: keys that have no bearing on what Megatron computes, and keys that surely have.
 _HARMLESS = ("attn_implementation", "max_position_embeddings", "use_cache", "moe_config")
 _SHAPING = ("rope_", "num_hidden_layers", "num_experts", "tie_word_embeddings", "sliding_window", "rms_norm_eps")
 
 
-def _config_overrides(config: DictConfig) -> Any:
-    overrides = config.actor_rollout_ref.model.override_config
-    return overrides.get("model_config", overrides)
-
-
 def betas_are_applied(config: DictConfig, facts: Facts) -> Findings:
+    if not is_megatron(config):
+        return
     optim = config.actor_rollout_ref.actor.optim
     for key, beta, megatrons in zip(("adam_beta1", "adam_beta2"), optim.betas, (0.9, 0.999), strict=False):
         if beta != megatrons and key not in (optim.override_optimizer_config or {}):
             yield Rewrite(f"{ACTOR}.optim.override_optimizer_config.{key}", beta, "verl passes no betas to Megatron")
 
 
-def dropout_is_the_engines(config: DictConfig, facts: Facts) -> Findings:
-    if not (is_megatron(config) and facts.student):
-        return
-    section = config.actor_rollout_ref
-    for key in _MEGATRONS_DROPOUTS:
-        if key in _config_overrides(config) and key not in overrides_of(section.actor.megatron):
-            yield Rewrite(f"{_OVERRIDES}.{key}", _config_overrides(config)[key], "this is where Megatron reads it")
-    overrides = overrides_of(section.actor.megatron)
-    rates = noise_rates(facts.student.text_config) | {
-        key: overrides[key] for key in _MEGATRONS_DROPOUTS if key in overrides
-    }
-    dropout = any(rates.values()) or bool(section.model.lora.rank and section.model.lora.dropout)
-    facts.student.learn(dropout=dropout)
-
-
 def model_overrides_are_read(config: DictConfig, facts: Facts) -> Findings:
     if config.actor_rollout_ref.actor.megatron.vanilla_mbridge:
         return
-    for key in _config_overrides(config):
-        if key not in (*_HARMLESS, *_MEGATRONS_DROPOUTS) and not key.endswith("_token_id"):
+    for key in config_overrides(config):
+        if key not in (*_HARMLESS, *DROPOUTS) and not key.endswith("_token_id"):
             yield (Refusal if key.startswith(_SHAPING) else Caution)(
                 f"{MODEL}.override_config.{key} does not reach Megatron, whose bridge reads the model's own files. "
                 f"Set it in the model's config.json, or under Megatron's name in {_OVERRIDES}."
@@ -111,14 +97,14 @@ def models_can_be_divided(config: DictConfig, facts: Facts) -> Findings:
     if not student.summary.experts and layout.expert_model_parallel_size > 1:
         yield Refusal(f"{_LAYOUT}.expert_model_parallel_size needs a student with experts. Set it to 1.")
     references = overrides_of(section.ref.megatron)
-    has_reference = objective_of(config).need_of(Input.REFERENCE) and not uses_lora(config)
+    has_reference = facts.objective.need_of(Input.REFERENCE) and not uses_lora(config)
     if has_reference and references != own and not stages_divide(student.summary.layers, layout, references):
         yield Refusal(
             f"{_REF_OVERRIDES} also splits the reference model, and does not fit its {student.summary.layers} layers. "
             "Give it the student's split, and run a teacher of another depth with placement=pool."
         )
-    for teacher in teachers_of(config):
-        files = facts.teachers.get(teacher.name)
+    for teacher in facts.teachers:
+        files = facts.teacher_files.get(teacher.name)
         if not (files and teacher.placement.in_trainer) or (teacher.placement.is_student and references == own):
             continue
         overrides = teacher_overrides(section, files.summary, student.summary)
@@ -169,7 +155,6 @@ def warm_up_ends(config: DictConfig, facts: Facts) -> Findings:
 def megatron_can_run_it(config: DictConfig, facts: Facts) -> Findings:
     if is_megatron(config):
         for rule in (
-            betas_are_applied,
             engine_can_start,
             warm_up_ends,
             model_overrides_are_read,

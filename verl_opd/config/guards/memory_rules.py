@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from verl_opd.config.lookups import adapter_rank, is_megatron, is_on_cpu
 from verl_opd.config.memory.estimate import GIB, Estimate, Server, estimate
 from verl_opd.config.memory.shapes import shape_of
 from verl_opd.config.passes import sequence_shards
-from verl_opd.config.teachers import teachers_of
+from verl_opd.config.teachers import Teacher
 
 # CUDA's context, NCCL, a sleeping engine and the allocator's gaps are not in the estimate.
 _USABLE_SHARE, _RESERVED = 0.95, 3 * GIB
@@ -26,22 +26,28 @@ def memory_is_estimated(config: DictConfig, facts: Facts) -> Findings:
     try:
         student = shape_of(facts.student.skeleton()), facts.student.summary
         teachers = {
-            each.name: (shape_of(facts.teachers[each.name].skeleton()), facts.teachers[each.name].summary)
-            for each in teachers_of(config)
+            each.name: (shape_of(facts.teacher_files[each.name].skeleton()), facts.teacher_files[each.name].summary)
+            for each in facts.teachers
             if not each.url
         }
     except Exception:  # a model's own code may not build without weights
         yield Note("memory", "not estimated, since a model's sizes cannot be read")
         return
-    yield from findings_on_memory(config, lambda changed: estimate(changed, student, teachers))
+    yield from findings_on_memory(
+        config, facts.teachers, lambda changed: estimate(changed, facts.objective, facts.teachers, student, teachers)
+    )
 
 
-def findings_on_memory(config: DictConfig, estimate_for: Callable[[DictConfig], Estimate]) -> Findings:
+def findings_on_memory(
+    config: DictConfig, teachers: Sequence[Teacher], estimate_for: Callable[[DictConfig], Estimate]
+) -> Findings:
     found, card = estimate_for(config), _card(config)
     yield Note("memory", _described(found, card, is_on_cpu(config)))
     if not card or (worst := _worst(found, card))[1] <= 1:
         return
-    tried = [(_worst(estimate_for(_with(config, each)), card)[1], each) for each in _remedies(config, found, card)]
+    tried = [
+        (_worst(estimate_for(_with(config, each)), card)[1], each) for each in _remedies(config, teachers, found, card)
+    ]
     # The remedies come cheapest first, so of those that suffice the first is named.
     load, best = min(tried, key=lambda each: max(1, each[0]), default=(math.inf, {}))
     overrides = " ".join(f"{key}={shown(value)}" for key, value in best.items())
@@ -99,7 +105,7 @@ def _described(found: Estimate, card: float | None, on_cpu: bool) -> str:
     return f"{text}; {gib(found.host)} for each host; {against}"
 
 
-def _remedies(config: DictConfig, found: Estimate, card: float) -> Iterator[Overrides]:
+def _remedies(config: DictConfig, teachers: Sequence[Teacher], found: Estimate, card: float) -> Iterator[Overrides]:
     """None of them changes what is learnt, except the last."""
     section = config.actor_rollout_ref
     actor, engine = section.actor, f"{ACTOR}.{'megatron' if is_megatron(config) else 'fsdp_config'}"
@@ -112,7 +118,7 @@ def _remedies(config: DictConfig, found: Estimate, card: float) -> Iterator[Over
         if devices.get(server.key, config.distillation.n_gpus_per_node) % width == 0:
             yield {key: width}
     yield {f"{LOSS}.logit_free": "auto"}
-    for teacher in teachers_of(config):
+    for teacher in teachers:
         if teacher.placement.in_trainer:
             yield {teacher.setting("max_token_len_per_gpu"): one_sequence}
     if actor.use_dynamic_bsz:
@@ -135,6 +141,7 @@ def _remedies(config: DictConfig, found: Estimate, card: float) -> Iterator[Over
 
 def _with(config: DictConfig, overrides: Overrides) -> DictConfig:
     changed = copy.deepcopy(config)
+    OmegaConf.set_readonly(changed, False)
     for key, value in overrides.items():
         OmegaConf.update(changed, key, value)
     return changed

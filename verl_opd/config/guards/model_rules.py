@@ -10,9 +10,9 @@ from omegaconf import DictConfig
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, MODEL, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.lookups import CPU_ROLLOUT, attention_of, is_megatron, is_on_cpu
-from verl_opd.config.model_files import ModelFiles, noise_rates
+from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.passes import sequence_parallel_size
-from verl_opd.config.teachers import Teacher, teachers_of
+from verl_opd.config.teachers import Teacher
 from verl_opd.errors import first_line
 from verl_opd.models.inspection import inspect_files
 from verl_opd.models.quantization import can_dequantize, quantization_of
@@ -39,8 +39,8 @@ def _loaded_models(config: DictConfig, facts: Facts) -> Iterator[_Model]:
     if facts.student:
         adapter_key = None if student.lora_adapter_path else f"{MODEL}.lora_adapter_path"
         yield _Model(f"{MODEL}.path={student.path}", facts.student, adapter_key)
-    for teacher in teachers_of(config):
-        files, placement = facts.teachers.get(teacher.name), teacher.placement
+    for teacher in facts.teachers:
+        files, placement = facts.teacher_files.get(teacher.name), teacher.placement
         if files and not (placement.is_student or placement.is_external):
             yield _Model(teacher.named, files, teacher.unset_adapter_key, teacher)
 
@@ -96,13 +96,10 @@ def quantized_models_can_be_loaded(config: DictConfig, facts: Facts) -> Findings
             )
 
 
-def attention_and_packing_are_exact(config: DictConfig, facts: Facts) -> Findings:
+def exact_attention_and_packing_are_found(config: DictConfig, facts: Facts) -> Findings:
     section = config.actor_rollout_ref
     asked = section.model.use_remove_padding
-    if asked and config.verl_opd.chose_packing:  # a stored config holds what its launch chose, which nobody forced
-        asked = "auto"
     if is_megatron(config):  # its own layers are told where each sample ends
-        yield Rewrite(_PACKING, bool(asked), None)
         return
     attention, longest = attention_of(section.model), section.rollout.prompt_length + section.rollout.response_length
     for model in _loaded_models(config, facts):
@@ -115,12 +112,17 @@ def attention_and_packing_are_exact(config: DictConfig, facts: Facts) -> Finding
         elif layout != PACKED:
             yield from _packing_is_not_required(model, trial, asked, config)
         model.files.learn(attention=trial.attention, why_attention=trial.why_attention, layout=layout, why_layout=why)
-    if facts.student:
+
+
+def attention_and_packing_are_set(config: DictConfig, facts: Facts) -> Findings:
+    asked = config.actor_rollout_ref.model.use_remove_padding
+    if is_megatron(config):
+        yield Rewrite(_PACKING, bool(asked), None)
+    elif facts.student:
         student = facts.student.summary
         if student.why_attention:
             yield Rewrite(f"{MODEL}.override_config.attn_implementation", student.attention, None)
         yield Rewrite(_PACKING, student.layout == PACKED, student.why_layout if asked is True else None)
-        yield Rewrite("verl_opd.chose_packing", asked == "auto", None)
 
 
 def _tried(files: ModelFiles, attention: str, longest: int, config: DictConfig, facts: Facts) -> Trial:
@@ -143,14 +145,3 @@ def _packing_is_not_required(model: _Model, trial: Trial, asked: Any, config: Di
             f"{_PACKING}=true packs several samples into one row, but with {model.named} {trial.why_layout}. "
             f"Set {_PACKING}=auto."
         )
-
-
-def dropout_is_meant(config: DictConfig, facts: Facts) -> Findings:
-    if is_megatron(config) or not facts.student:
-        return
-    if rates := [key for key, rate in noise_rates(facts.student.text_config).items() if rate]:
-        overrides = " ".join(f"+{MODEL}.override_config.{key}=0.0" for key in rates)
-        yield Caution(f"The student trains with dropout, and samples without. To turn it off, set {overrides}.")
-
-
-RULES = (files_fit, quantized_models_can_be_loaded, dropout_is_meant, attention_and_packing_are_exact)

@@ -7,8 +7,6 @@ from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import LOSS, Findings, Refusal
-from verl_opd.config.objective import objective_of
-from verl_opd.config.teachers import teachers_of
 from verl_opd.objectives.needs import Input
 from verl_opd.teachers.placements import PLACEMENTS
 
@@ -23,7 +21,7 @@ class _Lack:
 
 
 def _lacks(config: DictConfig, facts: Facts) -> Iterator[_Lack]:
-    objective = objective_of(config)
+    objective = facts.objective
     if not config.distillation.enabled:
         named = "distillation.enabled=true and distillation.teacher_models.teacher_model.model_path"
         yield _Lack(Input.TEACHER_SCORES, ", but distillation.enabled=false", named)
@@ -34,11 +32,11 @@ def _lacks(config: DictConfig, facts: Facts) -> Iterator[_Lack]:
         yield _Lack(Input.REWARDS, ", which this run does not train on", "algorithm=opd_grpo")
         if not objective.teacher_term:
             yield _Lack(Input.ADVANTAGE, ", and this run has neither", "algorithm=opd_pg or opd_grpo")
-    for teacher in teachers_of(config):
+    for teacher in facts.teachers:
         for lacking in _FROM_TEACHERS - teacher.placement.offers:
             better = next(name for name, placement in PLACEMENTS.items() if lacking in placement.offers)
             yield _Lack(lacking, ", which a server cannot give", f"{teacher.setting('placement')}={better}")
-        files = facts.teachers.get(teacher.name)
+        files = facts.teacher_files.get(teacher.name)
         if teacher.by_bytes:
             yield _Lack(
                 Input.TEACHER_STATES, f" over the student's ids, but {teacher.named} is compared by bytes", None
@@ -51,7 +49,7 @@ def _lacks(config: DictConfig, facts: Facts) -> Iterator[_Lack]:
 
 def needs_are_met(config: DictConfig, facts: Facts) -> Findings:
     lacks = list(_lacks(config, facts))
-    for need in objective_of(config).needs:
+    for need in facts.objective.needs:
         for lack in lacks:
             if lack.input is need.input:
                 yield Refusal(f"{need}{lack.why}. Set {', or '.join(filter(None, [lack.remedy, need.instead]))}.")

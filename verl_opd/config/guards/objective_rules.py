@@ -4,7 +4,7 @@ from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Caution, Findings, Refusal, shown
-from verl_opd.config.objective import SIGNED_ESTIMATORS, Objective, TeacherTerm, objective_of, teacher_term_of
+from verl_opd.config.objective import SIGNED_ESTIMATORS, Objective, TeacherTerm, teacher_term_of
 from verl_opd.config.passes import reasons_of_other_features, reasons_ratio_is_not_one
 from verl_opd.objectives.fields import FIELDS
 from verl_opd.objectives.needs import Input
@@ -12,7 +12,7 @@ from verl_opd.objectives.slots import NamedFunction
 
 
 def teacher_and_loss_agree(config: DictConfig, facts: Facts) -> Findings:
-    objective, estimator = objective_of(config), config.algorithm.adv_estimator
+    objective, estimator = facts.objective, config.algorithm.adv_estimator
     loss = config.distillation.distillation_loss
     if not config.distillation.enabled:
         if estimator in ("opd", "opd_grpo"):
@@ -64,7 +64,7 @@ def _learns_from_the_teacher(objective: Objective) -> bool:
 
 
 def gradient_follows_the_teacher(config: DictConfig, facts: Facts) -> Findings:
-    objective, loss = objective_of(config), config.distillation.distillation_loss
+    objective, loss = facts.objective, config.distillation.distillation_loss
     mode = objective.loss_mode
     if mode in SIGNED_ESTIMATORS and not objective.loss_as_advantage:
         yield Refusal(
@@ -92,7 +92,7 @@ def support_suits_the_loss(config: DictConfig, facts: Facts) -> Findings:
     loss = config.distillation.distillation_loss
     if not config.distillation.enabled:
         return
-    if not objective_of(config).divergence:
+    if not facts.objective.divergence:
         is_set = {"support": loss.support != "teacher_topk", "tail": loss.tail == "renormalize"}
         for key, default in (("support", "teacher_topk"), ("tail", "auto")):
             if is_set[key]:
@@ -108,7 +108,7 @@ def support_suits_the_loss(config: DictConfig, facts: Facts) -> Findings:
 
 
 def policy_loss_is_used(config: DictConfig, facts: Facts) -> Findings:
-    objective, named = objective_of(config), config.actor_rollout_ref.actor.policy_loss.loss_mode
+    objective, named = facts.objective, config.actor_rollout_ref.actor.policy_loss.loss_mode
     if named != "vanilla" and not objective.has_policy_loss:
         yield Caution(
             f"{ACTOR}.policy_loss.loss_mode={named} is not used, since this run has no advantage for it. "
@@ -127,7 +127,7 @@ def policy_loss_is_used(config: DictConfig, facts: Facts) -> Findings:
 
 def rewards_are_used(config: DictConfig, facts: Facts) -> Findings:
     algorithm, rollout = config.algorithm, config.actor_rollout_ref.rollout
-    if objective_of(config).task_rewards:
+    if facts.objective.task_rewards:
         if rollout.n == 1 and algorithm.adv_estimator not in ("gae", "reinforce_plus_plus"):
             yield Caution(f"{ROLLOUT}.n=1 makes groups of one, so rewards have no baseline. Set {ROLLOUT}.n=8.")
     elif algorithm.use_kl_in_reward:

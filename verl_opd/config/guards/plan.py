@@ -9,7 +9,7 @@ from verl_opd.config.guards.findings import Caution, Note, Rewrite, brief, shown
 from verl_opd.config.lookups import is_on_cpu, uses_openenv
 from verl_opd.config.objective import Objective
 from verl_opd.config.passes import data_parallel_size, mini_batches_per_step, old_log_prob_pass
-from verl_opd.config.spec import ModelSummary, RunSpec, spec_of
+from verl_opd.config.spec import ModelSummary, RunSpec
 from verl_opd.config.teachers import Teacher
 from verl_opd.models.trial import ALONE, PACKED, PADDED
 from verl_opd.objectives.needs import Input
@@ -34,9 +34,8 @@ _LAYOUTS = {
 
 
 def describe_plan(
-    config: DictConfig, rewrites: list[Rewrite], cautions: list[Caution], notes: Sequence[Note] = ()
+    config: DictConfig, spec: RunSpec, rewrites: list[Rewrite], cautions: list[Caution], notes: Sequence[Note] = ()
 ) -> str:
-    spec = spec_of(config)
     rows = [("objective", _terms(config, spec))]
     rows += [("fields", f"{each} reads {', '.join(each.fields)}") for each in spec.objective.functions if each.fields]
     rows += [("student", _student(config, spec))]
@@ -51,7 +50,7 @@ def describe_plan(
         rows.append(
             ("compared", f"at temperature {vocabulary.temperature:g}{untempered}, on {vocabulary.size:,} ids; {stops}")
         )
-    runs, why = old_log_prob_pass(config, spec.student.dropout)
+    runs, why = old_log_prob_pass(config, spec.objective, spec.student.dropout)
     rows += [
         ("rollouts", _rollouts(config)),
         ("old pass", f"{'runs' if runs else 'skipped'}: {why}"),
@@ -159,6 +158,8 @@ def _teacher(config: DictConfig, spec: RunSpec, teacher: Teacher, model: ModelSu
         text += f"; {_head(spec.teachers_are_logit_free, model)}{_micro_batches(model)}"
     if need := spec.objective.need_of(Input.TEACHER_ENTROPY):
         text += f"; computes its entropy, for {need.by}"
+    if teacher.reading.has_own_template:
+        text += "; reads its own chat template"
     if teacher.reading.prompt_key:
         text += f"; reads the column {teacher.reading.prompt_key}"
     if teacher.reading.prompt_fn:

@@ -9,10 +9,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT, Caution, Findings, Note, Refusal
-from verl_opd.config.guards.teacher_rules import teachers_with_files
 from verl_opd.config.lookups import uses_openenv
 from verl_opd.config.model_files import ModelFiles
-from verl_opd.config.teachers import Teacher, teachers_of
+from verl_opd.config.teachers import Teacher
 from verl_opd.errors import first_line
 from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING, Reading, token_ids
 
@@ -23,7 +22,7 @@ _MADE_UP_ANSWER = "[another answer]"
 
 def prompt_functions_can_work(config: DictConfig, facts: Facts) -> Findings:
     judge = config.reward.reward_model
-    for teacher in teachers_of(config):
+    for teacher in facts.teachers:
         if not (name := teacher.reading.prompt_fn):
             continue
         named = f"{teacher.setting('prompt_fn')}={name}"
@@ -44,7 +43,7 @@ def prompt_functions_can_work(config: DictConfig, facts: Facts) -> Findings:
 
 
 def own_prompts_can_be_made(config: DictConfig, facts: Facts) -> Findings:
-    for teacher, its, student in teachers_with_files(config, facts):
+    for teacher, its, student in facts.teachers_with_files():
         reading = teacher.reading
         files = its if reading.has_own_template else student
         if not reading.keys_in_use or not student.chat_template or reading.prompt_fn in facts.unloadable_prompt_fns:
@@ -54,15 +53,17 @@ def own_prompts_can_be_made(config: DictConfig, facts: Facts) -> Findings:
             yield Refusal(f"{key}=own, but {teacher.model_path} has no chat template. Set {key}=student.")
             continue
         yield from _options_have_an_effect(teacher, files)
-        if reading.has_own_template and (uses_openenv(config) or config.actor_rollout_ref.rollout.multi_turn.enable):
+        is_forced = config.distillation.teacher_models[teacher.name].chat_template == "own"
+        if is_forced and (uses_openenv(config) or config.actor_rollout_ref.rollout.multi_turn.enable):
             yield Caution(f"{teacher.setting('chat_template')}=own covers the prompt; later turns are the student's.")
         try:
             yield from _tried(teacher, its.tokenizer, student, config, facts)
         except Exception as error:
             group = ", and made-up answers for its group" if reading.prompt_fn else ""
+            undone = f"set {teacher.setting('chat_template')}=student" if reading.has_own_template else "do not set it"
             yield Refusal(
                 f"With a row of the data{group}, no prompt can be made from {teacher.keys_in_use} "
-                f"({type(error).__name__}: {first_line(error)}). Correct that, or do not set it."
+                f"({type(error).__name__}: {first_line(error)}). Correct that, or {undone}."
             )
 
 
@@ -103,7 +104,7 @@ def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictCo
 def first_rows_of(teacher: Teacher, config: DictConfig, facts: Facts) -> Iterator[dict[str, Any]]:
     """Its training rows, as its `prompt_fn` will get them. Other rules refuse those that are left out."""
     dataset, table = facts.datasets.get("data.train_files", ()), facts.tables.get("data.train_files")
-    column, is_alone = config.distillation.teacher_key, len(teachers_of(config)) == 1
+    column, is_alone = config.distillation.teacher_key, len(facts.teachers) == 1
     numbers: Any = range(len(dataset))
     if table is not None and not (len(table) and isinstance(table[0].get(config.data.prompt_key), list)):
         return
@@ -126,6 +127,3 @@ def _longest_in_column(reading: Reading, student: ModelFiles, options: dict[str,
 def _both_ends(text: str) -> str:
     end = _SHOWN_AT_EACH_END
     return text if len(text) <= 2 * end else f"{text[:end]} … {text[-end:]}"
-
-
-RULES = (prompt_functions_can_work, own_prompts_can_be_made)

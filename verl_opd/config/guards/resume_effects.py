@@ -10,6 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, ListConfig
 
 from verl_opd.config.changes import Change, settings_of
+from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, MODEL
 from verl_opd.config.lookups import adapter_rank, is_megatron, loaded_contents, uses_critic
 from verl_opd.models.weights import BadFiles, weight_files
@@ -85,14 +86,15 @@ def _fingerprint(key: str, value: Any) -> str | None:
 
 
 class Effects:
-    def __init__(self, stored: Mapping[str, Any], config: DictConfig, checkpoint: Checkpoint) -> None:
+    def __init__(self, stored: Mapping[str, Any], config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> None:
         self._before, self._config, self._checkpoint = dict(settings_of(stored)), config, checkpoint
+        self._facts = facts
 
     def has_same_files(self, key: str) -> bool | None:
         """None if either launch's files could not be read."""
         name = _FINGERPRINTED[key]
         before = self._before.get(f"verl_opd.fingerprints.{name}") or _fingerprint(key, self._before.get(key))
-        now = self._config.verl_opd.fingerprints[name]
+        now = self._facts.fingerprints[name]
         return before == now if before and now else None
 
     def replaced_files(self, changes: list[Change]) -> list[Change]:
@@ -124,7 +126,8 @@ class Effects:
 
     def _may_have_moved(self, change: Change) -> bool:
         """A checkpoint with no fingerprint, on a machine where the student lies somewhere else."""
-        summary = self._config.verl_opd.facts.student
+        assert self._facts.student
+        summary = vars(self._facts.student.summary)
         is_alike = all(
             self._before.get(f"verl_opd.facts.student.{fact}", summary[fact]) == summary[fact]
             for fact in ("vocab_size", "layers")

@@ -2,52 +2,44 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from omegaconf import DictConfig
 
 from verl_opd.config.changes import Change, changes_since
 from verl_opd.config.guards.defaults import base_defaults
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, Caution, Findings, Note, Refusal, Rewrite, brief
+from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, Caution, Findings, Note, Refusal, brief
 from verl_opd.config.guards.resume_effects import NEW_DATA, STUDENT, Effect, Effects, fingerprints_of
 from verl_opd.config.lookups import TEACHER_KL_METRIC, is_megatron, loaded_contents, uses_critic
 from verl_opd.config.objective import tail_trained_with
-from verl_opd.config.teachers import teachers_of
 from verl_opd.errors import UserError
 from verl_opd.runs.checkpoints import CheckpointLedger, Progress
 from verl_opd.runs.resume import Checkpoint, Origin, checkpoints_in, newest_whole, own_checkpoints
 
-_PLANNED = "verl_opd.resume"
 _AFRESH = "set another trainer.experiment_name or trainer.default_local_dir to start a new run"
 _LONGEST_PATH = 200
 
 
-def files_are_fingerprinted(config: DictConfig, facts: Facts) -> Findings:
-    yield Rewrite("verl_opd.fingerprints", fingerprints_of(config), None)
-
-
-def resume_is_planned(config: DictConfig, facts: Facts) -> Findings:
-    yield Rewrite(_PLANNED, None, None)
+def checkpoint_is_found(config: DictConfig, facts: Facts) -> Findings:
+    facts.fingerprints = fingerprints_of(config)
     try:
         checkpoint, findings = _chosen_checkpoint(config)
         yield from findings
-        if checkpoint and facts.student:
-            yield from _resuming(config, facts, checkpoint)
-        if not config.trainer.val_only:
-            yield from _overwritten(config, checkpoint)
+        facts.checkpoint, facts.origin = checkpoint, checkpoint.origin() if checkpoint else None
     except UserError as error:
         yield Refusal(str(error))
 
 
-def resumed_config(config: DictConfig) -> dict[str, Any] | None:
-    """That of the checkpoint which this launch goes on from. `resume_is_planned` reports what is wrong with it."""
+def resume_is_planned(config: DictConfig, facts: Facts) -> Findings:
+    """The last decision, since it compares the settings as they will run."""
     try:
-        checkpoint, _ = _chosen_checkpoint(config)
-        origin = checkpoint.origin() if checkpoint else None
-    except UserError:
-        return None
-    return origin.config if origin else None
+        if facts.checkpoint and facts.student:
+            yield from _resuming(config, facts, facts.checkpoint)
+        if not config.trainer.val_only:
+            yield from _overwritten(config, facts.checkpoint)
+    except UserError as error:
+        if facts.checkpoint:  # otherwise it has been refused already
+            yield Refusal(str(error))
 
 
 def _chosen_checkpoint(config: DictConfig) -> tuple[Checkpoint | None, list[Refusal | Caution]]:
@@ -79,34 +71,37 @@ def _chosen_checkpoint(config: DictConfig) -> tuple[Checkpoint | None, list[Refu
     return None, []
 
 
-def _changes(config: DictConfig, checkpoint: Checkpoint) -> list[tuple[Change, Effect]]:
-    if not (origin := checkpoint.origin()):
+def _changes(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> list[tuple[Change, Effect]]:
+    if not (origin := facts.origin if checkpoint == facts.checkpoint else checkpoint.origin()):
         return []
-    effects, found = Effects(origin.config, config, checkpoint), changes_since(origin.config, config, base_defaults())
-    if config.verl_opd.tail in (None, tail_trained_with(origin.config)):  # whichever way it is typed
+    effects, found = (
+        Effects(origin.config, config, facts, checkpoint),
+        changes_since(origin.config, config, base_defaults()),
+    )
+    if facts.tail in (None, tail_trained_with(origin.config)):  # whichever way it is typed
         found = [change for change in found if change.key != f"{LOSS}.tail"]
     return [(change, effects.of(change)) for change in found + effects.replaced_files(found)]
 
 
-def is_another_students(config: DictConfig, checkpoint: Checkpoint) -> bool:
-    return any(change.key == STUDENT and effect.is_refused for change, effect in _changes(config, checkpoint))
+def is_another_students(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> bool:
+    return any(change.key == STUDENT and effect.is_refused for change, effect in _changes(config, facts, checkpoint))
 
 
 def _resuming(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> Findings:
-    trainer, origin = config.trainer, checkpoint.origin()
+    trainer, origin = config.trainer, facts.origin
     Progress.load(checkpoint.path)  # a damaged file is refused now, and not inside the cluster
-    changes = _changes(config, checkpoint)
-    if trainer.val_only and trainer.resume_mode == "auto" and is_another_students(config, checkpoint):
+    changes = _changes(config, facts, checkpoint)
+    if trainer.val_only and trainer.resume_mode == "auto" and is_another_students(config, facts, checkpoint):
         yield Note("validates", f"{MODEL}.path as it is, since {checkpoint.path} is another student's")
         return
-    obstacles = list(_misfits(config, checkpoint))
+    obstacles = list(_misfits(config, facts, checkpoint))
     if checkpoint.strategy == config.actor_rollout_ref.actor.strategy:  # the engines have few keys in common
         obstacles += [f"{_described(change)}, but {effect.text}" for change, effect in changes if effect.is_refused]
     for obstacle in obstacles:
         yield Refusal(f"{checkpoint.path} cannot be resumed: {obstacle}. {_ways_on(checkpoint)}")
 
     data_is_new = any(effect == NEW_DATA for _, effect in changes)
-    yield Rewrite(_PLANNED, {"step": checkpoint.step, "data_is_new": data_is_new}, None)
+    facts.resume = {"step": checkpoint.step, "data_is_new": data_is_new}
     if not origin:
         yield Caution(f"{checkpoint.path} has no stored config, so nothing shows that it is this student's.")
     if trainer.val_only:
@@ -116,17 +111,17 @@ def _resuming(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> Findi
     yield Note("resumes", f"from step {checkpoint.step}, in {checkpoint.path}{same}")
     yield from (Note("changed", f"{_described(change)}: {effect.text}") for change, effect in changes)
     if origin:
-        yield from _new_method_across_tokenizers(config, checkpoint, origin)
+        yield from _new_method_across_tokenizers(config, facts, checkpoint, origin)
     if not (checkpoint.path / "data.pt").exists():
         yield Caution(f"{checkpoint.path} has no data.pt, so the data starts at its beginning.")
     yield from _steps_are_left(config, facts, checkpoint.step, data_is_new)
 
 
-def _new_method_across_tokenizers(config: DictConfig, checkpoint: Checkpoint, origin: Origin) -> Findings:
+def _new_method_across_tokenizers(config: DictConfig, facts: Facts, checkpoint: Checkpoint, origin: Origin) -> Findings:
     """The releases with the earlier method are those that stored no `verl_opd.tail`."""
     stored, trainer = origin.config.get("verl_opd") or {}, config.trainer
     before = (stored.get("facts") or {}).get("teachers") or {}
-    names = [teacher.name for teacher in teachers_of(config) if teacher.by_bytes]
+    names = [teacher.name for teacher in facts.teachers if teacher.by_bytes]
     if "tail" in stored or not names or not any(summary.get("by_bytes") for summary in before.values()):
         return
     yield Note(
@@ -158,7 +153,7 @@ def _ways_on(checkpoint: Checkpoint) -> str:
     return f"Undo that; or {_AFRESH}{from_weights}."
 
 
-def _misfits(config: DictConfig, checkpoint: Checkpoint) -> Iterator[str]:
+def _misfits(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> Iterator[str]:
     """What the checkpoint's own files show, so that this holds for those of stock verl too."""
     trainer, strategy, contents = config.trainer, config.actor_rollout_ref.actor.strategy, loaded_contents(config)
     if strategy != checkpoint.strategy:
@@ -171,7 +166,7 @@ def _misfits(config: DictConfig, checkpoint: Checkpoint) -> Iterator[str]:
         yield f"{ACTOR}.checkpoint.load_contents has no model, so the weights would start again"
     if uses_critic(config) and not (checkpoint.path / "critic").is_dir():
         yield "algorithm.adv_estimator or critic.enable asks for a critic, but it has none"
-    for teacher in teachers_of(config):
+    for teacher in facts.teachers:
         if teacher.ema is not None and not any(checkpoint.actor.glob(f"ema_{teacher.name}_world_size_*")):
             yield f"{teacher.setting('ema')} is set, but it has no averaged teacher"
 
@@ -201,6 +196,3 @@ def _overwritten(config: DictConfig, resumed: Checkpoint | None) -> Findings:
             f"trainer.resume_mode={config.trainer.resume_mode} starts at step {start}, but {folder} has checkpoints up "
             f"to step {later[-1]}, which it overwrites as it reaches them. With auto, it goes on from the latest."
         )
-
-
-RULES = (files_are_fingerprinted, resume_is_planned)

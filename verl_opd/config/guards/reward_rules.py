@@ -8,8 +8,6 @@ from verl_opd.config.given import given_answers_of
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import Findings, Note, Refusal
 from verl_opd.config.lookups import TEACHER_KL_METRIC, uses_openenv, validates
-from verl_opd.config.objective import objective_of
-from verl_opd.config.teachers import teachers_of
 from verl_opd.errors import first_line
 from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING
 
@@ -59,10 +57,10 @@ def rewards_can_be_computed(config: DictConfig, facts: Facts) -> Findings:
             if problem := facts.inspector.reward_call_problem(config, loaded):
                 yield Refusal(f"reward.custom_reward_function.path={path} cannot be called: {problem}")
         return
-    picks_by_reward = any(teacher.reading.prompt_fn == SUCCESSFUL_SIBLING for teacher in teachers_of(config))
-    if is_scored_elsewhere(config) or not (objective_of(config).task_rewards or picks_by_reward):
+    picks_by_reward = any(teacher.reading.prompt_fn == SUCCESSFUL_SIBLING for teacher in facts.teachers)
+    if is_scored_elsewhere(config) or not (facts.objective.task_rewards or picks_by_reward):
         return
-    given = given_answers_of(config)
+    given = given_answers_of(config, facts.objective)
     is_never_sampled = given and given.replace_every_rollout
     for key, table in facts.tables.items():
         if is_never_sampled and (key == "data.train_files" or config.data.val_files == config.data.train_files):

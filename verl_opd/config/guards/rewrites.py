@@ -1,18 +1,26 @@
 """Settings that the guards change, because the result is the same or the intent is plain. The plan lists each."""
 
-import json
-
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards.defaults import base_defaults
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Findings, Refusal, Rewrite
 from verl_opd.config.lookups import OPENENV_LOOP, is_on_cpu, uses_openenv
-from verl_opd.config.model_files import ModelFiles
-from verl_opd.config.objective import objective_of
+from verl_opd.config.objective import Objective, describe_objective
 from verl_opd.config.passes import corrects_rollouts, sequence_shards
-from verl_opd.config.teachers import is_filled_in, teachers_of
+from verl_opd.config.paths import as_literal
+from verl_opd.config.teachers import entries_in_use, is_filled_in, placement_of, setting_of
 from verl_opd.objectives.needs import Input
+
+
+def _objective_so_far(config: DictConfig, facts: Facts) -> Objective:
+    return describe_objective(config, facts.registered_loss)
+
+
+def trial_gets_a_folder(config: DictConfig, facts: Facts) -> Findings:
+    if trial := config.verl_opd.trial:
+        yield Rewrite("trainer.default_local_dir", as_literal(f"{config.trainer.default_local_dir}/{trial}"), None)
+        yield Rewrite("trainer.experiment_name", as_literal(f"{config.trainer.experiment_name}_{trial}"), None)
 
 
 def no_reference_at_zero_kl(config: DictConfig, facts: Facts) -> Findings:
@@ -24,19 +32,19 @@ def no_reference_at_zero_kl(config: DictConfig, facts: Facts) -> Findings:
 
 def needed_teacher_is_turned_on(config: DictConfig, facts: Facts) -> Findings:
     """`dr_grpo` is the one preset that leaves it off."""
-    distillation, need = config.distillation, objective_of(config).need_of(Input.TEACHER_SCORES)
+    distillation, need = config.distillation, _objective_so_far(config, facts).need_of(Input.TEACHER_SCORES)
     if config.verl_opd.preset == "dr_grpo" and need and any(map(is_filled_in, distillation.teacher_models.values())):
         yield Rewrite("distillation.enabled", True, str(need))
 
 
 def task_rewards_get_an_estimator(config: DictConfig, facts: Facts) -> Findings:
     if config.algorithm.adv_estimator == "opd" and config.distillation.distillation_loss.use_task_rewards:
-        estimator = "opd_grpo" if objective_of(config).teacher_term else "grpo"
+        estimator = "opd_grpo" if _objective_so_far(config, facts).teacher_term else "grpo"
         yield Rewrite("algorithm.adv_estimator", estimator, "opd reads no rewards, and use_task_rewards=true")
 
 
 def unread_loss_settings(config: DictConfig, facts: Facts) -> Findings:
-    objective = objective_of(config)
+    objective = _objective_so_far(config, facts)
     if objective.divergence:
         yield Rewrite(f"{LOSS}.log_prob_min_clamp", None, f"{objective.loss_mode} does not read it")
     if objective.follows_verl and not (objective.has_policy_loss or objective.token_loss):
@@ -68,12 +76,15 @@ def micro_batches_fit(config: DictConfig, facts: Facts) -> Findings:
 
 
 def pool_matches_teachers(config: DictConfig, facts: Facts) -> Findings:
-    if not any(teacher.placement.in_pool for teacher in teachers_of(config)):
+    placements = {
+        name: placement_of(entry, config.distillation.nnodes) for name, entry in entries_in_use(config).items()
+    }
+    if not any(placement.in_pool for placement in placements.values()):
         yield Rewrite("distillation.nnodes", 0, "no teacher runs in the pool")
     elif config.distillation.nnodes == 0:
         # `auto` would turn into `pool` with it.
-        for teacher in teachers_of(config):
-            yield Rewrite(teacher.setting("placement"), teacher.placement.name, None)
+        for name, placement in placements.items():
+            yield Rewrite(setting_of(name, "placement"), placement.name, None)
         yield Rewrite("distillation.nnodes", 1, "placement=pool needs devices")
 
 
@@ -136,8 +147,9 @@ def saves_are_whole(config: DictConfig, facts: Facts) -> Findings:
 
 def sampled_prompts_stay_the_same(config: DictConfig, facts: Facts) -> Findings:
     data = config.data
-    if data.shuffle and data.seed is None and (data.train_max_samples or 0) > 0:
-        yield Rewrite("data.seed", 0, "a resume must draw the same data.train_max_samples prompts")
+    drawn = [f"data.{key}" for key in ("train_max_samples", "val_max_samples") if (data[key] or 0) > 0]
+    if data.shuffle and data.seed is None and drawn:
+        yield Rewrite("data.seed", 0, f"every launch must draw the same {' and '.join(drawn)} prompts")
 
 
 def val_only_validates(config: DictConfig, facts: Facts) -> Findings:
@@ -145,7 +157,8 @@ def val_only_validates(config: DictConfig, facts: Facts) -> Findings:
         yield Rewrite("trainer.val_before_train", True, "verl would ignore trainer.val_only, and train")
 
 
-BEFORE_READING = (
+FROM_THE_CONFIG_ALONE = (
+    trial_gets_a_folder,
     no_reference_at_zero_kl,
     needed_teacher_is_turned_on,
     task_rewards_get_an_estimator,
@@ -157,53 +170,12 @@ BEFORE_READING = (
     standalone_rollouts,
     environment_loop,
     deadline_outlasts_time_outs,
+    sampled_prompts_stay_the_same,
     no_validation_without_data,
     best_checkpoints_are_saved,
     saves_are_whole,
-    sampled_prompts_stay_the_same,
     val_only_validates,
 )
-
-
-def student_gets_a_chat_template(config: DictConfig, facts: Facts) -> Findings:
-    student, template = facts.student, config.actor_rollout_ref.model.custom_chat_template
-    if not student:
-        return
-    lenders = [each for each in teachers_of(config) if getattr(facts.teachers.get(each.name), "chat_template", None)]
-    lender = min(lenders, key=lambda teacher: teacher.by_bytes, default=None)
-    if not (template or student.chat_template):
-        if lender is None:
-            if len(facts.teachers) == len(teachers_of(config)):
-                yield Refusal(
-                    f"{MODEL}.path has no chat template, and no teacher can lend one. "
-                    f"Set {MODEL}.custom_chat_template, or {MODEL}.tokenizer_path to an instruct model."
-                )
-            return
-        template = _with_lenders_tokens(facts.teachers[lender.name], student)
-        why = "the student has no chat template, so it uses the teacher's"
-        # In a config, "${" would start an interpolation.
-        key, value = (
-            ("tokenizer_path", lender.model_path) if "${" in str(template) else ("custom_chat_template", template)
-        )
-        if key == "tokenizer_path" and lender.by_bytes:
-            yield Refusal(
-                f"{MODEL}.path has no chat template, and its teacher's cannot be lent. "
-                f"Set {MODEL}.custom_chat_template."
-            )
-            return
-        yield Rewrite(f"{MODEL}.{key}", value, why)
-    if template:
-        (student.processor or student.tokenizer).chat_template = student.tokenizer.chat_template = template
-
-
-def _with_lenders_tokens(lender: ModelFiles, student: ModelFiles) -> str:
-    """A template's `eos_token` and the like are those of whichever tokenizer renders it."""
-    template, own = str(lender.chat_template), student.tokenizer.special_tokens_map
-    theirs = dict.fromkeys(own, "") | lender.tokenizer.special_tokens_map
-    differing = {name: token for name, token in theirs.items() if name in template and token != own.get(name)}
-    settings = (f"{{% set {name} = {json.dumps(token, ensure_ascii=False)} %}}" for name, token in differing.items())
-    # Jinja drops a line break that follows a tag, and the template may begin with one.
-    return "".join(f"{setting}\n" for setting in settings) + template
 
 
 def no_idle_reward_workers(config: DictConfig, facts: Facts) -> Findings:
@@ -212,5 +184,5 @@ def no_idle_reward_workers(config: DictConfig, facts: Facts) -> Findings:
     unanswered = len(facts.tables) == 2 and not any(
         "reward_model" in table.column_names for table in facts.tables.values()
     )
-    if unanswered and not own_scorer and (uses_openenv(config) or not objective_of(config).task_rewards):
+    if unanswered and not own_scorer and (uses_openenv(config) or not facts.objective.task_rewards):
         yield Rewrite("reward.num_workers", 0, "there are no answers to check")

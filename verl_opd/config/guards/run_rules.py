@@ -8,7 +8,6 @@ from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, MODEL, ROLLOUT, Findings, Refusal
 from verl_opd.config.lookups import CPU_ROLLOUT, attention_of, is_megatron, is_on_cpu
 from verl_opd.config.passes import sequence_parallel_size
-from verl_opd.config.teachers import teachers_of
 from verl_opd.services.access import names_own_machine
 
 SUPPORTED_VERL = "0.9.1"
@@ -35,7 +34,7 @@ def verl_is_supported(config: DictConfig, facts: Facts) -> Findings:
 
 def backends_exist(config: DictConfig, facts: Facts) -> Findings:
     engines = {ROLLOUT: config.actor_rollout_ref.rollout}
-    for teacher in teachers_of(config):
+    for teacher in facts.teachers:
         if teacher.placement.in_pool:
             engines[teacher.setting("inference")] = config.distillation.teacher_models[teacher.name].inference
     for key, engine in engines.items():
@@ -51,7 +50,7 @@ def backends_exist(config: DictConfig, facts: Facts) -> Findings:
                 "Use verl's image for that engine, or install it by verl's installation guide; or add hardware=cpu."
             )
     # The guards may have given a model another attention than the config's.
-    models = [files.summary for files in (facts.student, *facts.teachers.values()) if files]
+    models = [files.summary for files in (facts.student, *facts.teacher_files.values()) if files]
     attentions = {
         attention_of(config.actor_rollout_ref.model),
         *(model.attention for model in models if model.attention),
@@ -111,9 +110,7 @@ def every_node_reaches_the_servers(config: DictConfig, facts: Facts) -> Findings
             f"openenv.app is served on this machine's loopback, which other nodes of {spread} cannot reach. "
             "Start the server yourself, and set openenv.app=null and openenv.url to its address."
         )
-    urls = {teacher.setting("url"): teacher.url for teacher in teachers_of(config)} | {
-        "openenv.url": config.openenv.url
-    }
+    urls = {teacher.setting("url"): teacher.url for teacher in facts.teachers} | {"openenv.url": config.openenv.url}
     for key, url in urls.items():
         if url and names_own_machine(url):
             yield Refusal(

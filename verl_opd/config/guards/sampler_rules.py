@@ -4,18 +4,20 @@ from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT, Caution, Findings, Refusal, Rewrite, shown
-from verl_opd.config.lookups import CPU_ROLLOUT, TEMPERED_LOG_PROBS
+from verl_opd.config.lookups import CPU_ROLLOUT, OPENENV_LOOP, TEMPERED_LOG_PROBS
 from verl_opd.config.passes import corrects_rollouts, tail_reads_sampler
 
 _MODE = f"{ROLLOUT}.logprobs_mode"
 _CORRECTION = "algorithm.rollout_correction"
+# These pass the rollout's prompt and sampling settings on as they are.
+_KNOWN_LOOPS = ("single_turn_agent", "tool_agent", OPENENV_LOOP)
 
 
 def sampler_reports_the_policy(config: DictConfig, facts: Facts) -> Findings:
     rollout = config.actor_rollout_ref.rollout
     mode, is_untempered = rollout.logprobs_mode, rollout.temperature in (0, 1)
     is_corrected = corrects_rollouts(config) or config.algorithm.rollout_correction.bypass_mode
-    is_corrected = is_corrected or tail_reads_sampler(config, facts.has_dropout)
+    is_corrected = is_corrected or tail_reads_sampler(config, facts.objective, facts.has_dropout)
     if mode == TEMPERED_LOG_PROBS and rollout.name != CPU_ROLLOUT:
         yield Refusal(f"{_MODE}={mode} exists only with {ROLLOUT}.name={CPU_ROLLOUT}. Set it to processed_logprobs.")
     # SGLang ignores the mode, and reports log-probs after the temperature and before any cut.
@@ -63,4 +65,13 @@ def cuts_of(rollout: DictConfig) -> dict[str, int]:
     return ({"top_p": 1} if rollout.top_p < 1 else {}) | ({"top_k": -1} if (rollout.top_k or 0) > 0 else {})
 
 
-RULES = (sampler_reports_the_policy,)
+def custom_loop(config: DictConfig, facts: Facts) -> str | None:
+    """The setting that brings in a user's agent loop."""
+    agent, key = config.actor_rollout_ref.rollout.agent, f"{ROLLOUT}.agent"
+    if agent.agent_loop_config_path:
+        return f"{key}.agent_loop_config_path"
+    if agent.default_agent_loop not in _KNOWN_LOOPS:
+        return f"{key}.default_agent_loop={agent.default_agent_loop}"
+    table = facts.tables.get("data.train_files")
+    named = table["agent_name"] if table is not None and "agent_name" in table.column_names else ()
+    return next((f"agent_name={name} in the data" for name in named if name and name not in _KNOWN_LOOPS), None)

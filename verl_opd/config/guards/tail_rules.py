@@ -7,18 +7,14 @@ from omegaconf import DictConfig, OmegaConf
 from verl_opd.config.given import given_answers_of
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import LOSS, ROLLOUT, Findings, Note, Refusal, Rewrite, shown
-from verl_opd.config.guards.resume_rules import resumed_config
-from verl_opd.config.guards.sampler_rules import cuts_of, reports_what_it_samples
-from verl_opd.config.lookups import OPENENV_LOOP
-from verl_opd.config.objective import Objective, objective_of, tail_trained_with
+from verl_opd.config.guards.sampler_rules import custom_loop, cuts_of, reports_what_it_samples
+from verl_opd.config.objective import Objective, tail_trained_with
 from verl_opd.config.passes import Reason, samples_are_stale, tail_reads_sampler
-from verl_opd.config.teachers import Teacher, compared_temperature, teachers_of
+from verl_opd.config.teachers import Teacher, compared_temperature
 from verl_opd.core.sampled_tail import SAMPLED_TAIL, reverse_kl_share
 from verl_opd.objectives.fields import FIELDS
 
-_TAIL, _DECIDED = f"{LOSS}.tail", "verl_opd.tail"
-# These pass the rollout's sampling settings on as they are.
-_KNOWN_LOOPS = ("single_turn_agent", "tool_agent", OPENENV_LOOP)
+_TAIL = f"{LOSS}.tail"
 # verl names the temperature, the cuts and the repetition penalty in each request, so no other default reaches it.
 _DISTORTING_OPTIONS = {"vllm": "logits_processors", "sglang": "preferred_sampling_params"}
 
@@ -30,11 +26,11 @@ def keeps_the_bucket(teacher: Teacher, facts: Facts) -> bool:
 
 def reasons_against_sampled_tail(config: DictConfig, facts: Facts) -> list[Reason]:
     """Each is enough for `auto` to take the bucket, and for `sampled` to be refused."""
-    reasons = [*_in_the_objective(objective_of(config)), *_in_the_sampling(config, facts)]
-    teachers = teachers_of(config)
+    reasons = [*_in_the_objective(facts.objective), *_in_the_sampling(config, facts)]
+    teachers = facts.teachers
     if teachers and all(keeps_the_bucket(teacher, facts) for teacher in teachers):
         reasons.append(_compared_by_bytes(teachers[0]))
-    if (given := given_answers_of(config)) and given.replace_every_rollout:
+    if (given := given_answers_of(config, facts.objective)) and given.replace_every_rollout:
         key = "distillation.off_policy"
         reasons.append(Reason(f"with {key}.share=1 the student samples no answer", f"{key}.share=0.5"))
     return reasons
@@ -74,7 +70,7 @@ def _in_the_sampling(config: DictConfig, facts: Facts) -> Iterator[Reason]:
     temperature = f"{ROLLOUT}.temperature"
     if rollout.temperature == 0:
         yield Reason(f"{temperature}=0 samples greedily", f"{temperature}=1")
-    elif rollout.temperature != compared_temperature(config):
+    elif rollout.temperature != compared_temperature(config, facts.teachers):
         cause = f"answers are sampled at {temperature}={rollout.temperature}, and compared with the teacher at 1"
         yield Reason(cause, f"{temperature}=1")
     for key, off in cuts_of(rollout).items():
@@ -89,22 +85,9 @@ def _in_the_sampling(config: DictConfig, facts: Facts) -> Iterator[Reason]:
         yield Reason(f"{cause} gives others", f"{key}=processed_logprobs")
 
 
-def _custom_loop(config: DictConfig, facts: Facts) -> str | None:
-    """The setting that brings in a user's agent loop."""
-    agent, key = config.actor_rollout_ref.rollout.agent, f"{ROLLOUT}.agent"
-    if agent.agent_loop_config_path:
-        return f"{key}.agent_loop_config_path"
-    if agent.default_agent_loop not in _KNOWN_LOOPS:
-        return f"{key}.default_agent_loop={agent.default_agent_loop}"
-    table = facts.tables.get("data.train_files")
-    named = table["agent_name"] if table is not None and "agent_name" in table.column_names else ()
-    return next((f"agent_name={name} in the data" for name in named if name and name not in _KNOWN_LOOPS), None)
-
-
 def _automatic(config: DictConfig, facts: Facts, reasons: list[Reason]) -> tuple[str, str]:
     """The tail that `auto` takes, and why."""
-    stored = resumed_config(config)
-    trained = tail_trained_with(stored) if stored else None
+    trained = tail_trained_with(facts.origin.config) if facts.origin else None
     is_valid = {SAMPLED_TAIL: not reasons, "renormalize": config.distillation.distillation_loss.topk > 1}
     if trained and is_valid.get(trained, True):
         other = "" if reasons or trained == SAMPLED_TAIL else f"; {_TAIL}={SAMPLED_TAIL} would see the whole reverse KL"
@@ -112,31 +95,29 @@ def _automatic(config: DictConfig, facts: Facts, reasons: list[Reason]) -> tuple
     instead = f"; the checkpoint was trained with {trained}" if trained else ""
     if reasons:
         return "bucket", reasons[0].cause + instead
-    if loop := _custom_loop(config, facts):
+    if loop := custom_loop(config, facts):
         doubt = f"your agent loop ({loop}) may change what is sampled; if it does not, set {_TAIL}={SAMPLED_TAIL}"
         return "bucket", doubt + instead
     return SAMPLED_TAIL, f"answers are sampled from the whole distribution that is compared{instead}"
 
 
 def tail_is_chosen(config: DictConfig, facts: Facts) -> Findings:
-    """The user's key stays as it was typed, so a stored config is decided anew under other overrides."""
-    loss, teachers = config.distillation.distillation_loss, teachers_of(config)
+    loss, teachers = config.distillation.distillation_loss, facts.teachers
     if not teachers or config.trainer.val_only:
-        yield Rewrite(_DECIDED, None, None)
         return
     reasons = reasons_against_sampled_tail(config, facts)
     bucketed = [teacher for teacher in teachers if keeps_the_bucket(teacher, facts)]
     if loss.tail == SAMPLED_TAIL and (reasons or bucketed):
         for reason in dict.fromkeys([*reasons, *map(_compared_by_bytes, bucketed)]):
             yield Refusal(f"{_TAIL}={SAMPLED_TAIL} is not valid: {reason.cause}. Set {reason.remedy}, or {_TAIL}=auto.")
-        yield Rewrite(_TAIL, "bucket", None)  # so that no later rule refuses the same again
-    if not objective_of(config).divergence or loss.support == "full":
-        yield Rewrite(_DECIDED, None, None)
+        facts.objective = facts.objective.with_tail("bucket")  # so that no later rule refuses the same again
+        return
+    if not facts.objective.divergence or loss.support == "full":
         return
     tail, why = _automatic(config, facts, reasons) if loss.tail == "auto" else (loss.tail, f"{_TAIL} is set to it")
-    yield Rewrite(_DECIDED, tail, None)
+    facts.tail, facts.objective = tail, facts.objective.with_tail(tail)
     if tail == SAMPLED_TAIL and bucketed:
         why += f"; the rows of {' and '.join(teacher.name for teacher in bucketed)}, compared by bytes, keep the bucket"
     yield Note("tail", f"{tail}: {why}")
-    if tail_reads_sampler(config, facts.has_dropout):
+    if tail_reads_sampler(config, facts.objective, facts.has_dropout):
         yield Rewrite(f"{ROLLOUT}.calculate_log_probs", True, "the sampled tail corrects stale answers with them")

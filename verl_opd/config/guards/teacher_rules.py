@@ -1,7 +1,6 @@
 """Refuses teachers that cannot give what the objective needs, or would not see what the student saw."""
 
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 from omegaconf import DictConfig
@@ -10,20 +9,12 @@ from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, Caution, Findings, Refusal
 from verl_opd.config.lookups import is_megatron
 from verl_opd.config.model_files import ModelFiles
-from verl_opd.config.objective import objective_of
-from verl_opd.config.teachers import DEFAULT_NAME, Teacher, replica_width, teachers_of
+from verl_opd.config.teachers import DEFAULT_NAME, replica_width
 from verl_opd.core.divergences import as_kl_blend
 
 
-def teachers_with_files(config: DictConfig, facts: Facts) -> Iterator[tuple[Teacher, ModelFiles, ModelFiles]]:
-    """Each teacher whose files could be read, with them and the student's."""
-    for teacher in teachers_of(config):
-        if facts.student and teacher.name in facts.teachers:
-            yield teacher, facts.teachers[teacher.name], facts.student
-
-
 def placement_is_complete(config: DictConfig, facts: Facts) -> Findings:
-    for teacher in teachers_of(config):
+    for teacher in facts.teachers:
         placement = f"{teacher.setting('placement')}={teacher.placement.name}"
         if bool(teacher.url) != teacher.placement.is_external:
             state = "is set" if teacher.url else "is not set"
@@ -46,7 +37,7 @@ def placement_is_complete(config: DictConfig, facts: Facts) -> Findings:
             yield Refusal(
                 f"{placement} is the student itself, but {teacher.setting('model_path')}={named}. Set that to null."
             )
-        if teacher.placement.is_student and not teacher.reading.keys_in_use and not objective_of(config).task_rewards:
+        if teacher.placement.is_student and not teacher.reading.keys_in_use and not facts.objective.task_rewards:
             yield Caution(
                 f"A self-teacher with no {teacher.setting('prompt_key')}, system_prompt or prompt_fn has nothing to "
                 "teach: the loss starts at 0."
@@ -54,7 +45,7 @@ def placement_is_complete(config: DictConfig, facts: Facts) -> Findings:
 
 
 def teachers_can_be_told_apart(config: DictConfig, facts: Facts) -> Findings:
-    teachers, column = teachers_of(config), config.distillation.teacher_key
+    teachers, column = facts.teachers, config.distillation.teacher_key
     if len(teachers) < 2:
         return
     for teacher in teachers:
@@ -70,7 +61,7 @@ def teachers_can_be_told_apart(config: DictConfig, facts: Facts) -> Findings:
 
 def pool_is_filled(config: DictConfig, facts: Facts) -> Findings:
     distillation = config.distillation
-    pool = [teacher for teacher in teachers_of(config) if teacher.placement.in_pool]
+    pool = [teacher for teacher in facts.teachers if teacher.placement.in_pool]
     devices, wanted = distillation.nnodes * distillation.n_gpus_per_node, 0
     for teacher in pool:
         entry = distillation.teacher_models[teacher.name]
@@ -85,20 +76,20 @@ def pool_is_filled(config: DictConfig, facts: Facts) -> Findings:
 
 
 def top_k_fits(config: DictConfig, facts: Facts) -> Findings:
-    for _, its, student in teachers_with_files(config, facts):
+    for _, its, student in facts.teachers_with_files():
         shared = min(its.summary.vocab_size, student.summary.vocab_size)
         if config.distillation.distillation_loss.topk > shared:
             yield Refusal(f"{LOSS}.topk exceeds the vocabulary of {shared} tokens. Set {LOSS}.topk={shared} or less.")
 
 
-def check_stops_and_templates(config: DictConfig, facts: Facts) -> Findings:
-    objective = objective_of(config)
+def stop_tokens_agree(config: DictConfig, facts: Facts) -> Findings:
+    objective = facts.objective
     if objective.divergence:
         blend = as_kl_blend(objective.divergence.function.load())
         seeks_modes = blend is not None and blend.weight == 1
     else:
         seeks_modes = not (objective.truncated_kl or objective.registered_loss)
-    for teacher, its, student in teachers_with_files(config, facts):
+    for teacher, its, student in facts.teachers_with_files():
         if teacher.by_bytes:
             continue
         if its.summary.stop_ids != student.summary.stop_ids:
@@ -118,27 +109,16 @@ def check_stops_and_templates(config: DictConfig, facts: Facts) -> Findings:
                 f"{LOSS}.support=full compares the same ids on both sides, and only one of the student and "
                 f"{teacher.model_path} has the stop id {last_stop}. Set {LOSS}.support=teacher_topk."
             )
-        differs = its.chat_template and not (student.chat_template or its.chat_template).endswith(its.chat_template)
-        if differs and config.distillation.teacher_models[teacher.name].chat_template == "auto":
-            yield Caution(
-                f"The chat templates differ, and {teacher.model_path} will read prompts in the student's. "
-                f"Set {teacher.setting('chat_template')}=own for its own, or =student to keep that."
-            )
-
-
-def has_media(config: DictConfig, facts: Facts) -> bool:
-    media = {config.data.image_key, config.data.video_key, config.data.audio_key}
-    return any(media & set(table.column_names) for table in facts.tables.values())
 
 
 def images_look_the_same(config: DictConfig, facts: Facts) -> Findings:
-    has_images = has_media(config, facts)
+    has_images = facts.has_media(config)
     if has_images and facts.student and not facts.student.processor:
         yield Refusal(
             f"The data holds images, but {MODEL}.path has no processor that verl can load. Set it to a vision model, "
             "and install torchvision."
         )
-    for teacher, its, student in teachers_with_files(config, facts):
+    for teacher, its, student in facts.teachers_with_files():
         if teacher.by_bytes:
             continue
         if has_images and teacher.placement.is_external:
@@ -173,6 +153,6 @@ RULES = (
     teachers_can_be_told_apart,
     pool_is_filled,
     top_k_fits,
-    check_stops_and_templates,
+    stop_tokens_agree,
     images_look_the_same,
 )

@@ -1,7 +1,7 @@
 """Adds the models of a run up, for each phase of a step. Every answer is taken to reach its length limit."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from omegaconf import DictConfig
@@ -9,10 +9,10 @@ from omegaconf import DictConfig
 from verl_opd.config.lookups import adapter_rank, attention_of, is_megatron, is_on_cpu
 from verl_opd.config.memory.engines import Load, OnFsdp, OnMegatron, bytes_of
 from verl_opd.config.memory.shapes import FP32, Shape
-from verl_opd.config.objective import objective_of
+from verl_opd.config.objective import Objective
 from verl_opd.config.passes import data_parallel_size, sequence_shards
 from verl_opd.config.spec import ModelSummary
-from verl_opd.config.teachers import Teacher, replica_width, teachers_of, token_budget
+from verl_opd.config.teachers import Teacher, replica_width, token_budget
 from verl_opd.models.trial import PACKED
 from verl_opd.objectives.needs import Input
 
@@ -48,8 +48,8 @@ class Estimate:
 
 
 class _Run:
-    def __init__(self, config: DictConfig) -> None:
-        self.config, self.section, self.objective = config, config.actor_rollout_ref, objective_of(config)
+    def __init__(self, config: DictConfig, objective: Objective, teachers: Sequence[Teacher]) -> None:
+        self.config, self.section, self.objective, self.teachers = config, config.actor_rollout_ref, objective, teachers
         self.actor, rollout = self.section.actor, self.section.rollout
         self.ranks = config.trainer.nnodes * config.trainer.n_gpus_per_node
         self.longest = rollout.prompt_length + rollout.response_length
@@ -80,8 +80,13 @@ class _Run:
 
     def teachers_load(self, teacher: Teacher, model: Model) -> Load:
         streams = self.is_logit_free(model[1]) and not (is_megatron(self.config) or teacher.is_adapter_off)
-        budget = token_budget(teacher, self.section, streams, model[1].layout in (PACKED, None))
+        budget = token_budget(self._as_configured(teacher), self.section, streams, model[1].layout in (PACKED, None))
         return self.load(model, budget, self.rows)
+
+    def _as_configured(self, teacher: Teacher) -> Teacher:
+        """The guards estimate again under each override that might make the run fit."""
+        budget = self.config.distillation.teacher_models[teacher.name].max_token_len_per_gpu
+        return teacher if budget == teacher.max_token_len_per_gpu else replace(teacher, max_token_len_per_gpu=budget)
 
     def server(self, key: str, settings: Any, shape: Shape, beside: float) -> Server:
         size = bytes_of(settings.get("dtype", "bfloat16"))
@@ -90,15 +95,18 @@ class _Run:
         return Server(key, settings.gpu_memory_utilization, least, beside)
 
 
-def estimate(config: DictConfig, student: Model, teachers: Mapping[str, Model]) -> Estimate:
-    run, shape = _Run(config), student[0]
+def estimate(
+    config: DictConfig, objective: Objective, teachers: Sequence[Teacher], student: Model, models: Mapping[str, Model]
+) -> Estimate:
+    """`models` are the teachers', by name."""
+    run, shape = _Run(config, objective, teachers), student[0]
     section, actor, rank = run.section, run.actor, adapter_rank(config.actor_rollout_ref.model)
     trainee = run.engine(shape, actor, max(1, rank * shape.adapter_per_rank) if rank else shape.parameters)
-    local = [each for each in teachers_of(config) if each.placement.in_trainer]
+    local = [each for each in run.teachers if each.placement.in_trainer]
     engines = {
         each.name: trainee
         if each.is_adapter_off
-        else run.engine(teachers[each.name][0], section.ref if each.ema is None else actor)
+        else run.engine(models[each.name][0], section.ref if each.ema is None else actor)
         for each in local
     }
     others = [engine for engine in engines.values() if engine is not trainee]
@@ -106,8 +114,8 @@ def estimate(config: DictConfig, student: Model, teachers: Mapping[str, Model]) 
         others.append(run.engine(shape, section.ref))
     at_rest = sum(engine.at_rest for engine in (trainee, *others))
 
-    passes = [engines[each.name].in_pass(run.teachers_load(each, teachers[each.name])) for each in local]
-    heads = sum(teachers[each.name][0].head for each in local) * trainee.size * run.holds_states
+    passes = [engines[each.name].in_pass(run.teachers_load(each, models[each.name])) for each in local]
+    heads = sum(models[each.name][0].head for each in local) * trainee.size * run.holds_states
     if run.holds_states and is_megatron(config) and actor.megatron.tensor_model_parallel_size > 1:
         heads += 2 * shape.head * trainee.size
     rows = -(-actor.ppo_mini_batch_size * section.rollout.n // data_parallel_size(config))
@@ -118,10 +126,10 @@ def estimate(config: DictConfig, student: Model, teachers: Mapping[str, Model]) 
         each.name: run.server(
             each.setting("inference"),
             config.distillation.teacher_models[each.name].inference,
-            teachers[each.name][0],
+            models[each.name][0],
             0,
         )
-        for each in teachers_of(config)
+        for each in run.teachers
         if each.placement.in_pool
     }
     return Estimate(
@@ -129,14 +137,14 @@ def estimate(config: DictConfig, student: Model, teachers: Mapping[str, Model]) 
         pools=pools,
         teacher=at_rest + max(passes) + heads if passes else None,
         update=at_rest + trainee.in_update(load) + heads,
-        host=_on_host(run, [trainee, *others], [teachers[each.name][0] for each in local]),
+        host=_on_host(run, [trainee, *others], [models[each.name][0] for each in local]),
     )
 
 
 def _on_host(run: _Run, engines: list[OnFsdp | OnMegatron], local_teachers: list[Shape]) -> float:
     config, ranks = run.config, run.config.trainer.n_gpus_per_node
-    per_token = _SCORE_BYTES * run.objective.topk * bool(teachers_of(config))
-    per_token += _BOUND_BYTES * run.objective.topk * any(teacher.by_bytes for teacher in teachers_of(config))
+    per_token = _SCORE_BYTES * run.objective.topk * bool(run.teachers)
+    per_token += _BOUND_BYTES * run.objective.topk * any(teacher.by_bytes for teacher in run.teachers)
     per_token += run.holds_states * engines[0].size * max((shape.width for shape in local_teachers), default=0)
     batch = ranks * run.rows * run.section.rollout.response_length * per_token
     # On FSDP a model is first loaded whole: by one rank, or by every rank if its embeddings are tied.

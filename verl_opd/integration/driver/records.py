@@ -30,7 +30,6 @@ class RecordKeeping(_VerlTrainer):
         self._records.settle_held_step(self.global_steps if is_own else None)
         resolved: Any = OmegaConf.to_container(self.config, resolve=True)
         self._records.add_launch(self.global_steps, _versions(), resolved)
-        OmegaConf.save(self.config, self._records.path / "config.yaml", resolve=True)
 
     def record_step(
         self, metrics: dict[str, Any], samples: list[Sample], by_position: PositionKL | None = None

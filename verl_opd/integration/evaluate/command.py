@@ -16,7 +16,6 @@ from tqdm import tqdm
 from verl_opd.config.guards import guard_evaluation
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.paths import anchor_paths
-from verl_opd.config.teachers import teachers_of
 from verl_opd.errors import UserError, first_line, original_error
 from verl_opd.integration.evaluate import subjects
 from verl_opd.integration.evaluate.subjects import Subject
@@ -32,7 +31,7 @@ from verl_opd.runs.scores import Evaluation, ModelScores, settings_of
 def evaluate(overrides: Sequence[str]) -> Iterator[Evaluation]:
     """Yields the evaluation so far after each model, once it is stored."""
     config, facts, cautions = guard_evaluation(compose_with_preset(overrides), VerlInspector())
-    anchor_paths(config)
+    anchor_paths(config, facts.teachers)
     evaluation = Evaluation(settings_of(OmegaConf.to_container(config, resolve=True)))  # type: ignore[arg-type]
     folder = Path(config.trainer.default_local_dir)
     with ExitStack() as stack:
@@ -56,12 +55,12 @@ def evaluate(overrides: Sequence[str]) -> Iterator[Evaluation]:
 
 
 def _subjects(config: DictConfig, facts: Facts, overrides: Sequence[str]) -> tuple[list[Subject], list[str]]:
-    teachers = teachers_of(config)
+    teachers = facts.teachers
     rows = facts.inspector.rows_that_fit(facts.datasets["data.val_files"], config.data.filter_overlong_prompts)
     rows = [row | {"uid": str(number)} for number, row in enumerate(rows)]
     base = subjects.untrained_student(config, facts, rows, overrides)
     found = [base, *(subjects.teacher(config, facts, each, base, overrides) for each in teachers)]
-    saved = list(subjects.checkpoints(config, base))
+    saved = list(subjects.checkpoints(config, facts, base))
     left_out = [
         f"The teacher {each.name} is left out, since no prompt is routed to it." for each in found if not each.rows
     ]

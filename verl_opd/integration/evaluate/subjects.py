@@ -48,12 +48,12 @@ def untrained_student(config: DictConfig, facts: Facts, rows: list[Row], overrid
     return Subject(BASE, own, facts.student, stop_ids, rows, model.lora_adapter_path)
 
 
-def checkpoints(config: DictConfig, base: Subject) -> Iterator[Subject | str]:
+def checkpoints(config: DictConfig, facts: Facts, base: Subject) -> Iterator[Subject | str]:
     """Each one as a subject, or as the reason why it is left out."""
     for checkpoint in sorted(own_checkpoints(CheckpointLedger(config.trainer.default_local_dir)), key=lambda c: c.step):
         name = checkpoint.path.name
         adapter = next(checkpoint.actor.glob(f"**/huggingface/adapter/{CONFIG_FILE}"), None)
-        if is_another_students(config, checkpoint):
+        if is_another_students(config, facts, checkpoint):
             yield f"{name} is left out, since it was trained from another actor_rollout_ref.model.path."
         elif checkpoint.student:
             yield replace(base, name=name, config=with_weights(base.config, checkpoint.student), adapter=None)
@@ -76,7 +76,7 @@ def with_weights(config: DictConfig, folder: Path) -> DictConfig:
 
 def teacher(config: DictConfig, facts: Facts, its: Teacher, base: Subject, overrides: Sequence[str]) -> Subject:
     """It answers the rows that are routed to it, and reads them as it does for `verl-opd generate`."""
-    files, is_alone = facts.teachers[its.name], len(facts.teachers) == 1
+    files, is_alone = facts.teacher_files[its.name], len(facts.teacher_files) == 1
     rows = [row for row in base.rows if is_alone or str(row.get(config.distillation.teacher_key)) == its.key]
     if its.placement.is_student and not its.reading.keys_in_use:
         return replace(

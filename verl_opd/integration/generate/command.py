@@ -76,7 +76,9 @@ def _questions(config: DictConfig, facts: Facts) -> Questions:
     files = PromptFiles(list(map(str, names)), data.train_max_samples or 0, data.shuffle, data.seed)
     if media := {data.image_key, data.video_key, data.audio_key} & set(files.schema.names):
         raise UserError(f"data.train_files has the column {min(media)}, and `generate` takes only text. Remove it.")
-    authors = {each.key: author_of(config, each, facts.teachers[each.name], student) for each in teachers_of(config)}
+    authors = {
+        each.key: author_of(config, each, facts.teacher_files[each.name], student) for each in teachers_of(config)
+    }
     options: Any = OmegaConf.to_container(data.apply_chat_template_kwargs, resolve=True)
     longest = data.max_prompt_length if data.filter_overlong_prompts else None
     return Questions(
@@ -117,7 +119,7 @@ def _job(
     # A server would fill these in from the model's generation config.
     sampling |= {"min_p": 0.0, "repetition_penalty": 1.0}
     sampling |= {"max_tokens": rollout.response_length, "stop_token_ids": author.stop_ids}
-    (longest, row), context = survey.longest[teacher.name], facts.teachers[teacher.name].context_length
+    (longest, row), context = survey.longest[teacher.name], facts.teacher_files[teacher.name].context_length
     if teacher.url:
         server = UrlWriter(teacher.name, teacher.url, teacher.api_key, requests.timeout, requests.retries)
         context = asyncio.run(server.find_model(str(teacher.model_path), teacher.served_model_name)).max_model_len

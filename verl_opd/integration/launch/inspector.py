@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -19,12 +20,10 @@ from verl.utils.fs import copy_to_local
 
 from verl_opd.config.guards.facts import Registries
 from verl_opd.config.model_files import ModelFiles, describe_model
-from verl_opd.config.objective import objective_of
 from verl_opd.config.spec import CORRECTION_KEYS
 from verl_opd.errors import UserError
 from verl_opd.integration.registries import added_losses, import_user_libraries
 from verl_opd.models.trial import PACKED, Trial, takes_boundaries, try_model, untried
-from verl_opd.objectives.needs import Input
 
 _FILTER_CHUNK = 1024
 _PLAIN_REWARD_MANAGERS = ("naive", "dapo", "gdpo", "remote")
@@ -65,6 +64,10 @@ class VerlInspector:
     def __init__(self) -> None:
         self.verl_version = verl.__version__
         self._trials: dict[Any, Trial] = {}
+
+    def verls_defaults(self, for_megatron: bool) -> Any:
+        name = f"_generated_ppo_{'megatron_' if for_megatron else ''}trainer.yaml"
+        return OmegaConf.load(Path(verl.__file__).parent / "trainer" / "config" / name)
 
     def load_registries(self, external_lib: Any) -> Registries:
         with _silenced():
@@ -162,11 +165,10 @@ class VerlInspector:
 
         return list(Tracking.supported_backend)
 
-    def run_verl_checks(self, config: DictConfig) -> None:
+    def run_verl_checks(self, config: DictConfig, needs_reference: bool) -> None:
         """verl's validation, then the dataclasses that it would first build inside the cluster."""
         from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
 
-        needs_reference = objective_of(config).need_of(Input.REFERENCE) is not None
         with _silenced():
             inspect.unwrap(verl_config.validate_config)(config, needs_reference, need_critic(config))
             for section in (config.actor_rollout_ref.rollout, config.algorithm, config.distillation):

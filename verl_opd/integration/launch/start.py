@@ -12,16 +12,18 @@ from typing import Any
 import ray
 from omegaconf import DictConfig, OmegaConf
 
-from verl_opd.config.guards import apply_guards
+from verl_opd.config.guards import Guarded, apply_guards
 from verl_opd.config.lookups import CPU_WEIGHT_TRANSPORT, TRAINER_PREFIX, has_preset, is_on_cpu, loaded_contents
-from verl_opd.config.paths import anchor_paths
+from verl_opd.config.paths import anchor_paths, anchor_paths_and_keep_links
 from verl_opd.config.spec import resume_of
+from verl_opd.config.stored import store_asked
+from verl_opd.config.teachers import teachers_of
 from verl_opd.errors import UserError, original_error
 from verl_opd.integration.launch.composing import compose_trials
 from verl_opd.integration.launch.console import quiet_console, quiet_ray
 from verl_opd.integration.launch.inspector import VerlInspector
 from verl_opd.integration.launch.own_ray import own_ray
-from verl_opd.integration.launch.sweep import give_trial_a_folder, is_sweeping
+from verl_opd.integration.launch.sweep import as_a_trial, is_sweeping
 from verl_opd.integration.plugin import PRESET_ENV, require_hooks
 from verl_opd.integration.stop_request import ask_to_stop
 from verl_opd.runs.history import open_evaluation, open_run
@@ -31,32 +33,31 @@ from verl_opd.runs.resume import newest_whole
 from verl_opd.runs.signals import StopSignals
 
 # `main_ppo` validates and then runs; reading the data once is enough.
-_last_guarded: Any = None
+_last_guarded: tuple[Any, Guarded] | None = None
 
 
 def check(overrides: Sequence[str]) -> str:
     """The plan of a launch that is not made, or of each trial of a sweep."""
-    return "\n\n".join(_guarded(config, launching=False) for config in compose_trials(overrides))
+    return "\n\n".join(_guarded(config, launching=False).plan for config in compose_trials(overrides))
 
 
-def _guarded(config: DictConfig, launching: bool) -> str:
+def _guarded(config: DictConfig, launching: bool) -> Guarded:
     try:
         return apply_guards(config, VerlInspector(), launching)
     finally:
         require_hooks()  # the guards import the parts of verl that are hooked
 
 
-def guard_launch(config: DictConfig) -> None:
+def guard_launch(config: DictConfig) -> Guarded:
     global _last_guarded
-    if OmegaConf.to_container(config) == _last_guarded:
-        return
-    if is_sweeping():
-        give_trial_a_folder(config)
-    try:
-        print(_guarded(config, launching=True), flush=True)
-    except UserError as error:
-        raise _failure(str(error)) from None
-    _last_guarded = OmegaConf.to_container(config)
+    tree = OmegaConf.to_container(config)
+    if not (_last_guarded and _last_guarded[0] == tree):
+        try:
+            _last_guarded = tree, _guarded(as_a_trial(config) if is_sweeping() else config, launching=True)
+        except UserError as error:
+            raise _failure(str(error)) from None
+        print(_last_guarded[1].plan, flush=True)
+    return _last_guarded[1]
 
 
 def _failure(message: str) -> BaseException:
@@ -71,17 +72,16 @@ def _failure(message: str) -> BaseException:
 def launched(config: DictConfig) -> Iterator[Any]:
     """Gives the config to run with. The caller's own stays fit to be launched again."""
     global _last_guarded
-    if has_preset(config):
-        guard_launch(config)
-        _last_guarded = None  # the run changes its folder, and with it the plan
-    config = copy.deepcopy(config)
+    guarded = guard_launch(config) if has_preset(config) else None
+    _last_guarded = None  # the run changes its folder, and with it the plan
+    config = guarded.config if guarded else copy.deepcopy(config)
     if is_on_cpu(config):
         fit_ray_to_cpu(config)
     signals = StopSignals(lambda name: ask_to_stop(config.verl_opd.launch_marker, name))
     try:
         with ExitStack() as stack:
-            if has_preset(config):
-                _start_preset(config, stack)
+            if guarded:
+                _start_preset(config, guarded.asked, stack)
                 stack.enter_context(signals.handled())
             with own_ray(after_start=signals.take_back):
                 yield config
@@ -101,7 +101,7 @@ def launched(config: DictConfig) -> Iterator[Any]:
         raise SystemExit(signals.exit_status)
 
 
-def _start_preset(config: DictConfig, stack: ExitStack) -> None:
+def _start_preset(config: DictConfig, asked: DictConfig, stack: ExitStack) -> None:
     correction = config.algorithm.rollout_correction
     correction.rollout_is = correction.rollout_is  # resolved now, since its default follows the mode's name
     config.trainer.v1.trainer_mode = TRAINER_PREFIX + config.trainer.v1.trainer_mode
@@ -110,7 +110,10 @@ def _start_preset(config: DictConfig, stack: ExitStack) -> None:
     if config.trainer.quiet:
         quiet_ray(config)
         stack.enter_context(quiet_console(str(records), config.trainer.total_training_steps))
-    anchor_paths(config)
+    teachers = teachers_of(config)
+    anchor_paths(config, teachers)
+    anchor_paths_and_keep_links(asked, teachers)
+    store_asked(asked, records)
     config.verl_opd.launch_marker = stack.enter_context(marked(config.trainer.default_local_dir))
     if config.openenv.app:
         from verl_opd.environments.server import serve
@@ -121,7 +124,6 @@ def _start_preset(config: DictConfig, stack: ExitStack) -> None:
 def _open_folder(config: DictConfig, stack: ExitStack) -> Path:
     """Gives the folder of this launch's records."""
     folder, resume = Path(config.trainer.default_local_dir), resume_of(config)
-    config.verl_opd.evaluation_dir = None
     if config.trainer.val_only:
         records = open_evaluation(folder)
         config.verl_opd.evaluation_dir = str(records.relative_to(folder))

@@ -1,5 +1,6 @@
-"""Gives each trial of Hydra's `-m` a folder and a name of its own."""
+"""Names each trial of Hydra's `-m`. The guards give it a folder of that name."""
 
+import copy
 import hashlib
 import re
 from pathlib import Path
@@ -9,8 +10,6 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from verl_opd.config.paths import set_path
-
 _LONGEST_NAME = 100
 
 
@@ -18,15 +17,12 @@ def is_sweeping() -> bool:
     return bool(HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN)
 
 
-def give_trial_a_folder(config: DictConfig) -> None:
+def as_a_trial(config: DictConfig) -> DictConfig:
     """It is named by the swept values and not by its number, so that a longer sweep resumes the same trials."""
-    name = trial_name(_swept_values())
-    if not name or config.verl_opd.get("trial") == name:
-        return
-    trainer = config.trainer
-    set_path(config, "trainer.default_local_dir", str(Path(trainer.default_local_dir) / name))
-    trainer.experiment_name = f"{trainer.experiment_name}_{name}"
-    OmegaConf.update(config, "verl_opd.trial", name, force_add=True)
+    trial = copy.deepcopy(config)
+    names = filter(None, [config.verl_opd.get("trial"), trial_name(_swept_values())])
+    OmegaConf.update(trial, "verl_opd.trial", "_".join(names) or None, force_add=True)
+    return trial
 
 
 def _swept_values() -> dict[str, str]:

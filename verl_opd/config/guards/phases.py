@@ -1,0 +1,138 @@
+"""The rules of each command, in four phases. A rule is a function `(config, facts)` that yields findings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from omegaconf import DictConfig
+
+from verl_opd.config.guards import (
+    adapter_rules,
+    alignment_rules,
+    data_rules,
+    defaults,
+    dropout_rules,
+    evaluation_rules,
+    folder_rules,
+    function_rules,
+    generation_rules,
+    given_rules,
+    head_rules,
+    inputs,
+    layout_rules,
+    megatron_rules,
+    model_rules,
+    need_rules,
+    objective_rules,
+    prompt_rules,
+    resume_rules,
+    reward_rules,
+    rewrites,
+    run_rules,
+    sampler_rules,
+    server_rules,
+    tail_rules,
+    teacher_rules,
+    template_rules,
+    values,
+)
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.findings import Findings
+
+Rule = Callable[[DictConfig, Facts], Findings]
+
+
+@dataclass(frozen=True)
+class Phases:
+    """Any rule may refuse what it finds. The others still run, so that every problem is named at once."""
+
+    read: tuple[Rule, ...]  # checks each key, and settles what follows from the config alone
+    learn: tuple[Rule, ...]  # opens models, data, servers and the run folder; fills in facts, and changes no key
+    decide: tuple[Rule, ...]  # settles what follows from the facts
+    refuse: tuple[Rule, ...]  # changes nothing, so its order is only that of the messages
+
+
+_KEYS = (
+    defaults.missing_keys_get_defaults,
+    defaults.objective_keys_are_known,
+    defaults.added_teachers_get_defaults,
+    inputs.read_registries,
+    values.values_in_range,
+)
+TRAINING = Phases(
+    read=(
+        *_KEYS,
+        function_rules.signatures_fit,
+        *rewrites.FROM_THE_CONFIG_ALONE,
+        function_rules.objective_is_described,
+    ),
+    learn=(
+        inputs.read_models,
+        alignment_rules.alignments_are_chosen,
+        template_rules.student_has_a_template,
+        inputs.read_data,
+        resume_rules.checkpoint_is_found,
+        template_rules.teachers_templates_are_compared,
+        inputs.teachers_are_described,
+        model_rules.files_fit,
+        model_rules.exact_attention_and_packing_are_found,
+        adapter_rules.students_adapter_is_examined,
+        adapter_rules.teachers_adapters_are_applied,
+        head_rules.megatron_hands_over_hidden_states,
+        alignment_rules.bytes_are_known,
+        prompt_rules.prompt_functions_can_work,
+        prompt_rules.own_prompts_can_be_made,
+        server_rules.contexts_are_long_enough,
+    ),
+    decide=(
+        template_rules.borrowed_template_is_set,
+        model_rules.attention_and_packing_are_set,
+        adapter_rules.students_adapter_is_trained,
+        adapter_rules.standalone_rollouts_get_the_adapter,
+        dropout_rules.dropout_is_off_unless_asked,
+        megatron_rules.betas_are_applied,
+        rewrites.no_idle_reward_workers,
+        server_rules.pool_has_room_for_own_prompts,
+        tail_rules.tail_is_chosen,
+        sampler_rules.sampler_reports_the_policy,
+        resume_rules.resume_is_planned,
+    ),
+    refuse=(
+        model_rules.quantized_models_can_be_loaded,
+        adapter_rules.adapter_is_the_engines,
+        head_rules.head_is_as_asked,
+        *objective_rules.RULES,
+        *function_rules.RULES,
+        *need_rules.RULES,
+        *teacher_rules.RULES,
+        *alignment_rules.RULES,
+        server_rules.server_keys_have_a_server,
+        *data_rules.RULES,
+        *reward_rules.RULES,
+        *given_rules.RULES,
+        *layout_rules.RULES,
+        *megatron_rules.RULES,
+        *run_rules.RULES,
+        *folder_rules.RULES,
+    ),
+)
+EVALUATION = replace(
+    TRAINING,
+    read=(evaluation_rules.nothing_is_trained, *TRAINING.read),
+    refuse=(*TRAINING.refuse, evaluation_rules.scores_can_be_given),
+)
+GENERATION = Phases(
+    read=(*_KEYS, generation_rules.named_teachers_are_on, rewrites.sampled_prompts_stay_the_same),
+    learn=(
+        inputs.read_models,
+        template_rules.student_has_a_template,
+        inputs.teachers_are_described,
+        model_rules.files_fit,
+    ),
+    decide=(template_rules.borrowed_template_is_set,),
+    refuse=(
+        teacher_rules.placement_is_complete,
+        teacher_rules.teachers_can_be_told_apart,
+        server_rules.server_keys_have_a_server,
+        *generation_rules.RULES,
+    ),
+)

@@ -62,8 +62,14 @@ def serve(kind: str, route: str, tokens_a_second: float) -> None:
             await asyncio.sleep((PROMPT + RESPONSE) / tokens_a_second)
         return web.Response(body=body, content_type="application/json")
 
+    async def models(request: web.Request) -> web.Response:
+        return web.json_response({"data": [{"id": "teacher", "owned_by": kind}]})
+
+    async def nothing(request: web.Request) -> web.Response:
+        return web.json_response({})
+
     app = web.Application()
-    app.add_routes([web.post("/{path:.*}", score)])
+    app.add_routes([web.post("/{path:.*}", score), web.get("/v1/models", models), web.get("/{path:.*}", nothing)])
     listener = socket.create_server(("127.0.0.1", 0))
     print(f"http://127.0.0.1:{listener.getsockname()[1]}", len(body), flush=True)
     web.run_app(app, sock=listener, print=None)

@@ -14,9 +14,11 @@ from verl_opd.errors import UserError
 from verl_opd.services.outages import OutageWatch
 from verl_opd.services.service import Transient
 from verl_opd.teachers.client import ScoringClient
+from verl_opd.teachers.probe import PROBE_IDS
 from verl_opd.teachers.reply import TeacherError
 
 PROMPT, RESPONSE, SAMPLES = np.zeros(1024, int), np.zeros(19456, int), 512
+CHECK = len(PROBE_IDS)  # tokens
 SLOWEST_ROUTE = 1580  # tokens a second
 
 
@@ -99,7 +101,7 @@ def test_a_long_queue_is_no_time_out_and_keeps_the_server_busy(workers, rate):
     outcome = step(server, workers)
     assert (outcome.stop, outcome.failures, outcome.retried, outcome.said) == (None, [], 0, [])
     assert outcome.seconds == pytest.approx(SAMPLES * 20480 / rate, rel=0.01)
-    assert server.peak_tokens <= max(262_144, workers * 20_483)
+    assert server.peak_tokens <= max(262_144, workers * (20_480 + CHECK))
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -118,7 +120,7 @@ def test_an_outage_within_the_deadline_costs_no_sample_and_is_told(seed):
     [
         (lambda tokens: "away", "away"),
         (lambda tokens: "hung", "it does not answer"),
-        (lambda tokens: "hung" if tokens > 3 else None, "timed out after 300 s"),
+        (lambda tokens: "hung" if tokens > CHECK else None, "timed out after 300 s"),
     ],
     ids=["away", "hung", "hung on all but the check"],
 )
@@ -129,6 +131,6 @@ def test_a_lasting_outage_stops_the_step_at_the_deadline(fault, cause):
 
 
 def test_a_sample_that_fails_on_a_sound_server_uses_up_its_retries():
-    outcome = step(Server(fault=lambda tokens: "fails" if tokens > 3 else None), 8, 2)
+    outcome = step(Server(fault=lambda tokens: "fails" if tokens > CHECK else None), 8, 2)
     assert [type(failure) for failure in outcome.failures] == [TeacherError] * 2 and outcome.retried == 8
     assert str(outcome.failures[0]) == "A request to the teacher failed 5 times in a row: fails"

@@ -15,6 +15,7 @@ import torch
 
 from tests.support.tiny_models import load_model
 from verl_opd.services.ports import reserve_port
+from verl_opd.teachers.probe import ORDINARY_IDS, PROBE_IDS
 
 ScoreFn = Callable[[list[int]], np.ndarray]
 Misbehave = Callable[[list[int], int], str | None]
@@ -48,7 +49,8 @@ class TeacherServer(ThreadingHTTPServer):
         self.model, self.root, self.kind, self.api_key = model, root, kind, api_key
         self.max_model_len, self.max_logprobs = max_model_len, max_logprobs
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.requests: list[list[int]] = []  # the ids of each scoring request, failed ones too
+        self.requests: list[list[int]] = []  # the ids of each request but the probes, failed ones too
+        self.probes = 0
         self.paths: list[str] = []  # of every request
         self.keys: set[str | None] = set()  # the Authorization headers that it has seen
         self.in_flight = self.peak_in_flight = 0
@@ -77,7 +79,7 @@ def serve_teacher(
     """Serve `score_fn(ids) -> [len(ids), V]`, whose row i holds the log-probs of the token after ids[i].
 
     `misbehave(ids, attempt)` names a fault, or None; attempts count from 0 for each distinct ids. It also sees the
-    launch probe, whose ids are `PROBE_IDS`. "null" and "minus_9999" strike the last token only, "uniform" and "nan"
+    probes, whose ids are `PROBE_IDS`. "null" and "minus_9999" strike the last token only, "uniform" and "nan"
     every token. "stall" never answers, and "huge" announces a gigabyte.
 
     `write(request)` gives the text and the finish_reason of a completion.
@@ -135,11 +137,13 @@ class _Handler(BaseHTTPRequestHandler):
         if server.release != "latest":
             request = {name: value for name, value in request.items() if name not in _LATEST_OPTIONS}
         ids = request["prompt" if "prompt" in request else "input_ids"]
+        is_probe = ids in (PROBE_IDS, ORDINARY_IDS)
         with server.counting:
-            server.requests.append(ids)
+            server.probes += is_probe
+            server.requests += [] if is_probe else [ids]
             attempt = server.attempts[tuple(ids)]
             server.attempts[tuple(ids)] += 1
-            server.in_flight += 1
+            server.in_flight += not is_probe
             server.peak_in_flight = max(server.peak_in_flight, server.in_flight)
         try:
             fault = server.misbehave(ids, attempt) if server.misbehave else None
@@ -148,7 +152,7 @@ class _Handler(BaseHTTPRequestHandler):
         finally:
             # Before answering, or the client's next request could be counted together with this one.
             with server.counting:
-                server.in_flight -= 1
+                server.in_flight -= not is_probe
         if answer is not None:
             self._answer(*answer)
 
@@ -167,6 +171,8 @@ class _Handler(BaseHTTPRequestHandler):
         if "stop_token_ids" in request:
             text, reason = server.write(request)
             return 200, {"choices": _damaged([{"index": 0, "text": text, "finish_reason": reason}], fault)}
+        if server.score_fn is None:
+            return _error(400, "This server only writes.")
         if len(ids) >= server.max_model_len:
             return _error(400, f"This model's maximum context length is {server.max_model_len} tokens.")
         if server.kind == "vllm":

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from verl_opd.teachers.decoding import decode_sglang, decode_vllm
-from verl_opd.teachers.reply import TeacherError
+from verl_opd.teachers.reply import TeacherError, checked_reply
 
 # Recorded from vLLM 0.24.0 serving SmolLM2-135M-Instruct.
 RECORDED = Path(__file__).parent / "vllm_replies"
@@ -95,7 +95,7 @@ def test_rounding_above_zero_becomes_zero():
         ({7: "-1", 3: -1.0}, "null, empty or malformed"),
         ({7: -1.0, "word": -1.0}, "null, empty or malformed"),
         ({3: -1.0, 4: -2.0}, "scores id 3"),
-        ({5: -4.0, 7: -1.0, 3: -2.0}, "another token than the one sent"),
+        ({5: -4.0, 7: -1.0, 3: -2.0}, "log-prob -1, but its own top 2 says at most -4"),
         ({7: -1.0, 2**63: -2.0}, "null, empty or malformed"),
         ({7: -1.0}, "lists 1 tokens"),
         ({7: -3.0, 1: -2.0, 2: -2.0, 3: -2.0}, "lists 4 tokens"),
@@ -103,6 +103,7 @@ def test_rounding_above_zero_becomes_zero():
         ({7: math.nan, 3: -1.0}, "NaN"),
         ({7: 12.5, 3: -1.0}, "--logprobs-mode"),
         ({7: 0.0, 3: 0.0}, "add up to 2"),
+        ({7: -0.9, 3: -0.9, 4: -0.9}, "add up to 1.22"),
     ],
 )
 def test_bad_vllm_entry_is_refused(entry, cause):
@@ -144,6 +145,42 @@ def test_sglang_may_echo_only_the_last_id_as_zero():
 def test_bad_sglang_entry_is_refused(top, cause):
     with pytest.raises(TeacherError, match=cause):
         parse_sglang([None, 7, None], top)
+
+
+def by_nested(sampled, top, topk):
+    return parse_sglang([sampled, 7, None], [[value, token, None] for token, value in top.items()], topk)
+
+
+def by_flat(sampled, top, topk):
+    arrays = {"idx": np.array(list(top), "<i4"), "val": np.array(list(top.values()), "<f4")}
+    scores = {f"input_top_logprobs_{name}_flat_b64": base64.b64encode(arrays[name]).decode() for name in arrays}
+    scores |= {"input_top_logprobs_shape": [1, len(top)], "input_token_logprobs": [[None, 1], [sampled, 7]]}
+    return parse_sglang_reply({"meta_info": scores}, [7], topk, vocab_size=10)
+
+
+@pytest.mark.parametrize("parse", [by_nested, by_flat])
+@pytest.mark.parametrize(
+    ("sampled", "top", "topk", "cause"),
+    [
+        (0.0, {3: -1.0, 7: -3.0}, 2, "log-prob 0, but its own top 2 says -3"),
+        (-5.0, {3: -1.0, 7: -3.0}, 2, "log-prob -5, but its own top 2 says -3"),
+        (None, {3: -1.0, 7: -3.0}, 2, "its own top 2 says -3"),
+        (0.0, {3: -1.0, 4: -3.0}, 2, "log-prob 0, but its own top 2 says at most -3"),
+        (0.0, {3: -3.0}, 0, "its own top 1 says at most -3"),
+        (-0.9, {3: -0.9, 4: -0.9}, 2, "add up to 1.22"),
+    ],
+)
+def test_an_sglang_reply_that_contradicts_itself_is_refused(parse, sampled, top, topk, cause):
+    with pytest.raises(TeacherError, match=cause):
+        parse(sampled, top, topk)
+
+
+def test_two_passes_may_differ_by_rounding_and_are_then_made_to_agree():
+    top = [[7, 3], [3, 4], [3, 4]], [[-0.5, -2.0]] * 3
+    reply = checked_reply(*top, [-0.75, -1.75, -4.0], [7, 7, 7], 2, from_two_passes=True)
+    assert reply.token_log_probs.tolist() == [-0.5, -2.0, -4.0]
+    with pytest.raises(TeacherError, match="response token 1 the log-prob 0, but its own top 2 says at most -2"):
+        checked_reply(*top, [0.0, 0.0, -4.0], [7, 7, 7], 2, from_two_passes=True)
 
 
 @pytest.mark.parametrize("route", ["flat", "nested"])

@@ -12,7 +12,7 @@ from verl_opd.services import service
 from verl_opd.teachers import connection
 from verl_opd.teachers.client import Limits, UrlClient
 from verl_opd.teachers.connection import ApiKey
-from verl_opd.teachers.probe import PROBE_IDS, probe
+from verl_opd.teachers.probe import ORDINARY_IDS, PROBE_IDS, probe
 from verl_opd.teachers.reply import TeacherError
 
 MODEL = "org/teacher"
@@ -203,6 +203,76 @@ def test_a_restart_costs_no_retry_and_other_weights_at_the_address_are_not_used(
     with teacher("sglang latest") as server:
         client = client_of(server, retries=0)
     assert_right(asyncio.run(asyncio.wait_for(run(), 60)), RESPONSE)
+
+
+def swap(server, table, root=MODEL):
+    server.score_fn, server.root = (lambda ids: table[ids]), root
+
+
+@pytest.mark.parametrize(
+    ("root", "cause"), [("org/other", "serves org/other, not org/teacher"), (MODEL, "other weights under the name")]
+)
+def test_no_reply_of_a_model_that_is_swapped_in_between_two_requests_is_used(kind, root, cause):
+    responses = [[first, 0] for first in range(10)]
+
+    async def run():
+        assert_right(await client.score(PROMPT, RESPONSE), RESPONSE)
+        swap(server, BIGRAMS[::-1], root)
+        scoring = [asyncio.create_task(client.score(PROMPT, response)) for response in responses]
+        while not ((status := client.service.status()).is_away and cause in (status.cause or "")):
+            await asyncio.sleep(0.01)
+        assert not any(each.done() for each in scoring)
+        swap(server, BIGRAMS)
+        replies = await asyncio.gather(*scoring)
+        await client.close()
+        return replies
+
+    with teacher(kind) as server:
+        client = client_of(server, retries=0)
+        replies = asyncio.run(asyncio.wait_for(run(), 60))
+    for reply, response in zip(replies, responses, strict=True):
+        assert_right(reply, response)
+
+
+def test_a_model_that_keeps_coming_and_going_fails_the_sample():
+    def score(ids):
+        """The other one answers each sample and the check after it."""
+        asked.append(ids)
+        return (BIGRAMS[::-1] if any(each != PROBE_IDS for each in asked[-2:]) else BIGRAMS)[ids]
+
+    with teacher() as server:
+        client, asked, server.score_fn = client_of(server), [], score
+        with pytest.raises(TeacherError, match="each time another model was seen"):
+            score_all(client, [RESPONSE])
+
+
+def test_rounding_is_no_swap_and_replies_share_their_checks():
+    rng = np.random.default_rng(0)
+
+    def rounded(ids):
+        """Twice the noise that bf16 has, and one token far off, as where a router's choice flips."""
+        logits = BIGRAMS[ids] + 0.1 * rng.standard_normal((len(ids), VOCAB_SIZE))
+        logits[3] = logits[3, ::-1]
+        return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+    with teacher() as server:
+        client = client_of(server, requests=16)
+        server.score_fn, server.probes = rounded, 0
+        score_all(client, [RESPONSE] * 64)
+    assert (len(server.requests), client.service.retried) == (64, 0) and 0 < server.probes < 32
+
+
+@pytest.mark.parametrize(("vocab_size", "ids"), [(1990, PROBE_IDS), (4000, ORDINARY_IDS)])
+def test_the_probe_takes_ordinary_tokens_only_where_the_server_has_them(kind, vocab_size, ids):
+    row = np.log(np.random.default_rng(0).dirichlet(np.ones(vocab_size)))
+    with teacher(kind, table=np.broadcast_to(row, (vocab_size, vocab_size))) as server:
+        info = probe_of(server.url)
+    assert info.probe_ids == ids and info.probe_scores == pytest.approx(row[ids[2:]])
+
+
+def test_a_server_that_allows_too_few_candidates_for_the_probe_still_scores():
+    with teacher(max_logprobs=3) as server:
+        assert_right(score_all(client_of(server), [RESPONSE])[0], RESPONSE)
 
 
 def test_each_teacher_gets_its_own_key_alone(monkeypatch):

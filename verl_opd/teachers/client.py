@@ -2,20 +2,21 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from verl_opd.services.service import GaveUp, Service, Transient
-from verl_opd.teachers.connection import ApiKey, RequestRefused, TeacherConnection
+from verl_opd.services.service import GaveUp, Service
+from verl_opd.teachers.connection import ApiKey, TeacherConnection
+from verl_opd.teachers.identity import Identity, IdentityWatch
 from verl_opd.teachers.probe import PROBE_IDS, ServerInfo, small_question
 from verl_opd.teachers.reply import TeacherError, TeacherReply
 from verl_opd.teachers.routes import ROUTES, Question
-from verl_opd.teachers.served_models import require_still_served
 
 Result = TypeVar("Result")
 Ids = Sequence[int] | np.ndarray
@@ -61,15 +62,23 @@ class ScoringClient(ABC):
         if not len(response_ids):
             shape = (0, self._topk)
             return TeacherReply(np.empty(shape, np.int32), np.empty(shape, np.float32), np.empty(0, np.float32))
+        try:
+            return await self._score(prompt_ids, response_ids, media)
+        except GaveUp as failure:
+            raise TeacherError(f"A request to {self.service.name} {failure}") from None
+
+    async def _score(self, prompt_ids: Ids, response_ids: Ids, media: dict[str, Any]) -> TeacherReply:
+        return await self._in_turn(partial(self._ask, media=media), prompt_ids, response_ids)
+
+    async def _in_turn(
+        self, attempt: Callable[[list[int], list[int]], Awaitable[Result]], prompt_ids: Ids, response_ids: Ids
+    ) -> Result:
         tokens = len(prompt_ids) + len(response_ids)
         async with self._admitted(tokens):
             prompt, response = self._known_ids(prompt_ids), self._known_ids(response_ids)
             # If one request is more than a client's share, the server has that much more in its queue.
             patience = max(1.0, tokens / self._limits.tokens)
-            try:
-                return await self.service.call(lambda: self._ask(prompt, response, media), patience)
-            except GaveUp as failure:
-                raise TeacherError(f"A request to {self.service.name} {failure}") from None
+            return await self.service.call(lambda: attempt(prompt, response), patience)
 
     @asynccontextmanager
     async def _admitted(self, tokens: int) -> AsyncIterator[None]:
@@ -101,7 +110,18 @@ class UrlClient(ScoringClient):
     def __init__(self, name: str, url: str, key: ApiKey, info: ServerInfo, vocab_size: int, topk: int, limits: Limits):
         self._connection = TeacherConnection(url, key)
         self._info, self._route = info, ROUTES[info.kind][info.route]
+        identity = Identity(info.model, info.weights, info.probe_ids, info.probe_scores)
+        probe = small_question(info.model, info.is_adapter, topk, info.probe_ids)
+        self._watch = IdentityWatch(self._connection, identity, self._route, probe)
         super().__init__(f"the teacher {name} at {self._connection.url}", vocab_size, topk, limits)
+
+    async def _score(self, prompt_ids: Ids, response_ids: Ids, media: dict[str, Any]) -> TeacherReply:
+        """A reply that waits for its check has given up its turn, so the server stays busy."""
+
+        def attempt(prompt: list[int], response: list[int]) -> Awaitable[tuple[TeacherReply, int]]:
+            return self._watch.stamped(self._ask(prompt, response, media))
+
+        return await self._watch.confirmed(self.service, lambda: self._in_turn(attempt, prompt_ids, response_ids))
 
     async def _ask(self, prompt: list[int], response: list[int], media: dict[str, Any]) -> TeacherReply:
         if any(media.values()):
@@ -110,27 +130,14 @@ class UrlClient(ScoringClient):
                 "Set its placement to colocated or pool."
             )
         info = self._info
-        return await self._answer(Question(info.model, info.is_adapter, prompt, response, self._topk, self._vocab_size))
-
-    async def _answer(self, question: Question) -> TeacherReply:
-        route = self._route
-        try:
-            body = await self._connection.send(route.path, route.payload(question), question.most_bytes)
-            return await off_the_event_loop(route.decode, question, body)
-        except RequestRefused as refusal:
-            if refusal.status != 404:  # as a gateway answers while it has no server behind it
-                raise
-            raise Transient(f"it {refusal.cause_text}") from None
-        except TeacherError as error:
-            raise Transient(str(error)) from None
+        question = Question(info.model, info.is_adapter, prompt, response, self._topk, self._vocab_size)
+        body = await self._route.fetch(self._connection, question)
+        return await off_the_event_loop(self._route.read, question, body)
 
     async def _check(self) -> None:
-        info = self._info
-        try:
-            await require_still_served(self._connection, info.model, info.weights)
-            await self._answer(small_question(info.model, info.is_adapter, self._topk))
-        except RequestRefused as refusal:
-            raise Transient(f"it {refusal.cause_text}") from None
+        await self._watch.check()
+        if not self._info.probe_scores:  # a server whose engine is dead may still list its models
+            await self._watch.score_probe()
 
     async def close(self) -> None:
         await self._connection.close()

@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from verl_opd.teachers.reply import IMPOSSIBLE, ROUNDING, TeacherError, TeacherReply, checked_reply, not_a_number
+from verl_opd.teachers.reply import IMPOSSIBLE, TeacherError, TeacherReply, checked_reply, not_a_number
 
 Body = bytes | bytearray
 
@@ -79,7 +79,6 @@ def decode_vllm(body: Body, prompt_length: int, response: list[int], topk: int) 
     """A position maps ids to log-probs: the top k, and the actual token if it is not among them, in any order."""
     positions = _of_length(_vllm_positions(body), "prompt_logprobs", prompt_length + len(response))
     top, sampled = _TopK(len(response), topk), np.empty(len(response), np.float32)
-    is_outside = np.zeros(len(response), dtype=bool)
     for row, (token, raw) in enumerate(zip(response, positions[prompt_length:], strict=True)):
         items = _position(_VLLM_POSITION, raw, row)
         if token not in items:
@@ -89,12 +88,9 @@ def decode_vllm(body: Body, prompt_length: int, response: list[int], topk: int) 
         sampled[row] = items[token].logprob
         # Its rank would not tell: tokens that tie may share one.
         if len(items) > topk:
-            is_outside[row] = True
             del items[token]
         top.fill(row, items, [item.logprob for item in items.values()])
-    if (misplaced := is_outside & (sampled > top.log_probs.min(axis=1, initial=np.inf) + ROUNDING)).any():
-        raise TeacherError(f"the reply scores another token than the one sent at response token {misplaced.argmax()}")
-    return checked_reply(top.ids, top.log_probs, sampled, topk)
+    return checked_reply(top.ids, top.log_probs, sampled, response, topk)
 
 
 def vllm_skipped_the_prompt(body: Body) -> bool:
@@ -128,7 +124,8 @@ def decode_sglang(body: Body, response: list[int], topk: int, vocab_size: int) -
         sampled[row] = IMPOSSIBLE if actual.logprob is None else actual.logprob
     if (spoilt := np.isnan(top[:, 0])).any():
         raise not_a_number(int(spoilt.argmax()))
-    return checked_reply(ids[:, :topk], np.nan_to_num(top[:, :topk], nan=IMPOSSIBLE), sampled, topk)
+    reply = checked_reply(ids, np.nan_to_num(top, nan=IMPOSSIBLE), sampled, response, width)
+    return TeacherReply(reply.top_ids[:, :topk], reply.top_log_probs[:, :topk], reply.token_log_probs)
 
 
 def sglang_sent_arrays(body: Body) -> bool:

@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from verl_opd.services.access import run_blocking
 from verl_opd.services.service import GaveUp, Service, Transient
 from verl_opd.teachers.connection import ApiKey, RequestRefused, TeacherConnection
-from verl_opd.teachers.reply import TeacherError
+from verl_opd.teachers.identity import Identity
+from verl_opd.teachers.reply import TeacherError, TeacherReply
 from verl_opd.teachers.routes import ROUTES, Question, Route
 from verl_opd.teachers.served_models import ServedModel, find_model, list_models
 
-# What a probe has scored, as a prompt of two tokens and a response of one: ids that every vocabulary has.
-PROBE_IDS = [1, 2, 3]
+# What a probe has scored, as a prompt of two tokens and its response: ids that every vocabulary has.
+PROBE_IDS = [1, 2, 3, 7, 4, 9, 5, 8, 6, 3, 9, 2, 5, 7, 1, 4]
+# In a real vocabulary those may be special or untrained, and bf16 then moves their scores by whole nats. These are not.
+ORDINARY_IDS = [1300 + 271 * place % 700 for place in range(32)]
+_CANDIDATES = 8
 
 _CONTEXT_FLAG = {"vllm": "--max-model-len", "sglang": "--context-length"}
 # The part of its context that a server keeps from the input. vLLM insists on generating one token.
@@ -27,6 +31,8 @@ class ServerInfo:
     weights: str | None = None  # where they are, on the server's machine
     is_adapter: bool = False
     most_tokens: int | None = None  # of prompt and response together
+    probe_ids: list[int] | None = None  # these two are the `Identity`'s
+    probe_scores: list[float] | None = None
 
 
 def probe(
@@ -49,7 +55,9 @@ def probe(
             most_tokens = _check_context(kind, model, context_length, connection.url)
             question = small_question(model.id, model.parent is not None, topk)
             route = await _cheapest_route(connection, service, kind, question, timeout)
-            return ServerInfo(kind, route, model.id, model.root, question.is_adapter, most_tokens)
+            identity = await identify(connection, service, ROUTES[kind][route], model)
+            scored = identity.probe_ids, identity.probe_scores
+            return ServerInfo(kind, route, model.id, model.root, question.is_adapter, most_tokens, *scored)
         except GaveUp as failure:
             raise TeacherError(f"The teacher at {connection.url} {failure}") from None
         finally:
@@ -58,8 +66,24 @@ def probe(
     return run_blocking(look())
 
 
-def small_question(model: str, is_adapter: bool, topk: int) -> Question:
-    return Question(model, is_adapter, PROBE_IDS[:2], PROBE_IDS[2:], topk, vocab_size=max(PROBE_IDS) + 2)
+def small_question(model: str, is_adapter: bool, topk: int, ids: list[int] | None = None) -> Question:
+    ids = list(ids or PROBE_IDS)
+    return Question(model, is_adapter, ids[:2], ids[2:], topk, vocab_size=max(ids) + 2)
+
+
+async def identify(connection: TeacherConnection, service: Service, route: Route, model: ServedModel) -> Identity:
+    async def score(ids: list[int], topk: int) -> TeacherReply:
+        question = small_question(model.id, model.parent is not None, topk, ids)
+        return route.read(question, await route.fetch(connection, question))
+
+    try:
+        # An id beyond its vocabulary can kill a server, so its own candidates must first show that there are more.
+        largest = (await service.call(lambda: score(PROBE_IDS, _CANDIDATES))).top_ids.max()
+        ids = ORDINARY_IDS if largest > max(ORDINARY_IDS) else PROBE_IDS
+        scores = (await service.call(lambda: score(ids, 0))).token_log_probs
+    except RequestRefused:  # it may allow fewer candidates
+        return Identity(model.id, model.root)
+    return Identity(model.id, model.root, ids, scores.tolist())
 
 
 def choose_model(models: list[ServedModel], model_path: str, name: str | None, url: str) -> ServedModel:
@@ -110,8 +134,5 @@ async def _cheapest_route(
 
 async def _is_offered(connection: TeacherConnection, route: Route, question: Question) -> bool:
     body = await connection.send(route.path, route.payload(question), question.most_bytes)
-    try:
-        route.decode(question, body)
-    except TeacherError as error:
-        raise Transient(str(error)) from None
+    route.read(question, body)
     return route.was_taken(body)

@@ -16,6 +16,8 @@ IMPOSSIBLE = -9999.0
 
 # How far rounding in a server's half-precision arithmetic may lift a log-prob above 0, or a total mass above 1.
 ROUNDING = 0.02
+# How far two forward passes of one model may differ, on average over an answer's tokens.
+_BETWEEN_PASSES = 0.5
 
 
 class TeacherError(UserError):
@@ -31,8 +33,16 @@ class TeacherReply:
     token_log_probs: np.ndarray  # float32 [R], of the response's own tokens
 
 
-def checked_reply(top_ids: ArrayLike, top_log_probs: ArrayLike, token_log_probs: ArrayLike, topk: int) -> TeacherReply:
-    """The result shares no memory with the arguments."""
+def checked_reply(
+    top_ids: ArrayLike,
+    top_log_probs: ArrayLike,
+    token_log_probs: ArrayLike,
+    response: ArrayLike,
+    topk: int,
+    *,
+    from_two_passes: bool = False,
+) -> TeacherReply:
+    """The result shares no memory with the arguments. The tokens' own log-probs may come from a second pass."""
     sampled = np.asarray(token_log_probs, dtype=np.float32)
     ids = np.asarray(top_ids).reshape(len(sampled), topk)
     top = np.asarray(top_log_probs, dtype=np.float32).reshape(ids.shape)
@@ -45,14 +55,31 @@ def checked_reply(top_ids: ArrayLike, top_log_probs: ArrayLike, token_log_probs:
             f"the reply holds the positive log-prob {largest:.3g}. If the server returns logits, "
             "start it with --logprobs-mode raw_logprobs"
         )
-    ids, top = ids.astype(np.int32), top.clip(IMPOSSIBLE, 0.0)
-    mass = np.exp(top).sum(axis=1)
+    ids, top, sampled = ids.astype(np.int32), top.clip(IMPOSSIBLE, 0.0), sampled.clip(IMPOSSIBLE, 0.0)
+    is_sampled = ids == np.asarray(response)[:, None]
+    sampled = _agreeing(sampled, top, is_sampled, from_two_passes)
+    mass = np.exp(top).sum(axis=1) + np.exp(sampled) * ~(is_sampled.any(axis=1) | from_two_passes)
     if (mass > 1 + ROUNDING).any():
         raise TeacherError(f"the probabilities at response token {mass.argmax()} add up to {mass.max():.3g}")
     if (np.diff(top, axis=1) > 0).any():
         order = np.argsort(-top, axis=1, kind="stable")
         ids, top = np.take_along_axis(ids, order, axis=1), np.take_along_axis(top, order, axis=1)
-    return TeacherReply(ids, top, sampled.clip(IMPOSSIBLE, 0.0))
+    return TeacherReply(ids, top, sampled)
+
+
+def _agreeing(sampled: np.ndarray, top: np.ndarray, is_sampled: np.ndarray, from_two_passes: bool) -> np.ndarray:
+    """A token among the top k has the log-prob that stands there, and any other is no likelier than the last."""
+    is_listed = is_sampled.any(axis=1)
+    allowed = np.minimum(sampled, top.min(axis=1, initial=0.0))
+    allowed[is_listed] = top[is_sampled]
+    gaps = np.abs(sampled - allowed)
+    if gaps.sum() > _BETWEEN_PASSES * len(gaps) if from_two_passes else (gaps > ROUNDING).any():
+        row = gaps.argmax()
+        raise TeacherError(
+            f"the reply gives response token {row} the log-prob {sampled[row]:.3g}, but its own top {top.shape[1]} "
+            f"says {'' if is_listed[row] else 'at most '}{allowed[row]:.3g}"
+        )
+    return allowed if from_two_passes else sampled
 
 
 def not_a_number(position: int) -> TeacherError:

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from verl_opd.services.service import Transient
 from verl_opd.teachers import decoding
-from verl_opd.teachers.reply import TeacherReply
+from verl_opd.teachers.connection import RequestRefused, TeacherConnection
+from verl_opd.teachers.reply import TeacherError, TeacherReply
 
 # A reply has about 75 bytes for each log-prob. This leaves room for long tokens, and for a gateway that indents.
 _MOST_BYTES_A_LOG_PROB = 256
@@ -33,6 +35,21 @@ class Route:
     decode: Callable[[Question, decoding.Body], TeacherReply]
     # Servers ignore options that they do not know, so only a reply shows whether they have this route.
     was_taken: Callable[[decoding.Body], bool] = lambda body: True
+
+    async def fetch(self, connection: TeacherConnection, question: Question) -> decoding.Body:
+        """This and `read` raise Transient where another attempt might succeed."""
+        try:
+            return await connection.send(self.path, self.payload(question), question.most_bytes)
+        except RequestRefused as refusal:
+            if refusal.status != 404:  # as a gateway answers while it has no server behind it
+                raise
+            raise Transient(f"it {refusal.cause_text}") from None
+
+    def read(self, question: Question, body: decoding.Body) -> TeacherReply:
+        try:
+            return self.decode(question, body)
+        except TeacherError as error:
+            raise Transient(str(error)) from None
 
 
 def _completion(question: Question) -> dict[str, Any]:

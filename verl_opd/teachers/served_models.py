@@ -49,13 +49,6 @@ async def list_models(connection: TeacherConnection) -> tuple[str, list[ServedMo
     return "sglang" if models[0].owned_by == "sglang" else "vllm", models
 
 
-async def require_still_served(connection: TeacherConnection, name: str, weights: str | None) -> None:
-    """What comes back at an address need not be what was there, and SGLang answers with whatever it holds."""
-    _, models = await list_models(connection)
-    if not any(each.id == name and is_same_name(each.root or "", weights or "") for each in models):
-        raise Transient(f"it now serves {models[0].root or models[0].id}, not {weights or name}")
-
-
 async def _sglang_weights(connection: TeacherConnection) -> str | None:
     """Only SGLang has these endpoints, and only there does it reveal the weights behind --served-model-name."""
     for path in ("/model_info", "/get_model_info"):

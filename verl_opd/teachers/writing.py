@@ -1,6 +1,7 @@
 """Has a teacher behind a URL write answers. vLLM and SGLang both take token ids at /v1/completions."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +9,11 @@ import msgspec
 
 from verl_opd.services.service import GaveUp, Service, Transient
 from verl_opd.teachers.connection import ApiKey, RequestRefused, TeacherConnection
-from verl_opd.teachers.probe import choose_model
+from verl_opd.teachers.identity import Identity, IdentityWatch
+from verl_opd.teachers.probe import choose_model, identify, small_question
 from verl_opd.teachers.reply import TeacherError
-from verl_opd.teachers.served_models import ServedModel, list_models, require_still_served
+from verl_opd.teachers.routes import ROUTES
+from verl_opd.teachers.served_models import ServedModel, list_models
 
 _SLOWEST_TOKENS_A_SECOND = 2
 _MOST_BYTES_A_TOKEN = 256
@@ -35,27 +38,35 @@ class _Reply(msgspec.Struct):
 
 
 class UrlWriter:
+    """`find_model` comes first."""
+
+    identity: Identity
+    _watch: IdentityWatch
+
     def __init__(self, name: str, url: str, key: ApiKey, timeout: float, retries: int) -> None:
         self._connection, self._timeout = TeacherConnection(url, key), timeout
-        self.service = Service(f"the teacher {name} at {self._connection.url}", retries, timeout, self.check)
+        self.service = Service(f"the teacher {name} at {self._connection.url}", retries, timeout, self._check)
         self._kind, self._model = "", ServedModel("")
 
     async def find_model(self, model_path: str, served_model_name: str | None) -> ServedModel:
         impatient = Service(self.service.name, retries=2, timeout=min(60, self._timeout), check=None)
         try:
             self._kind, models = await impatient.call(lambda: list_models(self._connection))
+            self._model = choose_model(models, model_path, served_model_name, self._connection.url)
+            *_, route = ROUTES[self._kind].values()
+            self.identity = Identity(self._model.id, self._model.root)
+            with suppress(GaveUp):  # a server that cannot score may still write
+                self.identity = await identify(self._connection, impatient, route, self._model)
         except GaveUp as failure:
             raise TeacherError(f"The teacher at {self._connection.url} {failure}") from None
         finally:
             await self.close()
-        self._model = choose_model(models, model_path, served_model_name, self._connection.url)
+        probe = small_question(self._model.id, self._model.parent is not None, 0, self.identity.probe_ids)
+        self._watch = IdentityWatch(self._connection, self.identity, route, probe)
         return self._model
 
-    async def check(self) -> None:
-        try:
-            await require_still_served(self._connection, self._model.id, self._model.root)
-        except RequestRefused as refusal:
-            raise Transient(f"it {refusal.cause_text}") from None
+    async def _check(self) -> None:
+        await self._watch.check()
 
     async def write(self, prompt: list[int], sampling: dict[str, Any]) -> Written:
         """It waits out an outage, however long."""
@@ -66,7 +77,9 @@ class UrlWriter:
             payload["lora_path"] = self._model.id
         patience = 1 + sampling["max_tokens"] / _SLOWEST_TOKENS_A_SECOND / self._timeout
         try:
-            return await self.service.call(lambda: self._ask(payload), patience)
+            return await self._watch.confirmed(
+                self.service, lambda: self.service.call(lambda: self._watch.stamped(self._ask(payload)), patience)
+            )
         except GaveUp as failure:
             raise TeacherError(f"A request to {self.service.name} {failure}") from None
 
@@ -90,7 +103,7 @@ class UrlWriter:
         """An answer may take longer than the deadline for an outage, and then only this shows the server alive."""
         while True:
             try:
-                await self.service.call(self.check)
+                await self.service.call(self._watch.check_name)
             except GaveUp as failure:
                 self.service.note_obstacle(str(failure))
             await asyncio.sleep(deadline / _CHECKS_A_DEADLINE)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from uuid import uuid4
 
@@ -37,7 +38,8 @@ class PoolClient(ScoringClient):
                 # A cluster that was running before the launch may lack the hook that keeps them.
                 sampled = np.ravel((await self._generate(prompt + response, 0, media))["prompt_logprobs"])
             top = reply["prompt_ids"][rows], reply["prompt_logprobs"][rows]
-            return await off_the_event_loop(checked_reply, *top, sampled[rows], self._topk)
+            check = partial(checked_reply, from_two_passes=SAMPLED_LOG_PROBS not in reply)
+            return await off_the_event_loop(check, *top, sampled[rows], response, self._topk)
         except ray.exceptions.RayActorError:
             raise  # verl never restarts a server, so there is nothing to wait for
         except Exception as error:

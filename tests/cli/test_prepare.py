@@ -45,7 +45,7 @@ def test_options_that_cannot_work(tmp_path, capsys, options, message):
 def test_a_validation_size_is_a_count_or_a_share(capsys, size):
     with pytest.raises(SystemExit):
         main(["prepare", "a.csv", "out.parquet", "--val-size", size])
-    assert "neither a number of rows" in capsys.readouterr().err
+    assert "neither a number of prompts" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
@@ -58,6 +58,22 @@ def test_being_stopped_while_reading_leaves_no_file(tmp_path, stop):
         process.send_signal(stop)
         assert process.wait(30) in (128 + stop, -stop)
     assert [path.name for path in tmp_path.iterdir()] == ["a.txt"]
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ('{"prompt": "Hi"}\n{"prompt": ""}', []),
+        ('{"prompt": "Hi"}\n["\\u001b[2J"]', []),
+        ('{"prompt": "Hi", "\\u001b[2J\\u009b": 1}', ["--answer", "gold"]),
+    ],
+)
+def test_escapes_in_names_and_values_do_not_reach_the_terminal(tmp_path, capsys, content, options):
+    source = tmp_path / "é\x1b[2J\r.jsonl"
+    source.write_text(content)
+    main(["prepare", str(source), str(source.with_suffix(".parquet")), *options])
+    printed = "".join(capsys.readouterr())
+    assert r"é\x1b[2J\r." in printed and printed.replace("\n", "").isprintable()
 
 
 def test_the_command_line_loads_no_heavy_library():

@@ -12,6 +12,12 @@ def test_the_report_goes_into_the_first_folder(tmp_path, capsys):
     assert list(tmp_path.glob("*/*.html")) == [tmp_path / "b" / "report.html"]
 
 
+def test_escapes_in_a_folders_name_do_not_reach_the_terminal(tmp_path, capsys):
+    RunFolder(tmp_path / "a\x1b[2J").add_step(Step(1, {}, []))
+    assert [main(["report", str(folder)]) for folder in (tmp_path / "a\x1b[2J", tmp_path)] == [0, 1]
+    assert all(r"a\x1b[2J" in printed and "\x1b" not in printed for printed in capsys.readouterr())
+
+
 @pytest.mark.parametrize(
     ("folder", "message"),
     [

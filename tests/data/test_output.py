@@ -1,4 +1,5 @@
 import errno
+import json
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -35,8 +36,34 @@ def test_the_split_is_the_same_every_time(convert, tmp_path, monkeypatch, batch_
     assert indices(pq.read_table(tmp_path / "out.val.parquet").to_pylist()) == [35, 40, 97, 99]
 
 
+@pytest.mark.parametrize(("val_size", "count"), [(10, 10), (0.5, 20)])
+def test_copies_of_a_prompt_stay_on_one_side(convert, tmp_path, monkeypatch, val_size, count):
+    monkeypatch.setattr(spool, "_BATCH_ROWS", 7)
+    spellings = ["Prompt {}", "Prompt {}", "PROMPT {}", "prompt \n\t{}", "Prompt\xa0{}"]
+    numbers = [(copy, number) for copy in range(5) for number in range(40) if copy <= number % 5]
+    rows = [{"prompt": spellings[copy].format(number), "id": f"{copy} {number}"} for copy, number in numbers]
+    train = convert("a.json", json.dumps(rows), val_size=val_size, keep=("id",))
+    validation = pq.read_table(tmp_path / "out.val.parquet").to_pylist()
+    trained, held_out = ({row["id"].split()[1] for row in side} for side in (train, validation))
+    assert not trained & held_out and len(held_out) == count
+    assert sorted(indices(train + validation)) == list(range(120))
+    assert list(convert.summary.rows.values()) == [len(train), len(validation)]
+    assert f"120 rows hold 40 distinct prompts; {count} of those" in convert.summary.notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("column", "value"), [("images", lambda n: [{"bytes": bytes([n])}]), ("reset", lambda n: {"seed": n})]
+)
+def test_one_text_with_other_pictures_or_seeds_is_other_prompts(convert, tmp_path, column, value):
+    rows = [{"prompt": "<image> Go.", column: value(number % 10)} for number in range(20)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    assert len(convert("a.parquet", val_size=1, keep=(column,))) == 18
+    first, second = pq.read_table(tmp_path / "out.val.parquet")[column].to_pylist()
+    assert first == second
+
+
 def test_a_split_must_leave_something_to_train_on(convert):
-    with pytest.raises(UserError, match="100 of 100 row"):
+    with pytest.raises(UserError, match="100 of 100 distinct prompt"):
         convert("a.txt", HUNDRED_PROMPTS, val_size=100)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from verl_opd.data.records import MAX_RECORD_SIZE, PROMPT_COLUMNS, Columns
 from verl_opd.data.templates import TEMPLATES
+from verl_opd.errors import UserError, printable
 
 
 def add_parser(subcommands: argparse._SubParsersAction) -> None:
@@ -49,7 +50,7 @@ def add_parser(subcommands: argparse._SubParsersAction) -> None:
         type=_rows_or_share,
         default=0,
         metavar="N",
-        help="hold out N random rows, or a share such as 0.05, in OUTPUT.val.parquet",
+        help="hold out N random prompts, or a share such as 0.05, in OUTPUT.val.parquet, each with all its copies",
     )
     parser.add_argument("--split", metavar="NAME", help="a data set's split (default: train, or its only one)")
     parser.add_argument("--subset", metavar="NAME", help="a data set's configuration, where it has several")
@@ -62,7 +63,7 @@ def _rows_or_share(text: str) -> float:
     except ValueError:
         size = math.nan
     if not (0 <= size < 1 or (size >= 1 and text.isdecimal())):
-        raise argparse.ArgumentTypeError(f"{text!r} is neither a number of rows, like 500, nor a share, like 0.05")
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a number of prompts, like 500, nor a share, like 0.05")
     return size
 
 
@@ -83,12 +84,14 @@ def _run(arguments: argparse.Namespace) -> None:
             data_source=arguments.data_source,
             val_size=arguments.val_size,
         )
+    except UserError as error:  # it may quote the input
+        raise UserError(printable(error)) from error
     finally:
         signal.signal(signal.SIGTERM, previous_handler)
     for note in summary.notes:
-        print(f"Note: {note}", file=sys.stderr)
+        print(f"Note: {printable(note)}", file=sys.stderr)
     for path, rows in summary.rows.items():
-        print(f"Wrote {rows:,} row(s) to {path}")
+        print(f"Wrote {rows:,} row(s) to {printable(path)}")
     if summary.responses:
         total = sum(summary.rows.values())
         print(f"{summary.responses:,} of {total:,} have a response, which distillation.off_policy.share trains on.")

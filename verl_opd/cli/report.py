@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from verl_opd.errors import UserError, printable
+
 
 def add_parser(subcommands: argparse._SubParsersAction) -> None:
     parser = subcommands.add_parser("report", help="write report.html, with the curves and samples of one or more runs")
@@ -20,4 +22,7 @@ def _run(arguments: argparse.Namespace) -> None:
     # The other subcommands should not wait for the template engine to load.
     from verl_opd.report import write_report
 
-    print(write_report(arguments.folders))
+    try:
+        print(printable(write_report(arguments.folders)))
+    except UserError as error:  # it may quote a folder's name or its records
+        raise UserError(printable(error)) from error

@@ -1,6 +1,8 @@
 """The whole of `verl-opd prepare`: read, convert, split, write."""
 
+import sqlite3
 import tempfile
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from verl_opd.data.output import check_replaceable, require_parquet_name, valida
 from verl_opd.data.records import RESPONSE_COLUMN, Columns
 from verl_opd.data.rows import RowBuilder
 from verl_opd.data.sources import read_records
+from verl_opd.data.split import Split
 from verl_opd.data.spool import VERL_SCHEMA, Spool
 from verl_opd.errors import UserError
 
@@ -36,7 +39,7 @@ def prepare(
     data_source: str | None = None,
     val_size: float = 0,
 ) -> Summary:
-    """Write `source` to `output` in verl's format. A `val_size` below 1 is a share of the rows."""
+    """Write `source` to `output` in verl's format. A `val_size` below 1 is a share of the distinct prompts."""
     _check_request(output, columns, data_source)
     records = read_records(source, columns, split, subset)
     builder = RowBuilder(template, data_source or DEFAULT_DATA_SOURCE, columns)
@@ -45,26 +48,39 @@ def prepare(
             check_replaceable(path, Path(source).expanduser())
         output.parent.mkdir(parents=True, exist_ok=True)
         # Beside the output, because /tmp is often small or in memory.
-        with tempfile.TemporaryFile(dir=output.parent) as scratch:
+        with tempfile.TemporaryFile(dir=output.parent) as scratch, closing(Split(val_size)) as holdout:
             spool = Spool(scratch, list(dict.fromkeys(columns.keep)))
             with tqdm(records, desc="Reading", unit=" rows", delay=1, leave=False, disable=None) as progress:
                 for record in progress:
                     if (row := builder.build(record)) is not None:
                         spool.add(row, record.where)
+                        if val_size:
+                            holdout.add(row)
             spool.flush()
             if not builder.rows:
                 wanted = "prompts with a response" if columns.response else "prompts"
                 flags = "--prompt and --response columns" if columns.response else "--prompt column"
                 raise UserError(f"{source} holds no {wanted}. Check that it is not empty, and the {flags}.")
-            held_out = _held_out(val_size, builder.rows)
-            write_parquet(spool, output, builder.rows, held_out)
+            if val_size:
+                holdout.choose()
+            write_parquet(spool, output, holdout.is_held_out() if val_size else None)
+    except sqlite3.Error as error:
+        raise UserError(
+            f"--val-size cannot list the prompts in a temporary file: {error}. Set TMPDIR to a folder with more room."
+        ) from error
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error}. Choose a writable folder with enough room.") from error
     except pa.ArrowException as error:
         raise UserError(f"Parquet cannot hold a column of --keep: {error}. Write it as text, or drop it.") from error
 
+    held_out = holdout.held_out_rows
     rows = {output: builder.rows - held_out} | ({validation_path(output): held_out} if held_out else {})
     notes = builder.notes.lines()
+    if held_out and holdout.prompts < builder.rows:
+        notes.append(
+            f"the {builder.rows:,} rows hold {holdout.prompts:,} distinct prompts; {holdout.held_out_prompts:,} of "
+            "those are held out, each with all its copies"
+        )
     if not held_out and validation_path(output).exists():
         notes.append(f"{validation_path(output)} is from an earlier call; its rows may now be in {output} too")
     return Summary(rows, builder.answers, builder.responses, notes)
@@ -79,12 +95,3 @@ def _check_request(output: Path, columns: Columns, data_source: str | None) -> N
     for name in columns.keep:
         if name in VERL_SCHEMA.names and name != "data_source":
             raise UserError(f"--keep {name} would replace the {name} column that verl reads. Rename it in the input.")
-
-
-def _held_out(val_size: float, total: int) -> int:
-    count = max(1, round(val_size * total)) if 0 < val_size < 1 else int(val_size)
-    if count >= total:
-        raise UserError(
-            f"--val-size would hold out {count:,} of {total:,} row(s) and leave none to train on. Lower it."
-        )
-    return count

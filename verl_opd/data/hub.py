@@ -19,13 +19,14 @@ def read_data_set(source: str, columns: Columns, split: str | None, subset: str 
     except UserError:
         raise
     except Exception as error:  # `datasets` passes on the errors of every format and network library under it
+        cause = " ".join(str(error).split()).rstrip(".")
         if Path(source).is_dir():
             raise UserError(
-                f"Cannot read the folder {source} as a data set: {error}\n"
+                f"Cannot read the folder {source} as a data set: {cause}. "
                 "Choose a configuration with --subset if it has several, or name one file in it."
             ) from error
         raise UserError(
-            f"There is no file named {source}, and it could not be read from the Hugging Face Hub: {error}\n"
+            f"There is no file named {source}, and it could not be read from the Hugging Face Hub: {cause}. "
             "Check the name, --subset and your connection. For a gated or private data set, run `hf auth login`."
         ) from error
 

@@ -1,6 +1,6 @@
 """Writes the Parquet files, whole or not at all."""
 
-import random
+import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +14,6 @@ from verl_opd.whole_file import replace_when_whole
 
 FORMAT_VERSION = 1
 FORMAT_VERSION_KEY = b"verl_opd.format_version"
-_SPLIT_SEED = 0
 
 
 def validation_path(output: Path) -> Path:
@@ -40,26 +39,17 @@ def check_replaceable(output: Path, source: Path) -> None:
         raise UserError(f"{output} exists and was not written by `verl-opd prepare`. Remove it or choose another name.")
 
 
-def write_parquet(spool: Spool, output: Path, total: int, held_out: int) -> None:
+def write_parquet(spool: Spool, output: Path, is_held_out: Iterator[bool] | None) -> None:
     schema = spool.schema.with_metadata({FORMAT_VERSION_KEY: str(FORMAT_VERSION)})
-    paths = [output, validation_path(output)] if held_out else [output]
+    paths = [output, validation_path(output)] if is_held_out else [output]
     # The writers close before either file is renamed, so a full disk cannot leave a new file beside an old one.
     with ExitStack() as renames, ExitStack() as closes:
         drafts = [renames.enter_context(replace_when_whole(path)) for path in paths]
         writers = [closes.enter_context(pq.ParquetWriter(draft, schema, compression="zstd")) for draft in drafts]
-        choices = _selection(total, held_out)
+        choices = is_held_out or itertools.repeat(False)
         for table in spool.tables():
             for_validation = [next(choices) for _ in range(len(table))]
             for writer, wanted in zip(writers, (False, True), strict=False):
                 part = table.filter(pa.array([choice == wanted for choice in for_validation]))
                 if len(part):
                     writer.write_table(part)
-
-
-def _selection(total: int, count: int) -> Iterator[bool]:
-    """Choose exactly `count` of `total` rows, each set equally likely, in constant memory (Knuth's Algorithm S)."""
-    generator = random.Random(_SPLIT_SEED)
-    for remaining in range(total, 0, -1):
-        chosen = generator.random() * remaining < count
-        count -= chosen
-        yield chosen

@@ -1,0 +1,63 @@
+"""Chooses the rows to hold out, so that all copies of a prompt are on one side."""
+
+import random
+import sqlite3
+from collections.abc import Iterator
+from typing import Any
+
+from verl_opd.data.prompt_keys import prompt_key
+from verl_opd.errors import UserError
+
+# Rows with one text are different tasks if they show other media, or start an environment in another way.
+_REST_OF_TASK = ("images", "image", "videos", "video", "audios", "audio", "reset")
+_SEED = 0
+
+
+class Split:
+    """A `val_size` below 1 is a share of the distinct prompts."""
+
+    def __init__(self, val_size: float) -> None:
+        self._val_size = val_size
+        self.prompts = self.held_out_prompts = self.held_out_rows = 0
+        # With no name it is a temporary file, so memory does not grow with the rows.
+        self._database = sqlite3.connect("")
+        self._database.execute("CREATE TABLE rows (prompt BLOB)")
+        self._database.execute("CREATE TABLE held_out (prompt BLOB PRIMARY KEY) WITHOUT ROWID")
+
+    def add(self, row: dict[str, Any]) -> None:
+        key = prompt_key(row["prompt"], [row[name] for name in _REST_OF_TASK if name in row])
+        self._database.execute("INSERT INTO rows VALUES (?)", (key,))
+
+    def choose(self) -> None:
+        execute = self._database.execute
+        execute("CREATE TABLE prompts AS SELECT prompt FROM rows GROUP BY prompt ORDER BY min(rowid)")
+        (self.prompts,) = execute("SELECT count(*) FROM prompts").fetchone()
+        size = self._val_size
+        self.held_out_prompts = max(1, round(size * self.prompts)) if size < 1 else int(size)
+        if self.held_out_prompts >= self.prompts:
+            remedy = "Lower it." if self.prompts > 1 else "Drop it, and prepare the validation rows by themselves."
+            raise UserError(
+                f"--val-size would hold out {self.held_out_prompts:,} of {self.prompts:,} distinct prompt(s) and "
+                f"leave none to train on. {remedy}"
+            )
+        prompts = execute("SELECT prompt FROM prompts ORDER BY rowid")
+        choices = zip(prompts, _selection(self.prompts, self.held_out_prompts), strict=True)
+        self._database.executemany("INSERT INTO held_out VALUES (?)", (key for key, chosen in choices if chosen))
+        self.held_out_rows = sum(self.is_held_out())
+
+    def is_held_out(self) -> Iterator[bool]:
+        """For each row, in order."""
+        found = self._database.execute("SELECT prompt IN held_out FROM rows ORDER BY rowid")
+        return (bool(is_held_out) for (is_held_out,) in found)
+
+    def close(self) -> None:
+        self._database.close()
+
+
+def _selection(total: int, count: int) -> Iterator[bool]:
+    """Choose exactly `count` of `total`, each set equally likely, in constant memory (Knuth's Algorithm S)."""
+    generator = random.Random(_SEED)
+    for remaining in range(total, 0, -1):
+        chosen = generator.random() * remaining < count
+        count -= chosen
+        yield chosen

@@ -116,6 +116,40 @@ def test_a_base_model_a_teacher_and_two_checkpoints(tiny, launch, warm, tmp_path
     assert "global_step_10" in write_report([folder]).read_text()
 
 
+UNLESS_CUT = """
+import time
+
+def score(extra_info, **_):
+    time.sleep(0.05)  # the other answers to the prompt arrive meanwhile
+    return -1.0 if extra_info["truncated"] else 1.0
+"""
+
+
+@pytest.mark.slow
+def test_several_answers_to_repeated_prompts_while_a_live_run_deletes_checkpoints(tiny, launch, warm, tmp_path):
+    folder, source = tmp_path / "run", "a\x1b[2J"
+    for step in (1, 2, 3):
+        save_model(folder / f"global_step_{step}/actor/huggingface", seed=step)
+        CheckpointLedger(folder).add(step)
+    (tmp_path / "reward.py").write_text(UNLESS_CUT)
+    data = save_prompts(tmp_path / "val.parquet", PROMPTS[:4] * 3, data_source=[source] * 12)
+    launch += (f"data.val_files={data}", "data.max_response_length=48", f"{MODEL}.external_lib=tests.support.pruning")
+    launch += tuple(f"{ROLLOUT}.val_kwargs.{each}" for each in ("n=4", "temperature=1", "do_sample=true"))
+    launch += (f"reward.custom_reward_function.path={tmp_path}/reward.py", "reward.custom_reward_function.name=score")
+
+    result = run_eval(folder, *launch, f"{TEACHER}.placement=self", f"{TEACHER}.model_path=null", python=warm)
+
+    assert list(result.metrics) == ["base", "teacher_model", "global_step_3"]
+    assert all(f"global_step_{step} is left out, since it was deleted" in result.out for step in (1, 2))
+    (evaluation,) = evaluations_in(folder)
+    assert evaluation.first_copies == {str(row): str(row % 4) for row in range(4, 12)}
+    for model in evaluation.models:
+        found = model.sources[source]
+        assert fmean(found.by_prompt.values()) == pytest.approx(1 - 2 * found.truncated_share)
+        assert any(abs(score) < 1 for score in found.by_prompt.values()) and found.extremes == [-1, 1]
+    assert r"a\x1b[2J: its 12 rows hold 4 distinct" in result.out and source not in result.log
+
+
 @pytest.mark.slow
 def test_a_real_run_with_lora_on_two_ranks_gives_the_scores_of_its_own_validations(tiny, launch, train, warm, tmp_path):
     folder = tmp_path / "run"

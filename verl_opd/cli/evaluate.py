@@ -5,7 +5,7 @@ import json
 import os
 from pathlib import Path
 
-from verl_opd.errors import UserError
+from verl_opd.errors import UserError, printable
 
 
 def add_parser(subcommands: argparse._SubParsersAction) -> None:
@@ -30,7 +30,7 @@ def _run(arguments: argparse.Namespace) -> None:
     if output:
         existing = next(folder for folder in output.parents if folder.exists())
         if output.is_dir() or not (existing.is_dir() and os.access(existing, os.W_OK)):
-            raise UserError(f"--json {output} cannot be written. Name a file in a writable folder.")
+            raise UserError(f"--json {printable(output)} cannot be written. Name a file in a writable folder.")
     so_far = None
     try:
         for so_far in evaluate(arguments.overrides):

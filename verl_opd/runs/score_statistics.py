@@ -1,25 +1,42 @@
 """How far a score can be trusted. The prompt is the unit, since the answers to one prompt are not independent."""
 
 import math
-from collections.abc import Sequence
-from statistics import NormalDist, fmean, variance
+from collections.abc import Collection, Sequence
+from statistics import NormalDist
 
 _Z = NormalDist().inv_cdf(0.975)
 _FLIPS = 4000
+_SIGNS_AT_ONCE = 1_000_000
 
 
-def interval(by_prompt: Sequence[float], answers: int) -> tuple[float, float] | None:
-    """The 95% interval of the mean. Scores from 0 to 1 get Wilson's, which keeps a width when all are equal."""
-    count, mean = len(by_prompt), fmean(by_prompt)
-    squared_error = variance(by_prompt) / count if count > 1 else 0.0
-    if not all(0 <= score <= 1 for score in by_prompt):
-        return (mean - _Z * squared_error**0.5, mean + _Z * squared_error**0.5) if count > 1 else None
-    # Several answers to a prompt are worth somewhere between one trial and as many as they are.
-    trials = min(answers, max(count, mean * (1 - mean) / squared_error)) if squared_error else count
-    shrink = 1 + _Z**2 / trials
-    centre = (mean + _Z**2 / (2 * trials)) / shrink
-    half = _Z * math.sqrt(mean * (1 - mean) / trials + (_Z / (2 * trials)) ** 2) / shrink
-    return max(0.0, centre - half), min(1.0, centre + half)
+def scale_of(scores: Collection[float]) -> tuple[float, float]:
+    """The lowest and highest score that an unseen answer may get, judging by those that were seen."""
+    lowest, highest = min(scores), max(scores)
+    if lowest == highest and abs(highest) >= 1:  # a score of 1 throughout may be that of a reward of ±1
+        return -abs(highest), abs(highest)
+    return min(0.0, lowest), max(1.0, highest)
+
+
+def lower_limit(by_prompt: Sequence[float], lowest: float) -> float:
+    """Of the mean's 95% interval. It allows for rare prompts that score `lowest`, even if none was seen.
+
+    It is Wilson's limit for all-or-nothing scores with the same mean and variance, where nothing is `lowest`.
+    """
+    gains = [max(0.0, score - lowest) for score in by_prompt]
+    count, total, squares = len(gains), math.fsum(gains), math.fsum(gain * gain for gain in gains)
+    if not squares:
+        return lowest
+    prize = squares / total
+    wins = total / prize
+    # Without this correction, Wilson's interval covers 84% of the time at some means. Its two numbers are about the
+    # least for which exact binomial sums give 93% at every mean and count.
+    wins = max(0.0, wins - 0.7 / wins - 2 / count)
+    share = (wins + _Z**2 / 2 - _Z * math.sqrt(wins * (1 - wins / count) + _Z**2 / 4)) / (count + _Z**2)
+    return lowest + prize * max(0.0, share)
+
+
+def upper_limit(by_prompt: Sequence[float], highest: float) -> float:
+    return -lower_limit([-score for score in by_prompt], -highest)
 
 
 def differ_beyond_noise(first: Sequence[float], second: Sequence[float]) -> bool:
@@ -28,6 +45,9 @@ def differ_beyond_noise(first: Sequence[float], second: Sequence[float]) -> bool
 
     differences = numpy.subtract(first, second)
     differences, generator = differences[differences != 0], numpy.random.default_rng(0)
-    seen = abs(differences.sum()) * (1 - 1e-9)
-    as_large = sum(abs(differences @ generator.choice([-1.0, 1.0], len(differences))) >= seen for _ in range(_FLIPS))
-    return bool(as_large < 0.05 * _FLIPS)
+    seen, as_large = abs(differences.sum()) * (1 - 1e-9), 0
+    at_once = max(1, _SIGNS_AT_ONCE // max(1, len(differences)))
+    for done in range(0, _FLIPS, at_once):
+        swaps = generator.integers(2, size=(min(at_once, _FLIPS - done), len(differences)), dtype=bool)
+        as_large += int((abs(differences.sum() - 2 * (swaps @ differences)) >= seen).sum())
+    return as_large < 0.05 * _FLIPS

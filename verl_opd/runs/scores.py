@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,20 @@ _SETTINGS = (
 class SourceScores:
     """One model on one data source."""
 
-    by_prompt: dict[str, float]  # the mean score of each, by its row; empty if nothing scores them
-    answers: int
+    by_prompt: dict[str, float]  # the mean score of each row; empty if nothing scores them
+    answers: int  # that have a score
     mean_length: float
     truncated_share: float
+    extremes: list[float] = field(default_factory=list)  # the lowest and the highest score of an answer
+    failed: dict[str, int] = field(default_factory=dict)  # by row, the answers whose reward failed
+
+    @cached_property
+    def rows(self) -> list[str]:
+        return list(self.by_prompt | self.failed)
+
+    @cached_property
+    def answers_per_row(self) -> int:
+        return (self.answers + sum(self.failed.values())) // len(self.rows)
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,11 @@ class ModelScores:
     is_teacher: bool
     sources: dict[str, SourceScores]
     metrics: dict[str, float]  # verl's
+    last_failure: str | None = None  # of a reward
+
+    @property
+    def failures(self) -> int:
+        return sum(sum(found.failed.values()) for found in self.sources.values())
 
 
 @dataclass(frozen=True)
@@ -42,6 +58,8 @@ class Evaluation:
     settings: dict[str, Any]
     models: list[ModelScores] = field(default_factory=list)
     time: str = field(default_factory=lambda: datetime.now(timezone.utc).isoformat(timespec="microseconds"))
+    # For each row that repeats a prompt, the first row with it. None in a file that does not say.
+    first_copies: dict[str, str] | None = None
 
     def save(self, run_folder: Path) -> Path:
         path = run_folder / SCORES_FOLDER / f"{self.time.partition('+')[0].replace(':', '-')}.json"

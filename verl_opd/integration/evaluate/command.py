@@ -6,6 +6,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,11 @@ from tqdm import tqdm
 from verl_opd.config.guards import guard_evaluation
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.paths import anchor_paths
-from verl_opd.errors import UserError, first_line, original_error
+from verl_opd.errors import UserError, first_line, original_error, printable
 from verl_opd.integration.evaluate import subjects
+from verl_opd.integration.evaluate.repeats import first_copies
 from verl_opd.integration.evaluate.subjects import Subject
-from verl_opd.integration.evaluate.validator import Validator
+from verl_opd.integration.evaluate.validator import Validator, wait_until_free
 from verl_opd.integration.launch.composing import compose_with_preset
 from verl_opd.integration.launch.console import quiet_ray
 from verl_opd.integration.launch.inspector import VerlInspector
@@ -32,7 +34,7 @@ def evaluate(overrides: Sequence[str]) -> Iterator[Evaluation]:
     """Yields the evaluation so far after each model, once it is stored."""
     config, facts, cautions = guard_evaluation(compose_with_preset(overrides), VerlInspector())
     anchor_paths(config, facts.teachers)
-    evaluation = Evaluation(settings_of(OmegaConf.to_container(config, resolve=True)))  # type: ignore[arg-type]
+    settings = settings_of(OmegaConf.to_container(config, resolve=True))  # type: ignore[arg-type]
     folder = Path(config.trainer.default_local_dir)
     with ExitStack() as stack:
         if config.trainer.quiet:
@@ -42,16 +44,38 @@ def evaluate(overrides: Sequence[str]) -> Iterator[Evaluation]:
 
             config.openenv.url = stack.enter_context(serve(config.openenv.app))
         models, left_out = _subjects(config, facts, overrides)
+        loop = config.actor_rollout_ref.rollout.agent.default_agent_loop
+        evaluation = Evaluation(settings, first_copies=first_copies(models[0].rows, loop, config.data.prompt_key))
         names = ", ".join(model.name for model in models)
         plan = f"Validating {names} on {len(models[0].rows):,} prompt(s): {evaluation.sampling}."
-        print(plan, *cautions, *left_out, sep="\n", flush=True)
+        print(*map(printable, (plan, *cautions, *left_out)), sep="\n", flush=True)
         widest = max((model for model in models if not model.url), key=lambda model: devices_of(model.config))
-        stack.enter_context(started_ray(copy.deepcopy(widest.config), f"the model {widest.name}"))
-        validator = ray.remote(Validator).remote()
+        session = stack.enter_context(ExitStack())
+        validator = session.enter_context(_validator_for(widest))
         for model in models:
-            evaluation.models.append(_same_as_before(model, models, evaluation) or _validate(validator, model, folder))
+            if model.has_vanished():
+                print(subjects.vanished(model.name), flush=True)
+                continue
+            try:
+                scores = _same_as_before(model, models, evaluation) or _validate(validator, model, folder)
+            except Exception:  # each loader has its own error for a missing file
+                if not model.has_vanished():
+                    raise
+                print(subjects.vanished(model.name), flush=True)
+                # Engines that did not finish starting have no handle, and hold their devices until Ray's job ends.
+                session.close()
+                validator = session.enter_context(_validator_for(widest))
+                wait_until_free(devices_of(model.config))
+                continue
+            evaluation.models.append(scores)
             evaluation.save(folder)
             yield evaluation
+
+
+@contextmanager
+def _validator_for(widest: Subject) -> Iterator[Any]:
+    with started_ray(copy.deepcopy(widest.config), f"the model {printable(widest.name)}"):
+        yield ray.remote(Validator).remote()
 
 
 def _subjects(config: DictConfig, facts: Facts, overrides: Sequence[str]) -> tuple[list[Subject], list[str]]:
@@ -77,19 +101,21 @@ def _same_as_before(model: Subject, models: list[Subject], evaluation: Evaluatio
     is_base = model.teacher and model.config is base.config and model.adapter == base.adapter
     if not (is_base and len(model.rows) == len(base.rows)):
         return None
-    return ModelScores(model.name, True, evaluation.models[0].sources, evaluation.models[0].metrics)
+    return replace(evaluation.models[0], name=model.name, is_teacher=True)
 
 
 def _validate(validator: Any, model: Subject, folder: Path) -> ModelScores:
     total = len(model.rows) * model.config.actor_rollout_ref.rollout.val_kwargs.n
-    pause = 0.1 if sys.stderr.isatty() else 10
+    name, pause = printable(model.name), 0.1 if sys.stderr.isatty() else 10
     with (
-        tqdm(desc=f"{model.name}: loading", total=total, unit=" answers", mininterval=pause) as bar,
+        tqdm(desc=f"{name}: loading", total=total, unit=" answers", mininterval=pause) as bar,
         _loadable(model, folder) as config,
     ):
         if not model.url:
-            start_engines(validator, config, model.name)
-        bar.set_description(model.name, refresh=False)
+            start_engines(validator, config, name)
+        if model.has_vanished():  # an engine may start on the shards that were left
+            raise FileNotFoundError(name)
+        bar.set_description(name, refresh=False)
         bar.reset()
         result = validator.validate.remote(config, model.rows, model.stop_ids, model.teacher if model.url else None)
         try:
@@ -97,13 +123,13 @@ def _validate(validator: Any, model: Subject, folder: Path) -> ModelScores:
                 done, notices = ray.get(validator.progress.remote())
                 bar.update(done - bar.n)
                 for notice in notices:
-                    bar.write(notice, file=sys.stderr)
+                    bar.write(printable(notice), file=sys.stderr)
             sources, metrics = ray.get(result)
             bar.update(total - bar.n)
             if not model.url:
                 ray.get(validator.stop.remote())
         except ray.exceptions.RayError as error:
-            raise UserError(f"{model.name} cannot be validated: {first_line(original_error(error))}.") from error
+            raise UserError(f"{name} cannot be validated: {printable(first_line(original_error(error)))}.") from error
     if not all(math.isfinite(score) for each in sources.values() for score in each.by_prompt.values()):
         raise UserError(f"A reward of {model.name} is NaN or infinite. Correct reward.custom_reward_function.")
     return ModelScores(model.name, model.teacher is not None, sources, metrics)

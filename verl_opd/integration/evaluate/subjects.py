@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,12 @@ from verl_opd.config.guards.resume_rules import is_another_students
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.spec import spec_of
 from verl_opd.config.teachers import Teacher
-from verl_opd.errors import UserError, first_line
+from verl_opd.errors import UserError, first_line, printable
 from verl_opd.integration.authors import author_of
 from verl_opd.integration.lone_engines import engine_config
 from verl_opd.models.adapters import CONFIG_FILE
 from verl_opd.runs.checkpoints import CheckpointLedger
-from verl_opd.runs.resume import own_checkpoints
+from verl_opd.runs.resume import Checkpoint, own_checkpoints
 from verl_opd.runs.scores import BASE
 
 Row = dict[str, Any]
@@ -33,10 +33,27 @@ class Subject:
     rows: list[Row]
     adapter: str | None = None
     teacher: Teacher | None = None
+    stamps: dict[Path, tuple[int, int] | None] = field(default_factory=dict)  # of a checkpoint's files, when listed
 
     @property
     def url(self) -> str | None:
         return self.teacher.url if self.teacher else None
+
+    def has_vanished(self) -> bool:
+        """A live run may delete or replace a checkpoint at any time."""
+        return any(_stamp(path) != stamp or stamp is None for path, stamp in self.stamps.items())
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return found.st_size, found.st_mtime_ns
+
+
+def vanished(name: str) -> str:
+    return f"{name} is left out, since it was deleted or replaced before it was loaded."
 
 
 def untrained_student(config: DictConfig, facts: Facts, rows: list[Row], overrides: Sequence[str]) -> Subject:
@@ -51,19 +68,31 @@ def untrained_student(config: DictConfig, facts: Facts, rows: list[Row], overrid
 def checkpoints(config: DictConfig, facts: Facts, base: Subject) -> Iterator[Subject | str]:
     """Each one as a subject, or as the reason why it is left out."""
     for checkpoint in sorted(own_checkpoints(CheckpointLedger(config.trainer.default_local_dir)), key=lambda c: c.step):
-        name = checkpoint.path.name
-        adapter = next(checkpoint.actor.glob(f"**/huggingface/adapter/{CONFIG_FILE}"), None)
-        if is_another_students(config, facts, checkpoint):
-            yield f"{name} is left out, since it was trained from another actor_rollout_ref.model.path."
-        elif checkpoint.student:
-            yield replace(base, name=name, config=with_weights(base.config, checkpoint.student), adapter=None)
-        elif adapter:
-            yield replace(base, name=name, adapter=str(adapter.parent))
-        else:
-            yield (
-                f"{name} is left out, since it was saved without hf_model. Convert it with verl's model_merger, "
-                f"into {checkpoint.actor / 'huggingface'}."
-            )
+        try:
+            yield _checkpoint(config, facts, base, checkpoint)
+        except FileNotFoundError:
+            yield vanished(checkpoint.path.name)
+
+
+def _checkpoint(config: DictConfig, facts: Facts, base: Subject, checkpoint: Checkpoint) -> Subject | str:
+    name = checkpoint.path.name
+    if is_another_students(config, facts, checkpoint):
+        return f"{name} is left out, since it was trained from another actor_rollout_ref.model.path."
+    if student := checkpoint.student:
+        own = with_weights(base.config, student)
+        return replace(base, name=name, config=own, adapter=None, stamps=_stamps_in(student))
+    if adapter := next(checkpoint.actor.glob(f"**/huggingface/adapter/{CONFIG_FILE}"), None):
+        return replace(base, name=name, adapter=str(adapter.parent), stamps=_stamps_in(adapter.parent))
+    if not checkpoint.actor.exists():
+        return vanished(name)
+    return (
+        f"{name} is left out, since it was saved without hf_model. Convert it with verl's model_merger, "
+        f"into {checkpoint.actor / 'huggingface'}."
+    )
+
+
+def _stamps_in(folder: Path) -> dict[Path, tuple[int, int] | None]:
+    return {path: _stamp(path) for path in folder.iterdir() if not path.is_dir()}
 
 
 def with_weights(config: DictConfig, folder: Path) -> DictConfig:
@@ -92,7 +121,7 @@ def teacher(config: DictConfig, facts: Facts, its: Teacher, base: Subject, overr
     except Exception as error:
         raise UserError(
             f"No prompt for the teacher {its.name} can be made from data.val_files ({type(error).__name__}: "
-            f"{first_line(error)}). Correct the rows, or {its.keys_in_use or its.setting('chat_template')}."
+            f"{printable(first_line(error))}). Correct the rows, or {its.keys_in_use or its.setting('chat_template')}."
         ) from error
     room = _prompt_room(config, its, files, longest)
     own = engine_config(config, None if its.placement.is_student else its, room, overrides)

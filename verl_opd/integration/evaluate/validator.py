@@ -1,6 +1,7 @@
 """The Ray actor that plays one model's validation episodes, with verl's own agent loops and reward manager."""
 
 import asyncio
+import copy
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from verl_opd.config.lookups import uses_openenv
 from verl_opd.config.spec import environment_of
 from verl_opd.config.teachers import Teacher
 from verl_opd.errors import UserError, first_line, original_error
+from verl_opd.integration.evaluate.repeats import source_of
 from verl_opd.integration.evaluate.served import ServedClient
 from verl_opd.integration.lone_engines import Engines, requests_in_flight
 from verl_opd.integration.registries import import_user_libraries
@@ -57,7 +59,8 @@ class _Worker(Scoring, AgentLoopWorker):
         if not self.rollout_config.ignore_eos:
             sampling["stop_token_ids"] = self._stop_ids
         trajectory = {"step": 0, "sample_index": row.get("index", 0), "rollout_n": session, "validate": True}
-        row = {"agent_name": self.rollout_config.agent.default_agent_loop, "global_steps": 0} | row
+        # verl's reward managers write into the row's `extra_info`, and no Ray call copies it here.
+        row = {"agent_name": self.rollout_config.agent.default_agent_loop, "global_steps": 0} | copy.deepcopy(row)
         episode: _Episode = await self._run_agent_loop(sampling, trajectory, trace=False, session_id=session, **row)
         return episode
 
@@ -68,7 +71,7 @@ class _Worker(Scoring, AgentLoopWorker):
         await self._compute_score(outputs, row)
         last = outputs[-1]
         return _Episode(
-            source=str(row.get("data_source", "unknown")),
+            source=source_of(row),
             uid=row["uid"],
             values={"reward": float(last.reward_score)} | last.extra_fields["reward_extra_info"],
             turns=last.num_turns,
@@ -133,11 +136,15 @@ class Validator(Engines):
         await _ended(self.manager.global_load_balancer)
         for group in groups:
             await asyncio.to_thread(ray.util.remove_placement_group, group)
-        # verl counts the free devices at once, and Ray's count lags.
         wanted = sum(bundle.get("GPU", 0) for group in groups for bundle in group.bundle_specs)
-        deadline = time.monotonic() + _SECONDS_TO_FREE  # another job may have taken them
-        while ray.available_resources().get("GPU", 0) < wanted and time.monotonic() < deadline:
-            await asyncio.sleep(0.1)
+        await asyncio.to_thread(wait_until_free, wanted)
+
+
+def wait_until_free(devices: float) -> None:
+    """verl counts the free devices at once, and Ray's count lags."""
+    deadline = time.monotonic() + _SECONDS_TO_FREE  # another job may have taken them
+    while ray.available_resources().get("GPU", 0) < devices and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 async def _ended(actor: Any) -> None:
@@ -159,11 +166,13 @@ def _by_source(episodes: list[_Episode]) -> dict[str, SourceScores]:
         for episode in its:
             if UNSCORED not in episode.values:  # as in verl's val-core, an accuracy goes before the reward
                 scores[episode.uid].append(float(episode.values.get("acc", episode.values["reward"])))
+        every_score = [score for values in scores.values() for score in values]
         found[source] = SourceScores(
             by_prompt={uid: fmean(values) for uid, values in scores.items()},
-            answers=sum(map(len, scores.values())),
+            answers=len(every_score),
             mean_length=fmean(episode.length for episode in its),
             truncated_share=fmean(episode.is_truncated for episode in its),
+            extremes=[min(every_score), max(every_score)] if every_score else [],
         )
     return found
 

@@ -151,6 +151,32 @@ def test_several_answers_to_repeated_prompts_while_a_live_run_deletes_checkpoint
 
 
 @pytest.mark.slow
+def test_failed_rewards_are_counted_and_left_out_up_to_the_allowed_share(tiny, launch, warm, tmp_path):
+    """Each fault strikes one of a prompt's two answers, except the last, which strikes both."""
+    folder, faults = tmp_path / "run", ["nan", "none", "hang", *[""] * 8, "raise"]
+    info = [{"fault": fault, "once": "" if fault == "raise" else fault} for fault in faults]
+    data = save_prompts(tmp_path / "val.parquet", PROMPTS, data_source=["a"] * 12, extra_info=info)
+    launch += (f"data.val_files={data}", f"{ROLLOUT}.val_kwargs.n=2", "reward.custom_reward_function.name=fickle")
+    launch += (f"{TEACHER}.placement=self", f"{TEACHER}.model_path=null", "trainer.max_reward_seconds=2")
+    share, options = "distillation.teacher_requests.max_failed_share", {"python": warm, "env": {"SPY_FOLDER": tmp_path}}
+
+    result = run_eval(folder, *launch, f"{share}=0.25", **options)
+
+    scores = [score for score, _, _ in greedy(load_model(tiny.student), tiny.student, PROMPTS[:11])]
+    found = evaluations_in(folder)[0].models[0].sources["a"]
+    assert list(found.by_prompt.values()) == pytest.approx(scores)
+    assert found.failed == {"0": 1, "1": 1, "2": 1, "11": 2}
+    assert result.metrics["base"]["val-core/a/acc/mean@2"] == pytest.approx(fmean(scores))
+    assert result.metrics["base"]["val-aux/reward_failures"] == 5
+    (row,) = [line.split() for line in result.out.splitlines() if line.split()[:2] == ["a", "base"]]
+    assert (row[3], row[-1]) == (f"{fmean(scores):.3f}", "5") and "The reward function fickle" in result.out
+
+    stopped = run_eval(folder, *launch, f"{share}=0.05", **options, status=1)
+    assert f"2 of its 24 answers failed, which is more than {share}=0.05" in stopped.log
+    assert "fickle" in stopped.log and len(evaluations_in(folder)) == 1
+
+
+@pytest.mark.slow
 def test_a_real_run_with_lora_on_two_ranks_gives_the_scores_of_its_own_validations(tiny, launch, train, warm, tmp_path):
     folder = tmp_path / "run"
     launch += (f"{MODEL}.lora_rank=4", f"{ACTOR}.optim.lr=0.03", "trainer.n_gpus_per_node=2", "trainer.save_freq=1")

@@ -52,8 +52,8 @@ def test_failed_answers_are_counted_and_cannot_decide_a_comparison():
 
 
 def test_a_prompt_keeps_the_answers_whose_reward_did_not_fail():
-    some = SourceScores({"0": 1.0, "1": 0.5}, 5, 1, 0, [0, 1], {"0": 3})
-    none = SourceScores({}, 0, 1, 0, [], {"2": 4})
+    some = SourceScores({"0": 1.0, "1": 0.5}, 5, 1, 0, [0, 1], {"0": 3}, 4)
+    none = SourceScores({}, 0, 1, 0, [], {"2": 4}, 4)
     rows = rows_of(evaluated(ModelScores("base", False, {"a": some, "b": none}, {}), copies={1: 0}))
     assert [(row.prompts, row.score, row.cells()[-1]) for row in rows] == [(1, 0.6, "3"), (1, None, "4")]
 

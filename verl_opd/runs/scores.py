@@ -2,7 +2,6 @@
 
 from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +29,11 @@ class SourceScores:
     truncated_share: float
     extremes: list[float] = field(default_factory=list)  # the lowest and the highest score of an answer
     failed: dict[str, int] = field(default_factory=dict)  # by row, the answers whose reward failed
+    answers_per_row: int = 1
 
-    @cached_property
+    @property
     def rows(self) -> list[str]:
         return list(self.by_prompt | self.failed)
-
-    @cached_property
-    def answers_per_row(self) -> int:
-        return (self.answers + sum(self.failed.values())) // len(self.rows)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The whole of `verl-opd eval`: check, start Ray once, validate each model in turn, and store the scores."""
 
 import copy
-import math
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -124,15 +123,13 @@ def _validate(validator: Any, model: Subject, folder: Path) -> ModelScores:
                 bar.update(done - bar.n)
                 for notice in notices:
                     bar.write(printable(notice), file=sys.stderr)
-            sources, metrics = ray.get(result)
+            sources, metrics, last_failure = ray.get(result)
             bar.update(total - bar.n)
             if not model.url:
                 ray.get(validator.stop.remote())
         except ray.exceptions.RayError as error:
             raise UserError(f"{name} cannot be validated: {printable(first_line(original_error(error)))}.") from error
-    if not all(math.isfinite(score) for each in sources.values() for score in each.by_prompt.values()):
-        raise UserError(f"A reward of {model.name} is NaN or infinite. Correct reward.custom_reward_function.")
-    return ModelScores(model.name, model.teacher is not None, sources, metrics)
+    return ModelScores(model.name, model.teacher is not None, sources, metrics, last_failure)
 
 
 @contextmanager

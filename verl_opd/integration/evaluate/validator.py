@@ -23,7 +23,9 @@ from verl_opd.integration.evaluate.repeats import source_of
 from verl_opd.integration.evaluate.served import ServedClient
 from verl_opd.integration.lone_engines import Engines, requests_in_flight
 from verl_opd.integration.registries import import_user_libraries
-from verl_opd.integration.rollout.scoring import UNSCORED, Scoring, complete, metrics_of_the_scored
+from verl_opd.integration.rollout.reward_worker import RewardWorker
+from verl_opd.integration.rollout.scoring import UNSCORED, Scoring, complete, mark_unscored, metrics_of_the_scored
+from verl_opd.rewards.failures import RewardFailed
 from verl_opd.runs.scores import SourceScores
 from verl_opd.services.outages import until_one_fails, watch_for_outages
 from verl_opd.teachers.writing import UrlWriter
@@ -39,16 +41,15 @@ class _Episode:
     turns: int
     length: int
     is_truncated: bool
+    failure: str | None  # of its reward
 
 
 class _Worker(Scoring, AgentLoopWorker):
-    trains_on_rewards = logs_zero_without_answer = False
+    trains_on_rewards = False
 
     def __init__(self, config: DictConfig, client: Any, stop_ids: list[int]) -> None:
-        from verl.experimental.reward_loop.reward_loop import RewardLoopWorker
-
         # In this process: Ray would take longer to start its reward workers than many a validation takes.
-        rewards = SimpleNamespace(compute_score=SimpleNamespace(remote=RewardLoopWorker(config).compute_score))
+        rewards = SimpleNamespace(compute_score=SimpleNamespace(remote=RewardWorker(config).compute_score))
         super().__init__(config, client, {}, [rewards])
         self._stop_ids = stop_ids
 
@@ -68,8 +69,12 @@ class _Worker(Scoring, AgentLoopWorker):
         outputs = output if isinstance(output, list) else [output]
         for each in outputs:
             complete(each, self._stop_ids, has_log_probs=False)
-        await self._compute_score(outputs, row)
-        last = outputs[-1]
+        last, failure = outputs[-1], None
+        try:
+            await self._compute_score(outputs, row)
+        except RewardFailed as error:
+            mark_unscored(last)
+            failure = str(error)
         return _Episode(
             source=source_of(row),
             uid=row["uid"],
@@ -77,12 +82,14 @@ class _Worker(Scoring, AgentLoopWorker):
             turns=last.num_turns,
             length=sum(sum(each.response_mask) for each in outputs),
             is_truncated=last.extra_fields["truncated"],
+            failure=failure,
         )
 
 
 class Validator(Engines):
     def __init__(self) -> None:
         self._episodes: list[_Episode] = []
+        self._failures: list[str] = []
         self._notices: list[str] = []
 
     async def progress(self) -> tuple[int, list[str]]:
@@ -91,9 +98,11 @@ class Validator(Engines):
 
     async def validate(
         self, config: DictConfig, rows: list[dict[str, Any]], stop_ids: list[int], served: Teacher | None
-    ) -> tuple[dict[str, SourceScores], dict[str, float]]:
+    ) -> tuple[dict[str, SourceScores], dict[str, float], str | None]:
+        """The scores, verl's metrics, and the last failure of a reward."""
         import_user_libraries(config.actor_rollout_ref.model.external_lib)
-        self._episodes, rollout, requests = [], config.actor_rollout_ref.rollout, config.distillation.teacher_requests
+        self._episodes, self._failures = [], []
+        rollout, requests = config.actor_rollout_ref.rollout, config.distillation.teacher_requests
         worker = _Worker(config, None if served else self.client, stop_ids)
         in_flight, deadline = requests_in_flight(config), config.trainer.max_outage_seconds
         services, watchers, server = [], [], None
@@ -107,24 +116,38 @@ class Validator(Engines):
 
             services.append(shared_environment(environment_of(config)).service)
         waiting = ((row, session) for row in rows for session in range(rollout.val_kwargs.n))
+        answers = len(rows) * rollout.val_kwargs.n
         try:
             await until_one_fails(
-                [self._one_at_a_time(worker, waiting) for _ in range(in_flight)],
+                [self._one_at_a_time(worker, waiting, answers, requests.max_failed_share) for _ in range(in_flight)],
                 [*watchers, watch_for_outages(services, deadline, self._notices.append)],
             )
         finally:
             if server:
                 await server.close()
         episodes = sorted(self._episodes, key=lambda episode: int(episode.uid))
-        return _by_source(episodes), _verls_metrics(episodes)
+        metrics = _verls_metrics(episodes)
+        if self._failures:
+            metrics["val-aux/reward_failures"] = len(self._failures)
+        return _by_source(episodes, rollout.val_kwargs.n), metrics, next(reversed(self._failures), None)
 
-    async def _one_at_a_time(self, worker: _Worker, waiting: Iterator[tuple[dict[str, Any], int]]) -> None:
+    async def _one_at_a_time(
+        self, worker: _Worker, waiting: Iterator[tuple[dict[str, Any], int]], answers: int, max_failed_share: float
+    ) -> None:
         for row, session in waiting:
             try:
-                self._episodes.append(await worker.play(row, session))
+                episode = await worker.play(row, session)
             except Exception as error:  # a score over the other rows would pass for the whole
                 cause = f"{type(error).__name__}: {first_line(original_error(error))}"
                 raise UserError(f"Validation prompt {int(row['uid']) + 1:,} failed ({cause}).") from error
+            self._episodes.append(episode)
+            self._failures += [episode.failure] if episode.failure else []
+            if len(self._failures) > max_failed_share * answers:
+                raise UserError(
+                    f"The reward of {len(self._failures):,} of its {answers:,} answers failed, which is more than "
+                    f"distillation.teacher_requests.max_failed_share={max_failed_share}. Correct the reward, or raise "
+                    f"that share. The last failure: {self._failures[-1]}"
+                )
 
     async def stop(self) -> None:
         """Gives the devices back. verl has no call for it, and Ray would keep them until the command ends."""
@@ -158,7 +181,7 @@ async def _ended(actor: Any) -> None:
         pass
 
 
-def _by_source(episodes: list[_Episode]) -> dict[str, SourceScores]:
+def _by_source(episodes: list[_Episode], answers_per_row: int) -> dict[str, SourceScores]:
     found = {}
     for source in dict.fromkeys(episode.source for episode in episodes):
         its = [episode for episode in episodes if episode.source == source]
@@ -173,6 +196,8 @@ def _by_source(episodes: list[_Episode]) -> dict[str, SourceScores]:
             mean_length=fmean(episode.length for episode in its),
             truncated_share=fmean(episode.is_truncated for episode in its),
             extremes=[min(every_score), max(every_score)] if every_score else [],
+            failed=dict(Counter(episode.uid for episode in its if episode.failure)),
+            answers_per_row=answers_per_row,
         )
     return found
 

@@ -1,6 +1,7 @@
 """Updates that must not be applied, and the optimizer's settings after a resume: the real worker on two ranks."""
 
 import math
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from tests.support import reference, workers
 from tests.support.nan_gradient import with_nan_gradient
 from tests.support.ranks import on_two_ranks
 from tests.support.runs import ACTOR
+from verl_opd.integration.worker.loss import _Terms
 from verl_opd.runs.learning import RuinedWeights, Updates
 
 MEGATRON, LAYOUT = "model_engine=megatron", f"{ACTOR}.megatron"
@@ -19,7 +21,7 @@ ENGINES = {
     "megatron, dp": (MEGATRON,),
     "megatron, pp": (MEGATRON, f"{LAYOUT}.pipeline_model_parallel_size=2"),
 }
-FIRST = (f"{ACTOR}.optim.lr=1e-2", f"{ACTOR}.optim.lr_warmup_steps=8", f"{ACTOR}.optim.weight_decay=0.1")
+FIRST = (f"{ACTOR}.optim.lr=1e-2", f"{ACTOR}.optim.lr_warmup_steps=9", f"{ACTOR}.optim.weight_decay=0.1")
 FIRST += ("trainer.total_training_steps=10",)
 RESUMED = (f"{ACTOR}.optim.lr=1e-4", f"{ACTOR}.optim.weight_decay=0.3", f"{ACTOR}.optim.betas=[0.8,0.9]")
 
@@ -30,20 +32,30 @@ def weights_of(worker):
     return torch.cat([each.detach().flatten().cpu() for each in local])
 
 
-def update(worker, rows, nan_on_rank=None):
+def moments_of(worker):
+    optimizer = worker.actor.engine.optimizer
+    states = [state for each in getattr(optimizer, "chained_optimizers", [optimizer]) for state in each.state.values()]
+    moments = [state[name] for state in states for name in ("exp_avg", "exp_avg_sq")]
+    return torch.cat([(each.to_local() if hasattr(each, "to_local") else each).flatten().cpu() for each in moments])
+
+
+def update(worker, rows, nan_on_rank=None, weightless_on=()):
     """What the worker reported, and the most that a weight moved."""
     engine, before = worker.actor.engine, weights_of(worker)
     stock = engine.forward_backward_batch
 
     def spoilt(data, loss_function, forward_only):
-        is_spoilt = torch.distributed.get_rank() == nan_on_rank
-        return stock(data, with_nan_gradient(loss_function) if is_spoilt else loss_function, forward_only=forward_only)
+        if torch.distributed.get_rank() == nan_on_rank:
+            loss_function = with_nan_gradient(loss_function)
+        return stock(data, loss_function, forward_only=forward_only)
 
     batch = workers.share_of(worker, rows)
     worker.score_with_teachers(batch.copy())
     engine.forward_backward_batch = spoilt
+    weights = torch.zeros_like if torch.distributed.get_rank() in weightless_on else torch.ones_like
     try:
-        worker.update_actor(batch)
+        with patch.object(_Terms, "_token_weight", property(lambda terms: weights(terms._batch.log_probs))):
+            worker.update_actor(batch)
     except RuinedWeights as symptom:
         return str(symptom), None
     finally:
@@ -63,12 +75,15 @@ def compute_on_rank(names, folders, scratch):
     rows, results = workers.random_episodes(), {}
     masked = [reference.Episode(row.prompt, row.response, [0] * len(row.mask)) for row in rows]
     for name in names:
-        worker, checkpoint = build(*ENGINES[name], *FIRST), f"{scratch}/{name}/global_step_6/actor"
+        worker, checkpoint = build(*ENGINES[name], *FIRST), f"{scratch}/{name}/global_step_8/actor"
         update(worker, rows)
         result = results[name] = {"sound": update(worker, rows), "masked": update(worker, masked)}
         result["masked on one rank"] = update(worker, rows[:3] + masked[3:])
         result["nan"], result["after"] = update(worker, rows, nan_on_rank=1), update(worker, rows)
-        worker.save_checkpoint(checkpoint, None, 6)
+        moments = moments_of(worker)
+        result["weightless"] = *update(worker, rows, weightless_on=(0, 1)), moments.equal(moments_of(worker))
+        result["weightless on one rank"] = update(worker, rows, weightless_on=(0,))
+        worker.save_checkpoint(checkpoint, None, 8)
 
         worker = build(*ENGINES[name], *FIRST, *RESUMED)
         worker.load_checkpoint(checkpoint)
@@ -112,9 +127,15 @@ def test_a_masked_or_nan_update_is_counted_and_moves_no_weight_on_any_rank(ranks
             assert rank[case][0] == Updates(applied=1) and 1e-4 < rank[case][1] < 0.1, case
 
 
+def test_a_gradient_of_0_moves_neither_weights_nor_momentum_on_any_rank(ranks):
+    for rank in ranks:
+        assert rank["weightless"] == (Updates(zero_gradient=1), 0.0, True)
+        assert rank["weightless on one rank"][0] == Updates(applied=1) and rank["weightless on one rank"][1] > 1e-4
+
+
 def test_a_resume_takes_the_new_settings_at_the_old_place_in_the_schedule(ranks):
     for rank in ranks:
-        assert rank["rates"] == pytest.approx([1e-4 * 6 / 8, 1e-4 * 7 / 8])
+        assert rank["rates"] == pytest.approx([1e-4 * 8 / 9, 1e-4])
         assert rank["settings"] == (pytest.approx(0.3), {(0.8, 0.9)})
         assert 1e-5 < rank["resumed"][1] < 1e-3  # Adam's step is about the rate
 

@@ -19,6 +19,8 @@ STEPS = {
     "~": Updates(applied=1, not_finite=3),
     "n": Updates(not_finite=1),
     "m": Updates(all_masked=2),
+    "0": Updates(zero_gradient=1),
+    "t": Updates(zero_gradient=1, tied=1),
     "s": Updates(not_finite=1, rescaled=1),
     "c": Updates(),  # only the critic trains
 }
@@ -33,6 +35,12 @@ STEPS = {
         ("nn+nn~nn", 3, None, None),
         ("nn", 3, None, "The last 2 step(s)"),
         ("ssssss+", 3, None, None),
+        ("+000", 3, "In 3 update(s) the gradient was exactly 0: check that the tokens' weights", "The last 3"),
+        ("0+00", 3, None, None),
+        ("+" + "t" * 99, 3, None, None),
+        ("+0t0t0", 3, "The last 5 step(s)", "The last 5 step(s)"),
+        ("t" * 29, 3, None, "had equal rewards"),
+        ("t" * 30, 3, "In 30 update(s) the gradient was exactly 0, and the answers", "had equal rewards"),
         ("cccc", 3, None, None),
         ("nnnnn", None, None, None),
     ],
@@ -43,6 +51,15 @@ def test_when_a_run_has_stopped_learning(steps, limit, now, at_the_end):
         watch.note_step(STEPS[step])
     for complaint, right in ((watch.complaint(), now), (watch.complaint(has_ended=True), at_the_end)):
         assert complaint is None if right is None else right in complaint
+
+
+def test_tied_rewards_only_caution_a_resumed_run_that_has_learnt():
+    watch, cautions = LearningWatch(3), []
+    for _ in range(40):
+        watch.note_step(STEPS["t"])
+        cautions.append(watch.caution())
+    assert [step for step, caution in enumerate(cautions, 1) if caution] == [3]
+    assert watch.complaint(has_ended=True, has_ever_learnt=True) is None
 
 
 @pytest.fixture

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from verl_opd.errors import UserError
 
+_PATIENCE_WITH_TIES = 10  # times the limit, for a first reward that is rare
+
 
 class RuinedWeights(UserError):
     """They must not be saved. The message is the symptom."""
@@ -16,11 +18,18 @@ class Updates:
     applied: int = 0
     not_finite: int = 0
     all_masked: int = 0
+    zero_gradient: int = 0
     rescaled: int = 0  # of `not_finite`, those that only made fp16's loss scaler lower its scale
+    tied: int = 0  # of `zero_gradient`, those in which the rewards gave no answer an advantage
 
     @property
     def skipped(self) -> int:
-        return self.not_finite + self.all_masked
+        return self.not_finite + self.all_masked + self.zero_gradient
+
+    @property
+    def were_finite(self) -> bool:
+        """If any gradient was, the weights before these updates are sound."""
+        return bool(self.applied or self.zero_gradient)
 
     def add(self, other: "Updates") -> None:
         for name, count in vars(other).items():
@@ -28,26 +37,41 @@ class Updates:
 
 
 class LearningWatch:
-    """Over the steps of one launch."""
+    """Over the steps of one launch. Tied rewards are ordinary, so they stop only a run that has never learnt."""
 
     def __init__(self, limit: int | None) -> None:
         self._limit = limit
         self._has_learnt = False
-        self._idle_steps, self._idle_updates = 0, Updates()
+        self._idle_steps, self._tied_steps, self._idle_updates = 0, 0, Updates()
 
     def note_step(self, updates: Updates) -> None:
         if updates.applied:
-            self._has_learnt, self._idle_steps, self._idle_updates = True, 0, Updates()
+            self._has_learnt, self._idle_steps, self._tied_steps, self._idle_updates = True, 0, 0, Updates()
         elif updates.skipped > updates.rescaled:
-            self._idle_steps += 1
             self._idle_updates.add(updates)
+            if updates.skipped > updates.rescaled + updates.tied:
+                self._idle_steps += 1
+            else:
+                self._tied_steps += 1
 
-    def complaint(self, has_ended: bool = False) -> str | None:
-        """A run that ends before it reaches the limit, without one update, has failed too."""
-        if self._limit is None or not self._idle_steps:
+    def caution(self) -> str | None:
+        """At the step at which any other cause would have stopped the run."""
+        return self._causes() if self._tied_steps == self._limit else None
+
+    def complaint(self, has_ended: bool = False, has_ever_learnt: bool = False) -> str | None:
+        """A run that ends before it reaches the limit, without one update, has failed too.
+
+        `has_ever_learnt` covers the run's earlier launches.
+        """
+        if self._limit is None:
             return None
-        if self._idle_steps < self._limit and (self._has_learnt or not has_ended):
-            return None
+        is_idle = self._idle_steps >= (1 if has_ended and not self._has_learnt else self._limit)
+        is_tied = self._tied_steps >= (1 if has_ended else _PATIENCE_WITH_TIES * self._limit)
+        if is_idle or (is_tied and not (self._has_learnt or has_ever_learnt)):
+            return f"{self._causes()} trainer.max_steps_without_learning=null would go on anyway."
+        return None
+
+    def _causes(self) -> str:
         causes = []
         if count := self._idle_updates.not_finite:
             causes.append(
@@ -60,5 +84,14 @@ class LearningWatch:
                 "no row a teacher, and loosen algorithm.seq_logprob_error_threshold or "
                 "algorithm.rollout_correction.rollout_rs_threshold."
             )
-        way_on = "trainer.max_steps_without_learning=null would go on anyway."
-        return " ".join([f"The last {self._idle_steps} step(s) learnt nothing.", *causes, way_on])
+        if count := self._idle_updates.zero_gradient - self._idle_updates.tied:
+            causes.append(
+                f"In {count} update(s) the gradient was exactly 0: check that the tokens' weights and the loss's "
+                "coefficients are not all 0, and that the teacher differs from the student, or reads another prompt."
+            )
+        if count := self._idle_updates.tied:
+            causes.append(
+                f"In {count} update(s) the gradient was exactly 0, and the answers to each prompt had equal rewards: "
+                "check the reward, raise actor_rollout_ref.rollout.n, or use prompts that the student sometimes solves."
+            )
+        return " ".join([f"The last {self._idle_steps + self._tied_steps} step(s) learnt nothing.", *causes])

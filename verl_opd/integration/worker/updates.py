@@ -54,7 +54,11 @@ class UpdateChecks:
             self.updates.all_masked += 1
             engine.optimizer_zero_grad()
             return 0.0
-        norm = self._step_if_finite()
+        norm = self._step_if_useful()
+        if norm is None:
+            self.updates.zero_gradient += 1
+            engine.optimizer_zero_grad()
+            return 0.0
         if math.isfinite(norm):
             self.updates.applied += 1
             if _has_diverged(engine):
@@ -65,15 +69,32 @@ class UpdateChecks:
             self.updates.rescaled += bool(scaler and scaler.get_scale() >= 1)
         return norm
 
-    def _step_if_finite(self) -> float:
-        """FSDP's step looks for NaN and infinity itself. Megatron's does so only when it scales the loss."""
+    def _step_if_useful(self) -> float | None:
+        """None for a gradient of 0. FSDP's step looks for NaN and infinity itself; Megatron's if it scales the loss."""
         engine, optimizer = self._engine, self._engine.optimizer
-        if engine.engine_config.strategy == "megatron" and not (optimizer.config.fp16 or optimizer.config.loss_scale):
+        if engine.engine_config.strategy != "megatron":
+            gradients = [each.grad for group in optimizer.param_groups for each in group["params"]]
+        elif optimizer.config.fp16 or optimizer.config.loss_scale:  # preparing them here would unscale them twice
+            gradients = [getattr(each, "main_grad", each.grad) for part in engine.module for each in part.parameters()]
+        else:
             optimizer.prepare_grads()
             if not math.isfinite(norm := float(optimizer.get_grad_norm())):
                 engine.optimizer_zero_grad()
                 return norm
-        return self._step()
+            return self._step() if norm else None
+        # This usually ends at the first tensor.
+        return self._step() if _on_any_rank(any(_shard(each).any() for each in gradients if each is not None)) else None
+
+
+def _shard(tensor: Any) -> torch.Tensor:
+    shard: torch.Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return shard
+
+
+def _on_any_rank(holds: bool) -> bool:
+    ranks = torch.tensor(int(holds), device=get_device_id())
+    dist.all_reduce(ranks)
+    return bool(ranks)
 
 
 @torch.no_grad()
@@ -81,10 +102,7 @@ def _has_diverged(engine: Any) -> bool:
     parameters = [each for group in engine.optimizer.param_groups for each in group["params"]]
     if engine.engine_config.strategy != "megatron":  # FSDP's optimizer also holds the frozen weights
         parameters = [each for each in parameters if each.requires_grad]
-    shards = [each.to_local() if hasattr(each, "to_local") else each for each in parameters]
-    shards = [shard for shard in shards if shard.numel()]
+    shards = [shard for shard in map(_shard, parameters) if shard.numel()]
     # The 2-norm bounds the largest weight, and on a CPU takes a fifth of the time.
     is_sound = any(float(torch.nn.utils.get_total_norm(shards, order)) <= _LARGEST for order in (2, math.inf))
-    ranks = torch.tensor(int(not is_sound), device=get_device_id())
-    dist.all_reduce(ranks)
-    return bool(ranks)
+    return _on_any_rank(not is_sound)

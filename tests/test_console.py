@@ -4,7 +4,7 @@ from contextlib import closing
 
 import pytest
 
-from verl_opd.integration.launch.console import ProgressBar, summary
+from verl_opd.integration.launch.console import ProgressBar, quiet_console, summary
 from verl_opd.runs.checkpoints import CheckpointLedger
 from verl_opd.runs.folder import RunFolder, Sample, Step
 
@@ -51,6 +51,17 @@ def test_a_single_validation_is_not_compared_with_itself(tmp_path):
     RunFolder(tmp_path).add_step(validation(0, 1.0, "So"))
     lines = summary(RunFolder(tmp_path)).strip().splitlines()
     assert lines[:4] == ["Why?", "  answer (score 1)  So", "", "val-core/a/acc/mean@1: 1.00 at step 0"]
+
+
+def test_a_warning_of_this_launch_is_shown_at_once_and_again_in_the_summary(tmp_path, capsys):
+    folder = RunFolder(tmp_path)
+    folder.add_notice(0, "Warning: of an earlier launch")
+    with quiet_console(str(tmp_path), 1):
+        for text in ("The server is back.", "Warning: slow\x1b[2J"):
+            folder.add_notice(0, text)
+    shown = capsys.readouterr()
+    assert "The server is back." in shown.err and r"Warning: slow\x1b[2J" in shown.err and "earlier" not in shown.err
+    assert shown.out.strip() == r"Warning: slow\x1b[2J"
 
 
 def last_bar(capsys):

@@ -34,6 +34,8 @@ PARAMETERS = {
     f"{TRAINER}._val_metrics_update": "self data_sources sample_uids reward_extra_infos_dict sample_turns "
     "expected_acc_counts",
     "verl.experimental.reward_loop.reward_loop:RewardLoopWorker.compute_score": "self data",
+    "verl.experimental.reward_loop.reward_loop:RewardLoopManager._init_reward_loop_workers": "self",
+    f"{TRAINER}._compute_reward_colocate": "self batch metrics",
     "verl.trainer.ppo.reward:_call_with_kwargs": "raw_fn extra_kwargs args kwargs",
     f"{TRAINER}._step_once": "self metrics timing_raw sample_batch_size",
     f"{TRAINER}._compute_metrics": "self batch metrics timing_raw global_steps epoch",
@@ -70,6 +72,7 @@ SOURCE = {
     ],
     "trainer/ppo/v1/trainer_base.py": [
         "self.replay_buffer.sample(",
+        "self.reward_loop_manager = RewardLoopManager(",
         '"latest_checkpointed_iteration.txt"',
         '"data.pt"',
         "self.train_dataloader.load_state_dict(dataloader_state_dict)",
@@ -84,6 +87,8 @@ SOURCE = {
         'rollout_corr_config.get("bypass_mode", False)',
     ],
     "trainer/ppo/v1/agent_loop_tq.py": ['f"{uid}_{session_id}_{i}"', "output.as_dict()", 'pop("__rollout_n__"'],
+    "experimental/reward_loop/reward_loop.py": [").remote(self.config, self.reward_router_address)"],
+    "experimental/reward_loop/reward_manager/limited.py": ['reward_extra_info["timeout"]', 'extra_info["error"] = str'],
     "models/transformers/monkey_patch.py": ["    if is_trl_available():\n        try:"],
     "workers/engine/fsdp/transformer_impl.py": [
         "module.to(torch_dtype)",

@@ -236,7 +236,7 @@ def test_a_step_of_given_answers_alone_leaves_the_rollout_engine_asleep(unbroken
     episodes = reference.greedy_episodes(student, PROMPTS[16:24], 10, [2])
     right, _ = reference.distillation_step(student, load_model(tiny.teacher), episodes)
     assert run.steps[3].metrics["on_policy/loss"] == pytest.approx(right, rel=1e-4), "it woke with the latest weights"
-    assert ("critic/score/mean" in run.steps[1].metrics) == ("actor/entropy" in run.steps[1].metrics) == (share < 1)
+    assert ("response_length/mean" in run.steps[1].metrics) == ("actor/entropy" in run.steps[1].metrics) == (share < 1)
 
 
 @pytest.mark.slow

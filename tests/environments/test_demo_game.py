@@ -67,7 +67,7 @@ def test_all_held_out_rows_can_be_won_at_the_same_time(url):
         resets = [row["reset"] for row in rows("val")]
         return await asyncio.gather(*(play(url, reset, (reset["places"] * 2)[:3]) for reset in resets))
 
-    assert [sum(turn.reward for turn in turns) for turns in asyncio.run(run())] == [1.0] * 16
+    assert [sum(turn.reward for turn in turns[1:]) for turns in asyncio.run(run())] == [1.0] * 16
 
 
 def test_held_out_words_are_not_in_the_training_rows():

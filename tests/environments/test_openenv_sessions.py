@@ -91,7 +91,7 @@ def test_episode_gives_observations_rewards_and_an_end(url):
     [turns] = play_together([at(url)], turns=np.int64(3), start="hello")
 
     assert [observation_to_text(turn.observation) for turn in turns] == ["hello", "turn 1", "turn 2", "turn 3"]
-    assert [turn.reward for turn in turns] == [0.0] + [reward_for("go") / 3] * 3
+    assert [turn.reward for turn in turns] == [None] + [reward_for("go") / 3] * 3
     assert [turn.done for turn in turns] == [False, False, False, True]
     assert read_stats(url)["open"] == 0
 

@@ -1,5 +1,7 @@
 """The logit-free head on verl's whole Megatron engine: its memory, LoRA, and models that are not what they seem."""
 
+from unittest import TestCase
+
 import pytest
 import torch
 
@@ -82,8 +84,10 @@ def compute_on_rank(folders):
         model.output_layer.__class__ = Doubling
 
     GPTModel.setup_embeddings_and_output_layer = double_the_logits
-    with pytest.warns(UserWarning, match="builds its logits"):
-        return results | {"doubled": loss()}
+    with TestCase().assertLogs("verl_opd", "WARNING") as logs:
+        results["doubled"] = loss()
+    assert "builds its logits" in logs.output[0]
+    return results
 
 
 @pytest.fixture(scope="module")

@@ -11,9 +11,13 @@ from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 
 from tests.support.configs import config_with
 from tests.support.runs import SUPPORT
+from verl_opd.errors import UserError
+from verl_opd.integration.generate.reward import Reward
+from verl_opd.integration.rollout.openenv_loop import _Episode
 from verl_opd.integration.rollout.reward_worker import RewardWorker
 from verl_opd.integration.rollout.scoring import UNSCORED, Scoring, is_unscored, metrics_of_the_scored
 from verl_opd.rewards.failures import RewardFailed
+from verl_opd.teachers.writing import Written
 
 FICKLE = (f"reward.custom_reward_function.path={SUPPORT}/run_extras.py", "reward.custom_reward_function.name=fickle")
 
@@ -64,6 +68,33 @@ def test_a_prompt_that_nothing_scores_fails_only_if_its_reward_is_needed(score):
     assert not is_unscored(score(*FICKLE, trains=False).extra_fields)
     with pytest.raises(RewardFailed, match="default_compute_score raised NotImplementedError"):
         score(**unknown)
+
+
+@pytest.mark.parametrize(
+    ("rewards", "is_done", "total"),
+    [
+        ([None, 0.5, 0.25], True, 0.75),
+        ([None, None], False, 0.0),  # cut short before its reward
+        ([None, None], True, None),
+        ([0.5, None], True, math.nan),
+        ([math.inf, 1.0], True, math.inf),
+    ],
+)
+def test_an_environments_missing_reward_is_not_taken_for_0(rewards, is_done, total):
+    assert _Episode([], rewards=rewards, is_done=is_done).reward == pytest.approx(total, nan_ok=True)
+
+
+def test_generate_gives_a_failed_row_no_score_until_too_many_have_failed(capsys):
+    config = config_with("algorithm=opd", "hardware=cpu", *FICKLE, "trainer.max_reward_seconds=0.5")
+    score = Reward(config).with_failures_counted(answers=30)
+
+    def scored(fault):
+        return score(SimpleNamespace(number=7, values={"extra_info": {"fault": fault}}), Written("w1 w50", True))
+
+    assert [scored(fault) for fault in ("nan", "", "hang", "none")] == [None, 0.5, None, None]
+    assert "row 7 of data.train_files. The reward function fickle" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"Of 30 answers, 4 got no reward.*max_failed_share=0.1.*raised KeyError"):
+        scored("raise")
 
 
 def validation_metrics(sources, uids, values, expected):

@@ -1,7 +1,5 @@
 """`auto` takes the Triton kernels only where they work, and `triton` never settles for torch."""
 
-import warnings
-
 import pytest
 import torch
 
@@ -70,14 +68,12 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_after_a_failed_check_auto_warns_once_and_triton_stops(fault, monkeypatch):
+def test_after_a_failed_check_auto_warns_once_and_triton_stops(fault, monkeypatch, caplog):
     after_each_launch(monkeypatch, FAULTS[fault])
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        assert_right("auto")
-        assert_right("auto", torch.bfloat16)
-    (warning,) = caught
-    assert "plain torch" in str(warning.message) and fault in str(warning.message)
+    assert_right("auto")
+    assert_right("auto", torch.bfloat16)
+    (warning,) = caplog.messages
+    assert "plain torch" in warning and fault in warning
     with pytest.raises(RuntimeError, match=f"{fault}.* Choose auto or torch"):
         assert_right("triton")
 

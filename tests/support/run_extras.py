@@ -1,5 +1,6 @@
 """Code that a user would bring to a run: a reward, a tool, and an agent loop with several outputs."""
 
+import logging
 import math
 import os
 import re
@@ -41,10 +42,12 @@ def fickle(solution_str, extra_info, **_):
         if not (once := extra_info.get("once")):
             return _FAULTS[fault]()
         try:
-            with open(Path(os.environ["SPY_FOLDER"]) / f"struck_{once}", "x") as struck:
-                struck.write(solution_str)
+            with open(struck := Path(os.environ["SPY_FOLDER"]) / f"struck_{once}", "x") as file:
+                file.write(solution_str)
         except FileExistsError:
-            return low_words(solution_str)
+            if struck.read_text() != solution_str:  # the same answer comes again after a restart
+                return low_words(solution_str)
+        logging.getLogger("verl_opd.tests").warning("A reward is about to meet the fault %s.", fault)
         return _FAULTS[fault]()
     return low_words(solution_str)
 

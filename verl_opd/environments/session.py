@@ -6,6 +6,7 @@ loop for seconds, and after a time-out it silently reconnects to a fresh environ
 
 import asyncio
 import json
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +28,7 @@ _SURVIVABLE_ERRORS = ("VALIDATION_ERROR", "INVALID_JSON", _RAISED)
 @dataclass(frozen=True)
 class Turn:
     observation: dict[str, Any]
-    reward: float  # 0 where the environment gives none
+    reward: float | None  # NaN for what is no number
     done: bool
 
 
@@ -144,7 +145,9 @@ class Session:
 
 
 def _turn(data: dict[str, Any]) -> Turn:
-    return Turn(data.get("observation") or {}, float(data.get("reward") or 0.0), bool(data.get("done")))
+    if (reward := data.get("reward")) is not None:
+        reward = float(reward) if isinstance(reward, int | float) else math.nan
+    return Turn(data.get("observation") or {}, reward, bool(data.get("done")))
 
 
 def _plain(value: Any) -> Any:

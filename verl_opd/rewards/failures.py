@@ -7,7 +7,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,6 @@ from verl_opd.errors import UserError, first_line, original_error
 
 _LARGEST = 3.4e38  # verl stores rewards in fp32
 Function = Callable[..., Any]
-Surrounding = Callable[[dict[str, Any]], AbstractContextManager[Any]]
 
 
 class RewardFailed(UserError):
@@ -65,11 +64,8 @@ class RewardSource:
         self.number(result.get("acc", score), "acc")
         return score
 
-    def limited(self, function: Function, running: Surrounding = nullcontext, gives_score: bool = True) -> Function:
-        """`function`, async if that is, but raising RewardFailed. The clock starts with the call, not in a queue.
-
-        `running` gets each call's keyword arguments, and surrounds the call.
-        """
+    def limited(self, function: Function, gives_score: bool = True) -> Function:
+        """`function`, async if that is, but raising RewardFailed. The clock starts with the call, not in a queue."""
 
         def checked(result: Any) -> Any:
             if gives_score:
@@ -77,12 +73,11 @@ class RewardSource:
             return result
 
         def call(*arguments: Any, **options: Any) -> Any:
-            with running(options), self.blamed():
+            with self.blamed():
                 return checked(self._in_own_thread(lambda: function(*arguments, **options)))
 
         async def call_async(*arguments: Any, **options: Any) -> Any:
-            with running(options):
-                return checked(await self.awaited(lambda: function(*arguments, **options)))
+            return checked(await self.awaited(lambda: function(*arguments, **options)))
 
         return call_async if inspect.iscoroutinefunction(function) else call
 

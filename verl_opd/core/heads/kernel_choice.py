@@ -1,8 +1,8 @@
 """Which kernels a linear head runs. Triton's are trusted only after they have agreed with torch's in this process."""
 
 import importlib.util
+import logging
 import os
-import warnings
 from functools import cache
 
 import torch
@@ -14,6 +14,7 @@ from verl_opd.core.heads.passes import Passes
 from verl_opd.core.heads.projection import Request
 from verl_opd.core.log_probs import NO_ID
 
+_LOGGER = logging.getLogger(__name__)
 KERNELS = ("auto", "triton", "torch")
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _DIVERGENCES = (None, mixed_kl, jsd)
@@ -68,7 +69,7 @@ def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 @cache
 def _works_or_warns(device: torch.device) -> bool:
     if failure := _failure(device):
-        warnings.warn(f"The logit-free head runs in plain torch, which is slower, since {failure}.", stacklevel=1)
+        _LOGGER.warning("The logit-free head runs in plain torch, which is slower, since %s.", failure)
     return not failure
 
 

@@ -7,7 +7,10 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_opd.errors import printable
+from verl_opd.integration.worker_warnings import WorkerWarnings
 from verl_opd.runs.folder import PositionKL, RunFolder, Sample, Step
+from verl_opd.runs.notices import WARNING
 from verl_opd.runs.versioned import write_whole
 
 _PACKAGES = ("verl-opd", "verl", "torch", "transformers", "ray", "TransferQueue", "vllm", "sglang", "megatron-core")
@@ -22,6 +25,7 @@ class RecordKeeping(_VerlTrainer):
         super().__init__(config)
         self._records = RunFolder(self.spec.evaluation_folder or self.spec.run_folder)
         self._activity = ""
+        self._workers_warnings = WorkerWarnings(self.spec.launch_marker)
 
     def _load_checkpoint(self) -> None:
         super()._load_checkpoint()
@@ -34,6 +38,7 @@ class RecordKeeping(_VerlTrainer):
     def record_step(
         self, metrics: dict[str, Any], samples: list[Sample], by_position: PositionKL | None = None
     ) -> None:
+        self.show_workers_warnings()
         self._records.add_step(Step(self.global_steps, _numeric(metrics), samples, by_position))
 
     def hold_step(self, metrics: dict[str, Any], samples: list[Sample], by_position: PositionKL | None) -> None:
@@ -50,8 +55,15 @@ class RecordKeeping(_VerlTrainer):
 
     def notify(self, text: str) -> None:
         """The file is for `trainer.quiet`, under which nothing that this process prints is shown."""
-        print(f"verl-opd: {text}", file=sys.stderr, flush=True)
+        print(f"verl-opd: {printable(text)}", file=sys.stderr, flush=True)
         self._records.add_notice(self.global_steps, text)
+
+    def warn(self, text: str) -> None:
+        self.notify(WARNING + text)
+
+    def show_workers_warnings(self) -> None:
+        for text in self._workers_warnings.take():
+            self.warn(text)
 
 
 def _numeric(metrics: dict[str, Any]) -> dict[str, float]:

@@ -2,7 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence, Sized
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from verl_opd.config.spec import RunSpec
@@ -10,6 +12,7 @@ from verl_opd.errors import UserError
 from verl_opd.integration.rollout.reports import (
     ENVIRONMENT_FAILURES,
     ENVIRONMENT_TIMEOUTS,
+    REWARD_FAILURES,
     ROLLOUT_FAILURES,
     TEACHER_FAILURES,
     TEACHER_RETRIES,
@@ -17,55 +20,117 @@ from verl_opd.integration.rollout.reports import (
 )
 from verl_opd.services.outages import OutageWatch
 
+VALIDATION_FAILURES = "val-aux/failures"
 _SECONDS_BETWEEN_LOOKS = 1.0
+_FAILURES = {TEACHER_FAILURES: "got no scores from the teacher", REWARD_FAILURES: "got no reward"}
+_FAILURES |= {ROLLOUT_FAILURES: "failed in rollout"}
+
+
+@dataclass
+class _Tally:
+    """Of one step, or of one validation."""
+
+    expected: int
+    is_validation: bool = False
+    episodes: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+    last_failure: str = ""
+
+    @property
+    def total(self) -> int:
+        """Async rollouts run ahead, so more episodes than one step's may have ended."""
+        return max(self.expected, self.episodes)
+
+    @property
+    def failed(self) -> int:
+        return sum(self.counts[name] for name in _FAILURES)
+
+    def describe(self) -> str:
+        kinds = " and ".join(f"{self.counts[name]} {what}" for name, what in _FAILURES.items() if self.counts[name])
+        return f"Of {self.total} {'validation ' * self.is_validation}samples, {kinds}"
 
 
 class RolloutWatch:
-    def __init__(self, spec: RunSpec, say: Callable[[str], None]) -> None:
-        self._max_failed_share = spec.max_failed_share
+    def __init__(self, spec: RunSpec, prompts: int, say: Callable[[str], None], warn: Callable[[str], None]) -> None:
+        """A step has `prompts` prompts."""
+        self._max_failed_share, self._warn = spec.max_failed_share, warn
         self._outages = OutageWatch(spec.max_outage_seconds, say)
-        self._always_logged = [TEACHER_FAILURES, TEACHER_RETRIES, ROLLOUT_FAILURES]
+        self._always_logged = [*_FAILURES, TEACHER_RETRIES]
         if spec.environment:
             self._always_logged.append(ENVIRONMENT_FAILURES)
         if spec.has_prompt_fn:
             self._always_logged.append(WITHOUT_TEACHER)
         self._last_look = 0.0
-        self.begin(expected_episodes=1)
+        self._tally = _Tally(expected=prompts * spec.batching.training_samples)
+        self._warned: set[tuple[bool, str]] = set()
 
-    def begin(self, expected_episodes: int) -> None:
-        self._expected, self._episodes, self._last_failure = expected_episodes, 0, ""
-        self.counts = Counter(dict.fromkeys(self._always_logged, 0))
+    @contextmanager
+    def step(self, expected_episodes: int, metrics: dict[str, Any]) -> Iterator[None]:
+        self._tally.expected = expected_episodes
+        yield
+        metrics.update(dict.fromkeys(self._always_logged, 0) | self._tally.counts)
+        self._warn_of_new_failures("training/*_failures")
+        self._tally = _Tally(expected=expected_episodes)
+
+    @contextmanager
+    def validation(self, expected_episodes: int, metrics: dict[str, Any]) -> Iterator[None]:
+        """Async rollouts for training go on meanwhile. Their reports wait for the next step."""
+        of_step, self._tally = self._tally, _Tally(is_validation=True, expected=expected_episodes)
+        try:
+            yield
+            metrics[VALIDATION_FAILURES] = self._tally.failed
+            self._warn_of_new_failures(VALIDATION_FAILURES)
+        finally:
+            self._tally = of_step
 
     @property
-    def progress(self) -> tuple[int, int]:
-        """The episodes that have ended, and those that are expected."""
-        return min(self._episodes, self._expected), self._expected
+    def activity(self) -> str:
+        tally = self._tally
+        what = "validating" if tally.is_validation else "sampling"
+        return f"{what}, {min(tally.episodes, tally.expected):,} of {tally.expected:,} answers"
 
     def glance(self, agents: Any) -> None:
         if time.monotonic() - self._last_look > _SECONDS_BETWEEN_LOOKS:
             self.look(agents)
 
     def look(self, agents: Any) -> None:
-        self._last_look = time.monotonic()
-        reports = agents.take_reports()
+        self._last_look, tally = time.monotonic(), self._tally
+        reports = agents.take_reports(tally.is_validation)
         for report in reports:
             if report.fatal:
                 raise UserError(report.fatal)
-            self._episodes += report.episodes
-            self.counts.update(report.counts)
-            self._last_failure = report.last_failure or self._last_failure
-        # Async rollouts run ahead, so more episodes than one step's may have ended.
-        episodes = max(self._expected, self._episodes)
-        unscored, unplayed = self.counts[TEACHER_FAILURES], self.counts[ROLLOUT_FAILURES]
-        if unscored + unplayed > self._max_failed_share * episodes:
+            tally.episodes += report.episodes
+            tally.counts.update(report.counts)
+            tally.last_failure = report.last_failure or tally.last_failure
+        self._require_few_failures()
+        if tally.counts[ENVIRONMENT_TIMEOUTS] + tally.counts[ROLLOUT_FAILURES] >= tally.total > 1:
             raise UserError(
-                f"Of {episodes} samples, {unscored} got no scores from the teacher and {unplayed} failed in rollout or "
-                f"reward, which is more than distillation.teacher_requests.max_failed_share={self._max_failed_share}. "
-                f"The last failure: {self._last_failure}"
-            )
-        if self.counts[ENVIRONMENT_TIMEOUTS] + unplayed >= episodes > 1:
-            raise UserError(
-                f"None of {episodes} episodes came to its end: the environment's steps timed out. "
+                f"None of {tally.total} episodes came to its end: the environment's steps timed out. "
                 "Check its server, or raise openenv.timeout."
             )
         self._outages.look(status for report in reports for status in report.services)
+
+    def add_reward_failures(self, failures: Sequence[str]) -> None:
+        self._tally.counts[REWARD_FAILURES] += len(failures)
+        self._tally.last_failure = failures[-1]
+        self._require_few_failures()
+
+    def require_some(self, rows: Sized) -> None:
+        """verl fails on an empty batch, which may be only a small part of a step or a validation."""
+        if not len(rows):
+            raise UserError(f"Every sample of a batch failed. The last failure: {self._tally.last_failure}")
+
+    def _require_few_failures(self) -> None:
+        tally, share = self._tally, self._max_failed_share
+        if tally.failed > share * tally.total:
+            raise UserError(
+                f"{tally.describe()}, which is more than distillation.teacher_requests.max_failed_share={share}. "
+                f"The last failure: {tally.last_failure}"
+            )
+
+    def _warn_of_new_failures(self, metric: str) -> None:
+        """Once for each kind, since a long run may have a few at every step."""
+        tally = self._tally
+        if kinds := {(tally.is_validation, name) for name in _FAILURES if tally.counts[name]} - self._warned:
+            self._warned |= kinds
+            self._warn(f"{tally.describe()}. {metric} counts these and later ones. The last: {tally.last_failure}")

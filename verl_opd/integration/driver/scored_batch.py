@@ -13,10 +13,11 @@ from verl.utils.debug.metrics import calculate_debug_metrics
 
 from verl_opd.config.spec import RunSpec
 from verl_opd.integration import batch_layout
+from verl_opd.integration.rollout.scoring import is_unscored
 from verl_opd.integration.worker.token_passes import RECORD
 from verl_opd.runs.folder import PositionKL, Sample
 
-INPUT_FIELDS = ["prompts", "responses", "loss_mask", "rm_scores", "rollout_log_probs"]
+INPUT_FIELDS = ["prompts", "responses", "loss_mask", "rm_scores", "rollout_log_probs", "extra_fields"]
 INPUT_FIELDS += [batch_layout.TEACHER, batch_layout.GIVEN]
 _POSITION_BINS = 32
 # What is stored of a longer answer. Its end shows whether it stops or loops.
@@ -145,7 +146,10 @@ class ScoredBatch:
                 del disagreement[_HEAD_TOKENS:-_TAIL_TOKENS]
             tokens = _head_and_tail_texts(tokenizer, ids) if gap_at else _token_texts(tokenizer, ids)
             text = tokenizer.decode(prompt, skip_special_tokens=True)
-            samples.append(Sample(split, text, tokens, disagreement, rewards[row], len(ids), gap_at, mean))
+            reward = (
+                None if "extra_fields" in self._data and is_unscored(self._data["extra_fields"][row]) else rewards[row]
+            )
+            samples.append(Sample(split, text, tokens, disagreement, reward, len(ids), gap_at, mean))
         return samples
 
 

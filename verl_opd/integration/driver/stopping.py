@@ -1,6 +1,5 @@
 """Ends a run early, on a signal, a failure or steps that learn nothing, and saves its last whole step first."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -27,7 +26,7 @@ class Stopping(_VerlTrainer):
         self._learning = LearningWatch(self.spec.max_steps_without_learning)
         self._updates = Updates()  # of the latest step
         self._steps_done: int | None = None  # None until training begins
-        self._in_step = False
+        self._in_step = self._has_cautioned = False
         self._postponed: Exception | None = None
 
     def fit(self, agent_loop_manager: Any) -> None:
@@ -38,14 +37,15 @@ class Stopping(_VerlTrainer):
             self.record_step({_DIVERGED: 1}, [])
             raise UserError(self._ruin_message(original_error(remote))) from None
         except Exception as failure:
+            self.show_workers_warnings()
             if not self._steps_done:
                 raise
             saved = self._save_last_whole_step(self._steps_done)
             if isinstance(failure, UserError):
                 raise UserError(f"{original_error(failure)}\n{saved}") from failure
-            print(saved, file=sys.stderr, flush=True)
+            self.notify(saved)
             raise
-        if self._updates.applied:
+        if self._updates.were_finite:
             self.delete_spare_checkpoints()
 
     def on_train_begin(self) -> None:
@@ -65,8 +65,12 @@ class Stopping(_VerlTrainer):
         self._learning.note_step(updates)
         metrics["training/updates_not_finite"] = updates.not_finite
         metrics["training/updates_all_masked"] = updates.all_masked
+        metrics["training/updates_zero_gradient"] = updates.zero_gradient
         metrics[_DIVERGED] = 0
-        if updates.applied:
+        if not self._has_cautioned and (caution := self._learning.caution()):
+            self._has_cautioned = True
+            self.warn(caution)
+        if updates.were_finite:
             self.delete_spare_checkpoints()
         return batch
 
@@ -92,7 +96,7 @@ class Stopping(_VerlTrainer):
     def _stop_if_due(self, has_ended: bool = False) -> None:
         if self._postponed:
             raise self._postponed
-        if complaint := self._learning.complaint(has_ended):
+        if complaint := self._learning.complaint(has_ended, has_ever_learnt=self.progress.gradient_steps > 0):
             raise UserError(complaint)
         self.stop_if_asked()
 

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -22,13 +21,13 @@ from verl_opd.integration.driver import reward_advantages, scored_batch
 from verl_opd.integration.driver.checkpointing import Checkpointing
 from verl_opd.integration.driver.given_rows import OF_ROLLOUTS, GivenRows
 from verl_opd.integration.driver.records import RecordKeeping
+from verl_opd.integration.driver.rewards import Rewards
 from verl_opd.integration.driver.rollout_watch import RolloutWatch
 from verl_opd.integration.driver.scored_batch import ScoredBatch
 from verl_opd.integration.driver.stopping import Stopping
 from verl_opd.integration.plugin import require_hooks
 from verl_opd.integration.registries import import_user_libraries
 from verl_opd.integration.replacing import replaced
-from verl_opd.integration.rollout.scoring import metrics_of_the_scored
 from verl_opd.integration.worker.actor import ONLY_COMPARED, UPDATE_INFO, ActorWorker
 from verl_opd.integration.worker.diagnostics import settle_kinds
 from verl_opd.integration.worker.loss import UpdateInfo
@@ -40,7 +39,7 @@ _POLL_SECONDS = 0.25  # verl's 2 s would dominate a short step
 _TRAINING_SAMPLES, _VALIDATION_SAMPLES = 2, 4
 
 
-class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows):
+class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows, Rewards):
     """One of verl's trainers follows it in each class that is registered below."""
 
     def __init__(self, config: DictConfig) -> None:
@@ -54,10 +53,9 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
         super().__init__(config)
         self.use_teacher_policy = any(teacher.placement.in_pool for teacher in self.spec.teachers)
         self.use_reference_policy = self.spec.objective.need_of(Input.REFERENCE) is not None
-        self._watch = RolloutWatch(self.spec, self.notify)
+        self._watch = RolloutWatch(self.spec, config.data.train_batch_size, self.notify, self.warn)
         self._watch_replay_buffer()
-        self._is_validating, self._validated = False, 0
-        self._is_all_given = False  # of the batch that is being learnt
+        self._is_all_given = self._rewards_are_tied = False  # of the batch that is being learnt
         self._samples: list[Sample] = []
         self._position_kl: PositionKL | None = None
         self._unrecorded: dict[str, Any] = {}  # the metrics of a step that is learnt and not yet logged
@@ -78,6 +76,7 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
         # With hybrid_engine=false, verl passes this logger an argument that raises at level INFO.
         logging.getLogger("verl.trainer.ppo.v1.trainer_separate_async").setLevel(logging.WARNING)
         super()._setup()
+        self.show_workers_warnings()
         self.distillation_config = omega_conf_to_dataclass(self.config.distillation)
 
     def _watch_replay_buffer(self) -> None:
@@ -89,39 +88,25 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
         def watched_wait(*arguments: Any) -> Any:
             self.stop_if_asked()
             self._watch.glance(self.agent_loop_manager)
-            self._show_rollouts()
+            self.show_activity(self._watch.activity)
             return wait and wait(*arguments)
 
         def watched_sample(global_steps: int, partition_id: str, batch_size: int) -> tuple[Any, dict[str, Any]]:
-            validated = batch_size * self.spec.batching.validation_samples
-            self._watch.begin(validated if partition_id == "val" else self.expected_episodes(batch_size))
-            self._is_validating = partition_id == "val"
-            self._show_rollouts()
+            self.show_activity(self._watch.activity)
             try:
                 batch, metrics = sample(global_steps=global_steps, partition_id=partition_id, batch_size=batch_size)
             finally:
                 self._watch.look(self.agent_loop_manager)  # names the cause when no rollout came back at all
+            self._watch.require_some(batch.keys)
             if partition_id == "val":
-                self._validated += validated
                 self._compare_validation_batch(batch)
-            else:
-                self._step_counts.update(self._watch.counts)
             return batch, metrics
 
         buffer.sample, buffer._wait_for_next_poll = watched_sample, watched_wait
 
-    def _show_rollouts(self) -> None:
-        done, expected = self._watch.progress
-        if self._is_validating:
-            total = len(self.val_dataset) * self.spec.batching.validation_samples
-            self.show_activity(f"validating, {self._validated + done:,} of {total:,} answers")
-        else:
-            self.show_activity(f"sampling, {done:,} of {expected:,} answers")
-
     def step(self, metrics: dict[str, Any], timing_raw: dict[str, float]) -> Any:
-        self._step_counts: Counter[str] = Counter()  # verl would average them over a step's mini-batches
-        batch = super().step(metrics, timing_raw)
-        metrics.update(self._step_counts)
+        with self._watch.step(self.expected_episodes(self.config.data.train_batch_size), metrics):
+            batch = super().step(metrics, timing_raw)
         metrics.update({f"training/{name}": count for name, count in vars(self.progress).items()})
         self._unrecorded = {name: value for name, value in metrics.items() if not name.startswith(OF_ROLLOUTS)}
         return batch
@@ -170,6 +155,8 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
             getattr(self, "kl_ctrl_in_reward", None),
         )
         metrics.update(more_metrics)
+        has_rewards = self.spec.objective.task_rewards and not self._is_all_given
+        self._rewards_are_tied = has_rewards and not fields["advantages"].values().any()
         return tq.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=fields)
 
     def _step_once(self, metrics: dict[str, Any], timing_raw: dict[str, float], sample_batch_size: int) -> Any:
@@ -197,7 +184,8 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
 
         settle_kinds(metrics)
         reports = self._reports()
-        self.count_updates(reports[0].updates)
+        updates = reports[0].updates
+        self.count_updates(replace(updates, tied=updates.zero_gradient) if self._rewards_are_tied else updates)
         scored = self._scored(batch, reports)
         if not self.spec.old_policy_is_recomputed:
             metrics.update(scored.sampler_mismatch_metrics())
@@ -241,20 +229,17 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
         with self.postponing_a_stop():
             self.stop_if_asked()
             self._validation: list[ScoredBatch] = []
-            self._validated = 0
-            metrics: dict[str, float] = super()._validate()
+            metrics: dict[str, float] = {}
+            with self._watch.validation(len(self.val_dataset) * self.spec.batching.validation_samples, metrics):
+                metrics.update(super()._validate())
             scored, self._validation = self._validation, []
             if self.spec.teachers and (tokens := sum(batch.taught_tokens for batch in scored)):
                 metrics[TEACHER_KL_METRIC] = sum(batch.total_teacher_kl() for batch in scored) / tokens
             samples = scored[0].samples("val", _VALIDATION_SAMPLES, self.tokenizer)
-            has_scores = any(name.startswith("val-core/") for name in metrics)
-            self.record_step(metrics, samples if has_scores else [replace(each, reward=None) for each in samples])
+            self.record_step(metrics, samples)
             self.note_validation(metrics)
             return metrics
         return {}
-
-    def _val_metrics_update(self, *arguments: Any, **options: Any) -> dict[str, float]:
-        return metrics_of_the_scored(super()._val_metrics_update, *arguments, **options)
 
     def _compare_validation_batch(self, batch: Any) -> None:
         if not self.spec.teachers:

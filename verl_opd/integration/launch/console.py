@@ -4,7 +4,7 @@ import io
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
@@ -12,9 +12,11 @@ from omegaconf import DictConfig, OmegaConf
 from tqdm import tqdm
 
 from verl_opd.config.lookups import TEACHER_KL_METRIC
+from verl_opd.errors import printable
 from verl_opd.runs.checkpoints import CheckpointLedger
 from verl_opd.runs.folder import RunFolder, Sample, Step, parse_record
 from verl_opd.runs.json_lines import Follower
+from verl_opd.runs.notices import WARNING
 from verl_opd.runs.outline import Outline, skim
 
 _VALIDATED = "validated"
@@ -28,7 +30,8 @@ def quiet_ray(config: DictConfig) -> None:
 @contextmanager
 def quiet_console(run_folder: str, total_steps: int | None) -> Iterator[None]:
     folder, finished = RunFolder(run_folder), threading.Event()
-    follower = threading.Thread(target=_show_progress, args=(ProgressBar(folder, total_steps), finished))
+    bar = ProgressBar(folder, total_steps)
+    follower = threading.Thread(target=_show_progress, args=(bar, finished))
     follower.start()
     try:
         with redirect_stdout(io.StringIO()), warnings.catch_warnings():
@@ -37,7 +40,7 @@ def quiet_console(run_folder: str, total_steps: int | None) -> Iterator[None]:
     finally:
         finished.set()
         follower.join()
-    print(summary(folder))
+    print(summary(folder, bar.warnings))
 
 
 class ProgressBar:
@@ -48,13 +51,16 @@ class ProgressBar:
         self._steps, self._notices = Follower(folder.steps_path), Follower(folder.notices_path)
         self._bar = tqdm(total=total, desc="Starting Ray and loading the models", unit="step", smoothing=0, miniters=1)
         self._started, self._loss = False, ""
+        self.warnings: list[str] = []
         folder.activity_path.unlink(missing_ok=True)
 
     def refresh(self) -> None:
         bar, latest = self._bar, None
         for line in self._notices.new_lines():
             if notice := parse_record(line, self._folder.notices_path):
-                bar.write(_printable(notice["text"]), file=bar.fp)
+                bar.write(printable(notice["text"]), file=bar.fp)
+                if notice["text"].startswith(WARNING):
+                    self.warnings.append(notice["text"])
         for line in self._steps.new_lines():
             if found := skim(line, self._folder.steps_path):
                 latest = found.step
@@ -95,7 +101,7 @@ def _show_progress(bar: ProgressBar, finished: threading.Event) -> None:
             bar.refresh()
 
 
-def summary(folder: RunFolder) -> str:
+def summary(folder: RunFolder, warnings: Sequence[str] = ()) -> str:
     from verl_opd.report import write_report
 
     lines = []
@@ -107,7 +113,7 @@ def summary(folder: RunFolder) -> str:
         lines += _what_is_saved(ledger.path(ledger.latest))
     if outline.last_step is not None:
         lines.append(f"The report is {write_report([Path(folder.path)])}")
-    return "\n".join(["", *lines])
+    return "\n".join(["", *lines, *map(printable, warnings)])
 
 
 def _mark_validation(metrics: dict[str, float]) -> dict[str, float]:
@@ -134,7 +140,7 @@ def _answers(validations: list[Step]) -> list[str]:
     for prompt in by_prompt[0]:
         if prompt in by_prompt[-1]:
             # A chat ends with the question and the name of the role that answers.
-            lines += [_printable(line) for line in prompt.splitlines() if line.strip()][-2:][:1]
+            lines += [printable(line) for line in prompt.splitlines() if line.strip()][-2:][:1]
             lines += [*(_answer(label, found[prompt]) for label, found in zip(labels, by_prompt, strict=True)), ""]
     return lines
 
@@ -154,9 +160,4 @@ def _answer(label: str, sample: Sample) -> str:
         tokens.append(" [the rest, if any, was not stored]")
     elif sample.gap_at is not None:
         tokens.insert(sample.gap_at, f" [{length - len(tokens):,} tokens not shown] ")
-    return f"  {label:6} {score}{_printable(''.join(tokens))}"
-
-
-def _printable(text: str) -> str:
-    """A model's text may hold line breaks and terminal escapes."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+    return f"  {label:6} {score}{printable(''.join(tokens))}"

@@ -1,5 +1,6 @@
 """verl's agent workers, with every stop token, given answers, server teachers, and a report of their failures."""
 
+import logging
 from functools import cached_property
 from typing import Any
 
@@ -21,18 +22,24 @@ from verl_opd.integration.rollout.reports import (
     ENVIRONMENT_FAILURES,
     ENVIRONMENT_RETRIES,
     EVENTS,
+    REWARD_FAILURES,
     ROLLOUT_FAILURES,
     TEACHER_FAILURES,
     TEACHER_RETRIES,
     WITHOUT_TEACHER,
     AgentReport,
 )
-from verl_opd.integration.rollout.scoring import Scoring, complete
+from verl_opd.integration.rollout.scoring import Scoring, complete, mark_unscored
 from verl_opd.integration.rollout.server_teachers import ServerTeachers
 from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
 from verl_opd.integration.rollout.teacher_prompts import Answer, Groups, TeacherPrompts
 from verl_opd.integration.vocabularies import vocabulary_pairs
+from verl_opd.integration.worker_warnings import forward_warnings
+from verl_opd.rewards.failures import RewardFailed
 from verl_opd.teachers.reply import TeacherError
+
+# verl's logger, since ours forwards to the trainer, which reports these failures itself.
+_LOGGER = logging.getLogger(AgentLoopManagerTQ.__module__)
 
 
 class _OutputWithFields(AgentLoopOutput):
@@ -53,27 +60,38 @@ class AgentWorker(Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
         self._prompts, self._groups = TeacherPrompts(self._spec, config, self.tokenizer, self.tools), Groups()
         pairs = vocabulary_pairs(self._spec, self.tokenizer, config.actor_rollout_ref.model.trust_remote_code)
         self._answers = TeacherAnswers(self._spec, pairs)
-        self._report = AgentReport()
+        forward_warnings(self._spec.launch_marker)
+        filters_groups = (config.algorithm.get("filter_groups") or {}).get("enable")
+        self._rewards_decide = self.trains_on_rewards or filters_groups  # else they are only logged
+        self._reports = {False: AgentReport(), True: AgentReport()}  # by whether they are of validation
+        self._not_failed: dict[str, int] = {}  # by uid, of a prompt's episodes
         self._services = [(service, TEACHER_RETRIES) for service in self._servers.services]
         if self._spec.environment:
             from verl_opd.integration.rollout.openenv_loop import shared_environment  # also registers the loop
 
             self._services.append((shared_environment(self._spec.environment).service, ENVIRONMENT_RETRIES))
 
-    async def take_report(self) -> AgentReport:
-        report, self._report = self._report, AgentReport()
+    async def take_report(self, validate: bool) -> AgentReport:
+        report, self._reports[validate] = self._reports[validate], AgentReport()
         for service, metric in self._services:
             report.services.append(service.status())
             report.counts[metric] += service.retried
             service.retried = 0
         return report
 
-    async def _run_prompt(self, prompt: dict[str, Any], *arguments: Any, **options: Any) -> None:
+    async def _run_prompt(self, prompt: dict[str, Any], sampling_params: Any, trajectory: Any, **options: Any) -> None:
         if prompt.get(batch_layout.GIVEN):
             prompt["__rollout_n__"] = 1
-        await super()._run_prompt(prompt, *arguments, **options)
+        batching = self._spec.batching
+        samples = batching.validation_samples if trajectory["validate"] else batching.training_samples
+        self._not_failed[prompt["uid"]] = int(prompt.get("__rollout_n__", samples))
+        try:
+            await super()._run_prompt(prompt, sampling_params, trajectory, **options)
+        finally:
+            self._not_failed.pop(prompt["uid"], None)
 
-    async def _run_agent_loop(self, sampling_params: dict[str, Any], *arguments: Any, **row: Any) -> None:
+    async def _run_agent_loop(self, sampling_params: dict[str, Any], trajectory: Any, **row: Any) -> None:
+        validate = bool(trajectory["validate"])
         if not self.rollout_config.ignore_eos:
             sampling_params = sampling_params | {"stop_token_ids": list(self._spec.vocabulary.own_stop_ids)}
         try:
@@ -81,19 +99,24 @@ class AgentWorker(Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
                 if row.get(batch_layout.GIVEN):
                     await self._take_given_answer(**row)
                 else:
-                    await super()._run_agent_loop(sampling_params, *arguments, **row)
+                    await super()._run_agent_loop(sampling_params, trajectory, **row)
         except Exception as error:
             # verl logs the error and trains on what is left, or asks for more rollouts for ever.
-            self._note_failure(ROLLOUT_FAILURES, error)
+            kind = REWARD_FAILURES if isinstance(error, RewardFailed) else ROLLOUT_FAILURES
+            report = self._note_failure(kind, error, validate)
             if isinstance(error, EpisodeFailed):
-                self._report.counts[ENVIRONMENT_FAILURES] += 1
-            elif isinstance(error, UserError | ray.exceptions.RayActorError):
-                self._report.fatal = self._report.last_failure
-            raise
+                report.counts[ENVIRONMENT_FAILURES] += 1
+            elif isinstance(error, UserError | ray.exceptions.RayActorError) and kind != REWARD_FAILURES:
+                report.fatal = report.last_failure
+            # The async modes throw away a whole group for one error, so verl hears only of a group with nothing left.
+            self._not_failed[row["uid"]] -= 1
+            if not self._not_failed[row["uid"]]:
+                raise
+            _LOGGER.exception("An episode failed, and the others of its group go on without it.")
         finally:
-            self._report.episodes += 1
+            self._reports[validate].episodes += 1
 
-    async def _take_given_answer(self, trajectory: Any, agent_name: str, trace: bool = False, **row: Any) -> None:
+    async def _take_given_answer(self, agent_name: str, trace: bool = False, **row: Any) -> None:
         output = await self._given_loop.run({}, agent_name=agent_name, **row)
         # A teacher with a prompt of its own must see the same turns before the answer.
         row["raw_prompt"] = self._given_loop.conversation(row).prompt
@@ -113,26 +136,53 @@ class AgentWorker(Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
             hf_model_type=self.hf_model_type,
         )
 
-    def _note_failure(self, metric: str, error: Exception) -> None:
-        self._report.counts[metric] += 1
-        self._report.last_failure = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+    def _note_failure(self, metric: str, error: Exception, validate: bool) -> AgentReport:
+        report = self._reports[validate]
+        report.counts[metric] += 1
+        report.last_failure = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+        return report
 
     async def _agent_loop_postprocess(self, output: Any, validate: bool, **row: Any) -> None:
-        outputs = [self._completed(each) for each in (output if isinstance(output, list) else [output])]
+        validate = bool(validate)
+        outputs = [self._completed(each, validate) for each in (output if isinstance(output, list) else [output])]
         if self._spec.tail_reads_sampler and not validate and any(each.response_logprobs is None for each in outputs):
             raise UserError(
                 f"The agent loop returns no response_logprobs, which {LOSS}.tail=sampled needs to correct stale "
                 f"answers. Have it return them, or set {LOSS}.tail=bucket."
             )
+        has_failed = bool(outputs) and await self._reward_fails(outputs, row, validate)
         given = self._spec.given if row.get(batch_layout.GIVEN) else None
         if self._spec.teachers and given and not given.are_taught:
             self._leave_unscored(outputs[0], batch_layout.NO_TEACHER, is_masked=False)
         elif self._spec.teachers and outputs:
             learns_untaught = given.learn_untaught if given else self._spec.objective.task_rewards
-            await self._meet_teacher(outputs, row, keeps_untaught=learns_untaught and not validate)
+            keeps_untaught = learns_untaught and not validate
+            await self._meet_teacher(outputs, row, validate, keeps_untaught, has_failed)
         await super()._agent_loop_postprocess(outputs, validate, **row)
 
-    async def _meet_teacher(self, outputs: list[_OutputWithFields], row: dict[str, Any], keeps_untaught: bool) -> None:
+    async def _reward_fails(self, outputs: list[_OutputWithFields], row: dict[str, Any], validate: bool) -> bool:
+        """Raises where the episode is of no use without a reward. Otherwise the teacher still sees it."""
+        try:
+            await super()._compute_score(outputs, row)
+        except RewardFailed as error:
+            if self._rewards_decide and not validate:
+                raise
+            self._note_failure(REWARD_FAILURES, error, validate)
+            mark_unscored(outputs[-1])
+            return True
+        return False
+
+    async def _compute_score(self, outputs: list[AgentLoopOutput], kwargs: dict[str, Any]) -> None:
+        """Done by the time that verl asks: a `prompt_fn` needs the reward, and a failed row no teacher."""
+
+    async def _meet_teacher(
+        self,
+        outputs: list[_OutputWithFields],
+        row: dict[str, Any],
+        validate: bool,
+        keeps_untaught: bool,
+        has_failed: bool,
+    ) -> None:
         index = self._teacher_index(row)
         teacher = self._spec.teachers[index]
         if teacher.reading.keys_in_use and len(outputs) > 1:
@@ -140,11 +190,15 @@ class AgentWorker(Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
                 f"{teacher.setting(teacher.reading.keys_in_use[0])} gives one prompt for each row, but this agent "
                 f"loop returns {len(outputs)} outputs with prompts of their own. Do not set it."
             )
-        group = await self._group(outputs[0], row) if teacher.reading.prompt_fn else []
+        group = (
+            await self._groups.others(row, None if has_failed else self._answer(outputs[0]))
+            if teacher.reading.prompt_fn
+            else []
+        )
         try:
             for each in outputs:
                 if (prompt_ids := await self._prompts.ids(index, each, row, group)) is None:
-                    self._report.counts[WITHOUT_TEACHER] += 1
+                    self._reports[validate].counts[WITHOUT_TEACHER] += 1
                     self._leave_unscored(each, batch_layout.NO_TEACHER, is_masked=not keeps_untaught)
                     continue
                 answer_ids = await self._answers.ids(index, each, len(prompt_ids))
@@ -152,14 +206,13 @@ class AgentWorker(Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
                 if not teacher.placement.in_trainer and any(each.response_mask):
                     each._tensors |= await self._servers.fields(index, prompt_ids, answer_ids, each)
         except TeacherError as error:
-            self._note_failure(TEACHER_FAILURES, error)
+            self._note_failure(TEACHER_FAILURES, error, validate)
             for each in outputs:
                 self._leave_unscored(each, index, is_masked=True)
 
-    async def _group(self, output: AgentLoopOutput, row: dict[str, Any]) -> list[Answer]:
-        await self._compute_score([output], row)  # verl will find it done
+    def _answer(self, output: AgentLoopOutput) -> Answer:
         text = self.tokenizer.decode(output.response_ids, skip_special_tokens=True)
-        return await self._groups.others(row, {"text": text, "reward": float(output.reward_score)})
+        return {"text": text, "reward": output.reward_score}
 
     def _leave_unscored(self, output: _OutputWithFields, index: int, is_masked: bool) -> None:
         output._tensors = self._routing_fields(index, output.prompt_ids, [])
@@ -177,10 +230,10 @@ class AgentWorker(Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
             fields |= batch_layout.unscored_fields(self._spec.objective.topk)
         return fields
 
-    def _completed(self, output: AgentLoopOutput) -> _OutputWithFields:
+    def _completed(self, output: AgentLoopOutput, validate: bool) -> _OutputWithFields:
         output = _OutputWithFields.model_construct(output.model_fields_set, **dict(output))
         complete(output, self._spec.vocabulary.own_stop_ids, self.rollout_config.calculate_log_probs)
-        self._report.counts.update(output.extra_fields.pop(EVENTS, {}))
+        self._reports[validate].counts.update(output.extra_fields.pop(EVENTS, {}))
         return output
 
     def _teacher_index(self, row: dict[str, Any]) -> int:
@@ -200,6 +253,6 @@ class AgentManager(AgentLoopManagerTQ):
         super().__init__(*arguments, **options)
         self.agent_loop_workers_class = ray.remote(AgentWorker)
 
-    def take_reports(self) -> list[AgentReport]:
+    def take_reports(self, validate: bool) -> list[AgentReport]:
         """Raises if a worker has died: its prompts would stay pending for ever."""
-        return ray.get([worker.take_report.remote() for worker in self.agent_loop_workers])
+        return ray.get([worker.take_report.remote(validate) for worker in self.agent_loop_workers])

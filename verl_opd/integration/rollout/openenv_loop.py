@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from verl_opd.environments.health import Address
 from verl_opd.environments.session import Session, Turn
 from verl_opd.environments.text import observation_to_text
 from verl_opd.integration.rollout.reports import ADDED_MESSAGES, ENVIRONMENT_TIMEOUTS, EVENTS
+from verl_opd.integration.rollout.scoring import mark_unscored
 from verl_opd.user_functions import load_function
 
 _MALFORMED = "openenv/malformed_actions"
@@ -38,7 +40,8 @@ class _Episode:
     response_ids: list[int] = field(default_factory=list)
     mask: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
-    reward: float = 0.0
+    rewards: list[float | None] = field(default_factory=list)  # of its steps
+    is_done: bool = False
     turns: int = 0
     events: Counter[str] = field(default_factory=lambda: Counter({ENVIRONMENT_TIMEOUTS: 0, _MALFORMED: 0}))
     extra_fields: dict[str, Any] = field(default_factory=dict)
@@ -47,6 +50,14 @@ class _Episode:
         self.response_ids += ids
         self.mask += [int(generated)] * len(ids)
         self.log_probs += log_probs or [0.0] * len(ids)
+
+    @property
+    def reward(self) -> float | None:
+        """None if the environment gives none at all. OpenEnv sends NaN as null, so a last step must give a number."""
+        given = [reward for reward in self.rewards if reward is not None]
+        if self.is_done and self.rewards[-1] is None:
+            return math.nan if given else None
+        return float(sum(given))
 
 
 @register(OPENENV_LOOP)
@@ -63,7 +74,7 @@ class OpenEnvLoop(AgentLoopBase):
         episode = await self._environment.play(reset, play)
         version = max(0, row["global_steps"] - 1)
         versions = {"min_global_steps": version, "max_global_steps": version}  # if no turn was played
-        return AgentLoopOutput(
+        output = AgentLoopOutput(
             prompt_ids=episode.prompt_ids,
             response_ids=episode.response_ids,
             response_mask=episode.mask,
@@ -73,6 +84,9 @@ class OpenEnvLoop(AgentLoopBase):
             metrics={},
             extra_fields=versions | episode.extra_fields | {EVENTS: episode.events},
         )
+        if episode.reward is None:
+            mark_unscored(output)
+        return output
 
     async def _episode(
         self, messages: list[dict[str, Any]], sampling_params: dict[str, Any], session: Session, first: Turn
@@ -125,7 +139,8 @@ class OpenEnvLoop(AgentLoopBase):
         except ActionRejected as rejection:
             episode.events[_MALFORMED] += 1
             return str(rejection)
-        episode.reward += turn.reward
+        episode.rewards.append(turn.reward)
+        episode.is_done = turn.done
         return None if turn.done else await self._as_text(turn.observation)
 
     async def _as_text(self, observation: dict[str, Any]) -> str:

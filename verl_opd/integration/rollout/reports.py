@@ -12,6 +12,7 @@ ADDED_MESSAGES = "opd_added_messages"  # what the loop put after the row's promp
 TEACHER_FAILURES = "training/teacher_failures"
 TEACHER_RETRIES = "training/teacher_retries"
 ROLLOUT_FAILURES = "training/rollout_failures"
+REWARD_FAILURES = "training/reward_failures"
 WITHOUT_TEACHER = "training/samples_without_teacher"
 ENVIRONMENT_FAILURES = "openenv/failures"
 ENVIRONMENT_RETRIES = "openenv/retries"
@@ -20,7 +21,7 @@ ENVIRONMENT_TIMEOUTS = "openenv/timeouts"
 
 @dataclass
 class AgentReport:
-    """What has happened since the trainer last asked."""
+    """What has happened in training, or in validation, since the trainer last asked."""
 
     episodes: int = 0
     counts: Counter[str] = field(default_factory=Counter)

@@ -1,6 +1,5 @@
 """verl's reward worker, with a time limit on each reward. verl has none, and takes any value for a score."""
 
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -31,19 +30,16 @@ class RewardWorker(RewardLoopWorker):
 
     def __init__(self, config: DictConfig, reward_router_address: str | None = None) -> None:
         super().__init__(config, reward_router_address)
-        self._source = reward_source(config)
+        self.source = reward_source(config)
         reward, manager = config.reward, self.reward_manager
         self._manager_name = reward.reward_manager.source == "register" and reward.reward_manager.name
         is_model = reward.reward_model.enable and not reward.custom_reward_function.path
         self._only_calls_function = self._manager_name in _PLAIN_MANAGERS and not is_model
         if function := getattr(manager, "compute_score", None):  # a user's manager may expect any result of it
-            manager.compute_score = self._source.limited(function, self._running, self._only_calls_function)
-
-    def _running(self, arguments: dict[str, Any]) -> AbstractContextManager[Any]:
-        return nullcontext()
+            manager.compute_score = self.source.limited(function, self._only_calls_function)
 
     async def compute_score(self, data: Any) -> dict[str, Any]:
-        source, score = self._source, partial(super().compute_score, data)
+        source, score = self.source, partial(super().compute_score, data)
         with source.blamed():
             result = await (score() if self._only_calls_function else source.awaited(score))
             values = result.get("reward_extra_info") or {}

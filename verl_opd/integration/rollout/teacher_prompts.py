@@ -34,7 +34,7 @@ class Groups:
             if all(answer.done() for answer in group.values()):
                 self._answers.pop(row["uid"], None)
 
-    async def others(self, row: dict[str, Any], own: Answer) -> list[Answer]:
+    async def others(self, row: dict[str, Any], own: Answer | None) -> list[Answer]:
         """Waits for the rest of the group. Episodes that failed are left out."""
         group = self._answers[row["uid"]]
         group[row["session_id"]].set_result(own)

@@ -34,6 +34,7 @@ from verl_opd.integration.worker.student import ROWS_MULTIPLE, StudentWorker
 from verl_opd.integration.worker.token_passes import ComparisonPass, LogProbPass, TokenPass
 from verl_opd.integration.worker.updates import UpdateChecks
 from verl_opd.integration.worker.whole_weights import send_merged_weights_whole
+from verl_opd.integration.worker_warnings import forward_warnings
 from verl_opd.models.inspection import require_sound_files
 from verl_opd.objectives.needs import Input
 from verl_opd.runs.learning import Updates
@@ -75,6 +76,7 @@ class ActorWorker(ActorRolloutRefWorker):
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def init_model(self) -> None:
         require_hooks()
+        forward_warnings(self.spec.launch_marker)
         require_marker(self.spec.launch_marker)
         for function in self.spec.objective.functions:
             function.load()  # this node may not see its file

@@ -1,6 +1,6 @@
 """The head of verl's Megatron engine, whose vocabulary is split over the tensor-parallel ranks."""
 
-import warnings
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -116,7 +116,9 @@ def _plain_output_layer(model: Any) -> Any:
     layer: Any = getattr(model, "output_layer", None)
     if type(layer) is ColumnParallelLinear and layer.bias is None and not getattr(model.config, "mtp_num_layers", 0):
         return layer
-    warnings.warn(f"{type(model).__name__} builds its logits, since its head is not one plain layer.", stacklevel=1)
+    logging.getLogger(__name__).warning(
+        "%s builds its logits, since its head is not one plain layer.", type(model).__name__
+    )
     return None
 
 

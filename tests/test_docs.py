@@ -106,7 +106,7 @@ def test_your_own_objective(capsys):
     save_python_files("docs/your-own-objective.md")
     script, batch = "".join(blocks("docs/your-own-objective.md")), DenseBatch.random(0)
     plans = run(script, capsys)
-    assert len(plans) == 5 and not any("made-up" in plan or "padding" in plan for plan in plans)
+    assert len(plans) == 6 and not any("made-up" in plan or "padding" in plan for plan in plans)
     for command in commands(script):
         loss = training_loss(*command[3:])
         _, gradient, _ = run_loss(loss, batch, batch.as_nested(loss.spec, ["advantages", "ref_log_prob"]))

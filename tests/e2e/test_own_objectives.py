@@ -190,7 +190,8 @@ def test_the_built_ins_learn_from_a_server_in_every_mode(train, tiny, divergence
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["sync", "separate_async"])
 def test_a_fault_after_some_updates_of_a_batch_says_what_the_checkpoint_holds(start, tmp_path, mode):
-    source = "import itertools\ncalls = itertools.count(1)\ndef late(mask):\n    return mask / (next(calls) != 4)\n"
+    source = "import itertools, torch\ncalls = itertools.count(1)\ndef late(mask):\n"
+    source += "    return mask / (next(calls) != 4 or not torch.distributed.is_initialized())\n"  # not in the guards
     (tmp_path / "late.py").write_text(source)
     overrides = ("algorithm=opd", "algorithm.token_weight.fn=late.py:late", f"{ACTOR}.ppo_mini_batch_size=4")
     overrides += ("trainer.total_training_steps=3", f"trainer.v1.trainer_mode={mode}")

@@ -33,11 +33,14 @@ BAD_FUNCTIONS = [
     (WEIGHT, "mask, *, below=1: mask", "+algorithm.token_weight.options.belw=2", "token_weight.options.below?"),
     (WEIGHT, "mask, *, below: mask", "", "Add +algorithm.token_weight.options.below=VALUE"),
     (WEIGHT, "*, mask: mask", "", "put it before the `*`"),
-    (WEIGHT, "mask: mask.sum(-1, keepdim=True)", "", "returns the shape [3, 1], and must return"),
+    (WEIGHT, "mask: mask.sum(-1, keepdim=True)", "", "returns the shape [5, 1], and must return"),
     (WEIGHT, "mask: mask.squeeze()", "", "On a made-up batch of one row"),
     (WEIGHT, "progress: progress", "", "returns a float"),
     (WEIGHT, "mask: 1 - mask", "", "mine.py, line 2"),
     (WEIGHT, "log_prob: log_prob.log()", "", "returns NaN or infinity"),
+    (WEIGHT, "entropy, mask: entropy >= torch.quantile(entropy[mask], 0.8)", "", "x.nanquantile(0.8, dim=-1"),
+    (WEIGHT, "entropy: entropy - entropy.mean(-1, keepdim=True)", "", "depends on the padding"),
+    (WEIGHT, "mask, progress: mask if progress < 0.5 else maks", "", "at progress=0.5, "),
     (WEIGHT, "mask mask", "", "cannot be loaded (SyntaxError"),
     (WEIGHT, "mask: mask; raise SystemExit(2)", "", "cannot be loaded (SystemExit"),
     (WEIGHT, "teacher_entropy: teacher_entropy", f"{TEACHER}.placement=pool", f"Set {TEACHER}.placement=colocated"),
@@ -55,7 +58,7 @@ BAD_FUNCTIONS = [
         "algorithm=opd_pg algorithm.teacher_advantage.clip=5",
         "takes its place",
     ),
-    (DIVERGENCE, "student, teacher: student - teacher", "", "returns the shape [13, 9]"),
+    (DIVERGENCE, "student, teacher: student - teacher", "", "returns the shape [90, 9]"),
     (DIVERGENCE, "student, teacher: teacher.sum(-1)", "", "has no gradient"),
     (DIVERGENCE, "teacher, student: student.sum(-1)", "", "in that order"),
     (DIVERGENCE, "student, teacher, alpha: student.sum(-1)", "", "Put any options after a `*`"),
@@ -112,8 +115,6 @@ def test_a_bad_setting_is_refused(guard, overrides):
         (WEIGHT, "log_prob: log_prob", TWO_UPDATES, "skipped: a direct loss never reads it"),
         (WEIGHT, "teacher_entropy: teacher_entropy", "", "computes its entropy, for the field teacher_entropy of"),
         (WEIGHT, "entropy, mask: entropy", "", "mine.py:mine reads entropy, mask"),
-        (WEIGHT, "entropy: entropy - entropy.mean()", "", "depends on the other rows or on the padding"),
-        (WEIGHT, "entropy: entropy - entropy.mean(-1, keepdim=True)", "", "on the other rows or on the padding"),
         (WEIGHT, "log_prob: (log_prob + 2).log()", "", "warning    On a made-up batch"),
         (ADVANTAGE, "divergence: -divergence", "", "its expected gradient is 0"),
         (TOKEN_LOSS, "log_prob, progress: log_prob if progress > 0.5 else log_prob.detach()", "", "the token loss"),
@@ -152,6 +153,10 @@ def test_the_plan_says(guard, overrides):
 
 def test_four_good_functions_get_no_warning(guard):
     assert "warning" not in guard(*four_slots()).plan
+
+
+def test_a_random_function_gets_no_warning(guard_function):
+    assert "warning" not in guard_function(WEIGHT, "mask: torch.rand(mask.shape) < 0.5").plan
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.1])

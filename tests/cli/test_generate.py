@@ -1,5 +1,6 @@
 """`verl-opd generate` against a mock server. Those that start verl's engines are in tests/e2e."""
 
+import hashlib
 import json
 import sqlite3
 import subprocess
@@ -8,6 +9,7 @@ import threading
 import time
 from contextlib import ExitStack, closing
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
@@ -26,6 +28,7 @@ from tests.support.tiny_models import (
     save_model,
     save_prompts,
 )
+from verl_opd import user_functions
 from verl_opd.cli.main import main
 from verl_opd.integration.launch import composing
 from verl_opd.services import service
@@ -57,8 +60,10 @@ def command(tiny, tmp_path, monkeypatch):
     data = save_prompts(tmp_path / "prompts.parquet", PROMPTS, id=list(range(40)), data_source=["a", "b"] * 20)
     with ExitStack() as servers:
 
-        def arguments(*overrides, flags=(), output="out.parquet", teacher=tiny.teacher, write=backwards, **options):
-            arguments.server = servers.enter_context(serve_teacher(None, model=teacher, write=write, **options))
+        def arguments(
+            *overrides, flags=(), output="out.parquet", teacher=tiny.teacher, write=backwards, scores=None, **options
+        ):
+            arguments.server = servers.enter_context(serve_teacher(scores, model=teacher, write=write, **options))
             models = (f"actor_rollout_ref.model.path={tiny.student}", f"{TEACHER}.model_path={teacher}")
             launch = ("algorithm=opd", *models, f"{TEACHER}.url={arguments.server.url}", f"data.train_files={data}")
             launch += ("data.max_response_length=5", f"{ROLLOUT}.temperature=0", "distillation.off_policy.share=1")
@@ -147,6 +152,128 @@ def test_with_more_files_only_the_new_rows_are_answered(generate, command, tmp_p
     rows = generate(f"data.train_files=[{tmp_path}/prompts.parquet,{tmp_path}/more.jsonl]")
     assert_whole(rows[:40])
     assert (rows[40]["response"], rows[40]["note"], command.server.requests) == ("w2 w1", "new", [prompt_ids("w1 w2")])
+
+
+HINTED = "[*messages[:-1], {{'role': 'user', 'content': {}}}]"
+
+
+@pytest.fixture
+def prompt_fn(tmp_path):
+    """Saves a function that replaces the prompt by an expression, and gives the override."""
+
+    def save(expression):
+        header = "import random, pathlib\nchance = random.SystemRandom()\n"
+        (tmp_path / "mine.py").write_text(f"{header}mine = lambda messages, row, group: {HINTED.format(expression)}")
+        user_functions._run_file.cache_clear()
+        return f"{TEACHER}.prompt_fn={tmp_path}/mine.py:mine"
+
+    return save
+
+
+def save_hints(folder, **changed):
+    hints = [changed.get(f"row{number}", "w1 w2") for number in range(40)]
+    save_prompts(folder / "prompts.parquet", PROMPTS, id=list(range(40)), hint=hints)
+
+
+def responses(rows):
+    return [row["response"] for row in rows]
+
+
+def test_a_corrected_hint_is_answered_again_and_the_old_answer_is_kept(generate, command, prompt_fn, tmp_path, capsys):
+    hinted = prompt_fn("row['hint']")
+    save_hints(tmp_path)
+    first = generate(hinted)
+    save_hints(tmp_path, row3="w5 w6")
+    assert responses(generate(hinted)) == ["w2 w1"] * 3 + ["w6 w5"] + ["w2 w1"] * 36
+    assert command.server.requests == [prompt_ids("w5 w6")] and "1 row(s) have a stored" in capsys.readouterr().out
+    save_hints(tmp_path)
+    assert generate(hinted) == first and not command.server.requests
+
+
+def test_a_change_to_the_function_or_its_own_files_counts_if_the_prompt_changes(generate, command, prompt_fn, tmp_path):
+    generate(prompt_fn("'w1 w2'"))
+    (hint := tmp_path / "hint").write_text("w1 w2")
+    from_file = prompt_fn(f"pathlib.Path('{hint}').read_text()")
+    assert responses(generate(from_file)) == ["w2 w1"] * 40 and not command.server.requests
+    for words in ("w3 w4", "w5 w6"):
+        hint.write_text(words)
+        assert responses(generate(from_file)) == [answer_to(words)[0]] * 40
+
+
+@pytest.mark.parametrize("draw", ["chance.choice([7, 8])", "random.randrange(80)"])
+def test_a_random_function_keeps_its_answers_until_the_row_or_the_code_changes(
+    generate, command, prompt_fn, tmp_path, draw
+):
+    hinted = prompt_fn(f"row['hint'] + ' w' + str({draw})")
+    save_hints(tmp_path)
+    first = generate(hinted)
+    assert len(first) == len(command.server.requests) == 40
+    assert generate(hinted) == first and not command.server.requests
+    save_hints(tmp_path, row3="w5 w6")
+    assert generate(hinted)[3]["response"].endswith("w6 w5") and len(command.server.requests) == 1
+    assert all(text.endswith("w9") for text in responses(generate(prompt_fn(f"'w9 w' + str({draw})"))))
+
+
+def test_an_edited_template_counts_and_the_date_in_a_template_does_not(generate, command, tmp_path):
+    dated = "w{{ strftime_now('%f')[-2] }} " + CHAT_TEMPLATE
+    teacher = save_model(tmp_path / "dated", 1, chat_template=dated)
+    for template, asked in ((dated, 40), (dated, 0), ("w9 " + dated, 40)):
+        make_tokenizer(chat_template=template).save_pretrained(teacher)
+        assert_whole(generate(teacher=teacher))
+        assert len(command.server.requests) == asked
+
+
+def as_b0331f3_stored_it(folder):
+    """It knew an answer by the teacher's name and the row's prompt."""
+    with closing(sqlite3.connect(folder / "out.answers.sqlite")) as store, store:
+        store.executescript("DROP TABLE prompts; DROP TABLE teachers")
+        for number, row in enumerate(pq.read_table(folder / "prompts.parquet").to_pylist(), start=1):
+            asked = json.dumps(("teacher_model", row["prompt"], None), sort_keys=True).encode()
+            store.execute("UPDATE answers SET digest = ? WHERE row = ?", (hashlib.sha256(asked).digest()[:16], number))
+
+
+def test_an_earlier_releases_answers_are_used_and_from_then_on_known_by_their_tokens(generate, command, tmp_path):
+    teacher = save_model(tmp_path / "teacher", 1)
+    generate(teacher=teacher)
+    as_b0331f3_stored_it(tmp_path)
+    for template, asked in ((CHAT_TEMPLATE, 0), ("w9 " + CHAT_TEMPLATE, 40), (CHAT_TEMPLATE, 0)):
+        make_tokenizer(chat_template=template).save_pretrained(teacher)
+        assert_whole(generate(teacher=teacher))
+        assert len(command.server.requests) == asked
+
+
+def test_an_earlier_releases_answers_to_a_prompt_fn_are_neither_trusted_nor_deleted(generate, prompt_fn, tmp_path):
+    hinted = prompt_fn("row['hint']")
+    save_hints(tmp_path)
+    generate(hinted)
+    as_b0331f3_stored_it(tmp_path)
+    save_hints(tmp_path, row3="w5 w6")
+    assert generate(hinted)[3]["response"] == "w6 w5"
+    with closing(sqlite3.connect(tmp_path / "out.answers.sqlite")) as store:
+        assert store.execute("SELECT count(*) FROM answers").fetchone() == (80,)
+
+
+def test_other_weights_in_the_teachers_folder_are_refused(generate, refusal, tmp_path):
+    generate(teacher=save_model(tmp_path / "teacher", 1))
+    assert "holds other weights" in refusal(teacher=save_model(tmp_path / "teacher", 2))
+
+
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_no_answer_of_other_weights_under_the_same_name_is_stored(generate, command, refusal, kind):
+    tables = np.log(np.random.default_rng(0).dirichlet(np.ones(96), size=(2, 96)))
+    right, other = (table.__getitem__ for table in tables)
+
+    def write(request):
+        if len(command.server.requests) <= 10:
+            return backwards(request)
+        command.server.score_fn = other
+        return "w0", "stop"
+
+    limits = "trainer.max_outage_seconds=1", "distillation.teacher_requests.max_concurrency=1"
+    assert "other weights under the name" in refusal(*limits, kind=kind, scores=right, write=write)
+    assert "is not the teacher that wrote the stored answers" in refusal(kind=kind, scores=other)
+    assert_whole(generate(kind=kind, scores=right))
+    assert len(command.server.requests) == 30
 
 
 @pytest.mark.parametrize("fault", ["503", "404", "hang_up", "not_json", "empty"])

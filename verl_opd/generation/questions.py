@@ -1,19 +1,25 @@
 """Which teacher answers a row, and the tokens that it reads."""
 
-import hashlib
-import json
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from datetime import date
+from functools import cached_property
 from typing import Any
 
 from tqdm import tqdm
 
 from verl_opd.data.given_answers import open_thinking
 from verl_opd.errors import UserError, first_line
+from verl_opd.generation.keys import Key, code_fingerprint, digest, without_nulls
 from verl_opd.generation.prompt_files import PromptFiles, Row
-from verl_opd.generation.store import AnswerStore, Key
-from verl_opd.teachers.prompts import Reading, token_ids
+from verl_opd.generation.store import AnswerStore
+from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING, Messages, Reading, token_ids
+
+# Some templates write today's date, which is no reason to answer again tomorrow.
+_STOPPED_CLOCK = {"strftime_now": date(2000, 1, 1).strftime}
+_CALLS_TO_SHOW_CHANCE = 32
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,15 @@ class Author:
     reading: Reading
     tokenizer: Any
     stop_ids: list[int]
+
+    @property
+    def custom_prompt_fn(self) -> str | None:
+        """With no group, the built-in one adds nothing."""
+        return None if self.reading.prompt_fn == SUCCESSFUL_SIBLING else self.reading.prompt_fn
+
+    @cached_property
+    def prompt_fn_code(self) -> str | None:
+        return code_fingerprint(str(self.reading.prompt_fn))
 
 
 @dataclass(frozen=True)
@@ -38,6 +53,7 @@ class Question:
 class Survey:
     answered: int = 0
     too_long: int = 0
+    outdated: int = 0  # of the unanswered: those with an answer to another prompt, or to an unknown one
     unanswered: Counter[str] = field(default_factory=Counter)  # by teacher
     longest: dict[str, tuple[int, int]] = field(default_factory=dict)  # by teacher: a prompt's tokens, and its row
 
@@ -62,52 +78,90 @@ class Questions:
             )
         return self.authors[route]
 
-    def key_of(self, row: Row) -> Key:
-        author = self.author_of(row)
-        asked = author.name, row.values.get(self.prompt_key), row.values.get(author.reading.prompt_key or "")
-        return row.number, hashlib.sha256(json.dumps(asked, sort_keys=True).encode()).digest()[:16]
-
     def survey(self, store: AnswerStore) -> Survey:
-        """Makes every prompt once, so that a bad row is found before any server starts."""
+        """Makes every prompt once, so that a bad row is found before any server starts. Chooses the stored answers."""
         survey = Survey()
         rows = tqdm(self.files.rows(), "Reading", self.files.count, unit=" rows", delay=1, leave=False, disable=None)
         for row in rows:
-            if store.get(self.key_of(row)):
+            name = self.author_of(row).name
+            if not (question := self._question(row)):
+                survey.too_long += 1
+            elif stored := self._stored_answer(row, question.key, store):
+                store.choose(row.number, stored)
                 survey.answered += 1
-            elif question := self._question(row):
-                name = self.author_of(row).name
+            else:
+                survey.outdated += bool(store.answers_to(row.number))
                 survey.unanswered[name] += 1
                 survey.longest[name] = max(survey.longest.get(name, (0, 0)), (len(question.prompt), row.number))
-            else:
-                survey.too_long += 1
         return survey
 
     def unanswered(self, author: Author, store: AnswerStore) -> Iterator[Question]:
-        rows = (row for row in self.files.rows() if self.author_of(row) is author and not store.get(self.key_of(row)))
+        """After the survey."""
+        rows = (row for row in self.files.rows() if self.author_of(row) is author and not store.chosen(row.number))
         return filter(None, map(self._question, rows))
 
-    def _question(self, row: Row) -> Question | None:
-        try:
-            return self._rendered(row)
-        except Exception as error:
-            raise UserError(
-                f"No prompt can be made from row {row.number:,} of data.train_files ({type(error).__name__}: "
-                f"{first_line(error)}). Correct the row, or convert the file with `verl-opd prepare`."
-            ) from error
+    def _stored_answer(self, row: Row, key: Key, store: AnswerStore) -> bytes | None:
+        """The digest of one that is right for the row as it is now."""
+        author, answers = self.author_of(row), store.answers_to(row.number)
+        if same := [found for found, written_to in answers if written_to and written_to.read == key.read]:
+            if (same[0], key) not in answers:  # its source is new, and the next draw may not be so lucky
+                store.note_key(same[0], key)
+            return same[0]
+        if author.custom_prompt_fn:
+            drawn = [found for found, written_to in answers if written_to and written_to.source == key.source]
+            return drawn[0] if drawn and self._is_random(row) else None
+        # The first stores knew an answer by these columns, which decide the prompt unless a `prompt_fn` has a say.
+        columns = digest(author.name, row.values.get(self.prompt_key), row.values.get(author.reading.prompt_key or ""))
+        if (columns, None) not in answers:
+            return None
+        store.note_key(columns, key)
+        return columns
 
-    def _rendered(self, row: Row) -> Question | None:
-        author, student, options = self.author_of(row), self.students_tokenizer, self.template_options
-        messages, reading = row.values.get(self.prompt_key), author.reading
-        if not (messages and isinstance(messages, list)):
+    def _is_random(self, row: Row) -> bool:
+        """If not, something else that the `prompt_fn` reads has changed, such as a file."""
+        with _naming(row):
+            first = self._messages(row)
+            return any(self._messages(row) != first for _ in range(_CALLS_TO_SHOW_CHANCE))
+
+    def _question(self, row: Row) -> Question | None:
+        """None if the prompt is too long."""
+        with _naming(row):
+            return self._rendered(row) if self._fits(row) else None
+
+    def _fits(self, row: Row) -> bool:
+        student, reading = self.students_tokenizer, self.author_of(row).reading
+        if not ((messages := row.values.get(self.prompt_key)) and isinstance(messages, list)):
             raise ValueError(f"its column data.prompt_key={self.prompt_key} holds no chat messages")
         if reading.prompt_key and not row.values.get(reading.prompt_key):
             raise ValueError(f"its column {reading.prompt_key}, the teacher's prompt_key, is empty")
-        if (
-            self.longest_prompt
-            and len(token_ids(student, Reading().text(student, messages, options))) > self.longest_prompt
-        ):
-            return None
-        values = row.values | {"raw_prompt": messages, "extra_info": row.values.get("extra_info") or {}}
-        messages = reading.messages_without_group(values)
-        text = reading.text(reading.renderer(author.tokenizer, student), messages, options)
-        return Question(row.number, self.key_of(row), reading.ids(author.tokenizer, student, text), open_thinking(text))
+        if not self.longest_prompt:
+            return True
+        return len(token_ids(student, Reading().text(student, messages, self.template_options))) <= self.longest_prompt
+
+    def _messages(self, row: Row) -> Messages:
+        added = {"raw_prompt": row.values[self.prompt_key], "extra_info": row.values.get("extra_info") or {}}
+        return self.author_of(row).reading.messages_without_group(row.values | added)
+
+    def _rendered(self, row: Row) -> Question:
+        author, messages = self.author_of(row), self._messages(row)
+        reading, tokenizers = author.reading, (author.tokenizer, self.students_tokenizer)
+        renderer = reading.renderer(*tokenizers)
+        text = reading.text(renderer, messages, self.template_options)
+        undated = reading.text(renderer, messages, self.template_options | _STOPPED_CLOCK)
+        ids = reading.ids(*tokenizers, text)
+        teacher, source = (author.name, author.stop_ids), b""
+        if author.custom_prompt_fn:
+            source = digest(teacher, renderer.chat_template, author.prompt_fn_code, without_nulls(row.values))
+        key = Key(row.number, digest(teacher, ids if undated == text else reading.ids(*tokenizers, undated)), source)
+        return Question(row.number, key, ids, open_thinking(text))
+
+
+@contextmanager
+def _naming(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise UserError(
+            f"No prompt can be made from row {row.number:,} of data.train_files ({type(error).__name__}: "
+            f"{first_line(error)}). Correct the row, or convert the file with `verl-opd prepare`."
+        ) from error

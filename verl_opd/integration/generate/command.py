@@ -21,6 +21,7 @@ from verl_opd.generation.answering import Answering
 from verl_opd.generation.output import Selection, check_output, write_output
 from verl_opd.generation.prompt_files import PromptFiles
 from verl_opd.generation.questions import Author, Questions, Survey
+from verl_opd.generation.same_teacher import require_same_files, require_same_server
 from verl_opd.generation.store import AnswerStore, open_store, store_path
 from verl_opd.integration.authors import author_of
 from verl_opd.integration.generate import engines
@@ -45,13 +46,15 @@ def generate(output: Path, overrides: Sequence[str], selection: Selection) -> Co
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with open_store(store_path(output), _settings(config, questions)) as store:
+            for teacher in teachers_of(config):
+                require_same_files(store, teacher.setting("model_path"), facts.teacher_files[teacher.name].location)
             survey = questions.survey(store)
             if not (survey.answered or survey.unanswered):
                 raise UserError(
                     f"data.train_files has no prompt that fits data.max_prompt_length={questions.longest_prompt}."
                 )
             jobs = {
-                author.name: _job(config, facts, teacher, author, survey, overrides)
+                author.name: _job(config, facts, teacher, author, survey, store, overrides)
                 for teacher in teachers_of(config)
                 if survey.unanswered[(author := questions.authors[teacher.key]).name]
             }
@@ -111,7 +114,13 @@ def _settings(config: DictConfig, questions: Questions) -> dict[str, Any]:
 
 
 def _job(
-    config: DictConfig, facts: Facts, teacher: Teacher, author: Author, survey: Survey, overrides: Sequence[str]
+    config: DictConfig,
+    facts: Facts,
+    teacher: Teacher,
+    author: Author,
+    survey: Survey,
+    store: AnswerStore,
+    overrides: Sequence[str],
 ) -> _Job:
     """Refuses at once what would fail when this teacher's turn comes."""
     rollout, requests = config.actor_rollout_ref.rollout, config.distillation.teacher_requests
@@ -123,6 +132,7 @@ def _job(
     if teacher.url:
         server = UrlWriter(teacher.name, teacher.url, teacher.api_key, requests.timeout, requests.retries)
         context = asyncio.run(server.find_model(str(teacher.model_path), teacher.served_model_name)).max_model_len
+        require_same_server(store, teacher.setting("url"), teacher.url, server.identity)
     if context and longest + rollout.response_length > context:
         raise UserError(
             f"Row {row:,} of data.train_files and its answer may have {longest + rollout.response_length:,} tokens, "
@@ -160,6 +170,11 @@ def _answer(jobs: dict[str, _Job], questions: Questions, store: AnswerStore, sur
 def _plan(config: DictConfig, survey: Survey) -> str:
     rollout = config.actor_rollout_ref.rollout
     lines = [f"{survey.answered:,} prompt(s) have their answer already."] if survey.answered else []
+    if survey.outdated:
+        lines.append(
+            f"{survey.outdated:,} row(s) have a stored answer, but not to what the teacher would read now, as far as "
+            "the store shows. They are answered again, and the old answers stay in the store."
+        )
     for teacher in (teacher for teacher in teachers_of(config) if survey.unanswered[teacher.name]):
         where = f"at {teacher.url}" if teacher.url else "on the rollout engines"
         lines.append(

@@ -69,7 +69,7 @@ def checked_reply(
 
 def _agreeing(sampled: np.ndarray, top: np.ndarray, is_sampled: np.ndarray, from_two_passes: bool) -> np.ndarray:
     """A token among the top k has the log-prob that stands there, and any other is no likelier than the last."""
-    is_listed = is_sampled.any(axis=1)
+    is_listed = np.asarray(is_sampled.any(axis=1))
     allowed = np.minimum(sampled, top.min(axis=1, initial=0.0))
     allowed[is_listed] = top[is_sampled]
     gaps = np.abs(sampled - allowed)

@@ -59,11 +59,13 @@ def test_another_rate_teacher_and_smaller_data_take_effect(again, tiny, tmp_path
         assert all(prompt in batch_of(texts) for update in run.updates[4:] for prompt in update.prompts)
 
 
-def test_without_its_newest_checkpoint_and_with_loader_workers_it_goes_on_from_the_older(again, first, tmp_path):
-    shutil.rmtree(tmp_path / "run" / "global_step_4")
+def test_with_its_newest_checkpoint_damaged_and_loader_workers_it_goes_on_from_the_older(again, first, tmp_path):
+    (tmp_path / "run" / "global_step_4" / "data.pt").write_bytes(b"")
     run = again("data.dataloader_num_workers=1")
     assert [update.number for update in run.updates] == [1, 2, 3, 4, 3, 4] and run.updates[4:] == run.updates[2:4]
     assert (run.weights(4) - first[1].weights(4)).abs().max() < 1e-5
+    (earlier,) = (run.folder / "earlier").iterdir()
+    assert run.in_subfolder(earlier).weights(4).equal(first[1].weights(4))
 
 
 def test_a_length_limit_that_filters_more_prompts_starts_the_data_again(again):
@@ -72,11 +74,13 @@ def test_a_length_limit_that_filters_more_prompts_starts_the_data_again(again):
     assert len(short) < 48 and run.updates[4].prompts == batch_of(short[:8])
 
 
-def test_a_fresh_run_has_only_its_own_records(again):
-    run = again("trainer.resume_mode=disable", "trainer.total_training_steps=1", f"{LOSS}.loss_mode=jsd")
+def test_a_fresh_run_sets_the_old_one_aside_where_it_can_go_on(again, first, train):
+    run = again("trainer.resume_mode=disable", "trainer.total_training_steps=2", f"{LOSS}.loss_mode=jsd")
     (earlier,) = (run.folder / "earlier").iterdir()
-    assert list(run.steps) == [1] and "at step 4" not in run.log and "global_step_1/actor/huggingface" in run.log
+    assert list(run.steps) == [1, 2] and "at step 4" not in run.log and "global_step_2/actor/huggingface" in run.log
     assert len(RunFolder(earlier).steps()) == 4 and (earlier / "report.html").exists()
+    old = train(*first[0], "trainer.total_training_steps=5", folder=earlier)
+    assert list(old.steps) == [1, 2, 3, 4, 5] and old.weights(2).equal(first[1].weights(2))
 
 
 @pytest.mark.parametrize("named", [False, True])

@@ -1,27 +1,35 @@
 """What the plan says of a resume, and which ones it refuses. tests/e2e/test_resumes.py shows the changes at work."""
 
 import re
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from omegaconf import OmegaConf
 
 from tests.support.byte_models import texts
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import COMMAND_OF_B0331F3, files_in, write_checkpoint, write_engine, write_queue
 from tests.support.configs import config_with
 from tests.support.runs import ACTOR, LOSS, ROLLOUT, SUPPORT, TEACHER
 from tests.support.tiny_models import make_prompts, save_model, save_prompts
+from verl_opd.config.comparable_scores import conditions_of
 from verl_opd.config.guards import apply_guards
 from verl_opd.config.guards.findings import Refused
 from verl_opd.config.spec import spec_of
-from verl_opd.runs.checkpoints import CheckpointLedger
+from verl_opd.integration.launch.composing import compose
+from verl_opd.runs.checkpoints import CheckpointLedger, Progress
+from verl_opd.runs.history import open_run
 from verl_opd.runs.lock import locked
 from verl_opd.runs.resume import Checkpoint, Origin
 
 MODEL = "actor_rollout_ref.model"
 APPLIED, NEW_DATA, UNKNOWN = "applied", "the data starts at its beginning", "not checked against the checkpoint"
 REFUSED = None
+KL, ACCURACY = "val-aux/teacher_kl", "val-core/openai/gsm8k/acc/mean@1"
+AVERAGED = f"{TEACHER}.placement=self {TEACHER}.model_path=null {TEACHER}.ema=0.1"
+REWARD = f"reward.custom_reward_function.path={SUPPORT}/run_extras.py reward.custom_reward_function.name=low_words"
 ASYNC = "trainer.v1.trainer_mode=colocate_async"
 MEGATRON = "model_engine=megatron trainer.n_gpus_per_node=2"
 TP = f"{ACTOR}.megatron.tensor_model_parallel_size"
@@ -94,17 +102,29 @@ def launch(guard, tmp_path):
     return guarded
 
 
-@pytest.fixture
-def save(launch, tmp_path):
-    def saved(*overrides, step=2):
-        config = launch(*overrides).config
-        path = write_checkpoint(tmp_path, step, config.actor_rollout_ref.actor.strategy, config.trainer.n_gpus_per_node)
-        Origin(OmegaConf.to_container(config, resolve=True)).save(path)
-        (path / "critic").mkdir()
-        (path / "transfer_queue").mkdir()
-        return path
+def saved_by(config, step=2):
+    """With all that such a run saves, and a score."""
+    trainer, tree = config.trainer, OmegaConf.to_container(config, resolve=True)
+    folder, strategy = Path(trainer.default_local_dir), config.actor_rollout_ref.actor.strategy
+    path = write_checkpoint(folder, step, strategy, trainer.n_gpus_per_node)
+    Origin(tree).save(path)
+    Progress().save(path)
+    write_engine(path / "critic", strategy, trainer.n_gpus_per_node)
+    write_queue(path)
+    if config.distillation.teacher_models.teacher_model.ema:
+        torch.save({}, path / "actor" / "ema_teacher_model_world_size_1_rank_0.pt")
+    CheckpointLedger(folder).note_validation(step, {KL: 0.1, ACCURACY: 0.5}, conditions_of(tree))
+    return path
 
-    return saved
+
+@pytest.fixture
+def save(launch):
+    return lambda *overrides, step=2: saved_by(launch(*overrides).config, step)
+
+
+def pasted(text, after):
+    """The overrides that end a line of a message, as a shell hands them over."""
+    return shlex.split(re.search(f"{after} (.*)", text)[1])
 
 
 def refusal(launch, *overrides, **options):
@@ -124,7 +144,9 @@ def test_a_change_is_applied_or_refused(launch, save, files, change, effect, sha
     if effect is REFUSED:
         text = refusal(launch, *shared.split(), change)
         assert key in text and f"{checkpoint} cannot be resumed" in text
-        assert "set another trainer.experiment_name" in text and f"{MODEL}.path={checkpoint}/actor/" in text
+        assert (
+            f"trainer.default_local_dir={checkpoint.parent}_2" in text and f"{MODEL}.path={checkpoint}/actor/" in text
+        )
         return
     resumed = launch(*shared.split(), change)
     (line,) = [line for line in resumed.plan.splitlines() if line.startswith(f"  changed    {key}=")]
@@ -148,7 +170,8 @@ def test_files_count_and_not_their_paths(launch, save, tiny, tmp_path):
     moved = f"{MODEL}.path={student}", f"data.train_files={data}"
     save(f"data.train_files={tiny.data}")
     resumed = launch(*moved)
-    assert resumed.plan.count(": the same files") == 2 and not resumed.config.verl_opd.resume.data_is_new
+    assert all(re.search(f"{each} was .*: the same files", resumed.plan) for each in moved)
+    assert not resumed.config.verl_opd.resume.data_is_new
 
     save(*moved, step=3)
     save_prompts(data, make_prompts(8, seed=5))
@@ -182,11 +205,65 @@ def test_another_runs_checkpoint_is_neither_resumed_nor_overwritten_unasked(laun
     assert f"did not write {tmp_path}/global_step_1" in refusal(launch)
 
 
-def test_starting_again_warns_of_what_it_overwrites(launch, save):
+def test_the_plan_says_what_moves(launch, save, tmp_path):
     earlier, _ = save(step=2), save(step=4)
-    assert "starts at step 0, but" in launch("trainer.resume_mode=disable").plan
+    assert "  moves " not in launch().plan
+    plan = launch("trainer.resume_mode=disable").plan
+    assert f"moves      2 checkpoints, global_step_2 to global_step_4, to {tmp_path}/earlier" in plan
     plan = launch("trainer.resume_mode=resume_path", f"trainer.resume_from_path={earlier}").plan
-    assert "starts at step 2, but" in plan and "checkpoints up to step 4" in plan
+    assert f"moves      global_step_4 to {tmp_path}/earlier" in plan
+    open_run(tmp_path, None)
+    (aside,) = (tmp_path / "earlier").iterdir()
+    assert f"from step 4, in {aside}" in launch(f"trainer.default_local_dir={aside}").plan
+
+
+@pytest.mark.parametrize("key", [f"{MODEL}.path", f"{TEACHER}.model_path"])
+def test_a_model_in_a_checkpoint_that_would_move_is_refused(launch, save, tiny, tmp_path, key):
+    inside = shutil.copytree(tiny.student, save() / "actor" / "huggingface", dirs_exist_ok=True)
+    (tmp_path / "link").symlink_to(inside)
+    for path in (inside, tmp_path / "link"):
+        overrides = f"{key}={path}", "trainer.resume_mode=disable"
+        text = refusal(launch, *overrides)
+        assert text.startswith(f"{key}={path} lies in {tmp_path}/global_step_2")
+    assert "moves" not in launch(*overrides, *pasted(text, "folder, with")).plan
+    assert "from step 2" in launch(overrides[0]).plan
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("data.pt", ""),
+        ("opd_progress.json", ""),
+        ("opd_origin.json", ""),
+        ("actor/ema_teacher_model_world_size_1_rank_0.pt", AVERAGED),
+        ("critic/optim_world_size_2_rank_1.pt", f"GPU trainer.n_gpus_per_node=2 {CRITIC}"),
+        ("critic/fsdp_config.json", f"GPU {CRITIC}"),
+        ("transfer_queue/metadata.json", ASYNC),
+        ("transfer_queue/controller_state.pkl", ASYNC),
+        ("transfer_queue/simple_storage/su_0_a.pkl", ASYNC),
+    ],
+)
+def test_a_checkpoint_with_a_damaged_file_is_passed_over_and_kept(launch, tmp_path, name, overrides):
+    config = launch(*overrides.split()).config
+    older, newer = saved_by(config, 2), saved_by(config, 4)
+    file, whole = newer / name, (newer / name).read_bytes()
+    for size in (0, len(whole) // 2, None)[: 2 if name.startswith("opd_") else 3]:
+        file.unlink() if size is None else file.write_bytes(whole[:size])
+        plan = launch(*overrides.split()).plan
+        assert "from step 2" in plan and re.search(f"warning +{newer} .*{name}", plan)
+    damaged = files_in(newer)
+    open_run(tmp_path, Checkpoint(older))
+    assert files_in(next(tmp_path.glob("earlier/*/global_step_4"))) == damaged
+
+
+def test_what_a_launch_does_not_load_may_be_damaged_and_a_named_checkpoint_may_lack_its_place(launch, save):
+    checkpoint = save(ASYNC)
+    (checkpoint / "transfer_queue" / "controller_state.pkl").write_text("")
+    (checkpoint / "critic" / "fsdp_config.json").unlink()
+    assert "from step 2" in launch().plan
+    (checkpoint / "data.pt").unlink()
+    assert "has no data.pt" in refusal(launch)
+    assert NEW_DATA in launch("trainer.resume_mode=resume_path", f"trainer.resume_from_path={checkpoint}").plan
 
 
 @pytest.mark.parametrize(
@@ -196,9 +273,147 @@ def test_starting_again_warns_of_what_it_overwrites(launch, save):
 def test_a_damaged_file_is_named_and_deleting_it_helps(launch, save, tmp_path, name, content):
     save()
     (tmp_path / name).write_text(content, encoding="latin-1")
-    assert refusal(launch).startswith(f"{tmp_path / name} is damaged")
+    assert f"{tmp_path / name} is damaged" in refusal(launch)
     (tmp_path / name).unlink()
     assert "from step 2" in launch().plan
+
+
+def test_a_checkpoint_of_a_later_release_is_not_passed_over(launch, save):
+    save()
+    (save(step=4) / "opd_progress.json").write_text('{"version": 2}')
+    assert "format version 2" in refusal(launch)
+
+
+@pytest.mark.parametrize(
+    ("change", "shared", "metrics"),
+    [
+        ("data.val_files={hinted}", "", [KL]),
+        ("data.val_max_samples=4", "", [KL, ACCURACY]),
+        ("data.seed=1", "data.val_max_samples=4 data.shuffle=true", [KL, ACCURACY]),
+        ("data.max_response_length=8", "", [KL, ACCURACY]),
+        (f"{ROLLOUT}.val_kwargs.top_p=0.5", "", [KL, ACCURACY]),
+        ("reward.custom_reward_function.name=letters", REWARD, [ACCURACY]),
+        (f"{TEACHER}.model_path={{steady_teacher}}", "", [KL]),
+        (f"{TEACHER}.system_prompt=w1", "", [KL]),
+        (f"{TEACHER}.chat_template=student", f"{TEACHER}.model_path={{other_template}}", [KL]),
+        (f"{LOSS}.topk=4", "", [KL]),
+        (f"{ROLLOUT}.temperature=0.5", "", [KL]),
+        (f"{TEACHER}.chat_template=student", "", []),
+        (f"{ACTOR}.optim.lr=0.001", "", []),
+        ("data.train_files={data}", "", []),
+    ],
+)
+def test_the_plan_names_the_scores_that_keep_best_cannot_rank(launch, save, change, shared, metrics):
+    shared = "data.val_files={answered}", "trainer.test_freq=1", "trainer.keep_best.count=1", *shared.split()
+    save(*shared, f"trainer.keep_best.metric={KL}")
+    for metric in [KL] if "val_files" in change else [KL, ACCURACY]:  # that file has no answers
+        plan = launch(*shared, f"trainer.keep_best.metric={metric}", change).plan
+        assert bool(re.search(f"Those of step 2 differ in .*{change.split('=')[0]}", plan)) == (metric in metrics)
+        assert ("Those of step" in plan) == (metric in metrics)
+
+
+@pytest.fixture
+def unnamed(guard, tmp_path, monkeypatch):
+    """Guards a launch with the default name and folder."""
+    monkeypatch.chdir(tmp_path)
+    return lambda *overrides: guard("trainer.total_training_steps=9", *overrides)
+
+
+@pytest.mark.parametrize(
+    ("change", "shared"),
+    [
+        (f"{TEACHER}.model_path={{steady_teacher}}", ""),
+        (f"{LOSS}.loss_mode=jsd", ""),
+        (f"{LOSS}.tail=bucket", ""),
+        ("data.train_files={data}", ""),
+        ("data.train_batch_size=4", ""),
+        ("reward.custom_reward_function.name=letters", REWARD),
+        (f"{ACTOR}.optim.lr=0.001", ""),
+        (f"{ROLLOUT}.temperature=0.7", ""),
+        (f"+{MODEL}.override_config.attention_dropout=0.1", f"{MODEL}.path={{dropout}}"),
+        ("+my_section.knob=3", ""),
+    ],
+)
+def test_under_the_default_name_another_experiment_is_refused_with_both_ways_on(unnamed, tmp_path, change, shared):
+    saved_by(unnamed(*shared.split()).config)
+    overrides, before = (*shared.split(), change), files_in(tmp_path)
+    text = refusal(unnamed, *overrides)
+    assert f"holds another experiment: {change.lstrip('+').split('=')[0]}=" in text and files_in(tmp_path) == before
+    anew, on = pasted(text, "new run, add"), pasted(text, "changes, add")
+    assert unnamed(*overrides, *anew).config.verl_opd.resume is None
+    assert "from step 2" in unnamed(*overrides, *on).plan
+
+
+def test_undoing_a_setting_is_another_experiment_too(unnamed):
+    saved_by(unnamed(f"{ACTOR}.optim.lr=0.001", f"+{MODEL}.override_config.attention_dropout=0.1").config)
+    assert re.search("optim.lr=1e-06 was 0.001.*attention_dropout=null was 0.1", refusal(unnamed))
+
+
+def test_the_same_experiment_may_run_longer_elsewhere_and_be_watched_otherwise(unnamed, tiny, tmp_path):
+    saved_by(unnamed("data.shuffle=true").config)
+    resumed = unnamed(
+        "data.shuffle=true",
+        *["trainer.total_training_steps=20", "trainer.total_epochs=99", "trainer.save_freq=3", "trainer.quiet=true"],
+        *["trainer.logger=[console,file]", "trainer.max_actor_ckpt_to_keep=1", "ray_kwargs.ray_init.num_cpus=99"],
+        *["data.val_files={answered}", "data.val_max_samples=4", "trainer.test_freq=2"],
+        *f"{ROLLOUT}.val_kwargs.n=2 {ROLLOUT}.gpu_memory_utilization=0.3 {ROLLOUT}.agent.num_workers=2".split(),
+        *f"{ACTOR}.ppo_max_token_len_per_gpu=512 {MODEL}.enable_gradient_checkpointing=true".split(),
+        f"{TEACHER}.model_path={shutil.copytree(tiny.teacher, tmp_path / 'copy')}",
+        f"{TEACHER}.chat_template=student",
+    )
+    assert resumed.config.verl_opd.resume == {"step": 2, "data_is_new": False}
+
+
+def test_other_files_at_the_same_paths_are_another_experiment(unnamed, tmp_path):
+    teacher, reward = save_model(tmp_path / "teacher", seed=3), tmp_path / "reward.py"
+    reward.write_text("def compute_score(**_): return 0.0")
+    overrides = f"{TEACHER}.model_path={teacher}", f"reward.custom_reward_function.path={reward}"
+    saved_by(unnamed(*overrides).config)
+    save_model(teacher, seed=4)
+    reward.write_text("def compute_score(**_): return 1.0")
+    assert refusal(unnamed, *overrides).count("now holds other files") == 2
+
+
+def test_a_recipes_name_is_a_default_and_a_chosen_name_or_folder_is_not(unnamed, inspector):
+    asked, faster = unnamed().asked, f"{ACTOR}.optim.lr=0.001"
+
+    def from_a_file(name, *overrides):
+        config = OmegaConf.merge(asked, {"trainer": {"experiment_name": name}}, OmegaConf.from_dotlist(list(overrides)))
+        return apply_guards(config, inspector, launching=False)
+
+    for name in ("qwen3_1p7b", "mine"):
+        saved_by(from_a_file(name).config)
+    assert "trainer.experiment_name=qwen3_1p7b_2" in refusal(from_a_file, "qwen3_1p7b", faster)
+    assert "from step 2" in from_a_file("mine", faster).plan
+    assert "from step 2" in unnamed("trainer.default_local_dir=checkpoints/verl_opd/qwen3_1p7b", faster).plan
+
+
+def test_a_suggested_folder_is_unused_and_stays_text(launch, inspector, tmp_path):
+    folder = tmp_path / "a b,$(c)='d'"
+    config = launch().asked
+    config.trainer.default_local_dir = str(folder)
+    saved_by(apply_guards(config, inspector, launching=False).config)
+    Path(f"{folder}_2").mkdir()
+    config.trainer.n_gpus_per_node = 2
+    overrides = pasted(refusal(apply_guards, config, inspector, False), "new run with")
+    assert compose(["algorithm=opd", *overrides]).trainer.default_local_dir == f"{folder}_3"
+
+
+def test_what_this_release_derives_is_no_other_experiment(unnamed):
+    overrides = f"{MODEL}.path={{dropout}}", f"{TEACHER}.model_path={{other_template}}", "data.shuffle=true"
+    overrides += "data.val_files={answered}", "data.val_max_samples=4"
+    config = unnamed(*overrides).config
+    OmegaConf.set_struct(config, False)
+    del config.actor_rollout_ref.model.override_config["attention_dropout"]
+    del config.verl_opd.facts.teachers.teacher_model["reads_own_template"]
+    config.data.seed = None
+    saved_by(config)
+    resumed = unnamed(*overrides)
+    assert set(re.findall(r"changed +([\w.]+)", resumed.plan)) == {
+        f"{MODEL}.override_config.attention_dropout",
+        "data.seed",
+    }
+    assert resumed.config.verl_opd.resume == {"step": 2, "data_is_new": False}
 
 
 def test_a_checkpoint_of_stock_verl_resumes_on_its_own_ranks(launch, tmp_path):
@@ -295,30 +510,61 @@ def test_a_released_checkpoint_without_a_divergence_has_no_changed_setting(launc
 def test_a_released_run_across_tokenizers_is_told_of_the_new_method_once(launch, save, spellers, tmp_path):
     data = save_prompts(tmp_path / "spelt.parquet", texts(8, seed=0))
     pair = f"{MODEL}.path={spellers['student']}", f"{TEACHER}.model_path={spellers['teacher']}"
-    overrides = *pair, f"data.train_files={data}", "data.max_prompt_length=64"
-    as_released(checkpoint := save(*overrides))
-    ledger = CheckpointLedger(checkpoint.parent)
-    ledger.note_validation(ledger.latest, {"val-aux/teacher_kl": 0.1})
-    best = "trainer.keep_best.count=1", "trainer.keep_best.metric=val-aux/teacher_kl", "trainer.test_freq=1"
-    assert "would delete checkpoints" in refusal(launch, *overrides, *best, f"data.val_files={data}")
+    overrides = *pair, f"data.train_files={data}", f"data.val_files={data}", "data.max_prompt_length=64"
+    as_released(save(*overrides))
+    CheckpointLedger(tmp_path).note_validation(2, {KL: 0.1}, None)
+    best = "trainer.keep_best.count=1", f"trainer.keep_best.metric={KL}", "trainer.test_freq=1"
+    assert f"Those of step 2 differ in {TEACHER}.alignment, and" in launch(*overrides, *best).plan
     (line,) = re.findall(r"changed +(.*)", launch(*overrides).plan)
     assert line.startswith("the method across tokenizers, for teacher_model") and "not comparable" in line
     save(*overrides, step=4)
     assert "changed   " not in launch(*overrides).plan
 
 
+def unpack(archive, folder):
+    shutil.unpack_archive(Path(__file__).parents[1] / "e2e" / "released" / archive, folder)
+
+
+def guarding_stored(inspector):
+    def guarded(*overrides, launching=False):
+        config = OmegaConf.load("run/config.yaml")
+        config.merge_with_dotlist(["trainer.default_local_dir=run", "trainer.total_training_steps=4", *overrides])
+        return apply_guards(config, inspector, launching).plan
+
+    return guarded
+
+
 @pytest.fixture
 def released(inspector, tmp_path, monkeypatch):
     """Guards the stored config of a real run folder of format 1, which has no fingerprints."""
-    shutil.unpack_archive(Path(__file__).parents[1] / "e2e" / "released" / "format_1.tar.gz", tmp_path)
+    unpack("format_1.tar.gz", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return guarding_stored(inspector)
+
+
+def test_shards_that_this_torch_cannot_read_are_refused_with_two_remedies(inspector, tmp_path, monkeypatch):
+    other, archive = ("2.11", "format_1_torch_2.11") if torch.__version__ >= "2.13" else ("2.13", "format_1")
+    unpack(f"{archive}.tar.gz", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    guarded, before = guarding_stored(inspector), files_in(tmp_path / "run")
+    text = refusal(guarded, launching=True)
+    assert f"Install torch=={other}.0, which saved it" in text and files_in(tmp_path / "run") == before
+    plan = guarded(*pasted(text, "weights, add"), launching=True)
+    assert "run/global_step_2/actor/huggingface" in plan and "resumes" not in plan and "moves" not in plan
+    assert "warning    run/global_step_2 cannot be resumed" in guarded()  # `check` may run on another machine
+
+
+def test_the_command_of_release_b0331f3_is_still_the_same_experiment(inspector, tmp_path, monkeypatch):
+    unpack("b0331f3.tar.gz", tmp_path)
     monkeypatch.chdir(tmp_path)
 
-    def guarded(*overrides, **options):
-        config = OmegaConf.load("run/config.yaml")
-        config.merge_with_dotlist(["trainer.default_local_dir=run", "trainer.total_training_steps=4", *overrides])
-        return apply_guards(config, inspector, launching=False).plan
+    def guarded(*overrides):
+        return apply_guards(config_with(*COMMAND_OF_B0331F3, *overrides), inspector, launching=False).plan
 
-    return guarded
+    plan = guarded("trainer.total_training_steps=4")
+    assert re.findall(r"changed +([\w.]+)", plan) == ["trainer.total_training_steps"] and "Those of step" not in plan
+    assert "Those of step 1, 2 differ in data.val_files," in guarded("data.val_files=train.parquet")
+    assert "holds another experiment" in refusal(guarded, f"{TEACHER}.model_path=student")
 
 
 def test_a_released_folder_is_compared_with_its_launch(released):

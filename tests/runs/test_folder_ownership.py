@@ -2,6 +2,8 @@
 
 import errno
 import fcntl
+import itertools
+import os
 import random
 import shutil
 import subprocess
@@ -9,15 +11,16 @@ import sys
 
 import pytest
 
-from tests.support.checkpoints import write_checkpoint
+from tests.support.checkpoints import files_in, write_checkpoint
 from verl_opd.errors import UserError
 from verl_opd.integration.launch.sweep import trial_name
 from verl_opd.runs.checkpoints import CheckpointLedger
 from verl_opd.runs.fingerprint import fingerprint
 from verl_opd.runs.folder import RunFolder, Step
-from verl_opd.runs.history import open_evaluation, open_run
+from verl_opd.runs.history import make_way, open_evaluation, open_run
 from verl_opd.runs.lock import is_in_use, locked
-from verl_opd.runs.resume import Checkpoint, newest_whole
+from verl_opd.runs.resume import Checkpoint, Parts, newest_whole, own_checkpoints
+from verl_opd.runs.scores import Evaluation, ModelScores, evaluations_in
 
 HOLDER = """
 import pathlib, sys
@@ -29,7 +32,7 @@ with locked(pathlib.Path(sys.argv[1])):
 
 
 def resumed_step(folder):
-    checkpoint, _ = newest_whole(folder, ["model", "optimizer", "extra"])
+    checkpoint, _ = newest_whole(folder, Parts())
     return checkpoint and checkpoint.step
 
 
@@ -55,31 +58,39 @@ def test_a_file_system_without_locks_gets_a_warning(tmp_path, monkeypatch, capsy
     assert "cannot lock" in capsys.readouterr().err
 
 
+def steps_in(folder):
+    return sorted(each.step for each in own_checkpoints(CheckpointLedger(folder)))
+
+
 @pytest.mark.parametrize("seed", range(20))
-def test_the_last_whole_save_is_resumed_whatever_came_before(tmp_path, seed):
+def test_the_last_whole_save_is_resumed_and_none_is_lost_whatever_came_before(tmp_path, seed):
     """Saves, kills in a save, deletions, fresh starts and going back, against a plain list."""
-    rng, whole = random.Random(seed), []
+    rng, whole, written = random.Random(seed), [], 0
     open_run(tmp_path, None)
     for _ in range(25):
         event = rng.choice(["save", "save", "save", "killed in a save", "delete", "fresh", "back"])
         step = (whole[-1] if whole else 0) + rng.randint(1, 3)
         if "save" in event:
-            CheckpointLedger(tmp_path).make_way(step)
-            whole = [each for each in whole if each != step]
+            make_way(CheckpointLedger(tmp_path), step)
             if event == "save":
                 write_checkpoint(tmp_path, step, rng.choice(["fsdp2", "megatron"]))
                 whole.append(step)
+                written += 1
             else:
                 (tmp_path / f"global_step_{step}" / "actor").mkdir(parents=True)
+                open_run(tmp_path, newest_whole(tmp_path, Parts())[0])
         elif event == "fresh":
             open_run(tmp_path, None)
             whole = []
         elif whole and event == "delete":
             shutil.rmtree(tmp_path / f"global_step_{whole.pop(rng.randrange(len(whole)))}")
+            written -= 1
         elif whole:
-            whole.append(whole.pop(rng.randrange(len(whole))))
+            whole = whole[: rng.randrange(len(whole)) + 1]
             open_run(tmp_path, Checkpoint(tmp_path / f"global_step_{whole[-1]}"))
         assert resumed_step(tmp_path) == (whole[-1] if whole else None)
+        assert len(whole) + sum(len(steps_in(each)) for each in tmp_path.glob("earlier/*")) == written
+        assert len(list(tmp_path.rglob("global_step_*"))) == written
 
 
 def test_without_a_ledger_verls_tracker_decides(tmp_path):
@@ -93,18 +104,89 @@ def test_without_a_ledger_verls_tracker_decides(tmp_path):
     assert resumed_step(tmp_path) == 12
 
 
-@pytest.mark.parametrize("start", ["fresh", "elsewhere"])
-def test_a_new_run_sets_the_old_records_aside_and_a_resume_keeps_them(tmp_path, start):
-    folder = tmp_path / "run"
-    RunFolder(folder).add_step(Step(2, {"loss": 1.0}, []))
-    own = write_checkpoint(folder, 2)
-    open_run(folder, Checkpoint(own))
-    assert len(RunFolder(folder).steps()) == 1
+def used(folder):
+    """A run of three checkpoints, each with its scores."""
+    RunFolder(folder).add_launch(0, {}, {})
+    (folder / "config.yaml").write_text("old: true")
+    for step in (2, 4, 6):
+        RunFolder(folder).add_step(Step(step, {"loss": 1.0}, []))
+        write_checkpoint(folder, step)
+        Evaluation({}, [ModelScores(f"global_step_{step}", False, {}, {})]).save(folder)
+    return folder
 
-    open_run(folder, None if start == "fresh" else Checkpoint(write_checkpoint(tmp_path / "other", 2)))
+
+@pytest.mark.parametrize("start", ["fresh", "elsewhere", "copied in"])
+def test_a_new_run_sets_the_old_one_aside_and_a_resume_keeps_it(tmp_path, start):
+    folder = used(tmp_path / "run")
+    before = files_in(folder)
+    open_run(folder, Checkpoint(folder / "global_step_6"))
+    assert files_in(folder) == before
+
+    other = write_checkpoint(tmp_path / "other", 3)
+    if start == "copied in":
+        other = other.rename(folder / other.name)
+    open_run(folder, None if start == "fresh" else Checkpoint(other))
     (earlier,) = (folder / "earlier").iterdir()
-    assert RunFolder(folder).steps() == [] and resumed_step(folder) is None and own.exists()
-    assert len(RunFolder(earlier).steps()) == 1 and CheckpointLedger(earlier).steps == [2]
+    assert RunFolder(folder).steps() == [] and steps_in(folder) == [3] * (start == "copied in") and other.exists()
+    assert files_in(earlier) == before and resumed_step(earlier) == 6
+
+
+def test_going_back_sets_the_later_steps_aside_with_their_records(tmp_path):
+    open_run(used(tmp_path), Checkpoint(tmp_path / "global_step_2"))
+    (earlier,) = (tmp_path / "earlier").iterdir()
+    assert steps_in(tmp_path) == [2] and steps_in(earlier) == [4, 6] and resumed_step(earlier) == 6
+    assert RunFolder(earlier).steps() == RunFolder(tmp_path).steps() and (earlier / "config.yaml").exists()
+    assert [len(evaluations_in(each)) for each in (tmp_path, earlier)] == [1, 2]
+
+
+def test_checkpoints_that_the_run_did_not_write_are_set_aside_too(tmp_path):
+    folder = used(tmp_path / "run")
+    for step in (1, 8):
+        write_checkpoint(tmp_path / "other", step).rename(folder / f"global_step_{step}")
+    write_checkpoint(tmp_path / "other", 9)
+    (folder / "global_step_9").symlink_to("../other/global_step_9")
+    open_run(folder, Checkpoint(folder / "global_step_6"))
+    (earlier,) = (folder / "earlier").iterdir()
+    assert steps_in(earlier) == [8, 9] and not RunFolder(earlier).steps() and (folder / "global_step_1").exists()
+
+    write_checkpoint(tmp_path / "other", 10).rename(folder / "global_step_10")  # while it runs
+    make_way(CheckpointLedger(folder), 10)
+    assert [len(steps_in(each)) for each in sorted((folder / "earlier").iterdir())] == [2, 1]
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("step", [None, 2], ids=["fresh", "back"])
+def test_a_kill_at_any_point_of_a_move_leaves_the_old_run_or_the_new_one(tmp_path, monkeypatch, step):
+    def launch(folder, changes_allowed):
+        def counted(change):
+            return lambda *arguments: change(*arguments) if next(count) < changes_allowed else kill()
+
+        def kill():
+            raise Killed
+
+        count = itertools.count()
+        with monkeypatch.context() as patch:
+            for name in ("rename", "replace"):
+                patch.setattr(os, name, counted(getattr(os, name)))
+            open_run(folder, step and Checkpoint(folder / f"global_step_{step}"))
+
+    outcomes = []
+    for changes_allowed in itertools.count():
+        folder = used(tmp_path / str(changes_allowed))
+        try:
+            launch(folder, changes_allowed)
+            break
+        except Killed:
+            outcomes.append(resumed_step(folder))
+        open_run(folder, newest_whole(folder, Parts())[0])  # the next launch, with resume_mode=auto
+        assert resumed_step(folder) == outcomes[-1]
+        runs = [each for each in (folder, *folder.glob("earlier/*")) if steps_in(each)]
+        assert sorted(each for run in runs for each in steps_in(run)) == [2, 4, 6]
+        assert all(len(RunFolder(run).steps()) == 3 and len(evaluations_in(run)) == len(steps_in(run)) for run in runs)
+    assert set(outcomes) == {6, step} and len(outcomes) > 5
 
 
 def test_evaluations_of_the_same_second_get_a_folder_each(tmp_path):

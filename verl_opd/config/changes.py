@@ -26,6 +26,11 @@ class Change:
     now: Any
 
 
+def keys_under(*patterns: str) -> re.Pattern[str]:
+    """Each pattern matches a key and all that are below it."""
+    return re.compile(rf"({'|'.join(patterns)})(\..*)?")
+
+
 def settings_of(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each dotted key with its value. A list is one value."""
     for name, value in tree.items():

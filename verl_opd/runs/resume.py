@@ -2,17 +2,19 @@
 
 import json
 import re
-import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from verl_opd.runs.checkpoints import CheckpointLedger
-from verl_opd.runs.folder import RunFolder
-from verl_opd.runs.versioned import read_versioned, write_versioned
+from verl_opd.runs.checkpoints import CheckpointLedger, Progress
+from verl_opd.runs.damage import first_damaged, megatron_files, queue_files
+from verl_opd.runs.folder import Launch, RunFolder
+from verl_opd.runs.pickles import class_unknown_to_torch
+from verl_opd.runs.scores import select
+from verl_opd.runs.versioned import Damaged, read_versioned, write_versioned
 
 _NAME = re.compile(r".*global_step_(\d+)")
 # By their names in verl's `load_contents`.
@@ -32,6 +34,49 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Parts:
+    """What a launch loads from a checkpoint."""
+
+    actor: Collection[str] = ("model", "optimizer", "extra")  # verl's `load_contents`
+    critic: Collection[str] | None = None
+    averaged_teachers: Collection[str] = ()
+    queue: bool = False
+
+
+@dataclass(frozen=True)
+class _Engine:
+    """The folder of the actor or of the critic."""
+
+    path: Path
+
+    @cached_property
+    def manifest(self) -> dict[str, Any]:
+        """Each engine writes its own after its shards."""
+        for name, key in (("fsdp_config.json", "FSDP_version"), ("ckpt_contents.json", "contents")):
+            with suppress(OSError, ValueError, TypeError):
+                if {key, "world_size"} <= (manifest := dict(json.loads((self.path / name).read_bytes()))).keys():
+                    return manifest
+        return {}
+
+    @property
+    def strategy(self) -> str:
+        return {1: "fsdp", 2: "fsdp2"}.get(self.manifest.get("FSDP_version", 0), "megatron")
+
+    def shards(self, kind: str) -> list[Path]:
+        ranks = self.manifest["world_size"]
+        return [self.path / f"{kind}_world_size_{ranks}_rank_{rank}.pt" for rank in range(ranks)]
+
+    def files(self, contents: Collection[str]) -> Iterator[Path]:
+        for content in sorted({"model", *contents} & _FSDP_SHARDS.keys()):
+            if self.strategy != "megatron":
+                yield from self.shards(_FSDP_SHARDS[content])
+            elif entry := self.manifest["contents"].get(_MEGATRON_ENTRIES[content]):
+                yield from megatron_files(self.path / entry["path"])
+            else:
+                yield self.path / content
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     path: Path
 
@@ -48,40 +93,59 @@ class Checkpoint:
         return self.path / "actor"
 
     @cached_property
-    def _manifest(self) -> dict[str, Any]:
-        """Each engine writes its own after its shards."""
-        for name in ("fsdp_config.json", "ckpt_contents.json"):
-            with suppress(OSError, ValueError):
-                return dict(json.loads((self.actor / name).read_bytes()))
-        return {}
+    def _engine(self) -> _Engine:
+        return _Engine(self.actor)
 
     @property
     def strategy(self) -> str:
-        return {1: "fsdp", 2: "fsdp2"}.get(self._manifest.get("FSDP_version", 0), "megatron")
+        return self._engine.strategy
 
     @property
     def ranks(self) -> int:
-        return int(self._manifest["world_size"])
+        return int(self._engine.manifest["world_size"])
 
     @property
     def student(self) -> Path | None:
         """The copy that transformers loads."""
         return next((weights.parent for weights in self.actor.glob("**/huggingface/model*.safetensors")), None)
 
-    def flaw(self, contents: Collection[str]) -> str | None:
-        """Why the model and the other `contents` cannot be loaded from it. No weights are read."""
-        if not self._manifest:
+    def flaw(self, parts: Parts, needs_its_place: bool = True) -> str | None:
+        """Why `parts` cannot be loaded. Without `needs_its_place`, the data's state and the queue may be absent."""
+        if not self._engine.manifest:
             return "was not written to its end"
-        for content in sorted({"model", *contents} & _FSDP_SHARDS.keys()):
-            if self.strategy == "megatron":
-                entry = self._manifest["contents"].get(_MEGATRON_ENTRIES[content])
-                if not (entry and any((self.actor / entry["path"]).glob("*"))):
-                    return f"has no {content}"
-                continue
-            for rank in range(self.ranks):
-                shard = self.actor / f"{_FSDP_SHARDS[content]}_world_size_{self.ranks}_rank_{rank}.pt"
-                if not zipfile.is_zipfile(shard):  # a zip's index is at its end
-                    return f"{'has a cut or damaged' if shard.exists() else 'has no'} actor/{shard.name}"
+        try:
+            Progress.load(self.path)
+            origin = self.origin()
+        except Damaged as error:
+            return f"cannot be read: {str(error).removesuffix('.')}"
+        if file := first_damaged(self._files(parts, origin.config if origin else {}, needs_its_place)):
+            return f"{'has a cut or damaged' if file.is_file() else 'has no'} {file.relative_to(self.path)}"
+        return None
+
+    def _files(self, parts: Parts, config: dict[str, Any], needs_its_place: bool) -> Iterator[Path]:
+        """A part that its run never had is no damage. The guards refuse a launch that adds one."""
+        yield from self._engine.files(parts.actor)
+        if needs_its_place or (self.path / "data.pt").exists():
+            yield self.path / "data.pt"
+        for name in parts.averaged_teachers:
+            shards = self._engine.shards(f"ema_{name}")
+            if select(config, f"distillation.teacher_models.{name}.ema") is not None or any(map(Path.exists, shards)):
+                yield from shards
+        critic, enabled = _Engine(self.path / "critic"), select(config, "critic.enable")
+        had_critic = select(config, "algorithm.adv_estimator") == "gae" if enabled is None else enabled
+        if parts.critic is not None and (had_critic or critic.path.exists()):
+            manifest = "ckpt_contents.json" if self.strategy == "megatron" else "fsdp_config.json"
+            yield from critic.files(parts.critic) if critic.manifest else [critic.path / manifest]
+        queue, had_queue = self.path / "transfer_queue", "async" in str(select(config, "trainer.v1.trainer_mode"))
+        if parts.queue and ((had_queue and needs_its_place) or queue.exists()):
+            yield from queue_files(queue)
+
+    def class_unknown_to_torch(self) -> str | None:
+        """FSDP's shards hold torch's private classes, which change from one release to the next."""
+        if self.strategy == "megatron":
+            return None
+        with suppress(Exception):  # only what is certain is held against a checkpoint
+            return class_unknown_to_torch(self._engine.shards("model")[0])
         return None
 
     def origin(self) -> Origin | None:
@@ -89,8 +153,11 @@ class Checkpoint:
         cost = "a resume is then compared with the run's launches.jsonl"
         if own := read_versioned(self.path / "opd_origin.json", Origin, cost):
             return own
+        return Origin(launch.config) if (launch := self.launch()) else None
+
+    def launch(self) -> Launch | None:
         earlier = [launch for launch in RunFolder(self.path.parent).launches() if launch.step < self.step]
-        return Origin(earlier[-1].config) if earlier else None
+        return earlier[-1] if earlier else None
 
 
 def checkpoints_in(folder: Path) -> list[Checkpoint]:
@@ -114,11 +181,11 @@ def own_checkpoints(ledger: CheckpointLedger) -> list[Checkpoint]:
     return [each for each in own if each.actor.exists()]
 
 
-def newest_whole(folder: Path, contents: Collection[str]) -> tuple[Checkpoint | None, list[str]]:
+def newest_whole(folder: Path, parts: Parts) -> tuple[Checkpoint | None, list[str]]:
     """Also says what is wrong with each of the newer ones."""
     flaws: list[str] = []
     for checkpoint in own_checkpoints(CheckpointLedger(folder)):
-        if not (flaw := checkpoint.flaw(contents)):
+        if not (flaw := checkpoint.flaw(parts)):
             return checkpoint, flaws
         flaws.append(f"{checkpoint.path} {flaw}")
     return None, flaws

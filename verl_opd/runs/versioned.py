@@ -12,6 +12,10 @@ from verl_opd.runs.folder import FORMAT_VERSION, check_format_version
 from verl_opd.whole_file import replace_when_whole
 
 
+class Damaged(UserError):
+    """Unlike a file of a later version, which is sound."""
+
+
 def write_whole(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with replace_when_whole(path) as draft:
@@ -31,4 +35,4 @@ def read_versioned(path: Path, shape: Any, if_deleted: str) -> Any:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged ({first_line(error)}). Restore it, or delete it: {if_deleted}.") from None
+        raise Damaged(f"{path} is damaged ({first_line(error)}). Restore it, or delete it: {if_deleted}.") from None

@@ -1,25 +1,18 @@
 """What each change of a setting does to a resume: it is applied, starts the data anew, or is refused."""
 
-import glob
 import os
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from omegaconf import DictConfig, ListConfig
+from omegaconf import DictConfig
 
-from verl_opd.config.changes import Change, settings_of
+from verl_opd.config.changes import Change, keys_under, settings_of
+from verl_opd.config.fingerprints import ADAPTER, DATA, STUDENT, fingerprint_in, names_files, stored_name
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, MODEL
 from verl_opd.config.lookups import adapter_rank, is_megatron, loaded_contents, uses_critic
-from verl_opd.models.weights import BadFiles, weight_files
-from verl_opd.runs.fingerprint import fingerprint
 from verl_opd.runs.resume import Checkpoint
-
-STUDENT, DATA = f"{MODEL}.path", "data.train_files"
-_ADAPTER = f"{MODEL}.lora_adapter_path"
-_FINGERPRINTED = {STUDENT: "student", _ADAPTER: "adapter", DATA: "data"}
 
 
 @dataclass(frozen=True)
@@ -31,29 +24,24 @@ class Effect:
 APPLIED = Effect("applied")
 NEW_DATA = Effect("the data starts at its beginning")
 SAME_FILES = Effect("the same files")
+SAME_ORDER = Effect("the data goes on in the checkpoint's order")
 UNKNOWN = Effect("not checked against the checkpoint")
 
-
-def _keys(*patterns: str) -> re.Pattern[str]:
-    """Each pattern matches a key and all that are below it."""
-    return re.compile(rf"({'|'.join(patterns)})(\..*)?")
-
-
-_LORA = _keys(
+_LORA = keys_under(
     f"{MODEL}.(lora_rank|lora_alpha|target_modules|target_parameters|exclude_modules|lora_adapter_path)",
     rf"{MODEL}.lora.(type|rank|alpha|target_modules|exclude_modules|adapter_path|freeze_\w+)",
 )
-_OPTIMIZER_KIND = _keys(f"{ACTOR}.optim.(optimizer|optimizer_impl)", f"{ACTOR}.megatron.use_distributed_optimizer")
-_FSDP_SHARDS = _keys(f"{ACTOR}.fsdp_config.fsdp_size")
-_FSDP1_UNITS = _keys(f"{ACTOR}.fsdp_config.(use_orig_params|wrap_policy)")
-_MEGATRON_FORMAT = _keys(f"{ACTOR}.megatron.use_dist_checkpointing")
-_MEGATRON_LAYOUT = _keys(rf"{ACTOR}.megatron.\w+_parallel_size")
-_MEGATRON_SCHEDULE = _keys(rf"{ACTOR}.optim.(lr|lr_\w+|min_lr|weight_decay\w*)")
-_CRITIC = _keys("critic.model.path", "critic.optim.(optimizer|lr|betas|weight_decay)", "critic.strategy")
-_QUEUE = _keys("transfer_queue.backend.(storage_backend|SimpleStorage.num_data_storage_units)")
-_DATA_ORDER = _keys("data.(train_max_samples|shuffle|seed|custom_cls)")
-_DATA_FILTER = _keys("data.(max_prompt_length|filter_overlong_prompts|prompt_key|apply_chat_template_kwargs)")
-_READ_AT_EACH_LAUNCH = _keys(
+_OPTIMIZER_KIND = keys_under(f"{ACTOR}.optim.(optimizer|optimizer_impl)", f"{ACTOR}.megatron.use_distributed_optimizer")
+_FSDP_SHARDS = keys_under(f"{ACTOR}.fsdp_config.fsdp_size")
+_FSDP1_UNITS = keys_under(f"{ACTOR}.fsdp_config.(use_orig_params|wrap_policy)")
+_MEGATRON_FORMAT = keys_under(f"{ACTOR}.megatron.use_dist_checkpointing")
+_MEGATRON_LAYOUT = keys_under(rf"{ACTOR}.megatron.\w+_parallel_size")
+_MEGATRON_SCHEDULE = keys_under(rf"{ACTOR}.optim.(lr|lr_\w+|min_lr|weight_decay\w*)")
+_CRITIC = keys_under("critic.model.path", "critic.optim.(optimizer|lr|betas|weight_decay)", "critic.strategy")
+_QUEUE = keys_under("transfer_queue.backend.(storage_backend|SimpleStorage.num_data_storage_units)")
+_DATA_ORDER = keys_under("data.(train_max_samples|shuffle|seed|custom_cls)")
+_DATA_FILTER = keys_under("data.(max_prompt_length|filter_overlong_prompts|prompt_key|apply_chat_template_kwargs)")
+_READ_AT_EACH_LAUNCH = keys_under(
     "algorithm|distillation|openenv|verl_opd|data|trainer|critic|transfer_queue|global_profiler|skip|ray_kwargs",
     "reward|reward_model|custom_reward_function|sandbox_fusion",
     "actor_rollout_ref.(rollout|ref|hybrid_engine|nccl_timeout)",
@@ -65,26 +53,6 @@ _READ_AT_EACH_LAUNCH = _keys(
 )
 
 
-def fingerprints_of(config: DictConfig) -> dict[str, str | None]:
-    model, files = config.actor_rollout_ref.model, config.data.train_files
-    values = {STUDENT: model.path, _ADAPTER: model.lora_adapter_path, DATA: files}
-    return {name: _fingerprint(key, values[key]) for key, name in _FINGERPRINTED.items()}
-
-
-def _fingerprint(key: str, value: Any) -> str | None:
-    if not value:
-        return None
-    if key == STUDENT:
-        try:
-            return fingerprint(weight_files(str(value)))
-        except (BadFiles, OSError, ValueError):
-            return None
-    if key == _ADAPTER:
-        return fingerprint(sorted(glob.glob(os.path.join(glob.escape(value), "adapter_*"))))
-    names = [os.path.expanduser(str(name)) for name in (value if isinstance(value, list | ListConfig) else [value])]
-    return fingerprint([file for name in names for file in sorted(glob.glob(name)) or [name]])
-
-
 class Effects:
     def __init__(self, stored: Mapping[str, Any], config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> None:
         self._before, self._config, self._checkpoint = dict(settings_of(stored)), config, checkpoint
@@ -92,14 +60,12 @@ class Effects:
 
     def has_same_files(self, key: str) -> bool | None:
         """None if either launch's files could not be read."""
-        name = _FINGERPRINTED[key]
-        before = self._before.get(f"verl_opd.fingerprints.{name}") or _fingerprint(key, self._before.get(key))
-        now = self._facts.fingerprints[name]
+        before, now = fingerprint_in(self._before, key), self._facts.fingerprints.get(stored_name(key))
         return before == now if before and now else None
 
     def replaced_files(self, changes: list[Change]) -> list[Change]:
         """Those whose path is as it was."""
-        keys = _FINGERPRINTED.keys() - {change.key for change in changes}
+        keys = set(filter(names_files, self._before)) - {change.key for change in changes}
         return [
             Change(key, self._before[key], self._before[key])
             for key in sorted(keys)
@@ -108,7 +74,7 @@ class Effects:
 
     def of(self, change: Change) -> Effect:
         key, data = change.key, self._config.data
-        if key in _FINGERPRINTED and self.has_same_files(key):
+        if names_files(key) and self.has_same_files(key):
             return SAME_FILES
         if key == STUDENT and self._may_have_moved(change):
             return Effect(
@@ -116,6 +82,9 @@ class Effects:
             )
         if why := self._why_refused(change):
             return Effect(why, is_refused=True)
+        # The checkpoint holds the shuffler's state. A seed that nobody set is there to draw the validation prompts.
+        if key == "data.seed" and self._facts.asked.data.seed is None and not (data.train_max_samples or 0) > 0:
+            return SAME_ORDER
         if key == DATA or (_DATA_ORDER.fullmatch(key) and (key != "data.seed" or data.shuffle)):
             return NEW_DATA
         if _DATA_FILTER.fullmatch(key):
@@ -170,7 +139,7 @@ class Effects:
         if not had_adapter and not adapter_rank(model):
             return None
         if not had_adapter:
-            ignored = f", and ignored {_ADAPTER}, which is best set to null" if before.get(_ADAPTER) else ""
+            ignored = f", and ignored {ADAPTER}, which is best set to null" if before.get(ADAPTER) else ""
             return f"the checkpoint has trained every weight{ignored}"
         # An adapter's own files decide its shape, whatever the other keys say.
-        return None if self.has_same_files(_ADAPTER) else "the checkpoint has another adapter"
+        return None if self.has_same_files(ADAPTER) else "the checkpoint has another adapter"

@@ -1,29 +1,37 @@
 """Plans a resume: from which checkpoint, with which changes, and whether the checkpoint still means anything."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
+from importlib import metadata
 from pathlib import Path
+from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from verl_opd.config.changes import Change, changes_since
+from verl_opd.config.changes import Change, changes_since, settings_of
+from verl_opd.config.comparable_scores import Conditions, conditions_of, why_not_comparable
+from verl_opd.config.fingerprints import STUDENT, fingerprints_of
 from verl_opd.config.guards.defaults import base_defaults
+from verl_opd.config.guards.experiment_rules import has_default_name, makes_another_experiment, to_go_on, to_start_anew
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, Caution, Findings, Note, Refusal, brief
-from verl_opd.config.guards.resume_effects import NEW_DATA, STUDENT, Effect, Effects, fingerprints_of
-from verl_opd.config.lookups import TEACHER_KL_METRIC, is_megatron, loaded_contents, uses_critic
+from verl_opd.config.guards.resume_effects import NEW_DATA, SAME_FILES, SAME_ORDER, Effect, Effects
+from verl_opd.config.lookups import is_megatron, loaded_contents, uses_critic
 from verl_opd.config.objective import tail_trained_with
+from verl_opd.config.teachers import entries_in_use
 from verl_opd.errors import UserError
-from verl_opd.runs.checkpoints import CheckpointLedger, Progress
-from verl_opd.runs.resume import Checkpoint, Origin, checkpoints_in, newest_whole, own_checkpoints
+from verl_opd.runs.checkpoints import CheckpointLedger
+from verl_opd.runs.history import is_own
+from verl_opd.runs.resume import Checkpoint, Origin, Parts, checkpoints_in, newest_whole
 
-_AFRESH = "set another trainer.experiment_name or trainer.default_local_dir to start a new run"
 _LONGEST_PATH = 200
+_MOST_NAMED = 5
 
 
 def checkpoint_is_found(config: DictConfig, facts: Facts) -> Findings:
-    facts.fingerprints = fingerprints_of(config)
+    facts.fingerprints = fingerprints_of(dict(settings_of(_resolved(config))))
     try:
-        checkpoint, findings = _chosen_checkpoint(config)
+        checkpoint, findings = _chosen_checkpoint(config, facts)
         yield from findings
         facts.checkpoint, facts.origin = checkpoint, checkpoint.origin() if checkpoint else None
     except UserError as error:
@@ -35,15 +43,26 @@ def resume_is_planned(config: DictConfig, facts: Facts) -> Findings:
     try:
         if facts.checkpoint and facts.student:
             yield from _resuming(config, facts, facts.checkpoint)
-        if not config.trainer.val_only:
-            yield from _overwritten(config, facts.checkpoint)
     except UserError as error:
-        if facts.checkpoint:  # otherwise it has been refused already
-            yield Refusal(str(error))
+        yield Refusal(str(error))
 
 
-def _chosen_checkpoint(config: DictConfig) -> tuple[Checkpoint | None, list[Refusal | Caution]]:
-    trainer, contents = config.trainer, loaded_contents(config)
+def parts_loaded(config: DictConfig) -> Parts:
+    trainer, critics = config.trainer, config.critic.checkpoint.load_contents
+    return Parts(
+        actor=loaded_contents(config),
+        critic=(Parts.actor if critics is None else list(critics)) if uses_critic(config) else None,
+        averaged_teachers=[name for name, entry in entries_in_use(config).items() if entry.ema is not None],
+        queue=trainer.v1.trainer_mode.endswith("_async") and not trainer.val_only,
+    )
+
+
+def _resolved(config: DictConfig) -> Any:
+    return OmegaConf.to_container(config, resolve=True)
+
+
+def _chosen_checkpoint(config: DictConfig, facts: Facts) -> tuple[Checkpoint | None, list[Refusal | Caution]]:
+    trainer, parts = config.trainer, parts_loaded(config)
     ledger = CheckpointLedger(trainer.default_local_dir)
     loading = f"or leave what was never saved out of {ACTOR}.checkpoint.load_contents"
     if trainer.resume_mode == "disable":
@@ -54,15 +73,16 @@ def _chosen_checkpoint(config: DictConfig) -> tuple[Checkpoint | None, list[Refu
         if not (Checkpoint.is_named_like_one(named.path) and named.actor.is_dir()):
             text = f"{key} is no checkpoint. Set it to a folder named global_step_N, with an actor in it."
             return None, [Refusal(text)]
-        if flaw := named.flaw(contents):
+        if flaw := named.flaw(parts, needs_its_place=False):
             return None, [Refusal(f"{key} {flaw}. Name another checkpoint, {loading}.")]
         return named, []
-    checkpoint, flaws = newest_whole(ledger.folder, contents)
+    checkpoint, flaws = newest_whole(ledger.folder, parts)
     if checkpoint:
-        return checkpoint, [Caution(f"{flaw}, so an earlier checkpoint is taken.") for flaw in flaws]
+        return checkpoint, [Caution(f"{flaw}. An earlier checkpoint is taken.") for flaw in flaws]
     if flaws:
-        return None, [Refusal(f"No checkpoint can be resumed: {flaws[0]}. Restore it, {loading}; or {_AFRESH}.")]
-    if ledger.latest is not None and (others := [c for c in checkpoints_in(ledger.folder) if not c.flaw(contents)]):
+        text = f"No checkpoint can be resumed: {flaws[0]}. Restore it, {loading}; or start a new run with"
+        return None, [Refusal(f"{text} {to_start_anew(facts)}")]
+    if ledger.latest is not None and (others := [c for c in checkpoints_in(ledger.folder) if not c.flaw(parts)]):
         text = (
             f"This run's checkpoints are gone, and it did not write {others[0].path}. Set trainer.resume_mode="
             "resume_path and trainer.resume_from_path to go on from that one, or trainer.resume_mode=disable."
@@ -89,7 +109,6 @@ def is_another_students(config: DictConfig, facts: Facts, checkpoint: Checkpoint
 
 def _resuming(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> Findings:
     trainer, origin = config.trainer, facts.origin
-    Progress.load(checkpoint.path)  # a damaged file is refused now, and not inside the cluster
     changes = _changes(config, facts, checkpoint)
     if trainer.val_only and trainer.resume_mode == "auto" and is_another_students(config, facts, checkpoint):
         yield Note("validates", f"{MODEL}.path as it is, since {checkpoint.path} is another student's")
@@ -98,7 +117,8 @@ def _resuming(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> Findi
     if checkpoint.strategy == config.actor_rollout_ref.actor.strategy:  # the engines have few keys in common
         obstacles += [f"{_described(change)}, but {effect.text}" for change, effect in changes if effect.is_refused]
     for obstacle in obstacles:
-        yield Refusal(f"{checkpoint.path} cannot be resumed: {obstacle}. {_ways_on(checkpoint)}")
+        yield Refusal(f"{checkpoint.path} cannot be resumed: {obstacle}. Undo that; or {_new_run(facts, checkpoint)}")
+    yield from _torch_can_load(facts, checkpoint)
 
     data_is_new = any(effect == NEW_DATA for _, effect in changes)
     facts.resume = {"step": checkpoint.step, "data_is_new": data_is_new}
@@ -110,16 +130,74 @@ def _resuming(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> Findi
     same = "; no setting has changed" if origin and not changes else ""
     yield Note("resumes", f"from step {checkpoint.step}, in {checkpoint.path}{same}")
     yield from (Note("changed", f"{_described(change)}: {effect.text}") for change, effect in changes)
+    now = _conditions_now(config, facts)
     if origin:
-        yield from _new_method_across_tokenizers(config, facts, checkpoint, origin)
+        yield from _new_method_across_tokenizers(facts, origin)
+    if origin and not obstacles and trainer.resume_mode == "auto" and has_default_name(facts):
+        yield from _is_the_same_experiment(config, facts, changes, conditions_of(origin.config), now)
+    if trainer.keep_best.count:
+        yield from _scores_that_are_not_ranked(config, checkpoint, now)
     if not (checkpoint.path / "data.pt").exists():
         yield Caution(f"{checkpoint.path} has no data.pt, so the data starts at its beginning.")
     yield from _steps_are_left(config, facts, checkpoint.step, data_is_new)
 
 
-def _new_method_across_tokenizers(config: DictConfig, facts: Facts, checkpoint: Checkpoint, origin: Origin) -> Findings:
+def _torch_can_load(facts: Facts, checkpoint: Checkpoint) -> Findings:
+    if unknown := checkpoint.class_unknown_to_torch():
+        launch = checkpoint.launch()
+        release = launch.versions.get("torch", "").partition("+")[0] if launch else ""
+        yield facts.refusal_at_launch(
+            f"{checkpoint.path} cannot be resumed: its shards hold a {unknown} that torch {metadata.version('torch')} "
+            f"cannot read. Install {f'torch=={release}, which' if release else 'the release of torch that'} saved it; "
+            f"or {_new_run(facts, checkpoint)}"
+        )
+
+
+def _conditions_now(config: DictConfig, facts: Facts) -> Conditions:
+    """As the trainer will find them."""
+    teachers = {name: asdict(files.summary) for name, files in facts.teacher_files.items()}
+    learnt = {"facts": {"teachers": teachers}, "tail": facts.tail, "fingerprints": facts.fingerprints}
+    return conditions_of(_resolved(config) | {"verl_opd": learnt})
+
+
+def _is_the_same_experiment(
+    config: DictConfig, facts: Facts, changes: list[tuple[Change, Effect]], before: Conditions, now: Conditions
+) -> Findings:
+    spelt_out = {key for key in now if key.endswith((".alignment", ".chat_template")) and now[key] == before.get(key)}
+    others = [
+        _described(change)
+        for change, effect in changes
+        if effect not in (SAME_FILES, SAME_ORDER)
+        and change.key not in spelt_out
+        and makes_another_experiment(change, config, facts)
+    ]
+    if others:
+        more = f"; and {len(others) - _MOST_NAMED} more" if len(others) > _MOST_NAMED else ""
+        yield Refusal(
+            f"trainer.experiment_name={config.trainer.experiment_name} is a default, and "
+            f"{config.trainer.default_local_dir} holds another experiment: {'; '.join(others[:_MOST_NAMED])}{more}.\n"
+            f"  To start a new run, add {to_start_anew(facts)}\n"
+            f"  To go on from that run's last checkpoint with these changes, add {to_go_on(facts)}"
+        )
+
+
+def _scores_that_are_not_ranked(config: DictConfig, checkpoint: Checkpoint, now: Conditions) -> Findings:
+    ledger, metric = CheckpointLedger(config.trainer.default_local_dir), config.trainer.keep_best.metric
+    if not is_own(ledger, checkpoint):
+        return
+    scored = [entry for entry in ledger.entries if entry.step <= checkpoint.step and metric in entry.metrics]
+    apart = {entry.step: keys for entry in scored if (keys := why_not_comparable(ledger, entry, now, metric))}
+    if apart:
+        yield Note(
+            "keep_best",
+            f"ranks only scores of the present validation. Those of step {', '.join(map(str, apart))} differ in "
+            f"{', '.join(dict.fromkeys(key for keys in apart.values() for key in keys))}, and delete no checkpoint",
+        )
+
+
+def _new_method_across_tokenizers(facts: Facts, origin: Origin) -> Findings:
     """The releases with the earlier method are those that stored no `verl_opd.tail`."""
-    stored, trainer = origin.config.get("verl_opd") or {}, config.trainer
+    stored = origin.config.get("verl_opd") or {}
     before = (stored.get("facts") or {}).get("teachers") or {}
     names = [teacher.name for teacher in facts.teachers if teacher.by_bytes]
     if "tail" in stored or not names or not any(summary.get("by_bytes") for summary in before.values()):
@@ -130,13 +208,6 @@ def _new_method_across_tokenizers(config: DictConfig, facts: Facts, checkpoint: 
         "continuations, split by the student's tokenizer. Its losses and alignment metrics are not comparable "
         "with those of the earlier steps",
     )
-    is_ranked = trainer.keep_best.count and trainer.keep_best.metric == TEACHER_KL_METRIC
-    if is_ranked and CheckpointLedger(trainer.default_local_dir).best(TEACHER_KL_METRIC, 1, lowest=True):
-        yield Refusal(
-            f"trainer.keep_best.metric={TEACHER_KL_METRIC} would delete checkpoints by scores of the earlier method "
-            "across tokenizers. Set trainer.keep_best.count=null; or go on in another trainer.default_local_dir, with "
-            f"trainer.resume_mode=resume_path and trainer.resume_from_path={checkpoint.path}."
-        )
 
 
 def _described(change: Change) -> str:
@@ -147,10 +218,12 @@ def _described(change: Change) -> str:
     return f"{change.key}={brief(change.now, _LONGEST_PATH)} was {brief(change.before, _LONGEST_PATH)}"
 
 
-def _ways_on(checkpoint: Checkpoint) -> str:
-    student = checkpoint.student
-    from_weights = f", with {MODEL}.path={student} if it should go on from these weights" if student else ""
-    return f"Undo that; or {_AFRESH}{from_weights}."
+def _new_run(facts: Facts, checkpoint: Checkpoint) -> str:
+    """It ends with the overrides, so that no full stop is copied with them."""
+    afresh = f"start a new run with {to_start_anew(facts)}"
+    if not checkpoint.student:
+        return afresh
+    return f"{afresh}\n  For a new run from these weights, add {to_start_anew(facts, checkpoint.student)}"
 
 
 def _misfits(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> Iterator[str]:
@@ -182,17 +255,3 @@ def _steps_are_left(config: DictConfig, facts: Facts, step: int, data_is_new: bo
     if reached := [key for key, end in ends.items() if end <= step]:
         text = f"The run is at step {step} and ends at step {min(ends.values())}. Raise {' and '.join(reached)}"
         yield Refusal(f"{text}, or it never sees the new data.") if data_is_new else Caution(f"{text} to train on.")
-
-
-def _overwritten(config: DictConfig, resumed: Checkpoint | None) -> Findings:
-    folder, start = Path(config.trainer.default_local_dir), resumed.step if resumed else 0
-    own = (
-        {each.step for each in own_checkpoints(CheckpointLedger(folder))}
-        if config.trainer.resume_mode != "auto"
-        else ()
-    )
-    if later := sorted(step for step in own if step > start):
-        yield Caution(
-            f"trainer.resume_mode={config.trainer.resume_mode} starts at step {start}, but {folder} has checkpoints up "
-            f"to step {later[-1]}, which it overwrites as it reaches them. With auto, it goes on from the latest."
-        )

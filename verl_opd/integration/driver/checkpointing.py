@@ -3,17 +3,21 @@
 import copy
 import math
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
 
 import transfer_queue as tq
 from omegaconf import DictConfig, OmegaConf
 
+from verl_opd.config.changes import settings_of
+from verl_opd.config.comparable_scores import conditions_of, spare_steps
+from verl_opd.config.fingerprints import fingerprints_of
 from verl_opd.errors import UserError
 from verl_opd.integration.replacing import replaced
 from verl_opd.runs.checkpoints import CheckpointLedger, Progress
 from verl_opd.runs.data_position import restore_position
+from verl_opd.runs.history import make_way
 from verl_opd.runs.resume import Checkpoint, Origin
 
 _VerlTrainer: Any = object
@@ -33,6 +37,14 @@ class Checkpointing(_VerlTrainer):
         self._may_have_spares = True
         self._loader_before_step: Any = None
         self._surplus_prompts = 0
+
+    @cached_property
+    def _stored_config(self) -> Any:
+        """Made when first needed, since a model on the hub has no fingerprint until it is downloaded."""
+        config: Any = OmegaConf.to_container(self.config, resolve=True)
+        known = {name: found for name, found in config["verl_opd"]["fingerprints"].items() if found}
+        config["verl_opd"]["fingerprints"] = fingerprints_of(dict(settings_of(config))) | known
+        return config
 
     def _init_dataloader(self) -> None:
         super()._init_dataloader()
@@ -98,11 +110,10 @@ class Checkpointing(_VerlTrainer):
         trainer, step = self.config.trainer, self.global_steps
         if self.has_learnt_since_saving:
             self.delete_spare_checkpoints(making_room=True)
-        self._ledger.make_way(step)
+        make_way(self._ledger, step)
         path = self._ledger.path(step)
         self.progress.save(path)
-        config: Any = OmegaConf.to_container(self.config, resolve=True)
-        Origin(config, len(self.train_dataset)).save(path)
+        Origin(self._stored_config, len(self.train_dataset)).save(path)
         with ExitStack() as stack:
             # verl would delete the old weights before it is known that the new ones are sound.
             for key in ("max_actor_ckpt_to_keep", "max_critic_ckpt_to_keep", "remove_previous_ckpt_in_save"):
@@ -132,14 +143,14 @@ class Checkpointing(_VerlTrainer):
             return
         self._may_have_spares = False
         if keep := self.spec.keep_best:
-            self._ledger.keep_only(self._ledger.best(keep.metric, keep.count, keep.lowest))
+            self._ledger.delete(spare_steps(self._ledger, keep, conditions_of(self._stored_config)))
         for role, count in self.spec.keep_latest.items():
             self._ledger.keep_latest(role, max(1, count - making_room))
 
     def note_validation(self, metrics: dict[str, Any]) -> None:
         if self.config.trainer.val_only:
             return
-        self._ledger.note_validation(self.global_steps, metrics)
+        self._ledger.note_validation(self.global_steps, metrics, conditions_of(self._stored_config))
         if (keep := self.spec.keep_best) and keep.metric not in metrics:
             raise UserError(
                 f"trainer.keep_best.metric={keep.metric} is not a validation metric of this run. "

@@ -13,7 +13,8 @@ import ray
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards import Guarded, apply_guards
-from verl_opd.config.lookups import CPU_WEIGHT_TRANSPORT, TRAINER_PREFIX, has_preset, is_on_cpu, loaded_contents
+from verl_opd.config.guards.resume_rules import parts_loaded
+from verl_opd.config.lookups import CPU_WEIGHT_TRANSPORT, TRAINER_PREFIX, has_preset, is_on_cpu
 from verl_opd.config.paths import anchor_paths, anchor_paths_and_keep_links
 from verl_opd.config.spec import resume_of
 from verl_opd.config.stored import store_asked
@@ -130,7 +131,7 @@ def _open_folder(config: DictConfig, stack: ExitStack) -> Path:
         return records
     stack.enter_context(locked(folder))
     checkpoint = resume.checkpoint if resume else None
-    if config.trainer.resume_mode == "auto" and newest_whole(folder, loaded_contents(config))[0] != checkpoint:
+    if config.trainer.resume_mode == "auto" and newest_whole(folder, parts_loaded(config))[0] != checkpoint:
         raise UserError(f"Another run changed the checkpoints in {folder} after the plan was made. Launch again.")
     open_run(folder, checkpoint)
     return folder

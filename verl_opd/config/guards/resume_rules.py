@@ -143,11 +143,11 @@ def _resuming(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> Findi
 
 
 def _torch_can_load(facts: Facts, checkpoint: Checkpoint) -> Findings:
-    if unknown := checkpoint.class_unknown_to_torch():
-        launch = checkpoint.launch()
-        release = launch.versions.get("torch", "").partition("+")[0] if launch else ""
+    launch, installed = checkpoint.launch(), metadata.version("torch").partition("+")[0]
+    release = launch.versions.get("torch", "").partition("+")[0] if launch else ""
+    if release != installed and (unknown := checkpoint.class_unknown_to_torch()):
         yield facts.refusal_at_launch(
-            f"{checkpoint.path} cannot be resumed: its shards hold a {unknown} that torch {metadata.version('torch')} "
+            f"{checkpoint.path} cannot be resumed: its shards hold a {unknown} that torch {installed} "
             f"cannot read. Install {f'torch=={release}, which' if release else 'the release of torch that'} saved it; "
             f"or {_new_run(facts, checkpoint)}"
         )

@@ -12,7 +12,7 @@ ISOLATED := scripts/isolated
 PYTEST := -m pytest -n 2 --dist loadgroup
 TOKENIZERS := openai-community/gpt2 HuggingFaceTB/SmolLM2-360M-Instruct EleutherAI/pythia-160m
 
-.PHONY: install demo demo-openenv demo-cross-tokenizer demo-models tokenizers test lint patches test-kernels test-slow test-stack test-gpu
+.PHONY: install demo demo-openenv demo-cross-tokenizer demo-models tokenizers keys test lint patches test-kernels test-slow test-stack test-gpu
 
 install: $(VENV)/.installed
 
@@ -38,6 +38,9 @@ demo-cross-tokenizer: install
 
 tokenizers: install
 	$(BIN)/python scripts/download_models.py --no-weights $(TOKENIZERS)
+
+keys: install
+	$(BIN)/python -m verl_opd.config.schema.rendering
 
 lint: install
 	$(BIN)/ruff check

@@ -1,7 +1,6 @@
 """The shipped configs, and verl's own beside them."""
 
 import logging
-import re
 
 import hydra
 import pytest
@@ -10,7 +9,7 @@ from hydra.plugins.search_path_plugin import SearchPathPlugin
 from omegaconf import OmegaConf
 from verl.utils.config import omega_conf_to_dataclass
 
-from tests.support.configs import config_with, leaves
+from tests.support.configs import config_with
 from tests.support.runs import ACTOR, LOSS, ROLLOUT, TEACHER
 from verl_opd.integration import plugin
 from verl_opd.integration.launch.composing import compose
@@ -199,17 +198,6 @@ def test_a_hook_that_fails_says_so_loudly_and_stops_a_presets_launch(caplog, mon
     assert [record.levelno for record in caplog.records] == [logging.ERROR] and "failed to load" in caplog.text
     with pytest.raises(SystemExit, match=r"could not hook into verl \(no_such_module:install: No module"):
         guard_launch(config_with("algorithm=opd"))
-
-
-def test_the_reference_lists_exactly_the_keys_that_the_presets_add():
-    stock, ours = (set(leaves(OmegaConf.to_container(config_with(*groups)))) for groups in ([], ["algorithm=opd"]))
-    added = {key for key in ours - stock if not key.startswith("verl_opd.") and "agent_loop_manager_class" not in key}
-    page = (CONFIGS.parent / "docs" / "configuration.md").read_text().split("## New keys")[1].split("\n## ")[0]
-    listed = set()
-    for section in page.split("\n### ")[1:]:
-        prefix = re.match(r"`(.*?)`", section)[1].replace("NAME", "teacher_model")
-        listed |= {f"{prefix}.{key}" for key in re.findall(r"^\| `([\w.]+)`", section, re.MULTILINE)}
-    assert listed == added
 
 
 @pytest.mark.parametrize(

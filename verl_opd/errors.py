@@ -9,8 +9,8 @@ class UserError(Exception):
     """Bad input, or an outside service that failed. The message names the cause and the remedy."""
 
 
-def nearest(name: Any, choices: Iterable[str]) -> str | None:
-    return next(iter(difflib.get_close_matches(str(name), list(choices), n=1, cutoff=0.5)), None)
+def nearest(name: Any, choices: Iterable[Any], cutoff: float = 0.5) -> str | None:
+    return next(iter(difflib.get_close_matches(str(name), list(map(str, choices)), n=1, cutoff=cutoff)), None)
 
 
 def first_line(error: BaseException) -> str:

@@ -11,10 +11,6 @@ actor_rollout_ref:
     path: openai-community/gpt2
     # It has none, and would read its teacher's markers as a row of odd words.
     custom_chat_template: "{% for message in messages %}Q: {{ message['content'] }}\n{% endfor %}A:\n\n"
-    override_config:
-      attn_pdrop: 0.0
-      embd_pdrop: 0.0
-      resid_pdrop: 0.0
 
 distillation:
   teacher_models:

@@ -72,6 +72,7 @@ SOURCE = {
     ],
     "trainer/ppo/v1/trainer_base.py": [
         "self.replay_buffer.sample(",
+        "            config=OmegaConf.to_container(self.config, resolve=True),",
         "self.reward_loop_manager = RewardLoopManager(",
         '"latest_checkpointed_iteration.txt"',
         '"data.pt"',
@@ -154,6 +155,7 @@ def test_source(file):
 
 @pytest.mark.parametrize(("module", "target"), (plugin._HOOKS | plugin._PRESET_HOOKS | plugin._CPU_HOOKS).items())
 def test_each_hook_has_both_its_ends(module, target):
-    path = verl_file(module.removeprefix("verl.").replace(".", "/"))
+    package, *inner = module.split(".")
+    path = Path(importlib.util.find_spec(package).origin).parent.joinpath(*inner)
     assert path.is_dir() or path.with_suffix(".py").exists()
     assert callable(pkgutil.resolve_name(f"verl_opd.integration.{target}"))

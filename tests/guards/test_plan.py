@@ -42,7 +42,7 @@ SAID = {
     f"{MODEL}.path={{base_student}} {TEACHER}.model_path={{dollar_template}}": f"{MODEL}.tokenizer_path=",
     f"{TEACHER}.model_path={{other_template}}": "reads its own chat template",
     f"{MODEL}.path={{dropout}}": f"{MODEL}.override_config.attention_dropout=0.0: rollouts are sampled",
-    "trainer.total_training_steps=31": "Raise trainer.total_epochs",
+    "trainer.total_training_steps=31": "trainer.total_epochs=31: 30 would end the run",
 }
 
 

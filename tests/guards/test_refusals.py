@@ -59,7 +59,7 @@ ON_CPU = {
     f"{CORRECTION}.rollout_is=tokens": "rollout_is=token?",
     f"{CORRECTION}.rollout_rs=token_k1": "rollout_rs_threshold",
     f"{CORRECTION}.rollout_is=token {ROLLOUT}.logprobs_mode=raw_logits": "logprobs_mode=processed_logprobs",
-    "algorithm.seq_logprob_error_threshold=0.5": "must be above 1",
+    "algorithm.seq_logprob_error_threshold=0.5": "must be a number above 1",
     f"{LOSS}.head_kernel=triton": "needs a GPU, and this run has hardware=cpu",
     f"{TEACHER}.model_path=null": f"{TEACHER}.model_path is not set",
     f"{TEACHER}.model_path=/no/such/model": "is not a folder",

@@ -23,7 +23,7 @@ def config_with(*overrides):
     config = pickle.loads(_composed(tuple(override for key, override in keys.items() if is_group(key))))
     for key, override in keys.items():
         if not is_group(key):
-            value = OmegaConf.from_dotlist([f"value={override.split('=', 1)[1]}"]).value
+            value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={override.split('=', 1)[1]}"]))["value"]
             if REFS_OVERRIDES in key and OmegaConf.is_interpolation(
                 reference := config.actor_rollout_ref.ref.megatron, "override_transformer_config"
             ):

@@ -4,6 +4,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+AGENT_MANAGER = "verl_opd.integration.rollout.agent_worker.AgentManager"
 CPU_ROLLOUT = "transformers"
 CPU_WEIGHT_TRANSPORT = "cpu_file"
 OPENENV_LOOP = "openenv"

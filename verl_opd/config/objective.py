@@ -1,13 +1,13 @@
 """The terms of the loss that a config asks for."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_opd.config.schema.keys import TeacherAdvantage
 from verl_opd.core.comparison import TruncatedForwardKL
-from verl_opd.core.divergences import TAILS
 from verl_opd.core.sampled_tail import SAMPLED_TAIL
 from verl_opd.objectives.needs import Input, Need
 from verl_opd.objectives.slots import (
@@ -25,19 +25,12 @@ TRUNCATED_FORWARD_KL = "forward_kl_topk"
 SIGNED_ESTIMATORS = ("k1", "kl")
 SAMPLED_ESTIMATORS = (*SIGNED_ESTIMATORS, "abs", "mse", "k2", "low_var_kl", "k3")
 VERL_LOSS_MODES = (TRUNCATED_FORWARD_KL, *SAMPLED_ESTIMATORS)
-TAIL_CHOICES = ("auto", SAMPLED_TAIL, *TAILS)
+
 # Of a user's entry in verl's registry: what it reads.
 RegisteredLoss = Literal["topk", "estimator"] | None
 
 
-@dataclass(frozen=True)
-class TeacherTerm:
-    coef: float = 1.0
-    final_coef: float | None = None
-    schedule_steps: int | None = None
-    discount: float = 0.0
-    clip: float | None = None
-
+class TeacherTerm(TeacherAdvantage):
     def coef_at(self, step: int, total_steps: int) -> float:
         """`coef` at step 1, and `final_coef` from step `schedule_steps` on."""
         if self.final_coef is None:
@@ -115,7 +108,7 @@ def shared_options(config: DictConfig) -> dict[str, Any]:
 
 
 def teacher_term_of(config: DictConfig) -> TeacherTerm:
-    return TeacherTerm(**{key.name: config.algorithm.teacher_advantage[key.name] for key in fields(TeacherTerm)})
+    return TeacherTerm.model_validate(dict(config.algorithm.teacher_advantage))
 
 
 def tail_trained_with(stored: Mapping[str, Any]) -> str | None:

@@ -9,6 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.teachers import Teacher
+from verl_opd.config.wording import as_literal
 from verl_opd.objectives.slots import SLOTS
 
 _INPUT_ENDINGS = ("path", "_dir", "_file", "_files")
@@ -73,8 +74,3 @@ def _leaves(node: Any, key: str = "") -> Iterator[tuple[str, str]]:
     elif isinstance(node, dict | list):
         for name, child in node.items() if isinstance(node, dict) else enumerate(node):
             yield from _leaves(child, f"{key}.{name}" if key else str(name))
-
-
-def as_literal(text: str) -> str:
-    """In a config, "${" would start an interpolation."""
-    return text.replace("${", r"\${")

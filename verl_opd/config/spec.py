@@ -11,6 +11,7 @@ from verl_opd.config.given import GivenAnswers, given_answers_of
 from verl_opd.config.lookups import TEACHER_KL_METRIC, uses_lora, uses_openenv
 from verl_opd.config.objective import Objective, objective_of
 from verl_opd.config.passes import Batching, batching_of, old_log_prob_pass, tail_reads_sampler
+from verl_opd.config.schema.keys import Settings, typed_settings
 from verl_opd.config.teachers import Teacher, compared_temperature, teachers_of
 from verl_opd.core.comparison import SamplingSpec
 from verl_opd.core.symbols import SharedVocabulary
@@ -78,6 +79,7 @@ class Resume:
 
 @dataclass(frozen=True)
 class RunSpec:
+    settings: Settings  # every key of ours, as the guards left it
     objective: Objective
     given: GivenAnswers | None
     sampling: SamplingSpec
@@ -153,6 +155,7 @@ def spec_from(config: DictConfig, objective: Objective, teachers: tuple[Teacher,
     folder, marker = Path(config.trainer.default_local_dir), config.verl_opd.get("launch_marker")
     evaluation = config.verl_opd.get("evaluation_dir")
     return RunSpec(
+        settings=typed_settings(config),
         objective=objective,
         given=given_answers_of(config, objective),
         sampling=SamplingSpec(temperature, student.vocab_size),
@@ -220,10 +223,7 @@ def resume_of(config: DictConfig) -> Resume | None:
 
 def _keep_latest_of(config: DictConfig) -> dict[str, int]:
     trainer = config.trainer
-    counts = {
-        role: 1 if trainer.get("remove_previous_ckpt_in_save") else trainer[f"max_{role}_ckpt_to_keep"] or 0
-        for role in ("actor", "critic")
-    }
+    counts = {role: trainer[f"max_{role}_ckpt_to_keep"] or 0 for role in ("actor", "critic")}
     return {role: count for role, count in counts.items() if count > 0}
 
 

@@ -9,42 +9,55 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from verl_opd.config.changes import settings_of
-from verl_opd.config.lookups import CPU_WEIGHT_TRANSPORT, TEMPERED_LOG_PROBS, is_megatron, is_on_cpu, validates
+from verl_opd.config.lookups import (
+    AGENT_MANAGER,
+    CPU_WEIGHT_TRANSPORT,
+    TEMPERED_LOG_PROBS,
+    is_megatron,
+    is_on_cpu,
+    validates,
+)
 from verl_opd.config.teachers import DEFAULT_NAME
+from verl_opd.config.wording import as_literal
 from verl_opd.paths import CONFIGS
 from verl_opd.runs.folder import FORMAT_VERSION, check_format_version
 from verl_opd.runs.versioned import write_whole
+from verl_opd.secrecy import without_secrets
 
 CONFIG_FILE = "config.yaml"
 _ASKED = ("preset", "trial", "typed", "strategies", "stale_rollouts")  # of the keys under `verl_opd`
 _ROLLOUT, _FOLDER = "actor_rollout_ref.rollout", "trainer.default_local_dir"
 # Gives verl's own defaults with their `${...}`, for Megatron or else for FSDP.
-VerlsDefaults = Callable[[bool], DictConfig]
+VerlsDefaults = Callable[[bool], dict[str, Any]]
 
 
 def store_asked(asked: DictConfig, folder: Path) -> None:
-    tree: Any = OmegaConf.to_container(asked)
+    tree: Any = without_secrets(OmegaConf.to_container(asked))
     tree["verl_opd"]["version"] = FORMAT_VERSION
     write_whole(folder / CONFIG_FILE, OmegaConf.to_yaml(tree))
 
 
 def as_asked(config: DictConfig, verls_defaults: VerlsDefaults) -> DictConfig:
-    """A copy. Earlier releases stored the config as it ran, and that is turned back as far as it can be."""
     asked = copy.deepcopy(config)
-    with open_dict(asked):
-        check_format_version(asked.verl_opd.pop("version", FORMAT_VERSION), Path(CONFIG_FILE))
-        if asked.verl_opd.get("facts"):
-            defaults = _defaults_of(asked, verls_defaults)
-            for key, value in list(_as_before_the_guards(asked, defaults)):
-                OmegaConf.update(asked, key, value)
-            asked.verl_opd = {key: asked.verl_opd[key] for key in _ASKED if key in asked.verl_opd}
-            _restore_links(asked, defaults)
+    open_stored(asked, verls_defaults)
     return asked
+
+
+def open_stored(config: DictConfig, verls_defaults: VerlsDefaults) -> None:
+    """Earlier releases stored the config as it ran. Before any override, that is turned back as far as it can be."""
+    with open_dict(config):
+        check_format_version(config.verl_opd.pop("version", FORMAT_VERSION), Path(CONFIG_FILE))
+        if config.verl_opd.get("facts"):
+            defaults = _defaults_of(config, verls_defaults)
+            for key, value in list(_as_before_the_guards(config, defaults)):
+                OmegaConf.update(config, key, value)
+            config.verl_opd = {key: config.verl_opd[key] for key in _ASKED if key in config.verl_opd}
+            _restore_links(config, defaults)
 
 
 def _defaults_of(config: DictConfig, verls_defaults: VerlsDefaults) -> Any:
     preset = config.verl_opd.preset
-    names = ["opd_parts/base", f"algorithm/{preset}"]
+    names = ["opd_parts/keys", "opd_parts/base", f"algorithm/{preset}"]
     ours = [OmegaConf.load(file) for name in names if (file := CONFIGS / f"{name}.yaml").exists()]
     return OmegaConf.merge(verls_defaults(is_megatron(config)), *ours)
 
@@ -60,6 +73,8 @@ def _as_before_the_guards(config: DictConfig, defaults: DictConfig) -> Iterator[
         yield "data.gen_batch_size", None
     if config.verl_opd.get("chose_packing"):
         yield "actor_rollout_ref.model.use_remove_padding", "auto"
+    if section.rollout.agent.agent_loop_manager_class == "verl_opd.integration.agent_worker.AgentManager":
+        yield f"{_ROLLOUT}.agent.agent_loop_manager_class", AGENT_MANAGER
     if config.openenv.app:
         yield "openenv.url", None
     if config.reward.num_workers == 0:
@@ -91,6 +106,6 @@ def _restore_links(config: DictConfig, defaults: DictConfig) -> None:
         except OmegaConfBaseException:
             linked = link
         if key == _FOLDER and str(stored).endswith(f"/{linked}"):  # a launch made it absolute
-            parent[name] = stored.removesuffix(linked).replace("${", r"\${") + link
+            parent[name] = as_literal(stored.removesuffix(linked)) + link
         elif linked != stored:
             parent[name] = stored

@@ -14,6 +14,7 @@ from verl_opd.config.guards.findings import ROLLOUT
 from verl_opd.config.lookups import is_on_cpu
 from verl_opd.config.teachers import Teacher, replica_width
 from verl_opd.errors import UserError, first_line, original_error
+from verl_opd.integration.launch.loopback import on_loopback_if_alone
 from verl_opd.integration.launch.start import fit_ray_to_cpu
 from verl_opd.integration.master_port import reserve_master_ports
 from verl_opd.integration.registries import import_user_libraries
@@ -99,16 +100,20 @@ def started_ray(config: DictConfig, whom: str) -> Iterator[None]:
         fit_ray_to_cpu(config)
     options: Any = OmegaConf.to_container(config.ray_kwargs.ray_init)
     environment = OmegaConf.merge(get_ppo_ray_runtime_env(config), options.get("runtime_env") or {})
-    try:
-        ray.init(**options | {"runtime_env": OmegaConf.to_container(environment)})
-    except ConnectionError as error:
-        raise UserError(f"Ray did not start: {first_line(error)}. Check ray_kwargs.ray_init.address.") from error
-    try:
-        if (present := ray.cluster_resources().get("GPU", 0)) < devices_of(config) and config.trainer.device != "npu":
-            raise UserError(
-                f"{whom[0].upper()}{whom[1:]} is to run on {devices_of(config)} GPU(s), and Ray has {present:g}. Set "
-                "trainer.n_gpus_per_node and trainer.nnodes, or those of distillation for a pool; or hardware=cpu."
-            )
-        yield
-    finally:
-        ray.shutdown()
+    with on_loopback_if_alone(config):
+        try:
+            ray.init(**options | {"runtime_env": OmegaConf.to_container(environment)})
+        except ConnectionError as error:
+            raise UserError(f"Ray did not start: {first_line(error)}. Check ray_kwargs.ray_init.address.") from error
+        try:
+            if (present := ray.cluster_resources().get("GPU", 0)) < devices_of(
+                config
+            ) and config.trainer.device != "npu":
+                raise UserError(
+                    f"{whom[0].upper()}{whom[1:]} is to run on {devices_of(config)} GPU(s), and Ray has {present:g}. "
+                    "Set trainer.n_gpus_per_node and trainer.nnodes, or those of distillation for a pool; or "
+                    "hardware=cpu."
+                )
+            yield
+        finally:
+            ray.shutdown()

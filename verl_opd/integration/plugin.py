@@ -20,6 +20,7 @@ _HOOKS = {
 }
 # Only in the processes of a run with a preset.
 _PRESET_HOOKS = {
+    "verl.utils.tracking": "tracking:keep_secrets_from_loggers",
     "verl.single_controller.ray.base": "master_port:reserve_master_ports",
     "verl.workers.rollout.vllm_rollout.utils": "rollout.pool_replies:keep_sampled_tokens_vllm",
     "verl.workers.rollout.sglang_rollout.async_sglang_server": "rollout.pool_replies:keep_sampled_tokens_sglang",

@@ -3,11 +3,12 @@
 import copy
 from dataclasses import asdict, dataclass, field
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import InterpolationResolutionError
 
 from verl_opd.config.guards import memory_rules
 from verl_opd.config.guards.facts import Facts, Inspector
-from verl_opd.config.guards.findings import Caution, Note, Refusal, Refused, Rewrite
+from verl_opd.config.guards.findings import Caution, Note, Refusal, Refused, Removal, Rewrite
 from verl_opd.config.guards.phases import EVALUATION, GENERATION, TRAINING, Phases, Rule
 from verl_opd.config.guards.plan import describe_plan
 from verl_opd.config.spec import spec_from
@@ -44,9 +45,17 @@ class _Outcome:
                 self.notes.append(finding)
             else:
                 assert may_rewrite, f"{finding.key} is rewritten in a phase that only reads the config"
-                if OmegaConf.select(self.config, finding.key, default=_ABSENT) != finding.value:
+                if isinstance(finding, Removal):
+                    _remove(self.config, finding.key)
+                elif OmegaConf.select(self.config, finding.key, default=_ABSENT) != finding.value:
                     OmegaConf.update(self.config, finding.key, finding.value, merge=False, force_add=True)
                     self.changes.append(finding)
+
+
+def _remove(config: DictConfig, key: str) -> None:
+    path, _, name = key.rpartition(".")
+    with open_dict(config):
+        OmegaConf.select(config, path).pop(name, None)
 
 
 def apply_guards(config: DictConfig, inspector: Inspector, launching: bool) -> Guarded:
@@ -56,7 +65,7 @@ def apply_guards(config: DictConfig, inspector: Inspector, launching: bool) -> G
     try:
         inspector.run_verl_checks(config, facts.objective.need_of(Input.REFERENCE) is not None)
     except Exception as error:
-        raise Refused([f"verl's own check fails: {first_line(error)}."]) from None
+        raise Refused([f"verl's own check fails: {first_line(error)}. Correct that key."]) from None
     outcome.follow((memory_rules.memory_is_estimated,), may_rewrite=False)  # only a sound config has an estimate
     spec, listed = spec_from(config, facts.objective, facts.teachers), [each for each in outcome.changes if each.why]
     return Guarded(facts.asked, config, describe_plan(config, spec, listed, outcome.cautions, outcome.notes))
@@ -77,10 +86,13 @@ def guard_evaluation(config: DictConfig, inspector: Inspector) -> tuple[DictConf
 def _through(phases: Phases, config: DictConfig, inspector: Inspector, launching: bool) -> _Outcome:
     asked = as_asked(config, inspector.verls_defaults)
     outcome = _Outcome(copy.deepcopy(asked), Facts(inspector, launching, asked))
-    outcome.follow(phases.read, may_rewrite=True)
-    outcome.follow(phases.learn, may_rewrite=False)
-    outcome.follow(phases.decide, may_rewrite=True)
-    outcome.follow(phases.refuse, may_rewrite=False)
+    try:
+        outcome.follow(phases.read, may_rewrite=True)
+        outcome.follow(phases.learn, may_rewrite=False)
+        outcome.follow(phases.decide, may_rewrite=True)
+        outcome.follow(phases.refuse, may_rewrite=False)
+    except InterpolationResolutionError as error:
+        outcome.refusals.append(f"{error.full_key} cannot be resolved ({first_line(error)}). Correct its ${{...}}.")
     if outcome.refusals:
         raise Refused(outcome.refusals)
     record(outcome.facts, outcome.config)

@@ -6,9 +6,10 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import ACTOR, MODEL, Caution, Findings, Refusal, Rewrite, shown
+from verl_opd.config.guards.findings import ACTOR, MODEL, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.lookups import is_megatron
 from verl_opd.config.model_files import ModelFiles
+from verl_opd.config.wording import override, shown
 from verl_opd.errors import first_line
 from verl_opd.models.adapters import Adapter, adapter_file, examine_adapter, read_adapter_config
 from verl_opd.models.weights import BadFiles
@@ -27,7 +28,7 @@ def adapter_is_the_engines(config: DictConfig, facts: Facts) -> Findings:
             if model[key]:
                 yield Refusal(
                     f"{MODEL}.{key} is for FSDP, and Megatron would train every weight. "
-                    f"Set {MODEL}.{key}={unset} and {MODEL}.{megatrons}={model[key]}."
+                    f"Set {MODEL}.{key}={unset} and {override(f'{MODEL}.{megatrons}', model[key])}."
                 )
         if model.lora.adapter_path and not model.lora.rank:
             yield Refusal(f"{MODEL}.lora.adapter_path is not loaded at rank 0. Set {MODEL}.lora.rank to the adapter's.")
@@ -40,7 +41,7 @@ def adapter_is_the_engines(config: DictConfig, facts: Facts) -> Findings:
     if model.lora.adapter_path and not model.lora_adapter_path:
         yield Refusal(
             f"{MODEL}.lora.adapter_path is for Megatron, and FSDP would not load it. "
-            f"Set {MODEL}.lora.adapter_path=null and {MODEL}.lora_adapter_path={model.lora.adapter_path}."
+            f"Set {MODEL}.lora.adapter_path=null and {override(f'{MODEL}.lora_adapter_path', model.lora.adapter_path)}."
         )
 
 

@@ -12,6 +12,7 @@ from verl_opd.config.guards.prompt_rules import first_rows_of
 from verl_opd.config.lookups import uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher, setting_of
+from verl_opd.config.wording import override
 from verl_opd.teachers.alignment.pair import VocabularyPair
 from verl_opd.teachers.alignment.token_bytes import UnknownBytes, Unspellable, read_token_bytes
 
@@ -38,18 +39,35 @@ def alignments_are_chosen(config: DictConfig, facts: Facts) -> Findings:
             _learn_for_bytes(its, student)
             facts.tokenizer_differences[name] = difference
         elif one_sided:
-            yield Caution(f"{one_sided} added tokens are known to only one of the student and {entry.model_path}.")
+            facts.one_sided_tokens[name] = one_sided
 
 
-def _compare_ids(students: Any, teachers: Any) -> tuple[str | None, int]:
-    """How they differ, if by more than added tokens that only one has; and how many ids only one has."""
+def added_tokens_are_known_to_both(config: DictConfig, facts: Facts) -> Findings:
+    for teacher, its, student in facts.teachers_with_files():
+        if not (tokens := facts.one_sided_tokens.get(teacher.name)):
+            continue
+        key, known = teacher.setting("alignment"), student.tokenizer.get_added_vocab()
+        written = [token for token in tokens if token not in known and token in str(its.chat_template)]
+        is_chosen = config.distillation.teacher_models[teacher.name].alignment != "auto" or facts.checkpoint
+        if written and not (is_chosen or config.trainer.val_only):
+            yield Refusal(
+                f"{teacher.named} writes {written[0]}, which the student's tokenizer lacks, so the student would learn "
+                f"an id that it cannot spell. Set {override(f'{MODEL}.tokenizer_path', teacher.model_path)}, or "
+                f"{key}=bytes; or {key}=ids if it never writes that here."
+            )
+        else:
+            yield Caution(f"{len(tokens)} added tokens are known to only one of the student and {teacher.model_path}.")
+
+
+def _compare_ids(students: Any, teachers: Any) -> tuple[str | None, list[str]]:
+    """How they differ, if by more than added tokens that only one has; and the tokens that only one has."""
     ours, theirs = ({number: token for token, number in each.get_vocab().items()} for each in (students, teachers))
     added = {*students.added_tokens_decoder, *teachers.added_tokens_decoder}
     one_sided = ours.keys() ^ theirs.keys()
     clash = min({i for i in ours.keys() & theirs.keys() if ours[i] != theirs[i]} | (one_sided - added), default=None)
     if clash is None:
-        return None, len(one_sided)
-    return f"id {clash} is {theirs.get(clash)!r} for one and {ours.get(clash)!r} for the other", len(one_sided)
+        return None, [ours.get(number) or theirs[number] for number in sorted(one_sided)]
+    return f"id {clash} is {theirs.get(clash)!r} for one and {ours.get(clash)!r} for the other", []
 
 
 def _learn_for_bytes(its: ModelFiles, student: ModelFiles) -> None:
@@ -143,4 +161,7 @@ def _cause_of_turns(teacher: Teacher, config: DictConfig, facts: Facts) -> str |
     return f"{ROLLOUT}.multi_turn.enable=true" if rollout.multi_turn.enable and not tables else None
 
 
-RULES = (answers_are_one_text,)
+RULES = (
+    added_tokens_are_known_to_both,
+    answers_are_one_text,
+)

@@ -1,55 +1,33 @@
 """Refuses data and environments on which a run would fail, or learn nothing."""
 
 import importlib.util
+import shlex
 
 from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import Caution, Findings, Note, Refusal
-from verl_opd.config.lookups import uses_openenv, validates
+from verl_opd.config.guards.findings import Findings, Refusal
+from verl_opd.config.lookups import uses_openenv
+from verl_opd.config.wording import override
 from verl_opd.environments.health import Address, check_health, require_openenv
 from verl_opd.errors import first_line
 from verl_opd.user_functions import load_function
 
+# verl passes a row's columns as arguments beside the first of these, and writes them over the others.
+TAKEN_NAMES = (
+    *("sampling_params", "trajectory", "trace", "session_id", "output", "validate"),
+    *("prompts", "responses", "response_mask", "rollout_log_probs", "rm_scores", "routed_experts", "extra_fields"),
+)
 
-def prompts_are_chats_and_enough(config: DictConfig, facts: Facts) -> Findings:
-    data = config.data
-    for key, dataset in facts.datasets.items():
-        table = facts.tables.get(key)
-        if (
-            table is not None
-            and len(table)
-            and not data.custom_cls.path
-            and not isinstance(table[0].get(data.prompt_key), list)
-        ):
+
+def columns_have_free_names(config: DictConfig, facts: Facts) -> Findings:
+    holders = {column: key for key, table in reversed(facts.tables.items()) for column in table.column_names}
+    for column, key in holders.items():
+        if column in TAKEN_NAMES or column.startswith("opd_"):
+            is_answers = column == config.distillation.off_policy.response_key
             yield Refusal(
-                f"{key} has no column data.prompt_key={data.prompt_key} of chat messages; it has "
-                f"{', '.join(table.column_names)}. Convert it with `verl-opd prepare`, or set data.prompt_key."
-            )
-            continue
-        is_train, count = key == "data.train_files", len(dataset)
-        needed, kept = data.train_batch_size if is_train else 1, count
-        is_counted = not is_train and validates(config)
-        if table is not None and data.filter_overlong_prompts and facts.student and facts.student.chat_template:
-            kept = facts.inspector.count_short_enough(dataset, count if is_counted else needed)
-        if kept < needed:
-            short = f", of which {kept} fit data.max_prompt_length={data.max_prompt_length}" if kept < count else ""
-            wanted = f"one batch is data.train_batch_size={needed}" if is_train else "validation needs one"
-            remedy = f"Set data.train_batch_size={kept}" if kept else "Add prompts"
-            yield Refusal(
-                f"{key} has {count} prompts{short}, but {wanted}. "
-                f"{remedy}{', or raise data.max_prompt_length' if short else ''}."
-            )
-        elif is_counted and kept < count:
-            yield Note("validates", f"on {kept:,} of the {count:,} prompts of {key}")
-            yield Caution(
-                f"{count - kept:,} of the {count:,} prompts of {key} are longer than data.max_prompt_length="
-                f"{data.max_prompt_length}, so scores are over the other {kept:,}. Raise it to score them all."
-            )
-        elif is_train and (config.trainer.total_training_steps or 0) > count // needed * config.trainer.total_epochs:
-            yield Caution(
-                f"trainer.total_epochs={config.trainer.total_epochs} ends the run before trainer.total_training_steps. "
-                "Raise trainer.total_epochs."
+                f"{key} has a column {column}, and verl would take that for a field of its own. Rename it"
+                + (", and set distillation.off_policy.response_key to its new name." if is_answers else ".")
             )
 
 
@@ -68,7 +46,7 @@ def every_prompt_has_a_teacher(config: DictConfig, facts: Facts) -> Findings:
             if untaught := sorted(set(routes) - {teacher.key for teacher in teachers}):
                 yield Refusal(
                     f"{key} has prompts with {column}={', '.join(untaught[:5])}, and no teacher has that key. "
-                    f"Add one with +distillation.teacher_models.NAME.key={untaught[0]} and its model_path."
+                    f"Add one with {override('+distillation.teacher_models.NAME.key', untaught[0])} and its model_path."
                 )
         for teacher in teachers:
             if not (own := teacher.reading.prompt_key):
@@ -79,7 +57,7 @@ def every_prompt_has_a_teacher(config: DictConfig, facts: Facts) -> Findings:
             ):
                 yield Refusal(
                     f"{teacher.setting('prompt_key')}={own}, but {lacking} rows of {key} have no text or chat in that "
-                    f"column. Fill it in (`verl-opd prepare --keep {own}`), or set the key to null."
+                    f"column. Fill it in (`verl-opd prepare --keep {shlex.quote(own)}`), or set the key to null."
                 )
 
 
@@ -119,7 +97,7 @@ def _module_exists(name: str) -> bool:
 
 
 RULES = (
-    prompts_are_chats_and_enough,
+    columns_have_free_names,
     every_prompt_has_a_teacher,
     environment_is_usable,
 )

@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import re
-import shlex
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +11,7 @@ from verl_opd.config.changes import Change, is_same_value, keys_under
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT
 from verl_opd.config.lookups import uses_critic
-from verl_opd.config.paths import as_literal
+from verl_opd.config.wording import override
 from verl_opd.paths import CONFIGS
 
 _NAME, _FOLDER = "trainer.experiment_name", "trainer.default_local_dir"
@@ -76,7 +74,7 @@ def makes_another_experiment(change: Change, config: DictConfig, facts: Facts) -
 
 def to_go_on(facts: Facts) -> str:
     """The override that chooses the present name."""
-    return _override(_NAME, facts.asked.trainer.experiment_name)
+    return override(_NAME, facts.asked.trainer.experiment_name)
 
 
 def to_start_anew(facts: Facts, weights: Path | None = None, keeps_resume_path: bool = False) -> str:
@@ -85,21 +83,13 @@ def to_start_anew(facts: Facts, weights: Path | None = None, keeps_resume_path: 
     folder = Path(trainer.default_local_dir).absolute()
     suffix = next(f"_{n}" for n in itertools.count(2) if not Path(f"{folder}_{n}").exists())
     if _folder_follows_the_name(facts):
-        overrides = {_NAME: f"{trainer.experiment_name}{suffix}"}
+        overrides: dict[str, str | None] = {_NAME: f"{trainer.experiment_name}{suffix}"}
     else:
         overrides = {_FOLDER: f"{folder}{suffix}"}
     if weights:
         overrides[f"{MODEL}.path"] = str(weights)
         if facts.asked.actor_rollout_ref.model.lora_adapter_path:
-            overrides[f"{MODEL}.lora_adapter_path"] = "null"
+            overrides[f"{MODEL}.lora_adapter_path"] = None
     if trainer.resume_mode == "resume_path" and not keeps_resume_path:
         overrides["trainer.resume_mode"] = "auto"
-    return " ".join(itertools.starmap(_override, overrides.items()))
-
-
-def _override(key: str, value: str) -> str:
-    """As it is pasted into a shell, and from there read by Hydra."""
-    if re.fullmatch(r"[A-Za-z_/][A-Za-z0-9_./-]*", value):
-        return f"{key}={value}"
-    quoted = as_literal(value).replace('"', r"\"")
-    return shlex.quote(f'{key}="{quoted}"')
+    return " ".join(itertools.starmap(override, overrides.items()))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards.findings import Caution, Refusal
 from verl_opd.config.model_files import ModelFiles
@@ -24,19 +24,28 @@ class Registries:
     added_losses: dict[str, RegisteredLoss] = field(default_factory=dict)  # the user's distillation losses
 
 
+@dataclass(frozen=True)
+class PromptCount:
+    """The run tokenizes every prompt again, so the guards stop once they have seen enough."""
+
+    seen: int
+    fitting: int  # of those, within `data.max_prompt_length`
+
+
 class Inspector(Protocol):
     """The questions that only verl can answer."""
 
     verl_version: str
 
-    def verls_defaults(self, for_megatron: bool) -> DictConfig: ...
+    def verls_defaults(self, for_megatron: bool) -> dict[str, Any]: ...
+    def fields_of(self, target: str) -> frozenset[str] | None: ...
     def load_registries(self, external_lib: Any) -> Registries: ...
     def local_copy(self, path: str) -> str: ...
     def read_model(self, model: dict[str, Any]) -> ModelFiles: ...
     def try_model(self, files: ModelFiles, attention: str, longest: int) -> Trial: ...
     def read_prompts(self, files: Any, data_config: Any, student: ModelFiles, is_train: bool) -> Any: ...
     def is_stock(self, dataset: Any) -> bool: ...
-    def count_short_enough(self, dataset: Any, enough: int) -> int: ...
+    def count_short_enough(self, dataset: Any, enough: int) -> PromptCount: ...
     def rows_that_fit(self, dataset: Any, filters: bool) -> list[dict[str, Any]]: ...
     def has_builtin_reward(self, data_source: str) -> bool: ...
     def load_reward_function(self, config: DictConfig) -> Any: ...
@@ -69,6 +78,8 @@ class Facts:
     origin: Origin | None = None  # the launch that wrote it
     fingerprints: dict[str, str | None] = field(default_factory=dict)
     datasets: dict[str, Any] = field(default_factory=dict)  # by `data.train_files` and `data.val_files`
+    prompt_counts: dict[str, PromptCount] = field(default_factory=dict)  # likewise
+    one_sided_tokens: dict[str, list[str]] = field(default_factory=dict)  # by teacher: added to only one tokenizer
     tokenizer_differences: dict[str, str | None] = field(default_factory=dict)  # by teacher, if bytes are compared
     with_the_students_tokens: set[str] = field(default_factory=set)  # teachers by bytes, whose ids alone differ
     unloadable_prompt_fns: set[str] = field(default_factory=set)
@@ -83,6 +94,10 @@ class Facts:
     def typed_keys(self) -> set[str]:
         """Those of the command line, and of the commands that a stored config came from."""
         return set(self.asked.verl_opd.get("typed") or ())
+
+    def is_left_at(self, key: str, default: Any) -> bool:
+        """Whether the user has not chosen it, on the command line or in a config."""
+        return key not in self.typed_keys and OmegaConf.select(self.asked, key) == default
 
     @property
     def tables(self) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from verl_opd.errors import UserError
+from verl_opd.errors import UserError, printable
 
 ACTOR = "actor_rollout_ref.actor"
 MODEL = "actor_rollout_ref.model"
@@ -41,22 +41,18 @@ class Rewrite:
     why: str | None  # None for filling in a default, which the plan does not list
 
 
-Findings = Iterator[Refusal | Caution | Note | Rewrite]
+@dataclass(frozen=True)
+class Removal:
+    key: str
+
+
+Findings = Iterator[Refusal | Caution | Note | Rewrite | Removal]
 
 
 class Refused(UserError):
     def __init__(self, refusals: list[str]) -> None:
         self.refusals = refusals
         count = "1 problem" if len(refusals) == 1 else f"{len(refusals)} problems"
-        super().__init__("\n".join([f"verl-opd refuses this run ({count}):", *(f"- {text}" for text in refusals)]))
-
-
-def shown(value: Any) -> str:
-    """As one would type it on the command line."""
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-
-
-def brief(value: Any, longest: int = 60) -> str:
-    """Leaves out what does not fit a line of the plan, such as a chat template."""
-    text = shown(value)
-    return text if len(text) <= longest and text.isprintable() else "…"
+        super().__init__(
+            "\n".join([f"verl-opd refuses this run ({count}):", *(f"- {printable(text)}" for text in refusals)])
+        )

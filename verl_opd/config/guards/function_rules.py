@@ -4,8 +4,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards.defaults import base_defaults
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import LOSS, Caution, Findings, Refusal, Rewrite, shown
+from verl_opd.config.guards.findings import LOSS, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.objective import Objective, describe_objective, function_in, shared_options
+from verl_opd.config.wording import shown
 from verl_opd.errors import UserError
 from verl_opd.objectives.slots import DIVERGENCE, SLOTS, TOKEN_LOSS, NamedFunction
 from verl_opd.objectives.trial import try_function

@@ -2,6 +2,7 @@
 
 from omegaconf import DictConfig
 
+from verl_opd.config.guards.data_rules import TAKEN_NAMES
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, ROLLOUT, Findings, Refusal, Rewrite
 from verl_opd.config.lookups import uses_openenv
@@ -43,6 +44,9 @@ def answers_are_one_turn(config: DictConfig, facts: Facts) -> Findings:
         )
     if not data.train_files:
         yield Refusal("data.train_files is not set. Set it to a file that `verl-opd prepare` has written.")
+    if (column := config.distillation.off_policy.response_key) in TAKEN_NAMES:
+        key = "distillation.off_policy.response_key"
+        yield Refusal(f"{key}={column} is a field of verl's own, so no run could train on it. Set {key}=response.")
     if data.custom_cls.path:
         yield Refusal("`generate` reads the files as they are, and not through data.custom_cls. Set its path to null.")
 

@@ -7,16 +7,19 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.given import GivenAnswers, given_answers_of
+from verl_opd.config.guards.defaults import base_defaults
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Caution, Findings, Note, Refusal, shown
+from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Caution, Findings, Note, Refusal
 from verl_opd.config.lookups import uses_critic
 from verl_opd.config.spec import shared_vocabulary
 from verl_opd.config.teachers import Teacher
+from verl_opd.config.wording import shown
 from verl_opd.data.given_answers import AnswerTokenizer, BadAnswer, Conversation, conversation_of, stopped_column
 from verl_opd.errors import first_line
 from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING
 
 _KEYS, _DATA = "distillation.off_policy", "data.train_files"
+_LIMIT = "data.max_response_length"
 _CUSTOM_ROWS_TRIED = 32
 _MOST_TOKENIZED = 500  # of the answers that may be too long; at 20,000 tokens each, some twenty seconds
 _ROWS_AT_A_TIME = 256
@@ -180,7 +183,12 @@ def _described(
     text += f"; {count}{rows:,} answers will be cut at {limit:,} tokens"
     text += f"; {unfinished:,} did not stop, and get no stop token" if unfinished else ""
     yield Note("given", text + ("; no teacher reads them" if facts.teachers and not given.are_taught else ""))
-    if 2 * cut > rows:
+    if 2 * cut > rows and facts.is_left_at(_LIMIT, base_defaults()["data"]["max_response_length"]):
+        yield Refusal(
+            f"Most given answers are longer than the default {_LIMIT}, so they would be cut, and not teach stopping. "
+            f"Raise it; or set {_LIMIT}={limit} if that is meant."
+        )
+    elif 2 * cut > rows:
         yield Caution("Most given answers are cut, so they will not teach stopping. Raise data.max_response_length.")
 
 

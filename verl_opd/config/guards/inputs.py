@@ -10,6 +10,7 @@ from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, Findings, Refusal, Rewrite
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import describe_teachers, entries_in_use, placement_of, setting_of
+from verl_opd.config.wording import override
 from verl_opd.errors import first_line
 from verl_opd.models.adapters import CONFIG_FILE
 
@@ -67,7 +68,7 @@ def _read_model(key: str, source: dict[str, Any], facts: Facts, needs_weights: b
         adapter_key = (
             f"{MODEL}.lora_adapter_path" if key.startswith(MODEL) else key.replace("model_path", "adapter_path")
         )
-        yield Refusal(f"{key}={path} is an adapter. Set {key} to its base model, and {adapter_key}={path}.")
+        yield Refusal(f"{key}={path} is an adapter. Set {key} to its base model, and {override(adapter_key, path)}.")
         return None
     try:
         return facts.inspector.read_model(source)

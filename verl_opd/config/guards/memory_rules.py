@@ -9,12 +9,13 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Caution, Findings, Note, shown
+from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Caution, Findings, Note
 from verl_opd.config.lookups import adapter_rank, is_megatron, is_on_cpu
 from verl_opd.config.memory.estimate import GIB, Estimate, Server, estimate
 from verl_opd.config.memory.shapes import shape_of
 from verl_opd.config.passes import sequence_shards
 from verl_opd.config.teachers import Teacher
+from verl_opd.config.wording import shown
 
 # CUDA's context, NCCL, a sleeping engine and the allocator's gaps are not in the estimate.
 _USABLE_SHARE, _RESERVED = 0.95, 3 * GIB

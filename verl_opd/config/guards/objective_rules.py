@@ -3,9 +3,10 @@
 from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Caution, Findings, Refusal, shown
+from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Caution, Findings, Refusal
 from verl_opd.config.objective import SIGNED_ESTIMATORS, Objective, TeacherTerm, teacher_term_of
 from verl_opd.config.passes import reasons_of_other_features, reasons_ratio_is_not_one
+from verl_opd.config.wording import shown
 from verl_opd.objectives.fields import FIELDS
 from verl_opd.objectives.needs import Input
 from verl_opd.objectives.slots import NamedFunction
@@ -35,7 +36,7 @@ def teacher_and_loss_agree(config: DictConfig, facts: Facts) -> Findings:
             f"Set {LOSS}.use_task_rewards=true, or use algorithm=opd_pg."
         )
     enabled = config.algorithm.teacher_advantage.enabled
-    is_set = enabled or (enabled is None and teacher_term_of(config) != TeacherTerm())
+    is_set = enabled or (enabled is None and teacher_term_of(config) != TeacherTerm.model_construct())
     if is_set and not objective.teacher_term:
         remedy = "Set algorithm.teacher_advantage.enabled=true"
         if objective.token_advantage:
@@ -128,7 +129,9 @@ def policy_loss_is_used(config: DictConfig, facts: Facts) -> Findings:
 def rewards_are_used(config: DictConfig, facts: Facts) -> Findings:
     algorithm, rollout = config.algorithm, config.actor_rollout_ref.rollout
     if facts.objective.task_rewards:
-        if rollout.n == 1 and algorithm.adv_estimator not in ("gae", "reinforce_plus_plus"):
+        if rollout.n == 1 and algorithm.adv_estimator == "dr_grpo" and not config.trainer.val_only:
+            yield Refusal(f"{ROLLOUT}.n=1 makes groups of one, whose dr_grpo advantage is always 0. Set {ROLLOUT}.n=8.")
+        elif rollout.n == 1 and algorithm.adv_estimator not in ("gae", "reinforce_plus_plus"):
             yield Caution(f"{ROLLOUT}.n=1 makes groups of one, so rewards have no baseline. Set {ROLLOUT}.n=8.")
     elif algorithm.use_kl_in_reward:
         yield Refusal(

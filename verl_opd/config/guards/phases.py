@@ -8,6 +8,7 @@ from omegaconf import DictConfig
 from verl_opd.config.guards import (
     adapter_rules,
     alignment_rules,
+    count_rules,
     data_rules,
     defaults,
     dropout_rules,
@@ -18,6 +19,7 @@ from verl_opd.config.guards import (
     given_rules,
     head_rules,
     inputs,
+    key_rules,
     layout_rules,
     megatron_rules,
     model_rules,
@@ -33,7 +35,7 @@ from verl_opd.config.guards import (
     tail_rules,
     teacher_rules,
     template_rules,
-    values,
+    value_rules,
 )
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import Findings
@@ -53,10 +55,12 @@ class Phases:
 
 _KEYS = (
     defaults.missing_keys_get_defaults,
-    defaults.objective_keys_are_known,
+    key_rules.keys_are_known,
+    key_rules.secrets_are_given,
+    key_rules.moved_keys_are_unset,
     defaults.added_teachers_get_defaults,
     inputs.read_registries,
-    values.values_in_range,
+    value_rules.values_in_range,
 )
 TRAINING = Phases(
     read=(
@@ -70,6 +74,7 @@ TRAINING = Phases(
         alignment_rules.alignments_are_chosen,
         template_rules.student_has_a_template,
         inputs.read_data,
+        count_rules.prompts_are_counted,
         resume_rules.checkpoint_is_found,
         template_rules.teachers_templates_are_compared,
         inputs.teachers_are_described,
@@ -90,6 +95,7 @@ TRAINING = Phases(
         adapter_rules.standalone_rollouts_get_the_adapter,
         dropout_rules.dropout_is_off_unless_asked,
         megatron_rules.betas_are_applied,
+        count_rules.epochs_last_for_the_steps,
         rewrites.no_idle_reward_workers,
         server_rules.pool_has_room_for_own_prompts,
         tail_rules.tail_is_chosen,
@@ -106,6 +112,7 @@ TRAINING = Phases(
         *teacher_rules.RULES,
         *alignment_rules.RULES,
         server_rules.server_keys_have_a_server,
+        count_rules.prompts_are_enough,
         *data_rules.RULES,
         *reward_rules.RULES,
         *given_rules.RULES,

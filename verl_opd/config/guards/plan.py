@@ -5,15 +5,18 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from verl_opd.config.guards.findings import Caution, Note, Rewrite, brief, shown
+from verl_opd.config.guards.findings import Caution, Note, Rewrite
 from verl_opd.config.lookups import is_on_cpu, uses_openenv
 from verl_opd.config.objective import Objective
 from verl_opd.config.passes import data_parallel_size, mini_batches_per_step, old_log_prob_pass
 from verl_opd.config.spec import ModelSummary, RunSpec
 from verl_opd.config.teachers import Teacher
+from verl_opd.config.wording import brief, shown
+from verl_opd.errors import printable
 from verl_opd.models.trial import ALONE, PACKED, PADDED
 from verl_opd.objectives.needs import Input
 from verl_opd.objectives.slots import NamedFunction
+from verl_opd.secrecy import without_secrets
 from verl_opd.services.access import proxy_for
 from verl_opd.teachers.routes import ROUTES
 
@@ -61,7 +64,10 @@ def describe_plan(
     rows += [("rewrote", f"{rewrite.key}={brief(rewrite.value)}: {rewrite.why}") for rewrite in rewrites]
     rows += [("warning", caution.text) for caution in cautions]
     return "\n".join(
-        [f"verl-opd plan for algorithm={config.verl_opd.preset}", *(f"  {name:10} {text}" for name, text in rows)]
+        [
+            f"verl-opd plan for algorithm={config.verl_opd.preset}",
+            *(f"  {name:10} {printable(text)}" for name, text in rows),
+        ]
     )
 
 
@@ -89,7 +95,7 @@ def _times(coef: float) -> str:
 
 
 def _with_options(function: NamedFunction) -> str:
-    options = ", ".join(f"{name}={shown(value)}" for name, value in function.options.items())
+    options = ", ".join(f"{name}={shown(value)}" for name, value in without_secrets(function.options).items())
     return function.name + (f" ({options})" if options else "")
 
 

@@ -12,7 +12,7 @@ from verl_opd.config.guards.findings import ROLLOUT, Caution, Findings, Note, Re
 from verl_opd.config.lookups import uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher
-from verl_opd.errors import first_line
+from verl_opd.errors import first_line, nearest
 from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING, Reading, token_ids
 
 _ROWS_TRIED = 32
@@ -68,12 +68,15 @@ def own_prompts_can_be_made(config: DictConfig, facts: Facts) -> Findings:
 
 
 def _options_have_an_effect(teacher: Teacher, files: ModelFiles) -> Findings:
-    for option in teacher.reading.chat_template_kwargs:
-        if not re.search(rf"\b{re.escape(option)}\b", str(files.chat_template)) and option != "chat_template":
+    key, words = teacher.setting("chat_template_kwargs"), set(re.findall(r"\w+", str(files.chat_template)))
+    for option in teacher.reading.chat_template_kwargs.keys() - words - {"chat_template"}:
+        if meant := nearest(option, words, cutoff=0.85):
+            yield Refusal(f"{key}.{option} is no option of the chat template. Did you mean {key}.{meant}?")
+        else:
             whose = "its own" if teacher.reading.has_own_template else "the student's"
             yield Caution(
-                f"{teacher.setting('chat_template_kwargs')}.{option} has no effect: the teacher reads {whose} chat "
-                f"template, which never uses it. Correct its name, or {teacher.setting('chat_template')}."
+                f"{key}.{option} has no effect: the teacher reads {whose} chat template, which never uses it. "
+                f"Correct its name, or {teacher.setting('chat_template')}."
             )
 
 
@@ -81,24 +84,32 @@ def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictCo
     reading, rollout = teacher.reading, config.actor_rollout_ref.rollout
     options: Any = OmegaConf.to_container(config.data.apply_chat_template_kwargs, resolve=True)
     group = [{"text": _MADE_UP_ANSWER, "reward": float(number == 0)} for number in range(rollout.n - 1)]
+    renderer = reading.renderer(tokenizer, student.tokenizer)
     growth, quoted, first = 0, 0, None
     for row in first_rows_of(teacher, config, facts):
         if (messages := reading.messages(row, group=group)) is None:
             continue
-        text = reading.text(reading.renderer(tokenizer, student.tokenizer), messages, options)
+        text = reading.text(renderer, messages, options)
         plain = Reading(reading.prompt_key)
         source = plain.text(student.tokenizer, plain.messages(row) or [], options)
         growth = max(
             growth, len(reading.ids(tokenizer, student.tokenizer, text)) - len(token_ids(student.tokenizer, source))
         )
         quoted = max(quoted, text.count(_MADE_UP_ANSWER))
-        first = first or (text, Reading().text(student.tokenizer, row["raw_prompt"], options))
+        if not first:
+            others = [message for message in messages if message["role"] != "system"]
+            without_system = reading.text(renderer, others, options) if reading.system_prompt else text
+            first = text, Reading().text(student.tokenizer, row["raw_prompt"], options), without_system
     longest = max(rollout.prompt_length, _longest_in_column(reading, student, options, facts)) + growth
     facts.teacher_prompt_lengths[teacher.name] = longest, longest + quoted * rollout.response_length
     if first and first[0] != first[1]:
         yield Note("reads", f"{teacher.name}: {_both_ends(first[0])!r}")
     if first and reading.system_prompt and not reading.prompt_fn and reading.system_prompt.strip() not in first[0]:
-        yield Caution(f"The chat template leaves out or changes {teacher.setting('system_prompt')}.")
+        key = teacher.setting("system_prompt")
+        if first[0] == first[2]:
+            yield Refusal(f"The chat template leaves out {key}. Set it to null, and add its text with a prompt_fn.")
+        else:
+            yield Caution(f"The chat template changes {key}.")
 
 
 def first_rows_of(teacher: Teacher, config: DictConfig, facts: Facts) -> Iterator[dict[str, Any]]:

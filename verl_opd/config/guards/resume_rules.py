@@ -14,11 +14,12 @@ from verl_opd.config.fingerprints import STUDENT, fingerprints_of
 from verl_opd.config.guards.defaults import base_defaults
 from verl_opd.config.guards.experiment_rules import has_default_name, makes_another_experiment, to_go_on, to_start_anew
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, Caution, Findings, Note, Refusal, brief
+from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, Caution, Findings, Note, Refusal
 from verl_opd.config.guards.resume_effects import NEW_DATA, SAME_FILES, SAME_ORDER, Effect, Effects
 from verl_opd.config.lookups import is_megatron, loaded_contents, uses_critic
 from verl_opd.config.objective import tail_trained_with
 from verl_opd.config.teachers import entries_in_use
+from verl_opd.config.wording import brief
 from verl_opd.errors import UserError
 from verl_opd.runs.checkpoints import CheckpointLedger
 from verl_opd.runs.history import is_own

@@ -1,5 +1,6 @@
 """Refuses rewards that cannot be computed, and says which validation prompts get no score."""
 
+import re
 from typing import Any
 
 from omegaconf import DictConfig
@@ -8,10 +9,12 @@ from verl_opd.config.given import given_answers_of
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import Findings, Note, Refusal
 from verl_opd.config.lookups import TEACHER_KL_METRIC, uses_openenv, validates
+from verl_opd.config.wording import override
 from verl_opd.errors import first_line
 from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING
 
 _MATH_REWARD = "reward.custom_reward_function.path=pkg://verl_opd.rewards.math"
+_HIGHER_IS_BETTER = re.compile(r"val-\w+/.+/(acc|reward|score)/(mean@\d+|\w+@\d+/mean)")
 HOW_TO_SCORE = (
     f"Give the prompts answers with `verl-opd prepare --answer`, and name a reward function; for maths, {_MATH_REWARD}."
 )
@@ -95,9 +98,19 @@ def best_metric_will_exist(config: DictConfig, facts: Facts) -> Findings:
     if other_count or not keep.metric.startswith(tuple(prefixes)):
         yield Refusal(
             f"trainer.keep_best.metric={keep.metric} is not a validation metric of this run. Try "
-            f"trainer.keep_best.metric={prefixes[0]}acc/mean@{count}"
+            + override("trainer.keep_best.metric", f"{prefixes[0]}acc/mean@{count}")
             + (f" or {TEACHER_KL_METRIC}." if config.distillation.enabled else ".")
         )
 
 
-RULES = (rewards_can_be_computed, unscored_validation_is_named, best_metric_will_exist)
+def best_has_a_direction(config: DictConfig, facts: Facts) -> Findings:
+    keep = config.trainer.keep_best
+    is_known = keep.metric in (None, TEACHER_KL_METRIC) or _HIGHER_IS_BETTER.fullmatch(keep.metric)
+    if keep.mode == "auto" and not is_known and keep.metric.startswith("val-"):
+        yield Refusal(
+            f"Nothing says whether more of trainer.keep_best.metric={keep.metric} is better, and checkpoints are "
+            "deleted by it. Set trainer.keep_best.mode=max or trainer.keep_best.mode=min."
+        )
+
+
+RULES = (best_has_a_direction, rewards_can_be_computed, unscored_validation_is_named, best_metric_will_exist)

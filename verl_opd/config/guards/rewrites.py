@@ -8,8 +8,8 @@ from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Finding
 from verl_opd.config.lookups import OPENENV_LOOP, is_on_cpu, uses_openenv
 from verl_opd.config.objective import Objective, describe_objective
 from verl_opd.config.passes import corrects_rollouts, sequence_shards
-from verl_opd.config.paths import as_literal
 from verl_opd.config.teachers import entries_in_use, is_filled_in, placement_of, setting_of
+from verl_opd.config.wording import as_literal
 from verl_opd.objectives.needs import Input
 
 

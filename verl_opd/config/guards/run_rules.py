@@ -6,13 +6,12 @@ from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, MODEL, ROLLOUT, Findings, Refusal
-from verl_opd.config.lookups import CPU_ROLLOUT, attention_of, is_megatron, is_on_cpu
+from verl_opd.config.lookups import AGENT_MANAGER, CPU_ROLLOUT, attention_of, is_megatron, is_on_cpu
 from verl_opd.config.passes import sequence_parallel_size
 from verl_opd.services.access import names_own_machine
 
 SUPPORTED_VERL = "0.9.1"
 _LOGGER_PACKAGES = ("wandb", "mlflow", "swanlab", "tensorboard", "clearml", "trackio")
-_AGENT_MANAGER = "verl_opd.integration.agent_worker.AgentManager"
 
 
 def verl_is_supported(config: DictConfig, facts: Facts) -> Findings:
@@ -25,7 +24,7 @@ def verl_is_supported(config: DictConfig, facts: Facts) -> Findings:
         yield Refusal(
             "trainer.use_v1=false selects verl's deprecated trainer, which has no plugin. Set trainer.use_v1=true."
         )
-    if config.actor_rollout_ref.rollout.agent.agent_loop_manager_class != _AGENT_MANAGER:
+    if config.actor_rollout_ref.rollout.agent.agent_loop_manager_class != AGENT_MANAGER:
         yield Refusal(
             f"{ROLLOUT}.agent.agent_loop_manager_class replaces the manager that routes prompts to teachers. "
             f"Remove it, and add your loop with {ROLLOUT}.agent.agent_loop_config_path."
@@ -71,7 +70,7 @@ def backends_exist(config: DictConfig, facts: Facts) -> Findings:
 def loggers_exist(config: DictConfig, facts: Facts) -> Findings:
     chosen, known = config.trainer.logger or [], facts.inspector.loggers()
     for name in [chosen] if isinstance(chosen, str) else chosen:
-        if name not in (*known, "tracking"):  # verl's old name for wandb
+        if name not in known:
             yield Refusal(f"trainer.logger has {name}, which verl does not know. Choose from {', '.join(known)}.")
         elif name in _LOGGER_PACKAGES and not importlib.util.find_spec(name):
             yield facts.refusal_at_launch(

@@ -3,9 +3,10 @@
 from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import ROLLOUT, Caution, Findings, Refusal, Rewrite, shown
+from verl_opd.config.guards.findings import ROLLOUT, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.lookups import CPU_ROLLOUT, OPENENV_LOOP, TEMPERED_LOG_PROBS
 from verl_opd.config.passes import corrects_rollouts, tail_reads_sampler
+from verl_opd.config.wording import shown
 
 _MODE = f"{ROLLOUT}.logprobs_mode"
 _CORRECTION = "algorithm.rollout_correction"

@@ -10,6 +10,7 @@ from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher
+from verl_opd.config.wording import override
 from verl_opd.errors import UserError
 from verl_opd.teachers.connection import API_KEY_VARIABLE
 from verl_opd.teachers.probe import probe
@@ -30,7 +31,7 @@ def server_keys_have_a_server(config: DictConfig, facts: Facts) -> Findings:
                     f"{teacher.setting(key)} is for a server, but {teacher.setting('url')} is not set. Set it."
                 )
     if len(sharing := _sharing_the_default_key(facts)) > 1:
-        owner = f"++{sharing[0].setting('api_key_env')}={API_KEY_VARIABLE}"
+        owner = f"{sharing[0].setting('api_key_env')}={API_KEY_VARIABLE}"
         yield Refusal(
             f"The key in {API_KEY_VARIABLE} would go to the servers of {' and '.join(each.name for each in sharing)}. "
             f"Give each teacher that it belongs to an override such as {owner}; the others then get no key."
@@ -105,8 +106,8 @@ def _probed(teacher: Teacher, its: ModelFiles, context_length: int, config: Dict
     its.learn(server=asdict(server))
     names = filter(None, (server.model, server.weights))
     if not (teacher.served_model_name or any(is_same_path(name, model_path) for name in names)):
-        yield Caution(
-            f"The server's {server.weights or server.model} is taken for {model_path} by its name alone. "
-            f"If they are the same weights, say so with {teacher.setting('served_model_name')}={server.model}."
+        yield Refusal(
+            f"The server's {server.weights or server.model} has only its last name in common with {teacher.named}. "
+            f"If they are the same weights, say so with {override(teacher.setting('served_model_name'), server.model)}."
         )
     return server.most_tokens

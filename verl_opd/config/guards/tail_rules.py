@@ -6,11 +6,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.given import given_answers_of
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import LOSS, ROLLOUT, Findings, Note, Refusal, Rewrite, shown
+from verl_opd.config.guards.findings import LOSS, ROLLOUT, Findings, Note, Refusal, Rewrite
 from verl_opd.config.guards.sampler_rules import custom_loop, cuts_of, reports_what_it_samples
 from verl_opd.config.objective import Objective, tail_trained_with
 from verl_opd.config.passes import Reason, samples_are_stale, tail_reads_sampler
 from verl_opd.config.teachers import Teacher, compared_temperature
+from verl_opd.config.wording import shown
 from verl_opd.core.sampled_tail import SAMPLED_TAIL, reverse_kl_share
 from verl_opd.objectives.fields import FIELDS
 

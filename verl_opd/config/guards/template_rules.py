@@ -8,11 +8,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.changes import is_same_value
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import MODEL, Caution, Findings, Refusal, Rewrite, shown
+from verl_opd.config.guards.findings import MODEL, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.guards.sampler_rules import custom_loop
 from verl_opd.config.lookups import uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import entries_in_use, setting_of
+from verl_opd.config.wording import shown
 from verl_opd.data.given_answers import open_thinking
 from verl_opd.teachers.prompts import Messages, Reading
 
@@ -77,7 +78,7 @@ def teachers_templates_are_compared(config: DictConfig, facts: Facts) -> Finding
         entry, key = config.distillation.teacher_models[name], setting_of(name, "chat_template")
         if its is student or entry.chat_template != "auto" or not its.chat_template:
             continue
-        templates = _Templates(config, student, its)
+        templates = _Templates(config, entry, student, its)
         if its.summary.by_bytes:
             its.learn(reads_own_template=True)
         elif not student.chat_template or templates.are_alike(with_tools=_has_turns(config, facts)):
@@ -96,13 +97,15 @@ def teachers_templates_are_compared(config: DictConfig, facts: Facts) -> Finding
 
 
 class _Templates:
-    def __init__(self, config: DictConfig, student: ModelFiles, teacher: ModelFiles) -> None:
+    def __init__(self, config: DictConfig, entry: DictConfig, student: ModelFiles, teacher: ModelFiles) -> None:
         self._tokenizers = student.tokenizer, teacher.tokenizer
         self._options: Any = OmegaConf.to_container(config.data.apply_chat_template_kwargs, resolve=True)
+        self._teachers: Any = OmegaConf.to_container(entry.chat_template_kwargs or OmegaConf.create(), resolve=True)
 
-    def render(self, chat: Messages, tools: Any = (), teachers_options: Any = None) -> list[str | None]:
-        """The student's text and the teacher's. None where a template takes no such chat."""
-        readings = Reading(), Reading(has_own_template=True, chat_template_kwargs=teachers_options or {})
+    def render(self, chat: Messages, tools: Any = (), with_teachers_options: bool = True) -> list[str | None]:
+        """In the student's template, and in the teacher's. None where a template takes no such chat."""
+        options = self._teachers if with_teachers_options else {}
+        readings = [Reading(has_own_template=is_own, chat_template_kwargs=options) for is_own in (False, True)]
         texts: list[str | None] = [None, None]
         for side, (reading, tokenizer) in enumerate(zip(readings, self._tokenizers, strict=True)):
             with suppress(Exception):
@@ -145,14 +148,13 @@ def _why_not_its_own(config: DictConfig, facts: Facts, templates: _Templates) ->
 
 
 def _both_think_or_neither(name: str, entry: DictConfig, templates: _Templates) -> Findings:
-    options: Any = OmegaConf.to_container(entry.chat_template_kwargs or OmegaConf.create(), resolve=True)
-    students, teachers = templates.render(_QUESTION, teachers_options=options)
+    students, unset = templates.render(_QUESTION, with_teachers_options=False)
+    teachers = templates.render(_QUESTION)[1]
     if students is None or teachers is None:  # the rules for prompts name the cause
         return
     thinks = bool(open_thinking(teachers))
-    if thinks == bool(open_thinking(students)):
-        return
-    if thinks == bool(open_thinking(templates.render(_QUESTION)[1] or "")):  # otherwise the user's options did it
+    is_the_users_doing = thinks != bool(open_thinking(unset or ""))
+    if thinks != bool(open_thinking(students)) and not is_the_users_doing:
         key = setting_of(name, "chat_template")
         yield Refusal(
             f"Only the {'teacher' if thinks else 'student'}'s prompt ends with an open <think>, so {entry.model_path} "

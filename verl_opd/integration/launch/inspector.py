@@ -1,14 +1,15 @@
 """Answers the guards' questions with verl's own code, so that they see models and data as the run will."""
 
+import dataclasses
 import inspect
 import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from pathlib import Path
 from typing import Any
 
 import datasets
+import hydra
 import torch
 import verl
 from omegaconf import DictConfig, OmegaConf
@@ -18,10 +19,11 @@ from verl.utils import config as verl_config
 from verl.utils.dataset.rl_dataset import RLHFDataset
 from verl.utils.fs import copy_to_local
 
-from verl_opd.config.guards.facts import Registries
+from verl_opd.config.guards.facts import PromptCount, Registries
 from verl_opd.config.model_files import ModelFiles, describe_model
 from verl_opd.config.spec import CORRECTION_KEYS
 from verl_opd.errors import UserError
+from verl_opd.integration.launch.verls_defaults import verls_defaults
 from verl_opd.integration.registries import added_losses, import_user_libraries
 from verl_opd.models.trial import PACKED, Trial, takes_boundaries, try_model, untried
 
@@ -65,9 +67,14 @@ class VerlInspector:
         self.verl_version = verl.__version__
         self._trials: dict[Any, Trial] = {}
 
-    def verls_defaults(self, for_megatron: bool) -> Any:
-        name = f"_generated_ppo_{'megatron_' if for_megatron else ''}trainer.yaml"
-        return OmegaConf.load(Path(verl.__file__).parent / "trainer" / "config" / name)
+    verls_defaults = staticmethod(verls_defaults)
+
+    def fields_of(self, target: str) -> frozenset[str] | None:
+        """None if it is no dataclass. verl's own check then says what is wrong with it."""
+        try:
+            return frozenset(field.name for field in dataclasses.fields(hydra.utils.get_class(target)))
+        except Exception:
+            return None
 
     def load_registries(self, external_lib: Any) -> Registries:
         with _silenced():
@@ -106,16 +113,13 @@ class VerlInspector:
         has_table = isinstance(getattr(dataset, "dataframe", None), datasets.Dataset)
         return has_table and type(dataset).__getitem__ is RLHFDataset.__getitem__
 
-    def count_short_enough(self, dataset: Any, enough: int) -> int:
-        """Stops at `enough`, since the run itself will tokenize every prompt again."""
-        dataset.filter_overlong_prompts, dataset.num_workers, count = True, None, 0
-        for start in range(0, len(dataset), _FILTER_CHUNK):
-            chunk = dataset.dataframe.select(range(start, min(start + _FILTER_CHUNK, len(dataset))))
+    def count_short_enough(self, dataset: Any, enough: int) -> PromptCount:
+        dataset.filter_overlong_prompts, dataset.num_workers, seen, fitting = True, None, 0, 0
+        while seen < len(dataset) and fitting < enough:
+            chunk = dataset.dataframe.select(range(seen, min(seen + _FILTER_CHUNK, len(dataset))))
             with _silenced():
-                count += len(dataset.maybe_filter_out_long_prompts(chunk))
-            if count >= enough:
-                break
-        return count
+                seen, fitting = seen + len(chunk), fitting + len(dataset.maybe_filter_out_long_prompts(chunk))
+        return PromptCount(seen, fitting)
 
     def rows_that_fit(self, dataset: Any, filters: bool) -> list[dict[str, Any]]:
         if filters and hasattr(dataset, "maybe_filter_out_long_prompts"):

@@ -23,6 +23,7 @@ from verl_opd.errors import UserError, original_error
 from verl_opd.integration.launch.composing import compose_trials
 from verl_opd.integration.launch.console import quiet_console, quiet_ray
 from verl_opd.integration.launch.inspector import VerlInspector
+from verl_opd.integration.launch.loopback import on_loopback_if_alone
 from verl_opd.integration.launch.own_ray import own_ray
 from verl_opd.integration.launch.sweep import as_a_trial, is_sweeping
 from verl_opd.integration.plugin import PRESET_ENV, require_hooks
@@ -84,6 +85,7 @@ def launched(config: DictConfig) -> Iterator[Any]:
             if guarded:
                 _start_preset(config, guarded.asked, stack)
                 stack.enter_context(signals.handled())
+                stack.enter_context(on_loopback_if_alone(config))
             with own_ray(after_start=signals.take_back):
                 yield config
     except UserError as error:

@@ -150,30 +150,44 @@ def test_several_answers_to_repeated_prompts_while_a_live_run_deletes_checkpoint
     assert r"a\x1b[2J: its 12 rows hold 4 distinct" in result.out and source not in result.log
 
 
+FAULTS_IN_TURN = """
+from tests.support.run_extras import fickle
+
+waiting = {}
+
+def score(solution_str, extra_info, **_):
+    faults = waiting.setdefault(extra_info["faults"], extra_info["faults"].split())
+    return fickle(solution_str, {"fault": faults.pop() if faults else None})
+"""
+
+
 @pytest.mark.slow
 def test_failed_rewards_are_counted_and_left_out_up_to_the_allowed_share(tiny, launch, warm, tmp_path):
-    """Each fault strikes one of a prompt's two answers, except the last, which strikes both."""
-    folder, faults = tmp_path / "run", ["nan", "none", "hang", *[""] * 8, "raise"]
-    info = [{"fault": fault, "once": "" if fault == "raise" else fault} for fault in faults]
+    folder, faults = tmp_path / "run", ["nan", "none", "hang", *[""] * 8, "raise raise"]
+    (tmp_path / "reward.py").write_text(FAULTS_IN_TURN)
+    info = [{"faults": each} for each in faults]
     data = save_prompts(tmp_path / "val.parquet", PROMPTS, data_source=["a"] * 12, extra_info=info)
-    launch += (f"data.val_files={data}", f"{ROLLOUT}.val_kwargs.n=2", "reward.custom_reward_function.name=fickle")
+    launch += (f"data.val_files={data}", f"{ROLLOUT}.val_kwargs.n=2")
+    launch += (f"reward.custom_reward_function.path={tmp_path}/reward.py", "reward.custom_reward_function.name=score")
     launch += (f"{TEACHER}.placement=self", f"{TEACHER}.model_path=null", "trainer.max_reward_seconds=2")
-    share, options = "distillation.teacher_requests.max_failed_share", {"python": warm, "env": {"SPY_FOLDER": tmp_path}}
+    share = "distillation.teacher_requests.max_failed_share"
 
-    result = run_eval(folder, *launch, f"{share}=0.25", **options)
+    result = run_eval(folder, *launch, f"{share}=0.25", python=warm)
 
     scores = [score for score, _, _ in greedy(load_model(tiny.student), tiny.student, PROMPTS[:11])]
     found = evaluations_in(folder)[0].models[0].sources["a"]
     assert list(found.by_prompt.values()) == pytest.approx(scores)
     assert found.failed == {"0": 1, "1": 1, "2": 1, "11": 2}
     assert result.metrics["base"]["val-core/a/acc/mean@2"] == pytest.approx(fmean(scores))
-    assert result.metrics["base"]["val-aux/reward_failures"] == 5
+    assert result.metrics["base"]["val-aux/failures"] == 5
     (row,) = [line.split() for line in result.out.splitlines() if line.split()[:2] == ["a", "base"]]
-    assert (row[3], row[-1]) == (f"{fmean(scores):.3f}", "5") and "The reward function fickle" in result.out
+    assert (row[3], row[-1]) == (f"{fmean(scores):.3f}", "5") and "The reward function score of" in result.out
 
-    stopped = run_eval(folder, *launch, f"{share}=0.05", **options, status=1)
-    assert f"2 of its 24 answers failed, which is more than {share}=0.05" in stopped.log
-    assert "fickle" in stopped.log and len(evaluations_in(folder)) == 1
+    info = [{"faults": "freeze"}, {"faults": ""}]
+    frozen = save_prompts(tmp_path / "frozen.parquet", PROMPTS[:2], data_source=["a"] * 2, extra_info=info)
+    stopped = run_eval(folder, *launch, f"data.val_files={frozen}", f"{ROLLOUT}.val_kwargs.n=1", python=warm, status=1)
+    assert f"1 of its 2 answers failed, which is more than {share}=0.1" in stopped.log
+    assert "function score of" in stopped.log and "froze it" in stopped.log and len(evaluations_in(folder)) == 1
 
 
 @pytest.mark.slow

@@ -12,8 +12,10 @@ from verl_opd.report.runs import (
     GRADIENT_NORM,
     LENGTH,
     LOSS,
+    REWARD_FAILURES,
     SKIPPED_UPDATES,
     TRUNCATED,
+    ZERO_GRADIENT,
     Run,
 )
 
@@ -37,6 +39,8 @@ def flags(run: Run) -> list[Flag]:
         _loss_not_finite,
         _gradient_not_finite,
         _every_token_masked,
+        _zero_gradient,
+        _rewards_failed,
         _length_explosion,
         _entropy_collapse,
     )
@@ -75,6 +79,28 @@ def _every_token_masked(run: Run) -> Flag | None:
         "Every token masked",
         f"An update was skipped for it at {len(steps):,} step(s), first at step {steps[0]:,}. Look for empty answers, "
         "and loosen the thresholds that reject samples.",
+    )
+
+
+def _zero_gradient(run: Run) -> Flag | None:
+    steps = [step for step, count in run.series(ZERO_GRADIENT) if count]
+    if not steps:
+        return None
+    return Flag(
+        "Gradient of 0",
+        f"An update was skipped for it at {len(steps):,} step(s), first at step {steps[0]:,}. If there are many, look "
+        "for token weights of 0, or for prompts whose answers all get the same reward.",
+    )
+
+
+def _rewards_failed(run: Run) -> Flag | None:
+    counts = {step: count for step, count in run.series(REWARD_FAILURES) if count}
+    if not counts:
+        return None
+    return Flag(
+        "Rewards failed",
+        f"{sum(counts.values()):,.0f} answer(s) got no reward, first at step {min(counts):,}, and are left out of the "
+        "reward's curve. The run's notices.jsonl has the first failure.",
     )
 
 

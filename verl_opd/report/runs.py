@@ -23,6 +23,8 @@ GRADIENT_STEPS = "training/gradient_steps"
 TOKENS = "training/tokens"
 GRADIENT_NORM = "actor/grad_norm"
 ALL_MASKED = "training/updates_all_masked"
+ZERO_GRADIENT = "training/updates_zero_gradient"
+REWARD_FAILURES = "training/reward_failures"
 DIVERGED = "training/weights_diverged"
 SKIPPED_UPDATES = "training/skipped_updates"
 OWN_LOSS, GIVEN_LOSS, GIVEN_NLL = "on_policy/loss", "off_policy/loss", "off_policy/nll"
@@ -44,7 +46,7 @@ TIMED_PARTS = {
 # A step logs about a hundred metrics. Only these, the validation scores and each teacher's KL are kept in memory.
 _SHOWN = {LOSS, REWARD, TEACHER_KL, LENGTH, TRUNCATED, ENTROPY, GRADIENT_STEPS, TOKENS, GRADIENT_NORM}
 _SHOWN |= {ALL_MASKED, DIVERGED, SKIPPED_UPDATES, OWN_LOSS, GIVEN_LOSS, GIVEN_NLL, SCHEDULED_SHARE}
-_SHOWN |= {*OWN_FUNCTIONS, *TIMED_PARTS, STEP_SECONDS}
+_SHOWN |= {ZERO_GRADIENT, REWARD_FAILURES, *OWN_FUNCTIONS, *TIMED_PARTS, STEP_SECONDS}
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
-from types import SimpleNamespace
 from typing import Any
 
 import ray
@@ -19,11 +18,12 @@ from verl_opd.config.lookups import uses_openenv
 from verl_opd.config.spec import environment_of
 from verl_opd.config.teachers import Teacher
 from verl_opd.errors import UserError, first_line, original_error
+from verl_opd.integration.driver.rollout_watch import VALIDATION_FAILURES
 from verl_opd.integration.evaluate.repeats import source_of
 from verl_opd.integration.evaluate.served import ServedClient
 from verl_opd.integration.lone_engines import Engines, requests_in_flight
 from verl_opd.integration.registries import import_user_libraries
-from verl_opd.integration.rollout.reward_worker import RewardWorker
+from verl_opd.integration.rollout.reward_actor import RewardManager
 from verl_opd.integration.rollout.scoring import UNSCORED, Scoring, complete, mark_unscored, metrics_of_the_scored
 from verl_opd.rewards.failures import RewardFailed
 from verl_opd.runs.scores import SourceScores
@@ -47,10 +47,8 @@ class _Episode:
 class _Worker(Scoring, AgentLoopWorker):
     trains_on_rewards = False
 
-    def __init__(self, config: DictConfig, client: Any, stop_ids: list[int]) -> None:
-        # In this process: Ray would take longer to start its reward workers than many a validation takes.
-        rewards = SimpleNamespace(compute_score=SimpleNamespace(remote=RewardWorker(config).compute_score))
-        super().__init__(config, client, {}, [rewards])
+    def __init__(self, config: DictConfig, client: Any, stop_ids: list[int], reward_workers: list[Any]) -> None:
+        super().__init__(config, client, {}, reward_workers)
         self._stop_ids = stop_ids
 
     async def play(self, row: dict[str, Any], session: int) -> _Episode:
@@ -60,7 +58,7 @@ class _Worker(Scoring, AgentLoopWorker):
         if not self.rollout_config.ignore_eos:
             sampling["stop_token_ids"] = self._stop_ids
         trajectory = {"step": 0, "sample_index": row.get("index", 0), "rollout_n": session, "validate": True}
-        # verl's reward managers write into the row's `extra_info`, and no Ray call copies it here.
+        # A prompt's answers must not share what an agent loop or a reward may write into, such as `extra_info`.
         row = {"agent_name": self.rollout_config.agent.default_agent_loop, "global_steps": 0} | copy.deepcopy(row)
         episode: _Episode = await self._run_agent_loop(sampling, trajectory, trace=False, session_id=session, **row)
         return episode
@@ -103,7 +101,8 @@ class Validator(Engines):
         import_user_libraries(config.actor_rollout_ref.model.external_lib)
         self._episodes, self._failures = [], []
         rollout, requests = config.actor_rollout_ref.rollout, config.distillation.teacher_requests
-        worker = _Worker(config, None if served else self.client, stop_ids)
+        rewards = RewardManager(config).reward_loop_workers  # for each model, since they decode with its tokenizer
+        worker = _Worker(config, None if served else self.client, stop_ids, rewards)
         in_flight, deadline = requests_in_flight(config), config.trainer.max_outage_seconds
         services, watchers, server = [], [], None
         if served:
@@ -125,10 +124,11 @@ class Validator(Engines):
         finally:
             if server:
                 await server.close()
+        await asyncio.gather(*map(_ended, rewards))
         episodes = sorted(self._episodes, key=lambda episode: int(episode.uid))
         metrics = _verls_metrics(episodes)
         if self._failures:
-            metrics["val-aux/reward_failures"] = len(self._failures)
+            metrics[VALIDATION_FAILURES] = len(self._failures)
         return _by_source(episodes, rollout.val_kwargs.n), metrics, next(reversed(self._failures), None)
 
     async def _one_at_a_time(

@@ -210,7 +210,8 @@ def test_loss_and_every_gradient_are_near_those_of_fp32(results, folders, name):
 @pytest.mark.parametrize("name", SELF_TAUGHT)
 def test_a_student_has_nothing_to_learn_from_itself(results, name):
     loss, gradients, _ = results[0][name]
-    norm = torch.cat([gradient.flatten() for key, gradient in gradients.items() if "lora_A" not in key]).norm()
+    # A gradient of exactly 0 never reaches the optimizer's step, where these are read.
+    norm = sum(gradient.square().sum() for key, gradient in gradients.items() if "lora_A" not in key) ** 0.5
     assert abs(loss) < 1e-7 and norm < 1e-5
 
 

@@ -24,7 +24,7 @@ def first_copies(rows: Sequence[Row], default_loop: str, prompt_column: str) -> 
         if rest and isinstance(rest.get("extra_info"), dict):
             rest["extra_info"] = _without(rest["extra_info"], *_LABELS)
         tasks[source_of(row)][prompt_key(row.get("raw_prompt", ()), rest)].append(row)
-    found = {}
+    found: dict[str, str] = {}
     for of_source in tasks.values():
         for first, *copies in of_source.values():
             # If all rows are alike, it is the environment that draws each episode's task.

@@ -13,6 +13,8 @@ from verl_opd.config.lookups import CPU_WEIGHT_TRANSPORT, is_on_cpu
 # A stored config is the trainer's. The launch and verl have filled these in, or they only choose the checkpoint.
 _NOT_SETTINGS = re.compile(
     r"verl_opd\.(?!preset).*|.*\._target_|.*\.optim\.total_training_steps|transfer_queue\.enable"
+    r"|.*\.agent_loop_manager_class"  # always ours, in whichever module its release had it
+    r"|(custom_reward_function|reward_model|sandbox_fusion)\..*"  # verl's former keys, which it does not read
     r"|trainer\.(device|resume_mode|resume_from_path)"
     r"|ray_kwargs\.ray_init\.(log_to_driver|logging_level|runtime_env\.env_vars\.VERL_OPD_\w+)"
 )

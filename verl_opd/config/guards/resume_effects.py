@@ -43,7 +43,7 @@ _DATA_ORDER = keys_under("data.(train_max_samples|shuffle|seed|custom_cls)")
 _DATA_FILTER = keys_under("data.(max_prompt_length|filter_overlong_prompts|prompt_key|apply_chat_template_kwargs)")
 _READ_AT_EACH_LAUNCH = keys_under(
     "algorithm|distillation|openenv|verl_opd|data|trainer|critic|transfer_queue|global_profiler|skip|ray_kwargs",
-    "reward|reward_model|custom_reward_function|sandbox_fusion",
+    "reward",
     "actor_rollout_ref.(rollout|ref|hybrid_engine|nccl_timeout)",
     rf"{ACTOR}.(optim|checkpoint|policy_loss|profiler|ppo_\w+|clip_\w+|kl_\w+|loss_\w+|entropy_\w+|rollout_n|shuffle)",
     f"{ACTOR}.(use_kl_loss|use_dynamic_bsz|use_torch_compile|calculate_entropy|ulysses_sequence_parallel_size)",

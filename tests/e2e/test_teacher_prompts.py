@@ -26,10 +26,10 @@ pytestmark = pytest.mark.e2e
 THINKING_TEMPLATE = "w7 " + CHAT_TEMPLATE + "{% if enable_thinking is false %}w8 {% endif %}"
 KEYS = {
     "template": {"chat_template": "own", "chat_template_kwargs.enable_thinking": "false"},
-    "system": {"system_prompt": "w9"},
+    "system": {"system_prompt": "w9", "chat_template": "student"},
     "function": {"prompt_fn": f"{SUPPORT}/own_prompts.py:with_first_other"},
 }
-KEYS["all"] = KEYS["template"] | KEYS["system"] | KEYS["function"]
+KEYS["all"] = KEYS["system"] | KEYS["template"] | KEYS["function"]
 TEACHERS = [*(f"{where}_{kind}" for where in ("near", "far") for kind in list(KEYS)[:3]), "pooled_all", "plain"]
 SECRETS = {"FIRST_KEY": "secret-4711", "SECOND_KEY": "secret-0815"}
 
@@ -45,7 +45,7 @@ def as_read_by(teacher, prompt, other):
     if does("function"):
         prompt += f" w3 {text_of(other)} {1 + (low_words(text_of(other)) > 0.5)}"
     text = f"{'<start> system w9 <end> ' * does('system')}<start> user {prompt} <end> <start> assistant"
-    return make_tokenizer().encode(f"w7 {text} w8" if does("template") else text)
+    return make_tokenizer().encode(f"{'w7 ' * (not teacher.endswith('system'))}{text}{' w8' * does('template')}")
 
 
 @pytest.fixture(scope="module")

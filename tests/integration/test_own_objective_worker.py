@@ -73,6 +73,8 @@ def compute_on_rank(cases, folders):
             parallel_state.destroy_model_parallel()
         config = workers.guarded_config(folders["student"], folders["teacher"], folders["data"], *REWARD, *overrides)
         config.actor_rollout_ref.actor.ppo_max_token_len_per_gpu = 20
+        if name == "failing":  # after the guards, which would refuse it on this rank
+            config.algorithm.token_weight.options.fail_from = 0.2
         worker = workers.build_worker(config)
         batch = workers.share_of(worker, workers.random_episodes(), advantages=ADVANTAGES)
         assign_non_tensor(batch, **{UPDATE_INFO: UpdateInfo(progress=0.25)})
@@ -87,7 +89,7 @@ def compute_on_rank(cases, folders):
 
 @pytest.fixture(scope="module")
 def on_fsdp(warm, tiny, tmp_path_factory):
-    failing = {"failing": (*FOUR, "+algorithm.token_weight.options.fail_from=0.2")}
+    failing = {"failing": (*FOUR, "+algorithm.token_weight.options.fail_from=2")}
     return on_two_ranks(warm, compute_on_rank, tmp_path_factory.mktemp("fsdp"), failing | FSDP | BUILT_INS, vars(tiny))
 
 

@@ -37,6 +37,10 @@ def placement_is_complete(config: DictConfig, facts: Facts) -> Findings:
             yield Refusal(
                 f"{placement} is the student itself, but {teacher.setting('model_path')}={named}. Set that to null."
             )
+
+
+def self_teachers_know_more(config: DictConfig, facts: Facts) -> Findings:
+    for teacher in facts.teachers:
         if teacher.placement.is_student and not teacher.reading.keys_in_use and not facts.objective.task_rewards:
             yield Caution(
                 f"A self-teacher with no {teacher.setting('prompt_key')}, system_prompt or prompt_fn has nothing to "
@@ -150,6 +154,7 @@ def _processor_settings(files: ModelFiles) -> dict[str, Any]:
 
 RULES = (
     placement_is_complete,
+    self_teachers_know_more,
     teachers_can_be_told_apart,
     pool_is_filled,
     top_k_fits,

@@ -61,8 +61,9 @@ def generate(output: Path, overrides: Sequence[str], selection: Selection) -> Co
             print(_plan(config, survey), flush=True)
             try:
                 _answer(jobs, questions, store, survey)
+                score = reward.with_failures_counted(survey.answered + survey.unanswered.total())
                 return write_output(
-                    output, config.distillation.off_policy.response_key, questions, store, reward.score, selection
+                    output, config.distillation.off_policy.response_key, questions, store, score, selection
                 )
             except UserError as error:
                 raise UserError(

@@ -1,7 +1,7 @@
 """The training loss of every preset, on one micro-batch. It is the same for every engine."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -216,7 +216,7 @@ class _Terms:
         teacher_term, _ = get_adv_estimator_fn("opd")(
             token_level_rewards=None,
             response_mask=batch.taught & batch.own,
-            config={"teacher_advantage": vars(replace(term, coef=self._loss.update.teacher_coef))},
+            config={"teacher_advantage": term.model_dump() | {"coef": self._loss.update.teacher_coef}},
             teacher_log_probs=batch.teacher_log_probs,
             old_log_probs=student,
         )

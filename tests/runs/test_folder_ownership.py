@@ -48,14 +48,16 @@ def test_a_live_run_blocks_its_folder_and_a_killed_one_does_not(tmp_path):
         assert is_in_use(tmp_path)
 
 
-def test_a_file_system_without_locks_gets_a_warning(tmp_path, monkeypatch, capsys):
+def test_a_file_system_without_locks_still_has_one_run_at_a_time(tmp_path, monkeypatch):
     def unsupported(*arguments):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
-    with locked(tmp_path):
-        assert not is_in_use(tmp_path)
-    assert "cannot lock" in capsys.readouterr().err
+    monkeypatch.setattr("verl_opd.runs.lock._BEAT_SECONDS", 0.2)
+    (tmp_path / ".heartbeat").write_text("of a run that was killed")
+    with locked(tmp_path), pytest.raises(UserError, match="Another run is using"), locked(tmp_path):
+        pass
+    assert not (tmp_path / ".heartbeat").exists()
 
 
 def steps_in(folder):

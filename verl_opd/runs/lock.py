@@ -1,8 +1,9 @@
 """One run at a time in a run folder. The system holds the lock for the launching process, so it ends with it."""
 
-import sys
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -10,6 +11,7 @@ from filelock import FileLock, Timeout
 from verl_opd.errors import UserError
 
 _PATIENCE_SECONDS = 2  # another launch's guards may be trying the lock just now
+_BEAT_SECONDS, _MISSED_BEATS = 5.0, 4
 
 
 def _lock(folder: Path, seconds: float) -> FileLock:
@@ -43,6 +45,33 @@ def locked(folder: Path) -> Iterator[None]:
             stack.enter_context(_lock(folder, _PATIENCE_SECONDS))
         except Timeout:
             raise UserError(in_use_message(folder)) from None
-        except (OSError, NotImplementedError) as error:
-            print(f"verl-opd cannot lock {folder} ({error}). Start no second run in it.", file=sys.stderr)
+        except (OSError, NotImplementedError):
+            stack.enter_context(_with_a_heartbeat(folder))
         yield
+
+
+@contextmanager
+def _with_a_heartbeat(folder: Path) -> Iterator[None]:
+    """For a file system without locks. A live run keeps rewriting this file, and a killed one leaves it still."""
+    file, has_ended = folder / ".heartbeat", threading.Event()
+    with suppress(FileNotFoundError):
+        seen = file.read_bytes()
+        for _ in range(_MISSED_BEATS):
+            time.sleep(_BEAT_SECONDS)
+            if file.read_bytes() != seen:
+                raise UserError(in_use_message(folder))
+
+    def beat() -> None:
+        while not has_ended.wait(_BEAT_SECONDS):
+            with suppress(OSError):  # a full disk must not end the beats for good
+                file.write_text(str(time.time_ns()))
+
+    file.touch()
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        thread.join()
+        file.unlink(missing_ok=True)

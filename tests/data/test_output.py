@@ -67,10 +67,11 @@ def test_a_split_must_leave_something_to_train_on(convert):
         convert("a.txt", HUNDRED_PROMPTS, val_size=100)
 
 
-def test_a_validation_file_left_from_before_is_pointed_out(convert):
+def test_a_validation_file_left_from_before_is_not_trained_on(convert):
     convert("a.txt", HUNDRED_PROMPTS, val_size=4)
-    assert len(convert("a.txt")) == 100
-    assert "out.val.parquet is from an earlier call" in convert.summary.notes[0]
+    with pytest.raises(UserError, match=r"is also in .*out\.val\.parquet.* Give --val-size again"):
+        convert("a.txt")
+    assert len(convert("b.txt", "Another question?\n")) == 1
 
 
 def test_a_full_disk_leaves_the_earlier_files_as_they_were(convert, tmp_path, monkeypatch):

@@ -73,11 +73,16 @@ def test_a_value_that_would_lose_meaning_is_refused(convert, record, message):
         convert("a.jsonl", lines(record))
 
 
+def test_an_answer_whose_latex_json_has_swallowed_is_refused(convert):
+    with pytest.raises(UserError, match=r"line 1: .*write two backslashes"):
+        convert("a.jsonl", '{"prompt": "Half?", "answer": "\\frac12"}')
+
+
 @pytest.mark.parametrize(
     ("record", "note"),
     [
         ('{"prompt": null, "answer": 1}', "skipped for having no prompt"),
-        ('{"prompt": "Half?", "answer": "\\frac12"}', "control character where LaTeX was meant"),
+        ('{"prompt": "Is it \\frac12?"}', "control character where LaTeX was meant"),
         ('{"prompt": "Half?", "answer": "0,5"}', "for a decimal, write 7.25"),
         ('{"prompt": "From\\u00a0the web"}', "no-break spaces"),
     ],

@@ -13,7 +13,7 @@ from verl_opd.data.output import check_replaceable, require_parquet_name, valida
 from verl_opd.data.records import RESPONSE_COLUMN, Columns
 from verl_opd.data.rows import RowBuilder
 from verl_opd.data.sources import read_records
-from verl_opd.data.split import Split
+from verl_opd.data.split import Split, task_of, tasks_in
 from verl_opd.data.spool import VERL_SCHEMA, Spool
 from verl_opd.errors import UserError
 
@@ -49,6 +49,7 @@ def prepare(
         output.parent.mkdir(parents=True, exist_ok=True)
         # Beside the output, because /tmp is often small or in memory.
         with tempfile.TemporaryFile(dir=output.parent) as scratch, closing(Split(val_size)) as holdout:
+            earlier = set() if val_size else tasks_in(validation_path(output))
             spool = Spool(scratch, list(dict.fromkeys(columns.keep)))
             with tqdm(records, desc="Reading", unit=" rows", delay=1, leave=False, disable=None) as progress:
                 for record in progress:
@@ -56,6 +57,11 @@ def prepare(
                         spool.add(row, record.where)
                         if val_size:
                             holdout.add(row)
+                        elif earlier and task_of(row) in earlier:
+                            raise UserError(
+                                f"{record.where} is also in {validation_path(output)}, so the run would train on what "
+                                "it validates. Give --val-size again, or delete that file."
+                            )
             spool.flush()
             if not builder.rows:
                 wanted = "prompts with a response" if columns.response else "prompts"
@@ -81,8 +87,6 @@ def prepare(
             f"the {builder.rows:,} rows hold {holdout.prompts:,} distinct prompts; {holdout.held_out_prompts:,} of "
             "those are held out, each with all its copies"
         )
-    if not held_out and validation_path(output).exists():
-        notes.append(f"{validation_path(output)} is from an earlier call; its rows may now be in {output} too")
     return Summary(rows, builder.answers, builder.responses, notes)
 
 

@@ -154,6 +154,11 @@ class RowBuilder:
     def _answer(self, answer: Any, where: str) -> str | None:
         if isinstance(answer, dict) and "ground_truth" in answer:
             answer = answer["ground_truth"]
+        if any(_SWALLOWED_LATEX.search(str(each)) for each in (answer if isinstance(answer, list) else [answer])):
+            raise UserError(
+                f"{where}: the answer {answer!r:.60} has a control character where LaTeX was meant, so nothing would "
+                r"match it. In JSON, write two backslashes, as in \\frac."
+            )
         if isinstance(answer, list) and len(answer) <= 1:
             answer = answer[0] if answer else None
         if isinstance(answer, list) and not any(isinstance(each, list | dict) for each in answer):

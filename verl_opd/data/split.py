@@ -3,7 +3,11 @@
 import random
 import sqlite3
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from verl_opd.data.prompt_keys import prompt_key
 from verl_opd.errors import UserError
@@ -11,6 +15,18 @@ from verl_opd.errors import UserError
 # Rows with one text are different tasks if they show other media, or start an environment in another way.
 _REST_OF_TASK = ("images", "image", "videos", "video", "audios", "audio", "reset")
 _SEED = 0
+
+
+def task_of(row: dict[str, Any]) -> bytes:
+    return prompt_key(row["prompt"], [row[name] for name in _REST_OF_TASK if name in row])
+
+
+def tasks_in(file: Path) -> set[bytes]:
+    """Those that an earlier call has held out. A file that is missing, or not one of ours, has none."""
+    try:
+        return {task_of(row) for batch in pq.ParquetFile(file).iter_batches(256) for row in batch.to_pylist()}
+    except (OSError, pa.ArrowException, KeyError, TypeError):
+        return set()
 
 
 class Split:
@@ -25,8 +41,7 @@ class Split:
         self._database.execute("CREATE TABLE held_out (prompt BLOB PRIMARY KEY) WITHOUT ROWID")
 
     def add(self, row: dict[str, Any]) -> None:
-        key = prompt_key(row["prompt"], [row[name] for name in _REST_OF_TASK if name in row])
-        self._database.execute("INSERT INTO rows VALUES (?)", (key,))
+        self._database.execute("INSERT INTO rows VALUES (?)", (task_of(row),))
 
     def choose(self) -> None:
         execute = self._database.execute

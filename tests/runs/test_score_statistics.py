@@ -151,6 +151,14 @@ def test_equal_models_on_repeated_prompts_are_covered_and_seldom_called_differen
     assert fmean(held) >= 0.93 and fmean(different) <= 0.07
 
 
+def test_the_best_of_ten_equal_checkpoints_is_seldom_said_to_lead_the_untrained_student():
+    rng, names, leads = numpy.random.default_rng(0), ["base", *(f"global_step_{step}" for step in range(10))], []
+    for _ in range(150):
+        evaluation = evaluated(rng, dict.fromkeys(names, numpy.full(100, 0.5)), [1] * 100, is_greedy=False)
+        leads.append("base" not in verdicts(evaluation)[-1])
+    assert fmean(leads) <= 0.07
+
+
 @pytest.mark.parametrize("copies", [[1] * 500, [32] * 30])
 def test_a_gain_of_ten_points_is_nearly_always_seen(copies):
     rng, seen = numpy.random.default_rng(0), []

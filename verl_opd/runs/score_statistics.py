@@ -39,8 +39,11 @@ def upper_limit(by_prompt: Sequence[float], highest: float) -> float:
     return -lower_limit([-score for score in by_prompt], -highest)
 
 
-def differ_beyond_noise(first: Sequence[float], second: Sequence[float]) -> bool:
-    """A paired test at 5%: swapping the two models' scores on random prompts seldom gives so large a difference."""
+def differ_beyond_noise(first: Sequence[float], second: Sequence[float], candidates: int = 1) -> bool:
+    """A paired test at 5%: swapping the two models' scores on random prompts seldom gives so large a difference.
+
+    If the first was picked as the best of several `candidates`, they share those 5%.
+    """
     import numpy  # the report's other parts start without it
 
     differences = numpy.subtract(first, second)
@@ -50,4 +53,4 @@ def differ_beyond_noise(first: Sequence[float], second: Sequence[float]) -> bool
     for done in range(0, _FLIPS, at_once):
         swaps = generator.integers(2, size=(min(at_once, _FLIPS - done), len(differences)), dtype=bool)
         as_large += int((abs(differences.sum() - 2 * (swaps @ differences)) >= seen).sum())
-    return as_large < 0.05 * _FLIPS
+    return as_large < 0.05 * _FLIPS / candidates

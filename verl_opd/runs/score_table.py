@@ -58,11 +58,11 @@ class _Prompts:
     def score(self) -> float | None:
         return fmean(self.scored.values()) if self.scored else None
 
-    def is_better_than(self, other: "_Prompts") -> bool:
+    def is_better_than(self, other: "_Prompts", candidates: int = 1) -> bool:
         """Whatever the failed answers would have scored."""
         shared = [prompt for prompt in self.at_worst if prompt in other.at_best]
         ours, theirs = ([scores[prompt] for prompt in shared] for scores in (self.at_worst, other.at_best))
-        return sum(ours) > sum(theirs) and differ_beyond_noise(ours, theirs)
+        return sum(ours) > sum(theirs) and differ_beyond_noise(ours, theirs, candidates)
 
 
 class _Source:
@@ -154,7 +154,8 @@ def _verdicts_on(source: _Source) -> Iterable[str]:
     scores = {name: score for name, prompts in students.items() if (score := prompts.score) is not None}
     if scores and len(students) > 1:
         best = max(scores, key=lambda name: scores[name])
-        close = [name for name in students if name != best and not students[best].is_better_than(students[name])]
+        others = [name for name in students if name != best]
+        close = [name for name in others if not students[best].is_better_than(students[name], len(others))]
         lead = f"but its lead over {', '.join(close)} may be noise" if close else "by more than noise"
         yield f"the best student is {best}, {lead}."
 

@@ -13,7 +13,7 @@ from ray._private import ray_constants, services
 from tests.support.configs import config_with
 from verl_opd.integration.launch.loopback import on_loopback_if_alone
 from verl_opd.integration.tracking import keep_secrets_from_loggers
-from verl_opd.secrecy import HIDDEN, without_secrets
+from verl_opd.secrecy import HIDDEN, hide_secrets
 
 SWITCH = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
 
@@ -22,11 +22,16 @@ SWITCH = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
     "name", ["HF_TOKEN", "WANDB_API_KEY", "api_key", "apikey", "AWS_SECRET_ACCESS_KEY", "password"]
 )
 def test_a_secret_is_hidden_by_its_name(name):
-    assert without_secrets({"a": {name: "abc", "b": [{name: "abc"}]}}) == {"a": {name: HIDDEN, "b": [{name: HIDDEN}]}}
+    assert hide_secrets({"a": {name: "abc", "b": [{name: "abc"}]}}) == {"a": {name: HIDDEN, "b": [{name: HIDDEN}]}}
+
+
+def test_an_exported_secret_is_hidden_under_any_name(monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "sk-12345678")
+    assert hide_secrets({"auth": "Bearer sk-12345678", "other": "sk-1"}) == {"auth": HIDDEN, "other": "sk-1"}
 
 
 def test_a_login_in_a_url_is_hidden():
-    assert without_secrets({"judge": "https://me:pw@host/v1"}) == {"judge": f"https://{HIDDEN}@host/v1"}
+    assert hide_secrets({"judge": "https://me:pw@host/v1"}) == {"judge": f"https://{HIDDEN}@host/v1"}
 
 
 @pytest.mark.parametrize("launch", [["algorithm=opd"], ["recipe=qwen3_1p7b_megatron"], ["recipe=demo_openenv"]])
@@ -34,7 +39,7 @@ def test_no_setting_is_taken_for_a_secret(launch):
     tree = OmegaConf.to_container(config_with(*launch), resolve=True)
     tree["others"] = {"eos_token": "</s>", "api_key_env": "MINE", "api_key": "${oc.env:MINE}", "prompt_key": "a"}
     tree["openenv"]["headers_from_env"] = {"Authorization": "MINE"}
-    assert without_secrets(tree) == tree
+    assert hide_secrets(tree) == tree
 
 
 def test_a_logger_gets_no_secret():

@@ -1,5 +1,6 @@
 """Keeps keys and passwords out of whatever stores or shows a config."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -11,15 +12,21 @@ _SECRET_NAME = re.compile(
     r"(.*[_.-])?(token|secret|password|passwd|credentials?|authorization|(api|access|secret|private)[_-]?key)"
 )
 _LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+_SHORTEST = 8  # a shorter value of a variable may stand in a setting by chance
 
 
-def without_secrets(value: Any, key: str = "") -> Any:
-    """A copy of a config's tree, or of the value of one key. A `${...}` only says where a secret is, and stays."""
-    if isinstance(value, Mapping):
-        return {name: without_secrets(each, f"{key}.{name}") for name, each in value.items()}
-    if isinstance(value, list):
-        return [without_secrets(each, key) for each in value]
-    if not isinstance(value, str) or not value or "${" in value:
-        return value
-    is_secret = _SECRET_NAME.fullmatch(key) and "headers_from_env." not in key
-    return HIDDEN if is_secret else _LOGIN.sub(HIDDEN, value)
+def hide_secrets(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy. A secret is known by its key's name, or as the value of an environment variable with such a name."""
+    exported = [value for name, value in os.environ.items() if _SECRET_NAME.fullmatch(name) and len(value) >= _SHORTEST]
+
+    def hidden(value: Any, key: str) -> Any:
+        if isinstance(value, Mapping):
+            return {name: hidden(each, f"{key}.{name}") for name, each in value.items()}
+        if isinstance(value, list):
+            return [hidden(each, key) for each in value]
+        if not isinstance(value, str) or not value or "${" in value:  # a link only says where a secret is
+            return value
+        is_named = _SECRET_NAME.fullmatch(key.rpartition(".")[2]) and "headers_from_env." not in key
+        return HIDDEN if is_named or any(each in value for each in exported) else _LOGIN.sub(HIDDEN, value)
+
+    return dict(hidden(tree, ""))

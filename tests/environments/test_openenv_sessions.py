@@ -7,6 +7,7 @@ import time
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
+import aiohttp
 import numpy as np
 import pytest
 from aiohttp import web
@@ -17,7 +18,7 @@ pytest.importorskip("openenv")
 from tests.support.environments import read_stats, reward_for, serve_test_environment
 from verl_opd.environments.environment import Environment
 from verl_opd.environments.failures import ActionRejected, EnvironmentLost, EpisodeFailed, EpisodeTimeout
-from verl_opd.environments.health import Address, check_health
+from verl_opd.environments.health import Address, check_health, health_problem
 from verl_opd.environments.session import Turn
 from verl_opd.environments.text import observation_to_text
 from verl_opd.errors import UserError
@@ -210,6 +211,8 @@ async def odd_server(fault=None, key=None):
             raise web.HTTPBadGateway
         if key and request.headers.get("X-Api-Key") != key:
             raise web.HTTPUnauthorized
+        if fault == "redirects" and not request.query:
+            raise web.HTTPTemporaryRedirect(f"{request.path}?moved")
         return await handler(request)
 
     async def talk(request):
@@ -282,6 +285,16 @@ def test_headers_reach_the_server_and_no_message(monkeypatch):
     assert play_on_odd_server(key=KEY, headers={"X-Api-Key": "GAME_KEY"})[0][-1].done
     with pytest.raises(EpisodeFailed, match=r"Bad \*\*\*"):
         play_on_odd_server("quotes the key", KEY, headers={"X-Api-Key": "GAME_KEY"})
+
+
+def test_a_redirect_is_not_followed():
+    async def run():
+        async with odd_server("redirects") as (url, _), Address.of(url).client(5) as http:
+            with pytest.raises(aiohttp.ClientError, match="final URL"):
+                await http.ws_connect(f"{url}/ws")
+            return await health_problem(Address.of(url), 5)
+
+    assert "final URL" in asyncio.run(run())
 
 
 def test_a_proxy_is_used(monkeypatch):

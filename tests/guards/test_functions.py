@@ -138,7 +138,7 @@ SAID = {
     f"algorithm=opd_grpo {ADVANTAGE}=rlsd": "policy loss on rlsd of the grpo advantage;",
     f"algorithm=opd_grpo {ADVANTAGE}=iw_opd": "The rewards are not trained on",
     f"{ACTOR}.policy_loss.loss_mode=gspo": f"warning    {ACTOR}.policy_loss.loss_mode=gspo is not used",
-    f"{LOSS}.reverse_weight=0.2": "reverse_weight=0.2 does not reach reverse_kl",
+    f"{LOSS}.loss_mode=reverse_kl {LOSS}.reverse_weight=0.2": "reverse_weight=0.2 does not reach reverse_kl",
     "algorithm.token_loss.coef=0.1": "token_loss.coef is not used",
     f"algorithm=opd_pg {BYPASS} {TWO_UPDATES}": "and the teacher term needs the log-probs from before the update",
     f"algorithm=opd_pg {BYPASS}": "skipped: bypass_mode",
@@ -161,6 +161,6 @@ def test_a_random_function_gets_no_warning(guard_function):
 
 @pytest.mark.parametrize("rate", [0.0, 0.1])
 def test_the_old_pass_runs_with_an_adapters_dropout(guard, tiny, tmp_path, rate):
-    save_adapter(tmp_path, tiny.student, lora_dropout=rate)
-    config = guard("algorithm=opd_pg", f"{MODEL}.lora_adapter_path={tmp_path}").config
+    save_adapter(tmp_path, tiny.student, lora_dropout=0.1)
+    config = guard("algorithm=opd_pg", f"{MODEL}.lora_adapter_path={tmp_path}", f"{MODEL}.lora.dropout={rate}").config
     assert spec_of(config).runs_old_log_prob_pass == bool(rate)

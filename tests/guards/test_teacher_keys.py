@@ -66,14 +66,13 @@ def server_of(model, **options):
     return serve_teacher(lambda ids: np.full((len(ids), 96), -5.0), model=model, **options)
 
 
-def test_the_plan_names_the_route_and_a_model_is_not_known_by_its_name_alone(guard, tiny):
+def test_the_plan_names_the_route_and_a_model_that_is_known_by_name_alone(guard, tiny):
     with server_of(tiny.teacher, release="locked") as same, server_of("/else where/teacher") as alike:
-        plan = guard(f"{TEACHER}.url={same.url}").plan
-        with pytest.raises(Refused, match="only its last name in common") as refused:
-            guard(f"{TEACHER}.url={alike.url}")
-        (remedy,) = shlex.split(re.search(r"say so with (.*)\.", str(refused.value))[1])
-        assert "(vllm, by /inference/v1/generate)" in guard(f"{TEACHER}.url={alike.url}", remedy).plan
-    assert "(vllm, by /v1/completions)" in plan and "warning" not in plan
+        plans = [guard(f"{TEACHER}.url={server.url}").plan for server in (same, alike)]
+        (remedy,) = shlex.split(re.search(r"by its name alone.* say so with (.*)\.", plans[1])[1])
+        assert "warning" not in guard(f"{TEACHER}.url={alike.url}", remedy).plan
+    assert "(vllm, by /v1/completions)" in plans[0] and "warning" not in plans[0]
+    assert "(vllm, by /inference/v1/generate)" in plans[1]
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ CASES = {
     "LoRA on the embedding": Case(f"{NEW} {MODEL}.target_modules=[q_proj,embed_tokens]"),
     "LoRA on an MoE": Case(NEW, student="moe"),
     "LoRA on GPT-2": Case(NEW, student="gpt2"),
-    "continued LoRA": Case(adapter={}),
+    "continued LoRA, saved with dropout": Case(adapter={"lora_dropout": 0.5}),
     "continued rsLoRA": Case(adapter={"use_rslora": True}),
     "continued DoRA": Case(adapter={"use_dora": True}),
     "continued LoRA on an MoE": Case(student="moe", adapter={}),

@@ -58,7 +58,7 @@ def warm_python(folder, variables=None):
 
 
 class Run:
-    def __init__(self, folder, overrides, python=None, env=None, simulate=None, config=None):
+    def __init__(self, folder, overrides, python=None, env=None, simulate=None, config=None, names_its_folder=True):
         """`simulate` holds the flags for scripts/simulate.py, to launch through it. `config` is a stored file."""
         require_isolation()
         self.folder, self._mark = Path(folder), uuid.uuid4().hex
@@ -66,7 +66,7 @@ class Run:
         self.records = self.folder
         self._log = self.folder / f"{self._mark}.log"
         settings = [
-            f"trainer.default_local_dir={self.folder}",
+            *([f"trainer.default_local_dir={self.folder}"] if names_its_folder else []),
             f"hydra.run.dir={self.folder}/hydra",
             "actor_rollout_ref.model.external_lib=engine_spy",
         ]

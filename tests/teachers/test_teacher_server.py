@@ -352,6 +352,7 @@ def test_probe_recognizes_the_model_under_another_path(kind, served, root, model
     ("served", "model_path"),
     [
         ("org/teacher-base", MODEL),
+        ("alice/teacher", MODEL),
         ("code/global_step_500/actor/huggingface", "math/global_step_60/actor/huggingface"),
         ("code/global_step_60/actor/huggingface", "math/global_step_60/actor/huggingface"),
         ("math/global_step_500/actor/huggingface", "math/global_step_60/actor/huggingface"),
@@ -365,6 +366,14 @@ def test_probe_refuses_another_model_unless_it_is_named(served, model_path):
         with pytest.raises(TeacherError, match=f"serves {served}.* served_model_name={served}"):
             probe_of(server.url, model_path=model_path)
         assert probe_of(server.url, model_path=model_path, served_model_name=served).model == served
+
+
+def test_another_folder_of_this_machine_is_not_taken_for_the_model_by_its_name(tmp_path):
+    served, named = (tmp_path / team / "sft" / "final" for team in "ab")
+    for folder in (served, named):
+        folder.mkdir(parents=True)
+    with teacher(model=str(served)) as server, pytest.raises(TeacherError, match="served_model_name"):
+        probe_of(server.url, model_path=str(named))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.lookups import CPU_WEIGHT_TRANSPORT, is_on_cpu
+from verl_opd.secrecy import hide_secrets
 
 # A stored config is the trainer's. The launch and verl have filled these in, or they only choose the checkpoint.
 _NOT_SETTINGS = re.compile(
@@ -46,7 +47,10 @@ def changes_since(stored: Mapping[str, Any], config: DictConfig, defaults: Mappi
     """`defaults` stand in for the keys that the release which stored the config did not have."""
     resolved: Any = OmegaConf.to_container(config, resolve=True)
     typed: Any = OmegaConf.to_container(config)
-    before, now = dict(settings_of(defaults)) | dict(settings_of(stored)), dict(settings_of(resolved))
+    before, now = (
+        dict(settings_of(defaults)) | dict(settings_of(hide_secrets(stored))),
+        dict(settings_of(hide_secrets(resolved))),
+    )
     changes = [
         Change(key, before.get(key), now.get(key))
         for key in now | before

@@ -1,6 +1,5 @@
 """What a validation score depends on besides the weights, and so which checkpoints `keep_best` may rank and delete."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -14,6 +13,7 @@ from verl_opd.runs.checkpoints import CheckpointLedger, Entry
 from verl_opd.runs.folder import RunFolder
 from verl_opd.runs.resume import Checkpoint
 from verl_opd.runs.scores import select
+from verl_opd.secrecy import hide_secrets
 from verl_opd.teachers.placements import choose_placement
 
 Conditions = dict[str, Any]
@@ -44,7 +44,7 @@ _MAY_SAY_AUTO = keys_under("distillation.teacher_models.[^.]+.(alignment|chat_te
 
 def conditions_of(config: Mapping[str, Any]) -> Conditions:
     """`config` is resolved and has been through the guards, of this release or of an earlier one."""
-    settings = {key: value for key, value in settings_of(config) if not _MAY_SAY_AUTO.fullmatch(key)}
+    settings = {key: value for key, value in settings_of(hide_secrets(config)) if not _MAY_SAY_AUTO.fullmatch(key)}
     settings |= _how_teachers_are_compared(config)
     groups = [_OF_THE_ANSWERS, _OF_REWARDS, _OF_THE_TEACHERS_KL]
     if (settings.get("data.val_max_samples") or 0) > 0:
@@ -63,8 +63,6 @@ def conditions_of(config: Mapping[str, Any]) -> Conditions:
 def _as_a_condition(key: str, settings: Mapping[str, Any]) -> Any:
     if names_files(key):
         return {"path": settings[key], "fingerprint": fingerprint_in(settings, key)}
-    if ".reward_kwargs." in key:  # it may be a judge's key
-        return hashlib.sha256(str(settings[key]).encode()).hexdigest()
     return settings[key]
 
 

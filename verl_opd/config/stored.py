@@ -22,7 +22,7 @@ from verl_opd.config.wording import as_literal
 from verl_opd.paths import CONFIGS
 from verl_opd.runs.folder import FORMAT_VERSION, check_format_version
 from verl_opd.runs.versioned import write_whole
-from verl_opd.secrecy import without_secrets
+from verl_opd.secrecy import hide_secrets
 
 CONFIG_FILE = "config.yaml"
 _ASKED = ("preset", "trial", "typed", "strategies", "stale_rollouts")  # of the keys under `verl_opd`
@@ -32,9 +32,9 @@ VerlsDefaults = Callable[[bool], dict[str, Any]]
 
 
 def store_asked(asked: DictConfig, folder: Path) -> None:
-    tree: Any = without_secrets(OmegaConf.to_container(asked))
+    tree: Any = OmegaConf.to_container(asked)
     tree["verl_opd"]["version"] = FORMAT_VERSION
-    write_whole(folder / CONFIG_FILE, OmegaConf.to_yaml(tree))
+    write_whole(folder / CONFIG_FILE, OmegaConf.to_yaml(hide_secrets(tree)))
 
 
 def as_asked(config: DictConfig, verls_defaults: VerlsDefaults) -> DictConfig:

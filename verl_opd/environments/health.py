@@ -47,13 +47,22 @@ class Address:
 
     def client(self, timeout: float) -> aiohttp.ClientSession:
         limit = aiohttp.ClientTimeout(total=timeout)
-        return aiohttp.ClientSession(headers=self.headers(), proxy=proxy_for(self.url), timeout=limit)
+        events = aiohttp.TraceConfig()  # `ws_connect` has no option against redirects
+        events.on_request_redirect.append(_refuse_redirect)
+        return aiohttp.ClientSession(
+            headers=self.headers(), proxy=proxy_for(self.url), timeout=limit, trace_configs=[events]
+        )
 
     def without_secrets(self, text: object) -> str:
         return without_secrets(str(text), self.headers().values())
 
     def headers(self) -> dict[str, str]:
         return {name: secret_in(its, f"{HEADERS_KEY}.{name}") for name, its in self.header_variables.items()}
+
+
+async def _refuse_redirect(session: object, context: object, event: aiohttp.TraceRequestRedirectParams) -> None:
+    event.response.close()
+    raise aiohttp.ClientError("it redirects, which would take our headers elsewhere; give its final URL")
 
 
 def check_health(address: Address, timeout: float) -> None:

@@ -4,7 +4,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from verl_opd.secrecy import without_secrets
+from verl_opd.secrecy import hide_secrets
 
 
 def keep_secrets_from_loggers(tracking: ModuleType) -> None:
@@ -12,9 +12,9 @@ def keep_secrets_from_loggers(tracking: ModuleType) -> None:
 
     @functools.wraps(start)
     def start_without_secrets(self: Any, *arguments: Any, config: dict[str, Any] | None = None, **options: Any) -> None:
-        shown = without_secrets(config)
+        shown = hide_secrets(config or {})
         if config and "wandb_proxy" in config["trainer"]:  # verl reads it from this very config
             shown["trainer"]["wandb_proxy"] = config["trainer"]["wandb_proxy"]
-        start(self, *arguments, config=shown, **options)
+        start(self, *arguments, config=shown or config, **options)
 
     tracking.Tracking.__init__ = start_without_secrets

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_opd.runs.versioned import read_versioned, write_versioned
+from verl_opd.secrecy import hide_secrets
 
 SCORES_FOLDER = "scores"
 BASE = "base"
@@ -79,7 +80,7 @@ def evaluations_in(run_folder: Path) -> list[Evaluation]:
 def settings_of(config: dict[str, Any]) -> dict[str, Any]:
     teachers = select(config, "distillation.teacher_models") or {}
     named = [f"distillation.teacher_models.{name}.model_path" for name in teachers]
-    return {key: select(config, key) for key in (*_SETTINGS, *named)}
+    return hide_secrets({key: select(config, key) for key in (*_SETTINGS, *named)})
 
 
 def select(value: Any, key: str) -> Any:

@@ -17,6 +17,7 @@ _COMMON_FOLDER = re.compile(
     r"|lora|snapshots|checkpoints?|ckpts?|global|steps?|iter(ation)?|epoch|v|[\d._-])*",
     re.IGNORECASE,
 )
+_ON_THE_HUB = re.compile(r"[\w-][\w.-]*/[\w.-]+")
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ async def _sglang_weights(connection: TeacherConnection) -> str | None:
 
 def find_model(models: list[ServedModel], model_path: str) -> ServedModel | None:
     """The same weights have different paths on different machines, so the comparison loosens step by step."""
-    for is_same in (is_same_path, is_same_name):
+    for is_same in (is_same_path, _may_be_a_copy):
         for field in ("id", "root"):
             for model in models:
                 if (name := getattr(model, field)) and is_same(name, model_path):
@@ -74,6 +75,14 @@ def is_same_path(served: str, model_path: str) -> bool:
 def is_same_name(served: str, model_path: str) -> bool:
     """Whether they agree from the last folder with a name of its own to the end."""
     return _own_name(served) == _own_name(model_path)
+
+
+def _may_be_a_copy(served: str, model_path: str) -> bool:
+    are_both_here = os.path.isabs(served) and os.path.isdir(served) and os.path.isdir(model_path)
+    have_owners = all(
+        _ON_THE_HUB.fullmatch(_hub_name(each)) and not os.path.isdir(each) for each in (served, model_path)
+    )
+    return is_same_name(served, model_path) and not (are_both_here or have_owners)
 
 
 def _hub_name(path: str) -> str:

@@ -21,7 +21,9 @@ def dropout_is_off_unless_asked(config: DictConfig, facts: Facts) -> Findings:
     if not (student := facts.student):
         return
     remains = yield from (_on_megatron if is_megatron(config) else _on_fsdp)(config, student)
-    in_adapter = facts.continued_adapter and any(noise_rates(facts.continued_adapter).values())
+    # The workers give a continued adapter the rate of `lora.dropout`.
+    has_layer = facts.continued_adapter and facts.continued_adapter.lora_dropout
+    in_adapter = has_layer and config.actor_rollout_ref.model.lora.dropout
     student.learn(dropout=bool(remains or in_adapter))
 
 

@@ -16,7 +16,7 @@ from verl_opd.errors import printable
 from verl_opd.models.trial import ALONE, PACKED, PADDED
 from verl_opd.objectives.needs import Input
 from verl_opd.objectives.slots import NamedFunction
-from verl_opd.secrecy import without_secrets
+from verl_opd.secrecy import hide_secrets
 from verl_opd.services.access import proxy_for
 from verl_opd.teachers.routes import ROUTES
 
@@ -95,7 +95,7 @@ def _times(coef: float) -> str:
 
 
 def _with_options(function: NamedFunction) -> str:
-    options = ", ".join(f"{name}={shown(value)}" for name, value in without_secrets(function.options).items())
+    options = ", ".join(f"{name}={shown(value)}" for name, value in hide_secrets(function.options).items())
     return function.name + (f" ({options})" if options else "")
 
 

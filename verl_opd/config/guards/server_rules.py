@@ -106,8 +106,8 @@ def _probed(teacher: Teacher, its: ModelFiles, context_length: int, config: Dict
     its.learn(server=asdict(server))
     names = filter(None, (server.model, server.weights))
     if not (teacher.served_model_name or any(is_same_path(name, model_path) for name in names)):
-        yield Refusal(
-            f"The server's {server.weights or server.model} has only its last name in common with {teacher.named}. "
+        yield Caution(
+            f"The server's {server.weights or server.model} is taken for {model_path} by its name alone. "
             f"If they are the same weights, say so with {override(teacher.setting('served_model_name'), server.model)}."
         )
     return server.most_tokens

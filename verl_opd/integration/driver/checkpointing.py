@@ -19,6 +19,7 @@ from verl_opd.runs.checkpoints import CheckpointLedger, Progress
 from verl_opd.runs.data_position import restore_position
 from verl_opd.runs.history import make_way
 from verl_opd.runs.resume import Checkpoint, Origin
+from verl_opd.secrecy import hide_secrets
 
 _VerlTrainer: Any = object
 
@@ -113,10 +114,10 @@ class Checkpointing(_VerlTrainer):
         make_way(self._ledger, step)
         path = self._ledger.path(step)
         self.progress.save(path)
-        Origin(self._stored_config, len(self.train_dataset)).save(path)
+        Origin(hide_secrets(self._stored_config), len(self.train_dataset)).save(path)
         with ExitStack() as stack:
             # verl would delete the old weights before it is known that the new ones are sound.
-            for key in ("max_actor_ckpt_to_keep", "max_critic_ckpt_to_keep", "remove_previous_ckpt_in_save"):
+            for key in ("max_actor_ckpt_to_keep", "max_critic_ckpt_to_keep"):
                 if trainer.get(key):
                     stack.enter_context(replaced(trainer, key, None))
             super()._save_checkpoint()

@@ -12,6 +12,7 @@ from verl_opd.integration.worker_warnings import WorkerWarnings
 from verl_opd.runs.folder import PositionKL, RunFolder, Sample, Step
 from verl_opd.runs.notices import WARNING
 from verl_opd.runs.versioned import write_whole
+from verl_opd.secrecy import hide_secrets
 
 _PACKAGES = ("verl-opd", "verl", "torch", "transformers", "ray", "TransferQueue", "vllm", "sglang", "megatron-core")
 
@@ -33,7 +34,7 @@ class RecordKeeping(_VerlTrainer):
         is_own = resume and resume.checkpoint.path.parent.resolve() == self._records.path.resolve()
         self._records.settle_held_step(self.global_steps if is_own else None)
         resolved: Any = OmegaConf.to_container(self.config, resolve=True)
-        self._records.add_launch(self.global_steps, _versions(), resolved)
+        self._records.add_launch(self.global_steps, _versions(), hide_secrets(resolved))
 
     def record_step(
         self, metrics: dict[str, Any], samples: list[Sample], by_position: PositionKL | None = None

@@ -23,7 +23,7 @@ from verl_opd.integration.batch_layout import ResponseLayout
 from verl_opd.integration.plugin import require_hooks
 from verl_opd.integration.vocabularies import vocabulary_pairs
 from verl_opd.integration.worker.byte_teachers import ByteTeachers, HeldCells
-from verl_opd.integration.worker.engine_repairs import building_engines, settle_trainable_dtypes
+from verl_opd.integration.worker.engine_repairs import building_engines, set_adapters_dropout, settle_trainable_dtypes
 from verl_opd.integration.worker.head_access import HeadAccess, check_kernels, head_access_for
 from verl_opd.integration.worker.held_states import HeldStates
 from verl_opd.integration.worker.local_teachers import LocalTeacher
@@ -105,6 +105,7 @@ class ActorWorker(ActorRolloutRefWorker):
         if is_fsdp:
             export_in_place_of_verl(self.actor.engine)
             send_merged_weights_whole(self.actor.engine)
+            set_adapters_dropout(self.actor.engine, config.model.lora.dropout)
             if "pad_token_id" not in config.model.override_config:
                 _restore_padding_index(self.actor.engine)
         if spec.student_has_adapter:

@@ -134,11 +134,19 @@ def test_prompts_without_answers_get_no_reward_metric(train, tiny):
     assert "val-aux/teacher_kl" in step.metrics and {sample.reward for sample in step.samples} == {None}
 
 
-def test_a_reward_that_never_differs_moves_no_weight_and_fails_the_run_only_at_its_end(start):
+def test_a_reward_that_never_differs_moves_no_weight_and_says_so(start):
     constant = (FICKLE[0], "reward.custom_reward_function.name=held_up")
     more = ("trainer.total_training_steps=4", "trainer.save_freq=1", f"{ACTOR}.optim.lr=0.1", f"{ROLLOUT}.n=2")
-    run = start("algorithm=dr_grpo", *constant, *more, f"{ACTOR}.optim.weight_decay=0.5").wait(expect_success=False)
+    run = start("algorithm=dr_grpo", *constant, *more, f"{ACTOR}.optim.weight_decay=0.5").wait()
     assert run.curve("training/gradient_steps") == [0] * 4 and min(run.curve("training/updates_zero_gradient")) >= 1
     assert run.weights(4).equal(run.weights(1))
     assert "Warning: The last 3 step(s) learnt nothing" in run.log and "had equal rewards" in run.log
-    assert "verl-opd stopped: The last 4 step(s) learnt nothing" in run.log
+
+
+def test_a_weight_of_0_for_every_token_moves_no_weight_and_stops_the_run(start, tmp_path):
+    (tmp_path / "mine.py").write_text("def nothing(mask):\n    return 0 * mask.float()\n")
+    more = ("trainer.total_training_steps=9", "trainer.save_freq=1", f"{ACTOR}.optim.lr=1e-2")
+    run = start("algorithm=opd", f"algorithm.token_weight.fn={tmp_path}/mine.py:nothing", *more)
+    run.wait(expect_success=False)
+    assert run.curve("training/gradient_steps") == [0] * 3 and run.weights(3).equal(run.weights(1))
+    assert "verl-opd stopped: The last 3 step(s) learnt nothing" in run.log and "tokens' weights" in run.log

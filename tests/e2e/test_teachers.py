@@ -152,7 +152,7 @@ SELF = ("algorithm=opd", f"{TEACHER}.placement=self", f"{TEACHER}.model_path=nul
 @pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0.7, 1.0])
 def test_a_student_has_nothing_to_learn_from_itself(train, temperature):
-    run = train(*SELF, f"{ROLLOUT}.temperature={temperature}", "trainer.max_steps_without_learning=null")
+    run = train(*SELF, f"{ROLLOUT}.temperature={temperature}")
     assert abs(run.first_step[0]) < 1e-5 and abs(run.curve("actor/distillation/sampled_reverse_kl")[0]) < 1e-5
 
 

@@ -39,8 +39,8 @@ STEPS = {
         ("0+00", 3, None, None),
         ("+" + "t" * 99, 3, None, None),
         ("+0t0t0", 3, "The last 5 step(s)", "The last 5 step(s)"),
-        ("t" * 29, 3, None, "had equal rewards"),
-        ("t" * 30, 3, "In 30 update(s) the gradient was exactly 0, and the answers", "had equal rewards"),
+        ("t" * 29, 3, None, None),
+        ("t" * 30, 3, "In 30 update(s) the gradient was exactly 0, since the answers", "had equal rewards"),
         ("cccc", 3, None, None),
         ("nnnnn", None, None, None),
     ],
@@ -60,6 +60,12 @@ def test_tied_rewards_only_caution_a_resumed_run_that_has_learnt():
         cautions.append(watch.caution())
     assert [step for step, caution in enumerate(cautions, 1) if caution] == [3]
     assert watch.complaint(has_ended=True, has_ever_learnt=True) is None
+
+
+def test_a_short_run_with_nothing_to_learn_says_so_at_its_end():
+    watch = LearningWatch(3)
+    watch.note_step(STEPS["t"])
+    assert watch.caution() is None and "equals its teacher" in watch.caution(has_ended=True)
 
 
 @pytest.fixture

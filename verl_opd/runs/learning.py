@@ -20,7 +20,7 @@ class Updates:
     all_masked: int = 0
     zero_gradient: int = 0
     rescaled: int = 0  # of `not_finite`, those that only made fp16's loss scaler lower its scale
-    tied: int = 0  # of `zero_gradient`, those in which the rewards gave no answer an advantage
+    tied: int = 0  # of `zero_gradient`, those with nothing to learn: equal rewards, or a student equal to its teacher
 
     @property
     def skipped(self) -> int:
@@ -37,7 +37,7 @@ class Updates:
 
 
 class LearningWatch:
-    """Over the steps of one launch. Tied rewards are ordinary, so they stop only a run that has never learnt."""
+    """Over the steps of one launch. Ties are no fault, so they stop only a long run that has never learnt."""
 
     def __init__(self, limit: int | None) -> None:
         self._limit = limit
@@ -54,9 +54,10 @@ class LearningWatch:
             else:
                 self._tied_steps += 1
 
-    def caution(self) -> str | None:
-        """At the step at which any other cause would have stopped the run."""
-        return self._causes() if self._tied_steps == self._limit else None
+    def caution(self, has_ended: bool = False) -> str | None:
+        """Of ties, where any other cause would have stopped the run."""
+        is_all_in_vain = has_ended and self._tied_steps and not self._has_learnt
+        return self._causes() if self._tied_steps == self._limit or is_all_in_vain else None
 
     def complaint(self, has_ended: bool = False, has_ever_learnt: bool = False) -> str | None:
         """A run that ends before it reaches the limit, without one update, has failed too.
@@ -66,7 +67,7 @@ class LearningWatch:
         if self._limit is None:
             return None
         is_idle = self._idle_steps >= (1 if has_ended and not self._has_learnt else self._limit)
-        is_tied = self._tied_steps >= (1 if has_ended else _PATIENCE_WITH_TIES * self._limit)
+        is_tied = self._tied_steps >= _PATIENCE_WITH_TIES * self._limit
         if is_idle or (is_tied and not (self._has_learnt or has_ever_learnt)):
             return f"{self._causes()} trainer.max_steps_without_learning=null would go on anyway."
         return None
@@ -86,12 +87,13 @@ class LearningWatch:
             )
         if count := self._idle_updates.zero_gradient - self._idle_updates.tied:
             causes.append(
-                f"In {count} update(s) the gradient was exactly 0: check that the tokens' weights and the loss's "
-                "coefficients are not all 0, and that the teacher differs from the student, or reads another prompt."
+                f"In {count} update(s) the gradient was exactly 0: check that the tokens' weights, and what your "
+                "other functions return, are not all 0."
             )
         if count := self._idle_updates.tied:
             causes.append(
-                f"In {count} update(s) the gradient was exactly 0, and the answers to each prompt had equal rewards: "
-                "check the reward, raise actor_rollout_ref.rollout.n, or use prompts that the student sometimes solves."
+                f"In {count} update(s) the gradient was exactly 0, since the answers to each prompt had equal rewards "
+                "or the student equals its teacher. Check the reward, and that the student sometimes earns it; or "
+                "that the teacher is another model, or reads another prompt."
             )
         return " ".join([f"The last {self._idle_steps + self._tied_steps} step(s) learnt nothing.", *causes])

@@ -33,6 +33,7 @@ class Stopping(_VerlTrainer):
         try:
             super().fit(agent_loop_manager)
             self._stop_if_due(has_ended=True)
+            self._caution_once(has_ended=True)
         except RuinedWeights as remote:
             self.record_step({_DIVERGED: 1}, [])
             raise UserError(self._ruin_message(original_error(remote))) from None
@@ -67,12 +68,15 @@ class Stopping(_VerlTrainer):
         metrics["training/updates_all_masked"] = updates.all_masked
         metrics["training/updates_zero_gradient"] = updates.zero_gradient
         metrics[_DIVERGED] = 0
-        if not self._has_cautioned and (caution := self._learning.caution()):
-            self._has_cautioned = True
-            self.warn(caution)
+        self._caution_once()
         if updates.were_finite:
             self.delete_spare_checkpoints()
         return batch
+
+    def _caution_once(self, has_ended: bool = False) -> None:
+        if not self._has_cautioned and (caution := self._learning.caution(has_ended)):
+            self._has_cautioned = True
+            self.warn(caution)
 
     def count_updates(self, updates: Updates) -> None:
         self._updates.add(updates)

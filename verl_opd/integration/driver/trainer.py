@@ -185,7 +185,9 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
         settle_kinds(metrics)
         reports = self._reports()
         updates = reports[0].updates
-        self.count_updates(replace(updates, tied=updates.zero_gradient) if self._rewards_are_tied else updates)
+        # Only a function of the user's choice can make a gradient 0 while there is something to learn.
+        is_a_tie = self._rewards_are_tied or not any(each.slot.takes_fields for each in self.spec.objective.functions)
+        self.count_updates(replace(updates, tied=updates.zero_gradient) if is_a_tie else updates)
         scored = self._scored(batch, reports)
         if not self.spec.old_policy_is_recomputed:
             metrics.update(scored.sampler_mismatch_metrics())

@@ -258,7 +258,7 @@ def test_pings_are_answered_while_the_model_thinks():
         async with odd_server() as (url, _):
             return await at(url).play({}, episode)
 
-    assert asyncio.run(run()) == Turn({}, 0.0, True)
+    assert asyncio.run(run()) == Turn({}, None, True)
 
 
 @pytest.mark.parametrize(

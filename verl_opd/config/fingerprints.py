@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from omegaconf import ListConfig
+
 from verl_opd.models.weights import BadFiles, weight_files
 from verl_opd.objectives.slots import SLOTS
 from verl_opd.paths import PACKAGE
@@ -59,5 +61,5 @@ def _fingerprint(key: str, value: Any) -> str | None:
         # Our own functions change with a release, and are still the same functions.
         found = None if file.startswith(f"{PACKAGE}{os.sep}") else fingerprint([file])
         return f"{found}:{function}" if found and function else found
-    names = [os.path.expanduser(str(name)) for name in (value if isinstance(value, list) else [value])]
+    names = [os.path.expanduser(str(name)) for name in (value if isinstance(value, list | ListConfig) else [value])]
     return fingerprint([file for name in names for file in sorted(glob.glob(name)) or [name]])

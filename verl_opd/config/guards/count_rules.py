@@ -21,11 +21,20 @@ def prompts_are_counted(config: DictConfig, facts: Facts) -> Findings:
                 f"{key} has no column data.prompt_key={data.prompt_key} of chat messages; it has "
                 f"{', '.join(table.column_names)}. Convert it with `verl-opd prepare`, or set data.prompt_key."
             )
+        elif key == _VALIDATION and _is_known_to_have_one(config, facts):
+            facts.prompt_counts[key] = PromptCount(1, 1)
         elif table is not None and data.filter_overlong_prompts and facts.student and facts.student.chat_template:
             enough = batches * data.train_batch_size if key == _TRAINING else size if validates(config) else 1
             facts.prompt_counts[key] = facts.inspector.count_short_enough(dataset, enough)
         else:
             facts.prompt_counts[key] = PromptCount(size, size)
+
+
+def _is_known_to_have_one(config: DictConfig, facts: Facts) -> bool:
+    """Without validation, verl still needs one such prompt, and the training files stand in."""
+    count, data = facts.prompt_counts.get(_TRAINING), config.data
+    is_stand_in = data.val_files == data.train_files and not validates(config)
+    return bool(is_stand_in and count and count.fitting == count.seen)
 
 
 def epochs_last_for_the_steps(config: DictConfig, facts: Facts) -> Findings:

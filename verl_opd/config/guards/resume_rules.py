@@ -10,7 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.changes import Change, changes_since, settings_of
 from verl_opd.config.comparable_scores import Conditions, conditions_of, why_not_comparable
-from verl_opd.config.fingerprints import STUDENT, fingerprints_of
+from verl_opd.config.fingerprints import STUDENT, fingerprints_of, names_files
 from verl_opd.config.guards.defaults import base_defaults
 from verl_opd.config.guards.experiment_rules import has_default_name, makes_another_experiment, to_go_on, to_start_anew
 from verl_opd.config.guards.facts import Facts
@@ -30,7 +30,9 @@ _MOST_NAMED = 5
 
 
 def checkpoint_is_found(config: DictConfig, facts: Facts) -> Findings:
-    facts.fingerprints = fingerprints_of(dict(settings_of(_resolved(config))))
+    unresolved: Any = OmegaConf.to_container(config)  # resolving all keys takes a tenth of a second
+    files = {key: OmegaConf.select(config, key) for key, _ in settings_of(unresolved) if names_files(key)}
+    facts.fingerprints = fingerprints_of(files)
     try:
         checkpoint, findings = _chosen_checkpoint(config, facts)
         yield from findings

@@ -6,6 +6,7 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
 from typing import Any
 
 import datasets
@@ -117,6 +118,10 @@ class VerlInspector:
         dataset.filter_overlong_prompts, dataset.num_workers, seen, fitting = True, None, 0, 0
         while seen < len(dataset) and fitting < enough:
             chunk = dataset.dataframe.select(range(seen, min(seen + _FILTER_CHUNK, len(dataset))))
+            # Otherwise `datasets` hashes the whole tokenizer, for a cache that nothing reads.
+            chunk.filter = partial(
+                chunk.filter, new_fingerprint="count", keep_in_memory=True, load_from_cache_file=False
+            )
             with _silenced():
                 seen, fitting = seen + len(chunk), fitting + len(dataset.maybe_filter_out_long_prompts(chunk))
         return PromptCount(seen, fitting)

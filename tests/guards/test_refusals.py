@@ -1,10 +1,13 @@
 """Each refusal: a mistake, and words of the message that name its key and its remedy."""
 
 import copy
+import re
 
 import numpy as np
 import pytest
+from omegaconf import OmegaConf
 
+from tests.support.configs import config_with
 from tests.support.runs import ACTOR, LOSS, ROLLOUT, TEACHER
 from tests.support.teacher_server import serve_teacher
 from verl_opd.config.guards import apply_guards
@@ -182,6 +185,10 @@ def test_a_mistake_is_refused_by_name(guard, mistake, hardware):
     with pytest.raises(Refused) as refused:
         guard(*mistake.split(), hardware=hardware)
     assert (ON_CPU | ON_GPUS)[mistake] in str(refused.value)
+    config = config_with("algorithm=opd", *([MEGATRON] if MEGATRON in mistake else []))
+    remedies = " ".join(re.findall(r"(?:Set|Try|Add|Use|Did you mean) .*", str(refused.value)))
+    for key in re.findall(r"(?<![\w.+/])([a-z_]+(?:\.\w+)+)=", remedies):  # each can be pasted without a +
+        assert OmegaConf.select(config, key.replace(".second.", ".teacher_model."), default=...) is not ..., key
 
 
 def test_all_mistakes_are_reported_at_once_and_the_config_is_left_alone(guard, inspector):

@@ -127,8 +127,8 @@ def pasted(text, after):
 def refusal(launch, *overrides, **options):
     with pytest.raises(Refused) as refused:
         launch(*overrides, **options)
-    (text,) = refused.value.refusals
-    return text
+    assert len(refused.value.refusals) == 1, refused.value
+    return str(refused.value).partition("\n- ")[2]
 
 
 def test_every_group_of_keys_has_a_case():

@@ -10,6 +10,7 @@ ACTOR = "actor_rollout_ref.actor"
 MODEL = "actor_rollout_ref.model"
 ROLLOUT = "actor_rollout_ref.rollout"
 LOSS = "distillation.distillation_loss"
+_NEXT_LINE = "\n  "  # within one refusal
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,5 @@ class Refused(UserError):
     def __init__(self, refusals: list[str]) -> None:
         self.refusals = refusals
         count = "1 problem" if len(refusals) == 1 else f"{len(refusals)} problems"
-        super().__init__(
-            "\n".join([f"verl-opd refuses this run ({count}):", *(f"- {printable(text)}" for text in refusals)])
-        )
+        shown = (_NEXT_LINE.join(map(printable, text.split(_NEXT_LINE))) for text in refusals)
+        super().__init__("\n- ".join([f"verl-opd refuses this run ({count}):", *shown]))

@@ -1,9 +1,13 @@
-"""The run folder and the checkpoint ledger. The literals here are format version 1, which must always open."""
+"""Run folders, ledgers and prepared data. The literals here are format version 1, which must always open."""
 
 import math
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+from verl_opd.data.convert import prepare
+from verl_opd.data.records import Columns
 from verl_opd.errors import UserError
 from verl_opd.runs.checkpoints import CheckpointLedger, Entry, Progress
 from verl_opd.runs.folder import PositionKL, RunFolder, Sample, Step
@@ -25,6 +29,23 @@ def test_version_1_opens(tmp_path):
     assert RunFolder(tmp_path).launches()[0].config == {"a": 1}
     assert CheckpointLedger(tmp_path).entries == [Entry(4, {"acc": 0.5})]
     assert Progress.load(tmp_path) == Progress(4, 90)
+
+
+def test_prepared_data_of_version_1_comes_through_prepare_unchanged_and_stays_held_out(tmp_path):
+    turns = [{"role": role, "content": role.title()} for role in ("system", "user", "assistant", "user", "assistant")]
+    row = {
+        "prompt": turns[:-1],
+        "data_source": "default",
+        "reward_model": {"style": "rule", "ground_truth": "007"},
+        "extra_info": {"index": 0},
+        "response": turns,
+    }
+    stored = tmp_path / "old.val.parquet"
+    pq.write_table(pa.Table.from_pylist([row], metadata={"verl_opd.format_version": "1"}), stored)
+    prepare(str(stored), tmp_path / "new.parquet", Columns())
+    assert pq.read_table(tmp_path / "new.parquet").equals(pq.read_table(stored))
+    with pytest.raises(UserError, match="is also in"):
+        prepare(str(tmp_path / "new.parquet"), tmp_path / "old.parquet", Columns())
 
 
 def test_a_later_version_is_refused_by_name(tmp_path):

@@ -9,11 +9,11 @@ from verl_opd.data.records import Columns
 def convert(tmp_path):
     """Prepares a file of the given name, written first if it has content, and returns the output's rows."""
 
-    def convert(name, content=None, *, prompt=None, answer=None, keep=(), response=None, **options):
+    def convert(name, content=None, *, prompt=None, answer=None, keep=(), response=None, reasoning=None, **options):
         source = tmp_path / name
         if content is not None:
             source.write_bytes(content.encode() if isinstance(content, str) else content)
-        columns = Columns(prompt, answer, keep, response)
+        columns = Columns(prompt, answer, keep, response, reasoning)
         convert.summary = prepare(str(source), tmp_path / "out.parquet", columns, **options)
         return pq.read_table(tmp_path / "out.parquet").to_pylist()
 

@@ -64,8 +64,8 @@ def test_a_conversation_has_its_history_for_a_prompt_and_is_whole_in_the_respons
     ("record", "message"),
     [
         ({"prompt": "Hi", "answer": [["1", "2"], "3"]}, "several parts"),
-        ({"messages": [{"from": "human", "text": "Hi"}]}, 'needs a "role" and a "content"'),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "more than text"),
+        ({"messages": [{"from": "human", "body": "Hi"}]}, 'no "content" in turn 1'),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "not text in turn 1 .*--keep images"),
     ],
 )
 def test_a_value_that_would_lose_meaning_is_refused(convert, record, message):
@@ -138,14 +138,3 @@ def test_any_item_of_a_list_of_answers_scores(convert):
     assert (several, one) == (r'["\\frac12", "0.70"]', "7")
     assert [compute_score("", rf"\boxed{{{answer}}}", several) for answer in (0.5, 0.7, 0.6)] == [1, 1, 0]
     assert convert.summary.notes[0].startswith("1 answer(s) are lists, any item of which scores")
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [("in.jsonl", '{"prompt": "a", "tools": [{"name": "f"}]}\n'), ("in.csv", "prompt,Tools\na,[]\n")],
-)
-def test_a_column_of_tools_is_not_dropped_without_a_note(convert, name, text):
-    convert(name, text)
-    assert convert.summary.notes[0].startswith("1 row(s) lose their column tools")
-    convert(name, keep=("tools",))
-    assert convert.summary.notes == []

@@ -26,7 +26,9 @@ def add_parser(subcommands: argparse._SubParsersAction) -> None:
     )
     parser.add_argument("output", type=Path, metavar="OUTPUT.parquet", help="the file to write")
     parser.add_argument(
-        "--prompt", metavar="COLUMN", help=f"the column of prompts (default: one of {', '.join(PROMPT_COLUMNS)})"
+        "--prompt",
+        metavar="COLUMN",
+        help=f"the column of prompts (default: one of {', '.join(PROMPT_COLUMNS)}; else conversations or instruction)",
     )
     parser.add_argument(
         "--answer",
@@ -36,7 +38,12 @@ def add_parser(subcommands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--response",
         metavar="COLUMN",
-        help="the column of whole answers to train on (default: response, or else a conversation's last reply)",
+        help="the column of whole answers to train on (default: response, Alpaca's output, or the replies)",
+    )
+    parser.add_argument(
+        "--reasoning",
+        metavar="COLUMN",
+        help="the column of each answer's thought (default: reasoning_content)",
     )
     parser.add_argument(
         "--keep", action="append", default=[], metavar="COLUMN", help="carry this column through; may be repeated"
@@ -51,6 +58,9 @@ def add_parser(subcommands: argparse._SubParsersAction) -> None:
         default=0,
         metavar="N",
         help="hold out N random prompts, or a share such as 0.05, in OUTPUT.val.parquet, each with all its copies",
+    )
+    parser.add_argument(
+        "--skip-bad", action="store_true", help="skip and count the rows whose conversation cannot be read"
     )
     parser.add_argument("--split", metavar="NAME", help="a data set's split (default: train, or its only one)")
     parser.add_argument("--subset", metavar="NAME", help="a data set's configuration, where it has several")
@@ -77,12 +87,13 @@ def _run(arguments: argparse.Namespace) -> None:
         summary = prepare(
             arguments.input,
             arguments.output.expanduser(),
-            Columns(arguments.prompt, arguments.answer, tuple(arguments.keep), arguments.response),
+            Columns(arguments.prompt, arguments.answer, tuple(arguments.keep), arguments.response, arguments.reasoning),
             split=arguments.split,
             subset=arguments.subset,
             template=arguments.template,
             data_source=arguments.data_source,
             val_size=arguments.val_size,
+            skip_bad=arguments.skip_bad,
         )
     except UserError as error:  # it may quote the input
         raise UserError(printable(error)) from error

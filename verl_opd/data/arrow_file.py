@@ -19,9 +19,10 @@ def read_parquet(path: Path, columns: Columns) -> Iterator[Record]:
     try:
         # By default pyarrow fetches whole row groups, and one may be the whole file.
         with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
-            names = columns.table_layout(file.schema_arrow.names, str(path)).names()
-            batches = file.iter_batches(BATCH_ROWS, columns=names, use_threads=False)
-            yield from read_batches(batches, columns, str(path))
+            layout = columns.table_layout(file.schema_arrow.names, str(path))
+            batches = file.iter_batches(BATCH_ROWS, columns=layout.names(), use_threads=False)
+            for record in read_batches(batches, columns, str(path)):
+                yield record._replace(left_out=layout.left_out) if layout.left_out else record
     except (pa.ArrowException, OSError) as error:
         raise _unreadable_error(path, "Parquet", error) from error
 

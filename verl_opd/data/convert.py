@@ -10,7 +10,7 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from verl_opd.data.output import check_replaceable, require_parquet_name, validation_path, write_parquet
-from verl_opd.data.records import RESPONSE_COLUMN, Columns
+from verl_opd.data.records import RESPONSE_COLUMN, STOPPED_COLUMN, Columns
 from verl_opd.data.rows import RowBuilder
 from verl_opd.data.sources import read_records
 from verl_opd.data.split import Split, task_of, tasks_in
@@ -38,11 +38,12 @@ def prepare(
     template: str | None = None,
     data_source: str | None = None,
     val_size: float = 0,
+    skip_bad: bool = False,
 ) -> Summary:
     """Write `source` to `output` in verl's format. A `val_size` below 1 is a share of the distinct prompts."""
     _check_request(output, columns, data_source)
     records = read_records(source, columns, split, subset)
-    builder = RowBuilder(template, data_source or DEFAULT_DATA_SOURCE, columns)
+    builder = RowBuilder(template, data_source or DEFAULT_DATA_SOURCE, columns, skip_bad)
     try:
         for path in [output, validation_path(output)] if val_size else [output]:
             check_replaceable(path, Path(source).expanduser())
@@ -66,7 +67,8 @@ def prepare(
             if not builder.rows:
                 wanted = "prompts with a response" if columns.response else "prompts"
                 flags = "--prompt and --response columns" if columns.response else "--prompt column"
-                raise UserError(f"{source} holds no {wanted}. Check that it is not empty, and the {flags}.")
+                causes = "".join(f" {note}." for note in builder.notes.lines())
+                raise UserError(f"{source} holds no {wanted}.{causes} Check that it is not empty, and the {flags}.")
             if val_size:
                 holdout.choose()
             write_parquet(spool, output, holdout.is_held_out() if val_size else None)
@@ -96,6 +98,11 @@ def _check_request(output: Path, columns: Columns, data_source: str | None) -> N
         raise UserError("--keep data_source and --data-source both set the same column. Drop one of them.")
     if RESPONSE_COLUMN in columns.keep and columns.response is not None:
         raise UserError("--keep response and --response both set the same column. Drop one of them.")
+    if STOPPED_COLUMN in columns.keep and (columns.response or RESPONSE_COLUMN).casefold() != RESPONSE_COLUMN:
+        raise UserError(
+            f"--keep {STOPPED_COLUMN} would tell training which answers of --response {columns.response} were cut. "
+            f"Drop it; a column {columns.response}_stopped is carried without an option."
+        )
     for name in columns.keep:
         if name in VERL_SCHEMA.names and name != "data_source":
             raise UserError(f"--keep {name} would replace the {name} column that verl reads. Rename it in the input.")

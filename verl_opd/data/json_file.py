@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -31,6 +31,8 @@ def read_json(path: Path, columns: Columns) -> Iterator[Record]:
             continue
         if type(value) is str:
             value = {columns.prompt or "prompt": value}
+        elif isinstance(value, list) and value and _is_message(value[0], columns):
+            value = {columns.prompt or "messages": value}
         if not isinstance(value, dict):
             raise UserError(
                 f'{where}: expected a record such as {{"prompt": "..."}}, found {value!s:.60}. '
@@ -49,13 +51,17 @@ def read_json(path: Path, columns: Columns) -> Iterator[Record]:
 
 def _records(path: Path, columns: Columns) -> Iterator[tuple[str, Any]]:
     with open_text(path) as file:
-        for index, (where, value) in enumerate(_Scanner(file, path).values()):
+        for index, (where, value) in enumerate(_Scanner(file, path).values(lambda item: _is_message(item, columns))):
             key = _wrapped_list(value, columns) if index == 0 else None
             if key is None:
                 yield where, value
             else:
                 for number, item in enumerate(value[key], start=1):
                     yield f"{path}, item {number} of {key!r}", item
+
+
+def _is_message(value: Any, columns: Columns) -> bool:
+    return isinstance(value, dict) and value.keys() >= {"role", "content"} and not columns.has_prompt(list(value))
 
 
 def _wrapped_list(value: Any, columns: Columns) -> str | None:
@@ -83,17 +89,27 @@ class _Scanner:
         self._position = 0
         self._line = 1  # of the position
 
-    def values(self) -> Iterator[tuple[str, Any]]:
-        """The values at the top level, with the items of an array in place of the array."""
-        in_array = False
+    def values(self, is_message: Callable[[Any], bool] = lambda _: False) -> Iterator[tuple[str, Any]]:
+        """The values at the top level, with the items of an array in place of the array, unless they are messages."""
+        in_array = is_first = False
         while character := self._skip_gap():
             if character == ("]" if in_array else "["):
-                in_array = not in_array
+                in_array = is_first = not in_array
                 self._position += 1
-            else:
-                yield self._where(), self._decode()
+                continue
+            where, value = self._where(), self._decode()
+            yield where, self._rest_of_array(value, where) if is_first and is_message(value) else value
+            is_first = False
         if in_array:
             raise UserError(f"{self._where()}: the file ends before its closing ]. It may be cut short; copy it again.")
+
+    def _rest_of_array(self, first: Any, where: str) -> list[Any]:
+        items, size = [first], 0
+        while self._skip_gap() not in ("]", ""):
+            items.append(self._decode())
+            if (size := size + len(str(items[-1]))) > MAX_RECORD_SIZE:
+                raise too_large_error(where)
+        return items
 
     def _skip_gap(self) -> str:
         """Move to the next character that matters and return it, or nothing at the end of the file."""

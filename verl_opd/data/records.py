@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from verl_opd.errors import UserError
@@ -10,14 +11,21 @@ from verl_opd.errors import UserError
 # In characters. It bounds memory when a quote is never closed or a file has no line ends.
 MAX_RECORD_SIZE = 16_000_000
 PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
-_SHAREGPT_COLUMN = "conversations"  # only where there is none of those
+_ALPACA_PROMPT, _ALPACA_RESPONSE = "instruction", "output"
+_OTHER_PROMPT_COLUMNS = ("conversations", _ALPACA_PROMPT)  # the first of these, where there is none of those
 RESPONSE_COLUMN = "response"
+STOPPED_COLUMN = f"{RESPONSE_COLUMN}_stopped"
+TOOLS_COLUMN = "tools"
 # In order of preference. The last is where a file that is already in verl's format keeps its answers.
 ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model")
-_TOOLS_NOTE = (
-    "row(s) lose their column tools. verl shows the model only the tools of "
-    "actor_rollout_ref.rollout.multi_turn.tool_config_path; for your own code, carry the column with --keep tools"
-)
+# The other parts of a conversation, and the names that their columns have.
+_PART_COLUMNS = {
+    "system": ("system", "system_prompt", "system_message"),
+    "history": ("history",),
+    "tools": (TOOLS_COLUMN, "functions"),
+    "reasoning": ("reasoning_content",),  # a column `reasoning` may as well be a switch, or a rater's remark
+}
+_ALPACA_INPUTS = ("input", "context")
 
 
 class Record(NamedTuple):
@@ -29,6 +37,9 @@ class Record(NamedTuple):
     kept: dict[str, Any]
     response: Any = None
     notes: tuple[str, ...] = ()
+    parts: Mapping[str, Any] = MappingProxyType({})  # system, history, input, tools, reasoning and stopped
+    left_out: tuple[str, ...] = ()  # columns
+    is_response_apart: bool = False  # it has a column of its own, even if this row leaves that empty
 
 
 @dataclass(frozen=True)
@@ -39,16 +50,22 @@ class Layout:
     answer: str | None
     kept: dict[str, str | None]  # output name -> input name
     response: str | None
-    notes: tuple[str, ...] = ()  # for each of its rows
+    is_response_apart: bool
+    parts: dict[str, str]
+    left_out: tuple[str, ...]
+    notes: tuple[str, ...]  # for each of its rows
 
     def names(self) -> list[str]:
-        wanted = [self.prompt, self.answer, self.response, *self.kept.values()]
+        wanted = [self.prompt, self.answer, self.response, *self.kept.values(), *self.parts.values()]
         return list(dict.fromkeys(name for name in wanted if name is not None))
 
     def record(self, where: str, row: Mapping[str, Any]) -> Record:
         kept = {name: None if column is None else row[column] for name, column in self.kept.items()}
         answer, response = (None if column is None else row[column] for column in (self.answer, self.response))
-        return Record(where, row[self.prompt], answer, kept, response, self.notes)
+        parts = {part: row[column] for part, column in self.parts.items()}
+        return Record(
+            where, row[self.prompt], answer, kept, response, self.notes, parts, self.left_out, self.is_response_apart
+        )
 
 
 @dataclass(frozen=True)
@@ -59,6 +76,7 @@ class Columns:
     answer: str | None = None
     keep: tuple[str, ...] = ()
     response: str | None = None
+    reasoning: str | None = None
 
     def has_prompt(self, present: Sequence[str]) -> bool:
         return any(_matches(name, present) for name in self._prompt_names(present))
@@ -77,11 +95,24 @@ class Columns:
             raise UserError(f"{where}: {_listed(prompts)} could each hold the prompt. Choose one with --prompt.")
         answers = (_find(name, present, where) for name in self._answer_names())
         answer = next((found for found in answers if found is not None), None)
-        unasked = _matches(RESPONSE_COLUMN, present)
-        response = _find(self.response, present, where) if self.response else unasked[0] if len(unasked) == 1 else None
+        prompt = prompts[0]
+        response = self._response_column(prompt, answer, present, where)
+        is_response_apart = response != prompt and (response is not None or self.response is not None)
         kept = {name: _find(name, present, where) for name in self.keep}
-        notes = (_TOOLS_NOTE,) if set(_matches("tools", present)) - set(kept.values()) else ()
-        return Layout(prompts[0], answer, kept, None if response == prompts[0] else response, notes)
+        free = [column for column in present if column not in (prompt, answer, response)]
+        parts, notes = {}, []
+        for part, names in self._part_names(prompt, response).items():
+            column = next((found for name in names if (found := _find(name, free, where)) is not None), None)
+            if column is None:
+                continue
+            # A system prompt may be meant for the teacher alone, and a column of that name may hold something else.
+            if column not in kept.values() or part in ("tools", "stopped") or (part == "reasoning" and self.reasoning):
+                parts[part] = column
+            else:
+                notes.append(f"row(s) carry the column {column!r} by --keep, so it is no part of their conversation")
+        left_out = tuple(column for column in free if column not in (*kept.values(), *parts.values()))
+        response = response if is_response_apart else None
+        return Layout(prompt, answer, kept, response, is_response_apart, parts, left_out, tuple(notes))
 
     def table_layout(self, present: Sequence[str], where: str) -> Layout:
         """Find the columns of an input whose rows all have the same ones."""
@@ -93,6 +124,7 @@ class Columns:
         for flag, name in [
             ("--answer", self.answer),
             ("--response", self.response),
+            ("--reasoning", self.reasoning),
             *(("--keep", name) for name in self.keep),
         ]:
             if name is not None and not _matches(name, present):
@@ -107,10 +139,27 @@ class Columns:
     def _prompt_names(self, present: Sequence[str]) -> tuple[str, ...]:
         if self.prompt is not None:
             return (self.prompt,)
-        is_sharegpt = _matches(_SHAREGPT_COLUMN, present) and not any(
-            _matches(name, present) for name in PROMPT_COLUMNS
-        )
-        return (_SHAREGPT_COLUMN,) if is_sharegpt else PROMPT_COLUMNS
+        if any(_matches(name, present) for name in PROMPT_COLUMNS):
+            return PROMPT_COLUMNS
+        return next(((name,) for name in _OTHER_PROMPT_COLUMNS if _matches(name, present)), PROMPT_COLUMNS)
+
+    def _response_column(self, prompt: str, answer: str | None, present: Sequence[str], where: str) -> str | None:
+        if self.response:
+            return _find(self.response, present, where)
+        unasked = _matches(RESPONSE_COLUMN, present)
+        if not unasked and _folded(prompt) == _ALPACA_PROMPT:
+            unasked = [column for column in _matches(_ALPACA_RESPONSE, present) if column != answer]
+        return unasked[0] if len(unasked) == 1 else None
+
+    def _part_names(self, prompt: str, response: str | None) -> dict[str, tuple[str, ...]]:
+        names: dict[str, tuple[str, ...]] = dict(_PART_COLUMNS)
+        if _folded(prompt) == _ALPACA_PROMPT:
+            names["input"] = _ALPACA_INPUTS
+        if response is not None:
+            names["stopped"] = (f"{response.strip()}_stopped",)
+        if self.reasoning is not None:
+            names["reasoning"] = (self.reasoning,)
+        return names
 
     def _answer_names(self) -> tuple[str, ...]:
         return ANSWER_COLUMNS if self.answer is None else (self.answer,)

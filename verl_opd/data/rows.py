@@ -1,46 +1,24 @@
 """Turns the values of one input record into a row of verl's format."""
 
-import ast
 import json
-import math
 import re
-import unicodedata
-import warnings
-from collections import Counter
-from contextlib import suppress
 from typing import Any
 
-from verl_opd.data.json_file import WrittenNumber
-from verl_opd.data.records import RESPONSE_COLUMN, Columns, Record
-from verl_opd.data.templates import TEMPLATES, Message
+from verl_opd.data.cells import Cells
+from verl_opd.data.exchange import Exchange, ExchangeReader
+from verl_opd.data.messages import BadConversation, Message
+from verl_opd.data.notes import Notes
+from verl_opd.data.records import RESPONSE_COLUMN, STOPPED_COLUMN, TOOLS_COLUMN, Columns, Record
+from verl_opd.data.templates import TEMPLATES
+from verl_opd.data.values import answer_of, plain, text_of
 from verl_opd.errors import UserError
 
-_CONVERSATION_AS_TEXT = re.compile(
-    r"""\s*\[\s*\{\s*["']((role|content)["']\s*:|from["']\s*:\s*["'](human|system)["'])"""
-)
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
-# With a single backslash, JSON reads \boxed and \frac as a control character and some letters.
-_SWALLOWED_LATEX = re.compile("\b[a-z]|\f(?:rac|orall)|\t(?:imes|ext|heta)\\b|\r(?:ight|ho)\\b")
-_DECIMAL_COMMA = re.compile(r"-?\d[\d.\s]*,(?!\d{3}$)\d+")
-
-
-class Notes:
-    """What the user should hear about without the conversion stopping: each kind once, with a count."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._first: dict[str, str] = {}
-
-    def add(self, note: str, where: str) -> None:
-        self._counts[note] += 1
-        self._first.setdefault(note, where)
-
-    def lines(self) -> list[str]:
-        return [f"{count:,} {note} (first: {self._first[note]})" for note, count in self._counts.items()]
+_DETAILS_OF_CAUSE = re.compile(r" in turn \d.*| \(.*", re.DOTALL)
+_STOPPED = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False, "": None}
 
 
 class RowBuilder:
-    def __init__(self, template: str | None, data_source: str, columns: Columns) -> None:
+    def __init__(self, template: str | None, data_source: str, columns: Columns, skip_bad: bool) -> None:
         self.notes = Notes()
         self.rows = 0
         self.answers = 0
@@ -48,191 +26,93 @@ class RowBuilder:
         self._takes_responses, self._needs_responses = RESPONSE_COLUMN not in columns.keep, columns.response is not None
         self._template = template
         self._data_source = data_source
+        self._skip_bad = skip_bad
 
     def build(self, record: Record) -> dict[str, Any] | None:
-        """The row, or None for a record with no prompt, or without the response that was asked for."""
+        """The row, or None for a record that is skipped, and counted."""
         for note in record.notes:
             self.notes.add(note, record.where)
+        self.notes.add_names("column(s) are left out (--keep carries one)", record.left_out)
         try:
-            messages, replies = _split_at_replies(self._messages(record.prompt, record.where))
-            response = self._response(record) if self._takes_responses else []
-            answer = self._answer(record.answer, record.where)
-            kept = {name: _plain(value) for name, value in record.kept.items()}
+            return self._row(record)
         except UnicodeError as error:
             raise UserError(
                 f"{record.where}: the text has half of a character ({error.args[1][error.args[2]]!r}), "
                 "probably from a cut emoji. Remove it."
             ) from error
-        if not any(message["content"] for message in messages):
+        except BadConversation as error:
+            if self._skip_bad:
+                cause = f"the conversation {_DETAILS_OF_CAUSE.sub('', str(error))}"
+                self.notes.add_caused("row(s) skipped", cause, record.where)
+                return None
+            remedy = "Correct it, or skip such rows with --skip-bad."
+            if "part that is not text" in str(error):
+                remedy += " For a picture, put <image> in the text and carry the pictures with --keep images."
+            raise UserError(f"{record.where}: the conversation {error}. {remedy}") from error
+
+    def _row(self, record: Record) -> dict[str, Any] | None:
+        exchange = ExchangeReader(record, self.notes, self._takes_responses, self._needs_responses).read()
+        answer = answer_of(record.answer, record.where, self.notes)
+        kept = {name: plain(value) for name, value in record.kept.items()}
+        if not exchange.prompt:
             self.notes.add("row(s) skipped for having no prompt", record.where)
             return None
-        prompt = self._templated(messages, record.where)
-        if replies and (response or not self._takes_responses or not all(each["content"] for each in replies)):
-            self.notes.add(
-                "conversation(s) lost their last assistant reply, which the student will write", record.where
-            )
-        elif replies:
-            self.notes.add("conversation(s) have their last assistant reply moved to the column response", record.where)
-            response = prompt + replies if any(each["role"] == "assistant" for each in prompt) else replies
+        prompt, response = self._templated(exchange, record.where)
         if self._needs_responses and not response:
             self.notes.add("row(s) skipped for having no response", record.where)
             return None
         if "data_source" in kept:  # verl groups metrics by it, so it must be text in every row
-            kept["data_source"] = self._text(record.kept["data_source"], record.where) or self._data_source
+            kept["data_source"] = text_of(record.kept["data_source"], record.where, self.notes) or self._data_source
         row = {
-            "prompt": prompt,
+            "prompt": _stored(prompt),
             "data_source": self._data_source,
             "reward_model": {"style": "rule", "ground_truth": answer},
             "extra_info": {"index": self.rows},
+            RESPONSE_COLUMN: _stored(response) or None,
+            STOPPED_COLUMN: self._has_stopped(record),
+            TOOLS_COLUMN: None if TOOLS_COLUMN in kept else self._tools(record),
         }
+        if STOPPED_COLUMN in kept and "stopped" in record.parts:  # a CSV file's "False" would be true
+            del kept[STOPPED_COLUMN]
         self.rows += 1
         self.answers += answer is not None
         self.responses += bool(response)
-        return row | {RESPONSE_COLUMN: response or None} | kept
+        return row | kept
 
-    def _response(self, record: Record) -> list[Message]:
-        """A column that nobody has asked for must not stop the conversion."""
-        try:
-            return self._response_messages(record.response, record.where)
-        except (UserError, UnicodeError):
-            if self._needs_responses:
-                raise
-            self.notes.add(
-                "value(s) of the column response are neither text nor a reply, and are left out", record.where
-            )
-            return []
+    def _tools(self, record: Record) -> str | None:
+        tools = Cells(record.where, self.notes).tools(record.parts["tools"]) if "tools" in record.parts else []
+        return _json(tools) if tools else None
 
-    def _response_messages(self, value: Any, where: str) -> list[Message]:
-        if isinstance(value, str) and _CONVERSATION_AS_TEXT.match(value):
-            with suppress(UserError):  # an answer may well be JSON of another kind
-                return self._response_messages(_parsed_conversation(value, where), where)
-        if not isinstance(value, list | dict):
-            return [{"role": "assistant", "content": text}] if (text := self._text(value, where)) else []
-        turns = value if isinstance(value, list) else [value]
-        if not all(isinstance(turn, dict) for turn in turns):
+    def _has_stopped(self, record: Record) -> bool | None:
+        text = text_of(record.parts.get("stopped"), record.where, self.notes)
+        if text.lower() not in _STOPPED:
             raise UserError(
-                f"{where}: the response has several parts ({value!s:.60}), and is no list of messages. "
-                "Write it as one text, or choose another column with --response."
+                f"{record.where}: the column that tells whether the response stopped has {text!r:.40}. "
+                "Write true, or false for an answer that was cut."
             )
-        messages = [self._message(turn, where) for turn in turns]
-        return messages if messages and messages[-1]["role"] == "assistant" and messages[-1]["content"] else []
+        return _STOPPED[text.lower()]
 
-    def _messages(self, prompt: Any, where: str) -> list[Message]:
-        if isinstance(prompt, str) and _CONVERSATION_AS_TEXT.match(prompt):
-            prompt = _parsed_conversation(prompt, where)
-        if isinstance(prompt, dict) and "role" not in prompt:
-            raise UserError(
-                f"{where}: the prompt is an object ({prompt!s:.60}), not text or a list of messages. Choose another "
-                'column with --prompt. If pandas wrote the file, write it with orient="records".'
-            )
-        if not isinstance(prompt, list | dict):
-            text = self._text(prompt, where)
-            return [{"role": "user", "content": text}] if text else []
-        return [self._message(message, where) for message in (prompt if isinstance(prompt, list) else [prompt])]
-
-    def _message(self, message: Any, where: str) -> Message:
-        if isinstance(message, dict) and "role" not in message and isinstance(message.get("from"), str):
-            speaker = _SHAREGPT_ROLES.get(message["from"].strip().lower(), message["from"])
-            message = message | {"role": speaker} | ({"content": message["value"]} if "value" in message else {})
-        if not isinstance(message, dict) or not isinstance(message.get("role"), str) or "content" not in message:
-            raise UserError(
-                f'{where}: a message needs a "role" and a "content", found {message!s:.60}. '
-                "Rename its keys, or choose another column with --prompt."
-            )
-        content = message["content"]
-        if isinstance(content, list) and all(_is_text_part(part) for part in content):
-            content = "".join(part["text"] for part in content)
-        if isinstance(content, list | dict) or message.get("tool_calls"):
-            raise UserError(
-                f"{where}: a message holds more than text, and the rest would be lost. Write it as text; "
-                "for a picture, put <image> in the text and carry the pictures with --keep images."
-            )
-        if message.get("reasoning_content"):
-            self.notes.add("message(s) lost their reasoning_content; to train on it, put it in the content", where)
-        return {"role": _plain(message["role"]).strip().lower(), "content": self._text(content, where)}
-
-    def _answer(self, answer: Any, where: str) -> str | None:
-        if isinstance(answer, dict) and "ground_truth" in answer:
-            answer = answer["ground_truth"]
-        if any(_SWALLOWED_LATEX.search(str(each)) for each in (answer if isinstance(answer, list) else [answer])):
-            raise UserError(
-                f"{where}: the answer {answer!r:.60} has a control character where LaTeX was meant, so nothing would "
-                r"match it. In JSON, write two backslashes, as in \\frac."
-            )
-        if isinstance(answer, list) and len(answer) <= 1:
-            answer = answer[0] if answer else None
-        if isinstance(answer, list) and not any(isinstance(each, list | dict) for each in answer):
-            accepted = list(dict.fromkeys(filter(None, (self._text(each, where) for each in answer))))
-            if len(accepted) < 2:
-                return next(iter(accepted), None)
-            self.notes.add("answer(s) are lists, any item of which scores; if all are needed, write one text", where)
-            return json.dumps(accepted, ensure_ascii=False)
-        if isinstance(answer, list | dict):
-            raise UserError(
-                f"{where}: the answer has several parts ({answer!s:.60}), and is no plain list of accepted answers. "
-                "Write it as one text, or choose another column with --answer."
-            )
-        text = self._text(answer, where)
-        if _DECIMAL_COMMA.fullmatch(text):
-            self.notes.add("answer(s) such as 7,25 are kept as written; for a decimal, write 7.25", where)
-        return text or None
-
-    def _text(self, value: Any, where: str) -> str:
-        if not isinstance(value, str):
-            if value is None or (isinstance(value, float) and math.isnan(value)):  # NaN is pandas' empty cell
-                return ""
-            if isinstance(value, bytes):
-                try:
-                    return self._text(value.decode(), where)
-                except UnicodeDecodeError as error:
-                    raise UserError(f"{where}: the value is binary, not UTF-8 text. Choose another column.") from error
-            return str(value).lower() if isinstance(value, bool) else str(value)
-        if _SWALLOWED_LATEX.search(value):
-            self.notes.add(r"value(s) have a control character where LaTeX was meant; in JSON write \\frac", where)
-        text = unicodedata.normalize("NFC", _plain(str(value))).replace("\r\n", "\n").replace("\0", "").strip()
-        if "\xa0" in text:
-            self.notes.add("value(s) keep no-break spaces, which tokenize differently from plain ones", where)
-        return text
-
-    def _templated(self, messages: list[Message], where: str) -> list[Message]:
+    def _templated(self, exchange: Exchange, where: str) -> Exchange:
         if self._template is None:
-            return messages
+            return exchange
         try:
-            return TEMPLATES[self._template].apply(messages)
+            return exchange.wrapped(TEMPLATES[self._template])
         except ValueError as error:
             raise UserError(f"{where}: --template {self._template} does not fit: {error}. Drop --template.") from error
 
 
-def _split_at_replies(messages: list[Message]) -> tuple[list[Message], list[Message]]:
-    """The assistant's messages at the end, and all that comes before them."""
-    end = max((place + 1 for place, message in enumerate(messages) if message["role"] != "assistant"), default=0)
-    return messages[:end], messages[end:]
+def _stored(messages: list[Message]) -> list[Message]:
+    """With arguments as text, since Arrow would give each call the keys of all the others."""
+    return [
+        message | {"tool_calls": list(map(_stored_call, message["tool_calls"]))} if "tool_calls" in message else message
+        for message in messages
+    ]
 
 
-def _is_text_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+def _stored_call(call: dict[str, Any]) -> dict[str, Any]:
+    return call | {"function": call["function"] | {"arguments": _json(call["function"]["arguments"])}}
 
 
-def _parsed_conversation(text: str, where: str) -> Any:
-    """A table cell holds a conversation as JSON or, when pandas wrote it, as a Python literal."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    with suppress(ValueError, SyntaxError, TypeError, RecursionError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return ast.literal_eval(text.strip())
-    raise UserError(f"{where}: the prompt starts like a list of messages, but is not valid JSON. Correct it.")
-
-
-def _plain(value: Any) -> Any:
-    """The value as Arrow can store it: numbers are numbers again, and text that is not valid Unicode raises."""
-    if isinstance(value, WrittenNumber):
-        return json.loads(value)
-    if isinstance(value, str):
-        if not value.isascii():
-            value.encode()
-        return value
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {_plain(key): _plain(item) for key, item in value.items()}
-    return value
+def _json(value: Any) -> str:
+    """Parquet may hold dates, which JSON has no type for."""
+    return str(plain(json.dumps(value, ensure_ascii=False, default=str)))

@@ -1,15 +1,19 @@
 """Chooses the rows to hold out, so that all copies of a prompt are on one side."""
 
+import json
 import random
 import sqlite3
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from verl_opd.data.messages import BadConversation, read_tools
 from verl_opd.data.prompt_keys import prompt_key
+from verl_opd.data.records import TOOLS_COLUMN
 from verl_opd.errors import UserError
 
 # Rows with one text are different tasks if they show other media, or start an environment in another way.
@@ -18,14 +22,28 @@ _SEED = 0
 
 
 def task_of(row: dict[str, Any]) -> bytes:
-    return prompt_key(row["prompt"], [row[name] for name in _REST_OF_TASK if name in row])
+    """The same for a row that is about to be written and for that row read back."""
+    rest = [row[name] for name in _REST_OF_TASK if name in row]
+    if row.get(TOOLS_COLUMN):
+        with suppress(BadConversation):  # --keep carries any value
+            rest += read_tools(row[TOOLS_COLUMN])
+    return prompt_key(map(_without_labels, row["prompt"]), rest)
+
+
+def _without_labels(message: dict[str, Any]) -> dict[str, Any]:
+    """Copies of one prompt may differ in their masks, and in the ids that were drawn for their calls."""
+    said = {key: value for key, value in message.items() if value is not None and key not in ("loss", "tool_call_id")}
+    if "tool_calls" in said:
+        functions = (call["function"] for call in said["tool_calls"])
+        said["tool_calls"] = [[function["name"], json.loads(function["arguments"])] for function in functions]
+    return said
 
 
 def tasks_in(file: Path) -> set[bytes]:
     """Those that an earlier call has held out. A file that is missing, or not one of ours, has none."""
     try:
         return {task_of(row) for batch in pq.ParquetFile(file).iter_batches(256) for row in batch.to_pylist()}
-    except (OSError, pa.ArrowException, KeyError, TypeError):
+    except (OSError, pa.ArrowException, AttributeError, KeyError, TypeError, ValueError):
         return set()
 
 

@@ -9,12 +9,27 @@ from typing import IO, Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from verl_opd.data.records import MAX_RECORD_SIZE, RESPONSE_COLUMN, too_large_error
+from verl_opd.data.records import MAX_RECORD_SIZE, RESPONSE_COLUMN, STOPPED_COLUMN, TOOLS_COLUMN, too_large_error
 from verl_opd.errors import UserError
 
+_FUNCTION = pa.struct({"name": pa.string(), "arguments": pa.string()})
+_MESSAGE = pa.struct(
+    {
+        "role": pa.string(),
+        "content": pa.string(),
+        "reasoning_content": pa.string(),
+        "tool_calls": pa.list_(pa.struct({"id": pa.string(), "type": pa.string(), "function": _FUNCTION})),
+        "tool_call_id": pa.string(),
+        "name": pa.string(),
+        "loss": pa.bool_(),
+    }
+)
+_PLAIN_FIELDS = frozenset({"role", "content"})
+# A file has each of these only if some row has a value for it.
+_OPTIONAL_COLUMNS = {RESPONSE_COLUMN: pa.list_(_MESSAGE), STOPPED_COLUMN: pa.bool_(), TOOLS_COLUMN: pa.string()}
 VERL_SCHEMA = pa.schema(
     {
-        "prompt": pa.list_(pa.struct({"role": pa.string(), "content": pa.string()})),
+        "prompt": pa.list_(_MESSAGE),
         "data_source": pa.string(),
         "reward_model": pa.struct({"style": pa.string(), "ground_truth": pa.string()}),
         "extra_info": pa.struct({"index": pa.int64()}),
@@ -26,9 +41,11 @@ _BATCH_CHARACTERS = 8_000_000
 
 class Spool:
     def __init__(self, file: IO[bytes], keep: Sequence[str]) -> None:
-        self._takes_responses = RESPONSE_COLUMN not in keep
-        response = [pa.field(RESPONSE_COLUMN, VERL_SCHEMA.field("prompt").type)] * self._takes_responses
-        self._schema = self._known_schema = pa.schema([*VERL_SCHEMA, *response])
+        self._optional = {name: kind for name, kind in _OPTIONAL_COLUMNS.items() if name not in keep}
+        self._unused = set(self._optional)
+        self._schema = self._known_schema = pa.schema([*VERL_SCHEMA, *pa.schema(self._optional)])
+        # Of messages, those that some row has.
+        self._fields = {name: set(_PLAIN_FIELDS) for name in ("prompt", RESPONSE_COLUMN) if name not in keep}
         self._most_turns = 0  # of a response
         self._file = file
         self._keep = [name for name in keep if name not in VERL_SCHEMA.names]
@@ -38,10 +55,17 @@ class Spool:
         self._last = ""
 
     def add(self, row: dict[str, Any], where: str) -> None:
-        response = (row[RESPONSE_COLUMN] if self._takes_responses else None) or []
-        self._most_turns = max(self._most_turns, len(response))
-        size = max(sum(len(message["content"]) for message in messages) for messages in (row["prompt"], response))
+        self._unused -= {name for name in self._unused if row[name] is not None}
+        if RESPONSE_COLUMN in self._fields:
+            self._most_turns = max(self._most_turns, len(row[RESPONSE_COLUMN] or []))
+        size = 0
+        for name, fields in self._fields.items():
+            if messages := row[name]:
+                fields.update(*messages)
+                size = max(size, sum(map(_message_size, messages)))
         size += len(row["reward_model"]["ground_truth"] or "") + sum(_size(row[name]) for name in self._keep)
+        if TOOLS_COLUMN in self._optional:
+            size += len(row[TOOLS_COLUMN] or "")
         if size > MAX_RECORD_SIZE:
             raise too_large_error(where)
         self._rows.append(row)
@@ -80,13 +104,21 @@ class Spool:
             yield self._finished(pa.ipc.open_stream(self._file).read_all().cast(self._schema))
 
     def _finished(self, table: pa.Table) -> pa.Table:
-        """Responses are messages only if some row has several, and no column if no row has any."""
-        if not self._takes_responses or self._most_turns > 1:
-            return table
-        if not self._most_turns:
-            return table.drop_columns(RESPONSE_COLUMN)
-        texts = pc.struct_field(pc.list_element(table[RESPONSE_COLUMN], 0), "content")
-        return table.set_column(len(VERL_SCHEMA), RESPONSE_COLUMN, texts)
+        """Without what no row has. Responses are messages only if some row has more than one text."""
+        table = table.drop_columns(list(self._unused))
+        for name, fields in self._fields.items():
+            if name in self._unused:
+                continue
+            if name == RESPONSE_COLUMN and self._most_turns == 1 and fields == _PLAIN_FIELDS:
+                column = pc.struct_field(pc.list_element(table[name], 0), "content")
+            else:
+                column = table[name].cast(pa.list_(pa.struct([field for field in _MESSAGE if field.name in fields])))
+            table = table.set_column(table.schema.get_field_index(name), name, column)
+        return table
+
+
+def _message_size(message: dict[str, Any]) -> int:
+    return len(message["content"]) + len(message.get("reasoning_content", "")) + _size(message.get("tool_calls", ""))
 
 
 def _size(value: Any) -> int:

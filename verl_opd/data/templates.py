@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-Message = dict[str, str]
+from verl_opd.data.messages import Message
 
 
 @dataclass(frozen=True)
@@ -16,17 +16,19 @@ class Template:
     raw: bool = False
 
     def apply(self, messages: list[Message]) -> list[Message]:
-        """Wrap the last message. Raises ValueError if the conversation leaves no place for the template."""
-        *earlier, last = messages
-        if last["role"] != "user":
-            raise ValueError(f"it wraps the user's question, and the last message has the role {last['role']!r}")
+        """Wrap the user's last message. Raises ValueError if the conversation leaves no place for the template."""
+        place = max((place for place, message in enumerate(messages) if message["role"] == "user"), default=None)
+        if place is None:
+            raise ValueError("it wraps the user's question, and no message has the role 'user'")
+        earlier, question = messages[:place], messages[place]
         if self.raw and earlier:
             raise ValueError(f"it takes a single question, and this prompt has {len(messages)} messages")
         if self.system is not None:
-            if any(message["role"] == "system" for message in earlier):
+            if any(message["role"] in ("system", "developer") for message in messages):
                 raise ValueError("it adds a system message, and this prompt has one already")
             earlier.insert(0, {"role": "system", "content": self.system})
-        return [*earlier, {"role": "user", "content": self.before + last["content"] + self.after}]
+        wrapped = question | {"content": self.before + question["content"] + self.after}
+        return [*earlier, wrapped, *messages[place + 1 :]]
 
 
 TEMPLATES = {

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -42,6 +43,9 @@ SAVERS = {
     "struct.jsonl": lambda rows, path: path.write_text(lines(*pa.Table.from_pylist(rows).to_pylist())),
     "python.csv": lambda rows, path: pd.DataFrame(rows).to_csv(path, index=False),
     "numpy.csv": lambda rows, path: pa.Table.from_pylist(rows).to_pandas().to_csv(path, index=False),
+    "json_items.csv": lambda rows, path: (
+        pd.DataFrame(rows).map(lambda items: np.array(list(map(json.dumps, items)), object)).to_csv(path, index=False)
+    ),
 }
 
 

@@ -150,6 +150,8 @@ def test_tools_are_read_to_openais_form():
     flat = [{"type": "function"} | function]
     for value in (tools, json.dumps([function]), [json.dumps(function)], flat, {"name": "add", "input_schema": schema}):
         assert read_tools(value) == tools
+    for properties in (json.dumps(schema["properties"]), {"a": json.dumps(schema["properties"]["a"])}):
+        assert read_tools([function | {"parameters": schema | {"properties": properties}}]) == tools
     assert [read_tools(value) for value in (None, "", "[]", [], float("nan"))] == [[]] * 5
     bare = [{"name": "f", "parameters": {"properties": {key: {"type": "string"}}}} for key in "ab"]
     assert [tool["function"] for tool in read_tools(pa.array(bare).to_pylist())] == bare

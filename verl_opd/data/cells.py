@@ -10,7 +10,8 @@ from verl_opd.data.notes import Notes
 from verl_opd.data.values import is_empty, parsed, plain, text_of
 from verl_opd.errors import UserError
 
-_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*\{\s*["'](\w+)["']\s*:""")
+# Where the objects differ in their keys, `datasets` writes each as JSON text.
+_LIST_OF_OBJECTS = re.compile(r"""\s*\[\s*'?\{\s*["'](\w+)["']\s*:""")
 _SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|function_call)["']""", re.I)
 
 
@@ -24,7 +25,7 @@ class Cells:
     def prompt(self, value: Any) -> list[Message]:
         """Not trimmed yet, since the white space counts where a response continues the last message."""
         value = self._unwrapped(value, "prompt")
-        if isinstance(value, dict) and not value.keys() & {"role", "from"}:
+        if isinstance(value, dict) and not _is_message(value):
             raise UserError(
                 f"{self._where}: the prompt is an object ({value!s:.60}), not text or a list of messages. Choose "
                 'another column with --prompt. If pandas wrote the file, write it with orient="records".'
@@ -42,7 +43,7 @@ class Cells:
 
     def system(self, value: Any) -> list[Message]:
         first = value[0] if isinstance(value, list) and value else value
-        if isinstance(value, list | dict) and not (isinstance(first, dict) and first.keys() & {"role", "from"}):
+        if isinstance(value, list | dict) and not _is_message(first):
             value = {"role": "system", "content": value}
         return [message for message in trimmed(self._messages(value, "system")) if message["content"]]
 
@@ -68,11 +69,11 @@ class Cells:
     def _unwrapped(self, value: Any, what: str) -> Any:
         """The list, where a table holds it as text. JSON of another kind is a text like any other."""
         if not isinstance(value, str) or not (start := _LIST_OF_OBJECTS.match(value)):
-            return value
+            return _decoded_items(value)
         has_speaker, starts_as_message = _SPEAKER.search(value), start[1] in ("role", "content", "from", "value")
         is_sure = (has_speaker and starts_as_message) or (what == "prompt" and start[1] in ("role", "content"))
-        turns = parsed(value) if is_sure or has_speaker else None
-        if isinstance(turns, list) and (is_sure or turns[0].keys() & {"role", "from"}):
+        turns = _decoded_items(parsed(value)) if is_sure or has_speaker else None
+        if isinstance(turns, list) and (is_sure or _is_message(turns[0])):
             return turns
         if is_sure:
             raise BadConversation(f"starts like a list of messages, but is not valid JSON (in the {what})")
@@ -95,6 +96,16 @@ class Cells:
 
 def trimmed(messages: list[Message]) -> list[Message]:
     return [message | {"content": message["content"].strip()} for message in messages]
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or "from" in value)
+
+
+def _decoded_items(value: Any) -> Any:
+    if not isinstance(value, list):
+        return value
+    return [parsed(item) if isinstance(item, str) and item.startswith("{") else item for item in value]
 
 
 def _plain_turn(turn: Any) -> Any:

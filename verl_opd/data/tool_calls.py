@@ -70,9 +70,24 @@ def read_definitions(value: Any, is_exact: bool = False) -> list[dict[str, Any]]
     if not function.get("name") or value.get("type") not in (None, "function", "custom"):
         raise ValueError(f"{value!r:.60} is not a function with a name")
     function = {"parameters" if key in ("input_schema", "inputSchema") else key: function[key] for key in function}
-    if isinstance(schema := function.get("parameters"), str):
-        function["parameters"] = _parsed(schema) if schema.strip() else {}
+    if "parameters" in function:
+        function["parameters"] = _schema(function["parameters"])
     return [_verbatim({"type": "function", "function": function} | beside)]
+
+
+def _schema(value: Any) -> Any:
+    """Objects that differ in their keys are often saved as JSON text, by people and by `datasets`."""
+    if isinstance(value, str):
+        value = _parsed(value) if value.strip() else {}
+    if not isinstance(value, dict) or not value.get("properties"):
+        return value
+    properties = _parsed(value["properties"]) if isinstance(value["properties"], str) else value["properties"]
+    if isinstance(properties, dict):
+        properties = {
+            name: each if isinstance(each, str) and not each.startswith("{") else _schema(each)
+            for name, each in properties.items()
+        }
+    return value | {"properties": properties}
 
 
 def _json_values(text: str, position: int) -> list[Any]:

@@ -16,10 +16,11 @@ from verl_opd.errors import UserError
 # With a single backslash, JSON reads \boxed and \frac as a control character and some letters.
 _SWALLOWED_LATEX = re.compile("\b[a-z]|\f(?:rac|orall)|\t(?:imes|ext|heta)\\b|\r(?:ight|ho)\\b")
 _DECIMAL_COMMA = re.compile(r"-?\d[\d.\s]*,(?!\d{3}$)\d+")
-# How NumPy's arrays print, where that is not Python. Quoted text is matched only to be passed over.
+_QUOTED = "|".join(rf"{quote}[^{quote}\\]*(?:\\.[^{quote}\\]*)*{quote}" for quote in "'\"")
+# How NumPy's arrays print, where that is not Python. Quoted text is matched first, so that nothing in it changes.
 _NUMPY_HABITS = re.compile(
-    r"""(?P<text>'[^'\\]*(?:\\.[^'\\]*)*'|"[^"\\]*(?:\\.[^"\\]*)*")"""
-    r"|(?P<no_comma>[})](?=\s+(?:\{|array\()))|(?P<nan>\bnan\b)|\barray(?=\()|,\s*dtype=\w+"
+    rf"""(?P<item>(?:{_QUOTED})(?P<text_follows>(?=\s+['"]))?|[}})](?P<item_follows>(?=\s+(?:\{{|array\()))?)"""
+    r"|(?P<nan>\bnan\b)|\barray(?=\()|,\s*dtype=\w+"
 )
 
 
@@ -74,7 +75,9 @@ def parsed(text: str) -> Any:
 
 
 def _as_python(habit: re.Match[str]) -> str:
-    return {"text": habit[0], "no_comma": habit[0] + ",", "nan": "None"}.get(habit.lastgroup or "", "")
+    if habit["item"]:
+        return habit["item"] + ("" if habit["text_follows"] is None and habit["item_follows"] is None else ",")
+    return "None" if habit["nan"] else ""
 
 
 def answer_of(answer: Any, where: str, notes: Notes) -> str | None:

@@ -41,6 +41,9 @@ class ExchangeReader:
         """The prompt is empty if the record has none. Raises BadConversation."""
         messages = self._cells.prompt(self._record.prompt)
         parts = self._record.parts
+        if len(messages) == 1 and messages[0]["role"] == "user" and self._record.response is None and not parts:
+            alone = trimmed(messages)  # the common case, in less time
+            return Exchange(alone if alone[0]["content"] else [], [])
         if "input" in parts:
             question, extra = self._question(messages), self._cells.text(parts["input"])
             messages = _with_input(messages, question, extra) or self._cells.prompt(extra)

@@ -69,7 +69,7 @@ class RowBuilder:
             "reward_model": {"style": "rule", "ground_truth": answer},
             "extra_info": {"index": self.rows},
             RESPONSE_COLUMN: _stored(response) or None,
-            STOPPED_COLUMN: self._has_stopped(record),
+            STOPPED_COLUMN: self._has_stopped(record) if "stopped" in record.parts else None,
             TOOLS_COLUMN: None if TOOLS_COLUMN in kept else self._tools(record),
         }
         if STOPPED_COLUMN in kept and "stopped" in record.parts:  # a CSV file's "False" would be true
@@ -84,7 +84,7 @@ class RowBuilder:
         return _json(tools) if tools else None
 
     def _has_stopped(self, record: Record) -> bool | None:
-        text = text_of(record.parts.get("stopped"), record.where, self.notes)
+        text = text_of(record.parts["stopped"], record.where, self.notes)
         if text.lower() not in _STOPPED:
             raise UserError(
                 f"{record.where}: the column that tells whether the response stopped has {text!r:.40}. "

@@ -30,7 +30,7 @@ def read_calls(value: Any, from_table: bool) -> list[dict[str, Any]]:
     name = function.get("name") if isinstance(function, dict) else None
     if not isinstance(name, str) or not name:
         raise ValueError(f"{value!r:.60} names no function")
-    arguments = next((function[key] for key in _ARGUMENT_KEYS if function.get(key) not in (None, "")), {})
+    arguments: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key) not in (None, "")), {})
     is_padded = from_table and isinstance(arguments, dict) and not isinstance(arguments, _Verbatim)
     for _ in range(2):  # some writers encode the text once more
         arguments = _parsed(arguments) if isinstance(arguments, str) else arguments

@@ -62,6 +62,7 @@ test: lint patches test-kernels tokenizers
 
 test-slow: demo-models
 	$(BIN)/python scripts/download_models.py openai-community/gpt2 EleutherAI/pythia-160m
+	$(BIN)/pip download --no-deps --dest $(VENV)/wheels trl
 	$(ISOLATED) env OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m slow
 
 test-stack:

@@ -14,8 +14,9 @@ FRAMEWORKS = {"verl", "ray", "transfer_queue", "hydra", "tensordict", "megatron"
 LAYERS = [
     {"core", "errors", "paths", "secrecy", "whole_file"},
     {"user_functions", "models", "services"},
-    {"objectives"},
-    {"teachers", "environments", "runs", "data", "rewards"},
+    {"objectives", "data"},
+    {"chat"},
+    {"teachers", "environments", "runs", "rewards"},
     {"config", "report", "demo", "generation"},
     {"integration"},
     {"cli"},

@@ -15,6 +15,7 @@ import pytest
 
 from tests.data.test_memory import PREPARE_AND_PRINT_PEAK
 from tests.e2e.test_teachers import added
+from tests.support import templates
 from tests.support.adapters import save_adapter
 from tests.support.configs import config_with
 from tests.support.runs import REWARD, ROLLOUT, SUPPORT, TEACHER
@@ -384,3 +385,24 @@ def test_memory_stays_flat_from_10_000_to_100_000_prompts(command, tmp_path):
         print(f"\n{count:,} prompts: {peaks[-1]:.0f} MiB")
         assert pq.read_metadata(tmp_path / f"out{count}.parquet").num_rows == count
     assert peaks[1] < 1.05 * peaks[0]
+
+
+def test_an_answer_is_stored_without_the_markup_of_its_teachers_family(generate, tmp_path):
+    teacher = templates.save_model_with(tmp_path / "lanes", templates.LANES, 1, templates.LANE_STOPS)
+    written = "<lane>mind<body>w1<end><start>assistant<lane>final<body>w2<done>"
+    rows = generate(teacher=teacher, write=lambda _: (written, "stop"))
+    assert {row["response"] for row in rows} == {"<think>\nw1\n</think>\n\nw2"}
+
+
+def test_a_teacher_sees_a_rows_tools_and_first_words_unless_its_calls_would_be_none_for_the_student(
+    generate, refusal, command, tmp_path
+):
+    begun = [templates.turn("user", "Q"), templates.turn("assistant", "The")]
+    data = templates.save_rows(tmp_path / "tools.parquet", [{"prompt": begun, "tools": json.dumps(templates.TOOLS)}])
+    plain = templates.save_model_with(tmp_path / "plain", templates.PLAIN, 1)
+    lanes = templates.save_model_with(tmp_path / "lanes", templates.LANES, 1, templates.LANE_STOPS)
+    overrides = (f"actor_rollout_ref.model.path={plain}", f"data.train_files={data}")
+    (row,) = generate(*overrides, teacher=plain, write=lambda _: (" Nile", "stop"))
+    read = templates.tokenizer_with(templates.PLAIN).decode(command.server.requests[-1])
+    assert (read, row["response"]) == ("<start>tools:add<end><start>user:Q<end><start>assistant:The", " Nile")
+    assert "would be no call in the student's" in refusal(*overrides, teacher=lanes, output="other.parquet")

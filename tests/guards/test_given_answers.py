@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.runs import ACTOR, LOSS, REWARD, ROLLOUT, SUPPORT, TEACHER
 from tests.support.tiny_models import chat, save_prompts
-from verl_opd.config.guards import given_rules
+from verl_opd.config.guards import answer_rules
 from verl_opd.config.guards.findings import Refused
 
 GIVEN = "distillation.off_policy"
@@ -34,7 +34,7 @@ def test_the_plan_counts_the_answers_that_will_be_cut(with_answers):
 
 
 def test_in_a_large_file_the_count_is_an_estimate(with_answers, monkeypatch):
-    monkeypatch.setattr(given_rules, "_MOST_TOKENIZED", 4)
+    monkeypatch.setattr(answer_rules, "_MOST_TOKENIZED", 4)
     plan = with_answers(ALL, response=["w1"] * 4 + ["w1 " * 20] * 12).plan
     assert "about 12 of 16 answers will be cut" in plan and "Most given answers are cut" in plan
 

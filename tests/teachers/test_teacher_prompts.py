@@ -37,6 +37,13 @@ def test_successful_sibling_appends_the_best_right_answer(last, ending):
     assert reading.messages(row, group=answers(0.5, -1)) is None and reading.messages(row) is None
 
 
+@pytest.mark.parametrize("reading", [Reading(prompt_fn="successful_sibling"), Reading(prompt_key="hint")])
+def test_the_students_first_words_stay_last(reading):
+    begun = {"role": "assistant", "content": "Well,"}
+    row = {"raw_prompt": [QUESTION, begun], "hint": f"Why?\n\n{HINT}"}
+    assert reading.messages(row, group=answers(1)) == [QUESTION | {"content": row["hint"]}, begun]
+
+
 def test_a_function_that_works_in_place_leaves_the_row_alone():
     row = {"raw_prompt": [dict(QUESTION)], "hint": "Hm."}
     before, reading = copy.deepcopy(row), Reading(prompt_fn=f"{SUPPORT}/own_prompts.py:with_first_other")

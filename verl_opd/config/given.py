@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from omegaconf import DictConfig
 
+from verl_opd.config.lookups import given_column
 from verl_opd.config.objective import Objective
 from verl_opd.objectives.needs import Input
 
@@ -34,12 +35,12 @@ class GivenAnswers:
 
 def given_answers_of(config: DictConfig, objective: Objective) -> GivenAnswers | None:
     keys = config.distillation.off_policy
-    if not keys.share or config.trainer.val_only:
+    if not (column := given_column(config)):
         return None
     has_token_loss = bool(objective.token_loss and objective.token_loss_coef)
     return GivenAnswers(
         share=keys.share,
-        column=keys.response_key,
+        column=column,
         steps=keys.steps,
         nll_coef=keys.nll_coef,
         seed=config.data.seed or 0,

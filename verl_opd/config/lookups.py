@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 AGENT_MANAGER = "verl_opd.integration.rollout.agent_worker.AgentManager"
 CPU_ROLLOUT = "transformers"
 CPU_WEIGHT_TRANSPORT = "cpu_file"
 OPENENV_LOOP = "openenv"
 TEMPERED_LOG_PROBS = "tempered_logprobs"  # a mode of the CPU rollout: after the temperature, and before any cut
+SINGLE_TURN = "single_turn_agent"  # verl's agent loop for one answer
 TEACHER_KL_METRIC = "val-aux/teacher_kl"
 TRAINER_MODES = ("sync", "colocate_async", "separate_async")
 TRAINER_PREFIX = "opd_"  # before a mode, it names our trainer for that mode
@@ -57,3 +58,14 @@ def validates(config: DictConfig) -> bool:
 
 def uses_openenv(config: DictConfig) -> bool:
     return bool(config.openenv.url or config.openenv.app)
+
+
+def template_options(config: DictConfig) -> dict[str, Any]:
+    options: Any = OmegaConf.to_container(config.data.apply_chat_template_kwargs, resolve=True)
+    return dict(options)
+
+
+def given_column(config: DictConfig) -> str | None:
+    """None in a run that trains on no given answers."""
+    keys = config.distillation.off_policy
+    return keys.response_key if keys.share and not config.trainer.val_only else None

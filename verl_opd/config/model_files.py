@@ -25,6 +25,7 @@ class ModelFiles:
     hf_config: Any
     location: str  # a folder, or a name on the hub
     trust_remote_code: bool
+    trained_stop_ids: list[int]  # those that the model itself names, whichever tokenizer it is given
 
     def learn(self, **facts: Any) -> None:
         self.summary = replace(self.summary, **facts)
@@ -45,9 +46,12 @@ class ModelFiles:
 
 def stop_ids_of(tokenizer: Any, generation_config: Any) -> list[int]:
     """The ids at which an inference server ends this model's text."""
+    return sorted({tokenizer.eos_token_id, *_listed_stops(generation_config)} - {None})
+
+
+def _listed_stops(generation_config: Any) -> list[int]:
     listed = getattr(generation_config, "eos_token_id", None)
-    stops = {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
-    return sorted(stops - {None})
+    return [] if listed is None else listed if isinstance(listed, list) else [listed]
 
 
 def noise_rates(text_config: Any) -> dict[str, float]:
@@ -76,6 +80,7 @@ def describe_model(loaded: Any) -> ModelFiles:
         hf_config,
         loaded.local_path,
         loaded.trust_remote_code,
+        _listed_stops(loaded.generation_config),
     )
 
 

@@ -35,6 +35,7 @@ class ModelSummary:
     server: dict[str, Any] | None = None  # what the probe of a URL found
     most_tokens: int | None = None  # that a teacher can score, of prompt and response together
     reads_own_template: bool = False  # what a teacher's `chat_template=auto` means
+    learnable_stop_ids: list[int] = field(default_factory=list)  # of a student whose head is frozen
     layers: int = 0
     experts: int = 0
     files_are_checked: bool = False

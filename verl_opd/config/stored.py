@@ -21,10 +21,10 @@ from verl_opd.config.teachers import DEFAULT_NAME
 from verl_opd.config.wording import as_literal
 from verl_opd.paths import CONFIGS
 from verl_opd.runs.folder import FORMAT_VERSION, check_format_version
+from verl_opd.runs.history import CONFIG_FILE
 from verl_opd.runs.versioned import write_whole
 from verl_opd.secrecy import hide_secrets
 
-CONFIG_FILE = "config.yaml"
 _ASKED = ("preset", "trial", "typed", "strategies", "stale_rollouts")  # of the keys under `verl_opd`
 _ROLLOUT, _FOLDER = "actor_rollout_ref.rollout", "trainer.default_local_dir"
 # Gives verl's own defaults with their `${...}`, for Megatron or else for FSDP.

@@ -70,7 +70,7 @@ def write_output(
         tqdm(desc="Scoring", total=questions.files.count, unit=" rows", delay=1, leave=False, disable=None) as bar,
     ):
         for table, rows in questions.files.batches():
-            found = {place: answer for place, row in enumerate(rows) if (answer := store.chosen(row.number))}
+            found = {place: answer for place, row in enumerate(rows) if (answer := questions.answer_to(row, store))}
             scores = threads.map(score, (rows[place] for place in found), found.values())
             kept = {}
             for (place, answer), its in zip(found.items(), scores, strict=True):

@@ -3,19 +3,23 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from tqdm import tqdm
 
-from verl_opd.data.given_answers import open_thinking
+from verl_opd.chat.template import ChatTemplate
+from verl_opd.chat.thoughts import open_thinking
+from verl_opd.chat.turns import CannotCarry, Rendering, prompt_text
+from verl_opd.data.given_answers import is_begun, read_prompt, tools_of
 from verl_opd.errors import UserError, first_line
 from verl_opd.generation.keys import Key, code_fingerprint, digest, without_nulls
 from verl_opd.generation.prompt_files import PromptFiles, Row
 from verl_opd.generation.store import AnswerStore
-from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING, Messages, Reading, token_ids
+from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING, Messages, Reading
+from verl_opd.teachers.writing import Written
 
 # Some templates write today's date, which is no reason to answer again tomorrow.
 _STOPPED_CLOCK = {"strftime_now": date(2000, 1, 1).strftime}
@@ -29,12 +33,17 @@ class Author:
     name: str
     reading: Reading
     tokenizer: Any
+    template: ChatTemplate
     stop_ids: list[int]
 
     @property
     def custom_prompt_fn(self) -> str | None:
         """With no group, the built-in one adds nothing."""
         return None if self.reading.prompt_fn == SUCCESSFUL_SIBLING else self.reading.prompt_fn
+
+    @cached_property
+    def undated_template(self) -> ChatTemplate:
+        return ChatTemplate(self.template.tokenizer, self.template.options | _STOPPED_CLOCK)
 
     @cached_property
     def prompt_fn_code(self) -> str | None:
@@ -64,8 +73,7 @@ class Questions:
     authors: dict[str, Author]  # by their value in the column `teacher_key`
     teacher_key: str
     prompt_key: str
-    students_tokenizer: Any
-    template_options: dict[str, Any]
+    students_template: ChatTemplate
     longest_prompt: int | None  # in the student's tokens; training leaves out the others
 
     def author_of(self, row: Row) -> Author:
@@ -129,37 +137,59 @@ class Questions:
             return self._rendered(row) if self._fits(row) else None
 
     def _fits(self, row: Row) -> bool:
-        student, reading = self.students_tokenizer, self.author_of(row).reading
+        student, reading = self.students_template, self.author_of(row).reading
         if not ((messages := row.values.get(self.prompt_key)) and isinstance(messages, list)):
             raise ValueError(f"its column data.prompt_key={self.prompt_key} holds no chat messages")
         if reading.prompt_key and not row.values.get(reading.prompt_key):
             raise ValueError(f"its column {reading.prompt_key}, the teacher's prompt_key, is empty")
         if not self.longest_prompt:
             return True
-        return len(token_ids(student, Reading().text(student, messages, self.template_options))) <= self.longest_prompt
+        return (
+            len(student.encode(prompt_text(student, read_prompt(messages), tools_of(row.values))))
+            <= self.longest_prompt
+        )
 
     def _messages(self, row: Row) -> Messages:
         added = {"raw_prompt": row.values[self.prompt_key], "extra_info": row.values.get("extra_info") or {}}
         return self.author_of(row).reading.messages_without_group(row.values | added)
 
     def _rendered(self, row: Row) -> Question:
-        author, messages = self.author_of(row), self._messages(row)
-        reading, tokenizers = author.reading, (author.tokenizer, self.students_tokenizer)
-        renderer = reading.renderer(*tokenizers)
-        text = reading.text(renderer, messages, self.template_options)
-        undated = reading.text(renderer, messages, self.template_options | _STOPPED_CLOCK)
-        ids = reading.ids(*tokenizers, text)
-        teacher, source = (author.name, author.stop_ids), b""
+        author, messages, tools = self.author_of(row), self._messages(row), tools_of(row.values)
+        template, to_ids = author.template, partial(author.reading.ids, author.tokenizer, author.template)
+        if tools or len(messages) > 1:
+            Rendering(template, messages, tools, is_unfinished=True).require_whole()
+        if tools and author.name not in self._can_call:
+            raise ValueError(
+                f"it has tools, and a call that {author.name} writes would be no call in the student's chat template"
+            )
+        text, undated = (prompt_text(each, messages, tools) for each in (template, author.undated_template))
+        ids, teacher, source = to_ids(text), (author.name, author.stop_ids), b""
         if author.custom_prompt_fn:
-            source = digest(teacher, renderer.chat_template, author.prompt_fn_code, without_nulls(row.values))
-        key = Key(row.number, digest(teacher, ids if undated == text else reading.ids(*tokenizers, undated)), source)
-        return Question(row.number, key, ids, open_thinking(text))
+            source = digest(teacher, template.tokenizer.chat_template, author.prompt_fn_code, without_nulls(row.values))
+        key = Key(row.number, digest(teacher, ids if undated == text else to_ids(undated)), source)
+        return Question(row.number, key, ids, "" if is_begun(messages) else open_thinking(text))
+
+    @cached_property
+    def _can_call(self) -> set[str]:
+        """An answer is stored as text, so a call in it stays in its teacher's format."""
+        students = self.students_template.dialect
+        return {author.name for author in self.authors.values() if students.takes_calls_of(author.template.dialect)}
+
+    def answer_to(self, row: Row, store: AnswerStore) -> Written | None:
+        """Without the markup of its teacher's family, which the student's template would take for text."""
+        written = store.chosen(row.number)
+        return written and replace(written, text=self.author_of(row).template.without_markup(written.text))
 
 
 @contextmanager
 def _naming(row: Row) -> Iterator[None]:
     try:
         yield
+    except CannotCarry as error:
+        raise UserError(
+            f"In row {row.number:,} of data.train_files, the chat template {error}. Remove such rows, or set "
+            "the teacher's chat_template, or actor_rollout_ref.model.custom_chat_template."
+        ) from error
     except Exception as error:
         raise UserError(
             f"No prompt can be made from row {row.number:,} of data.train_files ({type(error).__name__}: "

@@ -14,7 +14,7 @@ from verl_opd.runs.scores import SCORES_FOLDER
 
 EARLIER_FOLDER = "earlier"
 _RECORDS = ("report.html", "steps.jsonl", "launches.jsonl", "notices.jsonl", ".held_step.jsonl", TRACKER_FILE)
-_CONFIG = "config.yaml"  # only ever copied, since this launch's command may name it
+CONFIG_FILE = "config.yaml"  # only ever copied, since this launch's command may name it
 _STEP = re.compile(r"global_step_(\d+)")
 
 
@@ -65,7 +65,7 @@ def _go_back(ledger: CheckpointLedger, step: int, later: Sequence[Checkpoint]) -
         return
     folder, steps = ledger.folder, [each.step for each in later]
     has_own = any(own.step in steps for own in own_checkpoints(ledger))
-    earlier = _new_earlier(folder, copies=(*_RECORDS, LEDGER_FILE, _CONFIG) if has_own else ())
+    earlier = _new_earlier(folder, copies=(*_RECORDS, LEDGER_FILE, CONFIG_FILE) if has_own else ())
     scores = [
         str(file.relative_to(folder))
         for file in (folder / SCORES_FOLDER).glob("*.json")
@@ -82,7 +82,7 @@ def _start_anew(ledger: CheckpointLedger, checkpoints: Sequence[Checkpoint]) -> 
     if (folder / SCORES_FOLDER).exists() and (checkpoints or "launches.jsonl" in names):
         names.append(SCORES_FOLDER)
     # Beside a ledger that lists nothing, the checkpoints would be nobody's.
-    copies = (_CONFIG, LEDGER_FILE) if ledger.steps else (_CONFIG,)
+    copies = (CONFIG_FILE, LEDGER_FILE) if ledger.steps else (CONFIG_FILE,)
     _move(ledger, names, _new_earlier(folder, copies) if names else folder, disowned=ledger.steps)
 
 

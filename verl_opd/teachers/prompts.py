@@ -5,6 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from verl_opd.chat.template import ChatTemplate
+from verl_opd.chat.tokens import Seam, rendering_of
+from verl_opd.chat.turns import prompt_text
+from verl_opd.data.given_answers import Conversation, is_begun, read_prompt
 from verl_opd.user_functions import load_function
 
 Messages = list[dict[str, Any]]
@@ -48,8 +52,15 @@ class Reading:
         self, row: Mapping[str, Any], added: Sequence[dict[str, Any]] = (), group: Sequence[dict[str, Any]] = ()
     ) -> Messages | None:
         """`added` is what an agent loop put after the row's prompt. None leaves the row without a teacher."""
-        prompt = row[self.prompt_key or "raw_prompt"]
-        messages = [*([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt), *added]
+        prompt, students = row[self.prompt_key or "raw_prompt"], row.get("raw_prompt", [])
+        messages = read_prompt([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        if not is_begun(students) or added:
+            return self._changed([*messages, *added], row, group)
+        # The answer goes on from the student's first words, so those come last whatever else the teacher reads.
+        changed = self._changed(messages[:-1] if is_begun(messages) else messages, row, group)
+        return changed and [*changed, *read_prompt(students[-1:])]
+
+    def _changed(self, messages: Messages, row: Mapping[str, Any], group: Sequence[dict[str, Any]]) -> Messages | None:
         if self.system_prompt:
             others = [message for message in messages if message["role"] != "system"]
             messages = [{"role": "system", "content": self.system_prompt}, *others]
@@ -60,33 +71,46 @@ class Reading:
         is_chat = isinstance(result, list) and result and all(_is_message(message) for message in result)
         if not (is_chat or result is None):
             raise TypeError(f"it returned {result!r:.80}, which is neither None nor a list of {{role, content}} dicts")
-        return result
+        return result and read_prompt(result)
 
     def messages_without_group(self, row: Mapping[str, Any]) -> Messages:
         """For a teacher that answers by itself. With no group, a `prompt_fn` may have nothing to add."""
         return self.messages(row) or replace(self, prompt_fn=None).messages(row) or []
 
-    def renderer(self, teachers_tokenizer: Any, students_tokenizer: Any) -> Any:
-        return teachers_tokenizer if self.has_own_template else students_tokenizer
+    def template(self, teachers_tokenizer: Any, students: ChatTemplate) -> ChatTemplate:
+        if not self.has_own_template:
+            return ChatTemplate(students.tokenizer, students.options | self.chat_template_kwargs)
+        options = {name: value for name, value in students.options.items() if name != "chat_template"}
+        return ChatTemplate(teachers_tokenizer, options | self.chat_template_kwargs)
 
-    def ids(self, teachers_tokenizer: Any, students_tokenizer: Any, text: str) -> list[int]:
+    def ids(self, teachers_tokenizer: Any, template: ChatTemplate, text: str) -> list[int]:
+        """`template` is the one that has written the text."""
         if self.has_own_template or not self.has_own_tokens:
-            return token_ids(self.renderer(teachers_tokenizer, students_tokenizer), text)
+            return template.encode(text)
         # The student's template has begun the text as the student's tokenizer does, and the teacher needs its own way.
-        start = teachers_tokenizer.bos_token_id
-        ids = token_ids(teachers_tokenizer, text.removeprefix(students_tokenizer.bos_token or ""))
+        start, text = teachers_tokenizer.bos_token_id, text.removeprefix(template.tokenizer.bos_token or "")
+        ids = list(teachers_tokenizer.encode(text, add_special_tokens=False))
         return [start, *ids] if teachers_tokenizer.encode("a")[:1] == [start] else ids
 
-    def text(self, tokenizer: Any, messages: Messages, students: Mapping[str, Any], tools: Sequence[Any] = ()) -> str:
-        """`students` holds the options of the student's template, which may be a template itself."""
-        options = {name: students[name] for name in students if not (self.has_own_template and name == "chat_template")}
-        fixed = {"tools": list(tools) or None, "add_generation_prompt": True, "tokenize": False}
-        return str(tokenizer.apply_chat_template(messages, **fixed | options | self.chat_template_kwargs))
+
+def text_before_answer(
+    template: ChatTemplate,
+    students: ChatTemplate,
+    messages: Messages,
+    tools: Sequence[Any] = (),
+    given: tuple[Conversation, Seam] | None = None,
+) -> str:
+    """What a teacher reads in its `template`, up to where the student's tokens begin."""
+    conversation, seam = given or (None, Seam())
+    if conversation and not (seam.follows_prompt or is_begun(messages)):
+        rendering, first = rendering_of(template, replace(conversation, prompt=messages, tools=list(tools)))
+        text = rendering.text[: rendering.turn(first).start]
+    else:
+        text = prompt_text(template, messages, tools)
+    if not (students.dialect.answer_header or is_begun(messages)):
+        text += template.dialect.answer_header  # such as gpt-oss's channel, which this student does not write
+    return text.removesuffix(seam.overlap)
 
 
 def _is_message(message: Any) -> bool:
     return isinstance(message, dict) and {"role", "content"} <= message.keys()
-
-
-def token_ids(tokenizer: Any, text: str) -> list[int]:
-    return list(tokenizer.encode(text, add_special_tokens=False))

@@ -7,7 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, MODEL, Caution, Findings, Refusal, Rewrite
-from verl_opd.config.lookups import is_megatron
+from verl_opd.config.lookups import is_megatron, uses_lora
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.wording import override, shown
 from verl_opd.errors import first_line
@@ -65,6 +65,16 @@ def students_adapter_is_examined(config: DictConfig, facts: Facts) -> Findings:
     if is_tied and (adapter.changes_embedding or adapter.changes_head):
         way_out = "Merge it into the model, and train that" if path else "Leave that layer out"
         yield Refusal(f"{named} changes the embedding or the head, and the rollouts keep those tied. {way_out}.")
+
+
+def frozen_head_keeps_its_stop_tokens(config: DictConfig, facts: Facts) -> Findings:
+    """A base model has never learnt the row of its teacher's stop token, and LoRA on the body cannot reach that row."""
+    model, student = config.actor_rollout_ref.model, facts.student
+    if student and uses_lora(config) and not (facts.students_adapter and facts.students_adapter.changes_head):
+        stops, is_borrowed = student.summary.stop_ids, model.tokenizer_path not in (None, model.path)
+        own = [token for token in stops if token in student.trained_stop_ids]
+        student.learn(learnable_stop_ids=own if own and is_borrowed else stops)
+    yield from ()
 
 
 def students_adapter_is_trained(config: DictConfig, facts: Facts) -> Findings:

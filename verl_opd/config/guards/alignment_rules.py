@@ -9,14 +9,13 @@ from omegaconf import DictConfig
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, ROLLOUT, Caution, Findings, Note, Refusal
 from verl_opd.config.guards.prompt_rules import first_rows_of
-from verl_opd.config.lookups import uses_openenv
+from verl_opd.config.lookups import SINGLE_TURN, uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher, setting_of
 from verl_opd.config.wording import override
 from verl_opd.teachers.alignment.pair import VocabularyPair
 from verl_opd.teachers.alignment.token_bytes import UnknownBytes, Unspellable, read_token_bytes
 
-_SINGLE_TURN = "single_turn_agent"
 _SAME_FAMILY = "to a model with the student's tokenizer"
 
 
@@ -149,14 +148,14 @@ def _cause_of_turns(teacher: Teacher, config: DictConfig, facts: Facts) -> str |
     rollout, column = config.actor_rollout_ref.rollout, config.distillation.teacher_key
     if uses_openenv(config):
         return "openenv names an environment"
-    if rollout.agent.default_agent_loop != _SINGLE_TURN:
+    if rollout.agent.default_agent_loop != SINGLE_TURN:
         return f"{ROLLOUT}.agent.default_agent_loop={rollout.agent.default_agent_loop}"
     tables = {key: table for key, table in facts.tables.items() if "agent_name" in table.column_names}
     for key, table in tables.items():
         is_routed = len(facts.teachers) > 1 and column in table.column_names
         routes = map(str, table[column]) if is_routed else [teacher.key] * len(table)
         for route, loop in zip(routes, table["agent_name"], strict=True):
-            if route == teacher.key and loop != _SINGLE_TURN:
+            if route == teacher.key and loop != SINGLE_TURN:
                 return f"its rows of {key} have agent_name={loop}"
     return f"{ROLLOUT}.multi_turn.enable=true" if rollout.multi_turn.enable and not tables else None
 

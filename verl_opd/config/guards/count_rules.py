@@ -25,7 +25,7 @@ def prompts_are_counted(config: DictConfig, facts: Facts) -> Findings:
             facts.prompt_counts[key] = PromptCount(1, 1)
         elif table is not None and data.filter_overlong_prompts and facts.student and facts.student.chat_template:
             enough = batches * data.train_batch_size if key == _TRAINING else size if validates(config) else 1
-            facts.prompt_counts[key] = facts.inspector.count_short_enough(dataset, enough)
+            facts.prompt_counts[key] = facts.inspector.count_short_enough(config, dataset, key == _TRAINING, enough)
         else:
             facts.prompt_counts[key] = PromptCount(size, size)
 

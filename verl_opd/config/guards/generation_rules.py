@@ -5,7 +5,7 @@ from omegaconf import DictConfig
 from verl_opd.config.guards.data_rules import TAKEN_NAMES
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, ROLLOUT, Findings, Refusal, Rewrite
-from verl_opd.config.lookups import uses_openenv
+from verl_opd.config.lookups import SINGLE_TURN, uses_openenv
 from verl_opd.config.teachers import entries_in_use, is_filled_in
 from verl_opd.errors import first_line
 
@@ -37,7 +37,7 @@ def teachers_can_write(config: DictConfig, facts: Facts) -> Findings:
 
 def answers_are_one_turn(config: DictConfig, facts: Facts) -> Findings:
     rollout, data = config.actor_rollout_ref.rollout, config.data
-    if uses_openenv(config) or rollout.multi_turn.enable or rollout.agent.default_agent_loop != "single_turn_agent":
+    if uses_openenv(config) or rollout.multi_turn.enable or rollout.agent.default_agent_loop != SINGLE_TURN:
         yield Refusal(
             "`generate` writes one turn, with no tool or environment. Leave out the overrides of openenv, "
             f"{ROLLOUT}.multi_turn and {ROLLOUT}.agent."

@@ -5,15 +5,18 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
+from verl_opd.chat.template import ChatTemplate
+from verl_opd.chat.turns import CannotCarry, Rendering, prompt_text
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT, Caution, Findings, Note, Refusal
-from verl_opd.config.lookups import uses_openenv
+from verl_opd.config.lookups import SINGLE_TURN, template_options, uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher
+from verl_opd.data.given_answers import read_prompt, tools_of
 from verl_opd.errors import first_line, nearest
-from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING, Reading, token_ids
+from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING, Reading, text_before_answer
 
 _ROWS_TRIED = 32
 _SHOWN_AT_EACH_END = 400  # characters
@@ -82,25 +85,32 @@ def _options_have_an_effect(teacher: Teacher, files: ModelFiles) -> Findings:
 
 def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictConfig, facts: Facts) -> Findings:
     reading, rollout = teacher.reading, config.actor_rollout_ref.rollout
-    options: Any = OmegaConf.to_container(config.data.apply_chat_template_kwargs, resolve=True)
+    students = ChatTemplate(student.tokenizer, template_options(config), student.processor)
     group = [{"text": _MADE_UP_ANSWER, "reward": float(number == 0)} for number in range(rollout.n - 1)]
-    renderer = reading.renderer(tokenizer, student.tokenizer)
-    growth, quoted, first = 0, 0, None
+    template = reading.template(tokenizer, students)
+    if students.dialect.answer_header not in ("", template.dialect.answer_header):
+        yield Refusal(
+            f"The student begins an answer with {students.dialect.answer_header!r}, which {teacher.model_path} would "
+            f"score as text, since its chat template has no such header. Choose a teacher of the student's family."
+        )
+    growth, quoted, first, lost = 0, 0, None, None
     for row in first_rows_of(teacher, config, facts):
         if (messages := reading.messages(row, group=group)) is None:
             continue
-        text = reading.text(renderer, messages, options)
-        plain = Reading(reading.prompt_key)
-        source = plain.text(student.tokenizer, plain.messages(row) or [], options)
-        growth = max(
-            growth, len(reading.ids(tokenizer, student.tokenizer, text)) - len(token_ids(student.tokenizer, source))
-        )
+        tools = tools_of(row) if (row.get("agent_name") or rollout.agent.default_agent_loop) == SINGLE_TURN else []
+        text = text_before_answer(template, students, messages, tools)
+        source = prompt_text(students, Reading(reading.prompt_key).messages(row) or [], tools)
+        growth = max(growth, len(reading.ids(tokenizer, template, text)) - len(students.encode(source)))
         quoted = max(quoted, text.count(_MADE_UP_ANSWER))
+        others = [message for message in messages if not (reading.system_prompt and message["role"] == "system")]
+        lost = lost or _left_out(template, others, tools)
         if not first:
-            others = [message for message in messages if message["role"] != "system"]
-            without_system = reading.text(renderer, others, options) if reading.system_prompt else text
-            first = text, Reading().text(student.tokenizer, row["raw_prompt"], options), without_system
-    longest = max(rollout.prompt_length, _longest_in_column(reading, student, options, facts)) + growth
+            without_system = text_before_answer(template, students, others, tools)
+            first = text, prompt_text(students, read_prompt(row["raw_prompt"]), tools), without_system
+    if lost and reading.has_own_template:
+        key = teacher.setting("chat_template")
+        yield Caution(f"The chat template of {teacher.model_path} {lost}. To show it all, set {key}=student.")
+    longest = max(rollout.prompt_length, _longest_in_column(reading, students, facts)) + growth
     facts.teacher_prompt_lengths[teacher.name] = longest, longest + quoted * rollout.response_length
     if first and first[0] != first[1]:
         yield Note("reads", f"{teacher.name}: {_both_ends(first[0])!r}")
@@ -110,6 +120,14 @@ def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictCo
             yield Refusal(f"The chat template leaves out {key}. Set it to null, and add its text with a prompt_fn.")
         else:
             yield Caution(f"The chat template changes {key}.")
+
+
+def _left_out(template: ChatTemplate, messages: list[dict[str, Any]], tools: list[Any]) -> str | None:
+    try:
+        Rendering(template, messages, tools, is_unfinished=True).require_whole()
+    except CannotCarry as error:
+        return str(error)
+    return None
 
 
 def first_rows_of(teacher: Teacher, config: DictConfig, facts: Facts) -> Iterator[dict[str, Any]]:
@@ -127,12 +145,12 @@ def first_rows_of(teacher: Teacher, config: DictConfig, facts: Facts) -> Iterato
             yield row
 
 
-def _longest_in_column(reading: Reading, student: ModelFiles, options: dict[str, Any], facts: Facts) -> int:
+def _longest_in_column(reading: Reading, students: ChatTemplate, facts: Facts) -> int:
     """No filter bounds these, as one does the student's prompts."""
-    plain, tokenizer, column = Reading(reading.prompt_key), student.tokenizer, reading.prompt_key or ""
+    plain, column = Reading(reading.prompt_key), reading.prompt_key or ""
     prompts = (prompt for table in facts.tables.values() if column in table.column_names for prompt in table[column])
     chats = (plain.messages({column: prompt}) or [] for prompt in prompts if prompt and isinstance(prompt, str | list))
-    return max((len(token_ids(tokenizer, plain.text(tokenizer, chat, options))) for chat in chats), default=0)
+    return max((len(students.encode(prompt_text(students, chat))) for chat in chats), default=0)
 
 
 def _both_ends(text: str) -> str:

@@ -6,15 +6,19 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_opd.chat.template import ChatTemplate
+from verl_opd.chat.thoughts import open_thinking
+from verl_opd.chat.turns import prompt_text
 from verl_opd.config.changes import is_same_value
+from verl_opd.config.guards.conversation_rules import has_given_turns
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.guards.sampler_rules import custom_loop
-from verl_opd.config.lookups import uses_openenv
+from verl_opd.config.lookups import SINGLE_TURN, given_column, template_options, uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import entries_in_use, setting_of
 from verl_opd.config.wording import shown
-from verl_opd.data.given_answers import open_thinking
+from verl_opd.data.records import TOOLS_COLUMN
 from verl_opd.teachers.prompts import Messages, Reading
 
 _QUESTION: Messages = [{"role": "user", "content": "Why?"}]
@@ -81,7 +85,7 @@ def teachers_templates_are_compared(config: DictConfig, facts: Facts) -> Finding
         templates = _Templates(config, entry, student, its)
         if its.summary.by_bytes:
             its.learn(reads_own_template=True)
-        elif not student.chat_template or templates.are_alike(with_tools=_has_turns(config, facts)):
+        elif not student.chat_template or templates.are_alike(with_tools=_has_tools(config, facts)):
             continue
         elif _was_trained_on_the_students(name, entry.model_path, facts):
             yield Caution(
@@ -98,8 +102,8 @@ def teachers_templates_are_compared(config: DictConfig, facts: Facts) -> Finding
 
 class _Templates:
     def __init__(self, config: DictConfig, entry: DictConfig, student: ModelFiles, teacher: ModelFiles) -> None:
-        self._tokenizers = student.tokenizer, teacher.tokenizer
-        self._options: Any = OmegaConf.to_container(config.data.apply_chat_template_kwargs, resolve=True)
+        self._students = ChatTemplate(student.tokenizer, template_options(config), student.processor)
+        self._tokenizer = teacher.tokenizer
         self._teachers: Any = OmegaConf.to_container(entry.chat_template_kwargs or OmegaConf.create(), resolve=True)
 
     def render(self, chat: Messages, tools: Any = (), with_teachers_options: bool = True) -> list[str | None]:
@@ -107,9 +111,9 @@ class _Templates:
         options = self._teachers if with_teachers_options else {}
         readings = [Reading(has_own_template=is_own, chat_template_kwargs=options) for is_own in (False, True)]
         texts: list[str | None] = [None, None]
-        for side, (reading, tokenizer) in enumerate(zip(readings, self._tokenizers, strict=True)):
+        for side, reading in enumerate(readings):
             with suppress(Exception):
-                texts[side] = reading.text(tokenizer, chat, self._options, tools)
+                texts[side] = prompt_text(reading.template(self._tokenizer, self._students), chat, tools)
         return texts
 
     def are_alike(self, with_tools: bool) -> bool:
@@ -123,8 +127,13 @@ class _Templates:
 def _has_turns(config: DictConfig, facts: Facts) -> bool:
     rollout = config.actor_rollout_ref.rollout
     is_named_by_rows = any("agent_name" in table.column_names for table in facts.tables.values())
-    is_a_loop = rollout.agent.default_agent_loop != "single_turn_agent"
-    return bool(uses_openenv(config) or rollout.multi_turn.enable or is_a_loop or is_named_by_rows)
+    is_a_loop = rollout.agent.default_agent_loop != SINGLE_TURN
+    is_episode = uses_openenv(config) or rollout.multi_turn.enable or is_a_loop or is_named_by_rows
+    return bool(is_episode or has_given_turns(config, facts, given_column(config)))
+
+
+def _has_tools(config: DictConfig, facts: Facts) -> bool:
+    return any(TOOLS_COLUMN in table.column_names for table in facts.tables.values()) or _has_turns(config, facts)
 
 
 def _was_trained_on_the_students(name: str, model_path: str, facts: Facts) -> bool:

@@ -79,7 +79,7 @@ def _validator_for(widest: Subject) -> Iterator[Any]:
 
 def _subjects(config: DictConfig, facts: Facts, overrides: Sequence[str]) -> tuple[list[Subject], list[str]]:
     teachers = facts.teachers
-    rows = facts.inspector.rows_that_fit(facts.datasets["data.val_files"], config.data.filter_overlong_prompts)
+    rows = facts.inspector.rows_that_fit(config, facts.datasets["data.val_files"])
     rows = [row | {"uid": str(number)} for number, row in enumerate(rows)]
     base = subjects.untrained_student(config, facts, rows, overrides)
     found = [base, *(subjects.teacher(config, facts, each, base, overrides) for each in teachers)]

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from verl_opd.config.lookups import SINGLE_TURN
 from verl_opd.data.prompt_keys import prompt_key
+from verl_opd.data.records import TOOLS_COLUMN
 
 Row = dict[str, Any]
-_SINGLE_TURN = "single_turn_agent"
 _LABELS = ("uid", "id", "index")
 
 
@@ -20,8 +21,10 @@ def first_copies(rows: Sequence[Row], default_loop: str, prompt_column: str) -> 
     tasks: dict[str, dict[bytes, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         # Another loop may take its task from any column, such as an environment's seed.
-        rest = None if _is_single_turn(row, default_loop) else _without(row, *_LABELS, prompt_column, "raw_prompt")
-        if rest and isinstance(rest.get("extra_info"), dict):
+        rest = _without(row, *_LABELS, prompt_column, "raw_prompt")
+        if _is_single_turn(row, default_loop):
+            rest = {TOOLS_COLUMN: row.get(TOOLS_COLUMN)}
+        if isinstance(rest.get("extra_info"), dict):
             rest["extra_info"] = _without(rest["extra_info"], *_LABELS)
         tasks[source_of(row)][prompt_key(row.get("raw_prompt", ()), rest)].append(row)
     found: dict[str, str] = {}
@@ -34,7 +37,7 @@ def first_copies(rows: Sequence[Row], default_loop: str, prompt_column: str) -> 
 
 
 def _is_single_turn(row: Row, default_loop: str) -> bool:
-    return (row.get("agent_name") or default_loop) == _SINGLE_TURN
+    return (row.get("agent_name") or default_loop) == SINGLE_TURN
 
 
 def _without(row: Row, *names: str) -> Row:

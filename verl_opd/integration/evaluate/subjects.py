@@ -6,13 +6,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
+from verl_opd.chat.turns import prompt_text
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.resume_rules import is_another_students
+from verl_opd.config.lookups import SINGLE_TURN, template_options
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.spec import spec_of
 from verl_opd.config.teachers import Teacher
+from verl_opd.config.wording import as_literal
+from verl_opd.data.given_answers import tools_of
 from verl_opd.errors import UserError, first_line, printable
 from verl_opd.integration.authors import author_of
 from verl_opd.integration.lone_engines import engine_config
@@ -99,7 +103,7 @@ def with_weights(config: DictConfig, folder: Path) -> DictConfig:
     own = copy.deepcopy(config)
     model = own.actor_rollout_ref.model
     model.tokenizer_path = model.tokenizer_path or model.path
-    model.path, model.hf_config_path = str(folder).replace("${", r"\${"), None
+    model.path, model.hf_config_path = as_literal(str(folder)), None
     return own
 
 
@@ -112,11 +116,11 @@ def teacher(config: DictConfig, facts: Facts, its: Teacher, base: Subject, overr
             base, name=its.name, rows=rows, adapter=None if its.is_adapter_off else base.adapter, teacher=its
         )
     author = author_of(config, its, files, base.files)
-    options: Any = OmegaConf.to_container(config.data.apply_chat_template_kwargs, resolve=True)
-    renderer = author.reading.renderer(files.tokenizer, base.files.tokenizer)
+    options, default_loop = template_options(config), config.actor_rollout_ref.rollout.agent.default_agent_loop
     try:
         rows = [row | {"raw_prompt": author.reading.messages_without_group(row)} for row in rows]
-        texts = (author.reading.text(renderer, row["raw_prompt"], options) for row in rows)
+        tools = (tools_of(row) if row.get("agent_name", default_loop) == SINGLE_TURN else [] for row in rows)
+        texts = (prompt_text(author.template, row["raw_prompt"], its) for row, its in zip(rows, tools, strict=True))
         longest = max((len(files.tokenizer.encode(text)) for text in texts), default=0)
     except Exception as error:
         raise UserError(
@@ -128,7 +132,7 @@ def teacher(config: DictConfig, facts: Facts, its: Teacher, base: Subject, overr
     if author.reading.has_own_template:
         options.pop("chat_template", None)
     elif not its.placement.is_student:
-        own.actor_rollout_ref.model.custom_chat_template = str(base.files.chat_template).replace("${", r"\${")
+        own.actor_rollout_ref.model.custom_chat_template = as_literal(str(base.files.chat_template))
     own.data.apply_chat_template_kwargs = options | its.reading.chat_template_kwargs
     if its.placement.is_student:
         return Subject(its.name, own, files, base.stop_ids, rows, None if its.is_adapter_off else base.adapter, its)

@@ -23,6 +23,7 @@ from verl_opd.integration.evaluate.repeats import source_of
 from verl_opd.integration.evaluate.served import ServedClient
 from verl_opd.integration.lone_engines import Engines, requests_in_flight
 from verl_opd.integration.registries import import_user_libraries
+from verl_opd.integration.rollout.prompting import Prompting
 from verl_opd.integration.rollout.reward_actor import RewardManager
 from verl_opd.integration.rollout.scoring import UNSCORED, Scoring, complete, mark_unscored, metrics_of_the_scored
 from verl_opd.rewards.failures import RewardFailed
@@ -44,7 +45,7 @@ class _Episode:
     failure: str | None  # of its reward
 
 
-class _Worker(Scoring, AgentLoopWorker):
+class _Worker(Prompting, Scoring, AgentLoopWorker):
     trains_on_rewards = False
 
     def __init__(self, config: DictConfig, client: Any, stop_ids: list[int], reward_workers: list[Any]) -> None:

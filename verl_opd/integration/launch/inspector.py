@@ -9,7 +9,6 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
 from typing import Any
 
-import datasets
 import hydra
 import torch
 import verl
@@ -17,7 +16,6 @@ from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.utils import create_rl_dataset, need_critic
 from verl.utils import config as verl_config
-from verl.utils.dataset.rl_dataset import RLHFDataset
 from verl.utils.fs import copy_to_local
 
 from verl_opd.config.guards.facts import PromptCount, Registries
@@ -25,6 +23,7 @@ from verl_opd.config.model_files import ModelFiles, describe_model
 from verl_opd.config.spec import CORRECTION_KEYS
 from verl_opd.errors import UserError
 from verl_opd.integration.launch.verls_defaults import verls_defaults
+from verl_opd.integration.prompt_filter import is_stock, whole_prompts_measured
 from verl_opd.integration.registries import added_losses, import_user_libraries
 from verl_opd.models.trial import PACKED, Trial, takes_boundaries, try_model, untried
 
@@ -109,12 +108,9 @@ class VerlInspector:
         with _silenced():
             return create_rl_dataset(files, unfiltered, student.tokenizer, student.processor, is_train, limit)
 
-    def is_stock(self, dataset: Any) -> bool:
-        """Whether its rows are those of its table."""
-        has_table = isinstance(getattr(dataset, "dataframe", None), datasets.Dataset)
-        return has_table and type(dataset).__getitem__ is RLHFDataset.__getitem__
+    is_stock = staticmethod(is_stock)
 
-    def count_short_enough(self, dataset: Any, enough: int) -> PromptCount:
+    def count_short_enough(self, config: DictConfig, dataset: Any, is_train: bool, enough: int) -> PromptCount:
         dataset.filter_overlong_prompts, dataset.num_workers, seen, fitting = True, None, 0, 0
         while seen < len(dataset) and fitting < enough:
             chunk = dataset.dataframe.select(range(seen, min(seen + _FILTER_CHUNK, len(dataset))))
@@ -122,14 +118,14 @@ class VerlInspector:
             chunk.filter = partial(
                 chunk.filter, new_fingerprint="count", keep_in_memory=True, load_from_cache_file=False
             )
-            with _silenced():
+            with _silenced(), whole_prompts_measured(config, is_train):
                 seen, fitting = seen + len(chunk), fitting + len(dataset.maybe_filter_out_long_prompts(chunk))
         return PromptCount(seen, fitting)
 
-    def rows_that_fit(self, dataset: Any, filters: bool) -> list[dict[str, Any]]:
-        if filters and hasattr(dataset, "maybe_filter_out_long_prompts"):
+    def rows_that_fit(self, config: DictConfig, dataset: Any) -> list[dict[str, Any]]:
+        if config.data.filter_overlong_prompts and hasattr(dataset, "maybe_filter_out_long_prompts"):
             dataset.filter_overlong_prompts, dataset.num_workers = True, None
-            with _silenced():
+            with _silenced(), whole_prompts_measured(config, is_train=False):
                 dataset.dataframe = dataset.maybe_filter_out_long_prompts(dataset.dataframe)
         return [dataset[index] for index in range(len(dataset))]
 

@@ -13,17 +13,21 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopOutput, DictConfigW
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ, AgentLoopWorkerTQ
 
 from verl_opd.config.guards.findings import LOSS
+from verl_opd.config.lookups import SINGLE_TURN
 from verl_opd.config.spec import spec_of
+from verl_opd.data.given_answers import tools_of
 from verl_opd.environments.failures import EpisodeFailed
 from verl_opd.errors import UserError
 from verl_opd.integration import batch_layout
 from verl_opd.integration.rollout.given_loop import GivenAnswerLoop
+from verl_opd.integration.rollout.prompting import Prompting
 from verl_opd.integration.rollout.reports import (
     ENVIRONMENT_FAILURES,
     ENVIRONMENT_RETRIES,
     EVENTS,
     REWARD_FAILURES,
     ROLLOUT_FAILURES,
+    SEAM,
     TEACHER_FAILURES,
     TEACHER_RETRIES,
     WITHOUT_TEACHER,
@@ -32,7 +36,7 @@ from verl_opd.integration.rollout.reports import (
 from verl_opd.integration.rollout.scoring import Scoring, complete, mark_unscored
 from verl_opd.integration.rollout.server_teachers import ServerTeachers
 from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
-from verl_opd.integration.rollout.teacher_prompts import Answer, Groups, TeacherPrompts
+from verl_opd.integration.rollout.teacher_prompts import Answer, Context, Groups, TeacherPrompts
 from verl_opd.integration.vocabularies import vocabulary_pairs
 from verl_opd.integration.worker_warnings import forward_warnings
 from verl_opd.rewards.failures import RewardFailed
@@ -50,14 +54,15 @@ class _OutputWithFields(AgentLoopOutput):
 
 
 # verl offers only the finished Ray actor, which cannot be subclassed.
-class AgentWorker(Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
+class AgentWorker(Prompting, Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
     def __init__(self, config: DictConfig, llm_client: Any, teacher_client: Any, reward_workers: Any) -> None:
         super().__init__(config, llm_client, teacher_client or {}, reward_workers)
         self.distillation_enabled = False  # verl would score only an episode's last output
         self._spec = spec_of(config)
         self.trains_on_rewards = self._spec.objective.task_rewards
         self._servers = ServerTeachers(self._spec, teacher_client or {})
-        self._prompts, self._groups = TeacherPrompts(self._spec, config, self.tokenizer, self.tools), Groups()
+        self._prompts, self._groups = TeacherPrompts(self._spec, config, self.template), Groups()
+        self._tool_schemas = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in self.tools]
         pairs = vocabulary_pairs(self._spec, self.tokenizer, config.actor_rollout_ref.model.trust_remote_code)
         self._answers = TeacherAnswers(self._spec, pairs)
         forward_warnings(self._spec.launch_marker)
@@ -65,6 +70,7 @@ class AgentWorker(Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
         self._rewards_decide = self.trains_on_rewards or filters_groups  # else they are only logged
         self._reports = {False: AgentReport(), True: AgentReport()}  # by whether they are of validation
         self._not_failed: dict[str, int] = {}  # by uid, of a prompt's episodes
+        self._contexts: dict[str, Context] = {}  # by uid
         self._services = [(service, TEACHER_RETRIES) for service in self._servers.services]
         if self._spec.environment:
             from verl_opd.integration.rollout.openenv_loop import shared_environment  # also registers the loop
@@ -89,6 +95,7 @@ class AgentWorker(Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
             await super()._run_prompt(prompt, sampling_params, trajectory, **options)
         finally:
             self._not_failed.pop(prompt["uid"], None)
+            self._contexts.pop(prompt["uid"], None)
 
     async def _run_agent_loop(self, sampling_params: dict[str, Any], trajectory: Any, **row: Any) -> None:
         validate = bool(trajectory["validate"])
@@ -99,6 +106,7 @@ class AgentWorker(Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
                 if row.get(batch_layout.GIVEN):
                     await self._take_given_answer(**row)
                 else:
+                    self._contexts[row["uid"]] = Context(self._tools_of(row))
                     await super()._run_agent_loop(sampling_params, trajectory, **row)
         except Exception as error:
             # verl logs the error and trains on what is left, or asks for more rollouts for ever.
@@ -116,17 +124,24 @@ class AgentWorker(Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
         finally:
             self._reports[validate].episodes += 1
 
+    def _tools_of(self, row: dict[str, Any]) -> list[Any]:
+        """Those that the student sees, and so its teacher."""
+        return tools_of(row) if row["agent_name"] == SINGLE_TURN else self._tool_schemas
+
     async def _take_given_answer(self, agent_name: str, trace: bool = False, **row: Any) -> None:
-        output = await self._given_loop.run({}, agent_name=agent_name, **row)
+        configured = self._tool_schemas if agent_name == "tool_agent" else []
+        conversation = self._given_loop.conversation(row, configured)
+        output = await self._given_loop.run({}, conversation=conversation, step=row["global_steps"])
         # A teacher with a prompt of its own must see the same turns before the answer.
-        row["raw_prompt"] = self._given_loop.conversation(row).prompt
+        row["raw_prompt"] = conversation.prompt
+        self._contexts[row["uid"]] = Context(conversation.tools, (conversation, output.extra_fields.pop(SEAM)))
         await self._agent_loop_postprocess(output, validate=False, **row)
 
     @cached_property
     def _given_loop(self) -> GivenAnswerLoop:
         return GivenAnswerLoop(
             self._spec,
-            self.tools,
+            self.template,
             trainer_config=DictConfigWrap(self.config),
             server_manager=None,
             tokenizer=self.tokenizer,
@@ -184,7 +199,7 @@ class AgentWorker(Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
         has_failed: bool,
     ) -> None:
         index = self._teacher_index(row)
-        teacher = self._spec.teachers[index]
+        teacher, context = self._spec.teachers[index], self._contexts[row["uid"]]
         if teacher.reading.keys_in_use and len(outputs) > 1:
             raise UserError(
                 f"{teacher.setting(teacher.reading.keys_in_use[0])} gives one prompt for each row, but this agent "
@@ -197,7 +212,7 @@ class AgentWorker(Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
         )
         try:
             for each in outputs:
-                if (prompt_ids := await self._prompts.ids(index, each, row, group)) is None:
+                if (prompt_ids := await self._prompts.ids(index, each, row, group, context)) is None:
                     self._reports[validate].counts[WITHOUT_TEACHER] += 1
                     self._leave_unscored(each, batch_layout.NO_TEACHER, is_masked=not keeps_untaught)
                     continue

@@ -8,6 +8,7 @@ from verl_opd.services.service import Status
 # Keys of `AgentLoopOutput.extra_fields` through which a loop speaks to the worker.
 EVENTS = "opd_events"  # counts to log, by metric name
 ADDED_MESSAGES = "opd_added_messages"  # what the loop put after the row's prompt
+SEAM = "opd_seam"  # how a given answer meets its prompt
 
 TEACHER_FAILURES = "training/teacher_failures"
 TEACHER_RETRIES = "training/teacher_retries"

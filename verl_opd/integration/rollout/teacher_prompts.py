@@ -3,17 +3,30 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
+from verl_opd.chat.template import ChatTemplate
+from verl_opd.chat.tokens import Seam
 from verl_opd.config.spec import RunSpec
+from verl_opd.data.given_answers import Conversation
 from verl_opd.errors import first_line
 from verl_opd.integration.rollout.reports import ADDED_MESSAGES
 from verl_opd.integration.vocabularies import load_tokenizer
+from verl_opd.teachers.prompts import text_before_answer
 from verl_opd.teachers.reply import TeacherError
 
 Answer = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the student has read besides the row's messages."""
+
+    tools: list[Any]
+    given: tuple[Conversation, Seam] | None = None
 
 
 class Groups:
@@ -45,36 +58,40 @@ class Groups:
 
 
 class TeacherPrompts:
-    def __init__(self, spec: RunSpec, config: DictConfig, students_tokenizer: Any, tools: list[Any]) -> None:
-        self._spec = spec
-        self._students_options: Any = OmegaConf.to_container(config.data.apply_chat_template_kwargs, resolve=True)
-        self._tools = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in tools]
+    def __init__(self, spec: RunSpec, config: DictConfig, students: ChatTemplate) -> None:
+        self._spec, self._students = spec, students
         trusted = config.actor_rollout_ref.model.trust_remote_code
-        self._students = students_tokenizer
         self._tokenizers = [
             load_tokenizer(teacher.model_path, trusted)
             if teacher.reading.has_own_template or teacher.by_bytes
             else None
             for teacher in spec.teachers
         ]
+        pairs = zip(spec.teachers, self._tokenizers, strict=True)
+        self._templates = [teacher.reading.template(tokenizer, students) for teacher, tokenizer in pairs]
 
-    async def ids(self, index: int, output: Any, row: dict[str, Any], group: list[Answer]) -> list[int] | None:
+    async def ids(
+        self, index: int, output: Any, row: dict[str, Any], group: list[Answer], context: Context
+    ) -> list[int] | None:
         """None if the row has no teacher. Raises TeacherError if its prompt cannot be made."""
         if not (keys := self._spec.teachers[index].keys_in_use):
             return list(output.prompt_ids)
         if any((output.multi_modal_data or {}).values()):
             raise TeacherError(f"An episode holds an image, video or sound, which a prompt from {keys} cannot carry.")
         try:
-            added = output.extra_fields.get(ADDED_MESSAGES, [])
-            return await asyncio.to_thread(self._rendered, index, row, added, group)  # a user's function may block
+            return await asyncio.to_thread(
+                self._rendered, index, output, row, group, context
+            )  # a user's function may block
         except Exception as error:
             raise TeacherError(
                 f"No prompt could be made from {keys}: {type(error).__name__}: {first_line(error)}."
             ) from error
 
-    def _rendered(self, index: int, row: dict[str, Any], added: list[Any], group: list[Answer]) -> list[int] | None:
-        reading, tokenizers = self._spec.teachers[index].reading, (self._tokenizers[index], self._students)
-        if (messages := reading.messages(row, added, group)) is None:
+    def _rendered(
+        self, index: int, output: Any, row: dict[str, Any], group: list[Answer], context: Context
+    ) -> list[int] | None:
+        reading, template = self._spec.teachers[index].reading, self._templates[index]
+        if (messages := reading.messages(row, output.extra_fields.get(ADDED_MESSAGES, []), group)) is None:
             return None
-        text = reading.text(reading.renderer(*tokenizers), messages, self._students_options, self._tools)
-        return reading.ids(*tokenizers, text)
+        text = text_before_answer(template, self._students, messages, context.tools, context.given)
+        return reading.ids(self._tokenizers[index], template, text)

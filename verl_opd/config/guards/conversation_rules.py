@@ -1,0 +1,145 @@
+"""Tries the student's template on the data's own prompts, and refuses those of which it would lose a part."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import suppress
+from itertools import groupby, islice, pairwise
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from verl_opd.chat.template import ChatTemplate
+from verl_opd.chat.turns import CannotCarry, Rendering, prompt_text
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.findings import MODEL, Findings, Note, Refusal, Rewrite
+from verl_opd.config.lookups import SINGLE_TURN, template_options, uses_openenv, validates
+from verl_opd.data.given_answers import is_begun, read_prompt, tools_of
+from verl_opd.data.messages import BadConversation, Message
+from verl_opd.data.records import TOOLS_COLUMN
+
+FIRST_ROWS = 32
+ANOTHER_TEMPLATE = f"Set {MODEL}.custom_chat_template to one that can carry such rows, or remove them"
+_ROWS_AT_A_TIME = 256
+_CONTINUE = "data.apply_chat_template_kwargs.continue_final_message"
+
+
+class Novelty:
+    """Picks the rows to try: the first ones, and each later one that has something which none before it had."""
+
+    def __init__(self) -> None:
+        self._seen: set[Hashable] = set()
+
+    def picks(self, number: int, messages: Sequence[Message], *more: Hashable) -> bool:
+        kinds = [_kind_of(message) for message in messages]
+        traits = {*pairwise(["start", *kinds, "end"]), (*kinds[:1], len(kinds) > 2, *more)}
+        is_new = not traits <= self._seen
+        self._seen |= traits
+        return is_new or number < FIRST_ROWS
+
+
+def _kind_of(message: Message) -> Hashable:
+    content, calls = message["content"], len(message.get("tool_calls", ()))
+    has_thought = "reasoning_content" in message or (isinstance(content, str) and "<think>" in content[:20])
+    return message.get("role"), bool(content), min(calls, 2), has_thought
+
+
+class Faults:
+    """Of each kind, the first row's, and how many more there are."""
+
+    def __init__(self) -> None:
+        self._by_remedy: dict[str, list[Any]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._by_remedy)
+
+    def add(self, text: str, remedy: str) -> None:
+        self._by_remedy.setdefault(remedy, [text, 0])[1] += 1
+
+    def refusals(self) -> Iterator[Refusal]:
+        for remedy, (text, count) in self._by_remedy.items():
+            at_least = "at least " if remedy == ANOTHER_TEMPLATE else ""
+            others = f"; {at_least}{count - 1:,} more row(s) cannot be used either" if count > 1 else ""
+            yield Refusal(f"{text}{others}. {remedy}.")
+
+
+def named_row(key: str, number: int, prompt: Sequence[Message]) -> str:
+    ending = str(prompt[-1].get("content") if len(prompt) else "")[-40:]
+    return f"row {number + 1:,} of {key}, whose prompt ends with {ending!r}"
+
+
+def students_template(config: DictConfig, facts: Facts) -> ChatTemplate | None:
+    student = facts.student
+    if not (student and student.chat_template):
+        return None
+    return ChatTemplate(student.tokenizer, template_options(config), student.processor)
+
+
+def rows_of(
+    config: DictConfig, facts: Facts, key: str, columns: set[str], numbers: list[int] | None = None
+) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each row's prompt, and at least these columns. Of a custom data set, only the first rows."""
+    dataset, table, prompt_key = facts.datasets[key], facts.tables.get(key), config.data.prompt_key
+    if table is None:
+        chosen = islice(range(len(dataset)), FIRST_ROWS) if numbers is None else numbers
+        yield from ((row.get("raw_prompt", []), row) for row in map(dataset.__getitem__, chosen))
+        return
+    if not (len(table) and isinstance(table[0].get(prompt_key), list)):
+        return  # another rule refuses that
+    table = table.select_columns([name for name in table.column_names if name in {prompt_key, *columns}])
+    for batch in (table if numbers is None else table.select(numbers)).iter(_ROWS_AT_A_TIME):
+        rows = (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
+        yield from ((row[prompt_key] or [], row) for row in rows)
+
+
+def prompts_continue_by_themselves(config: DictConfig, facts: Facts) -> Findings:
+    if OmegaConf.select(config, _CONTINUE):
+        yield Rewrite(_CONTINUE, False, "each prompt that ends with the assistant's words is continued, and no other")
+
+
+def prompts_are_rendered_whole(config: DictConfig, facts: Facts) -> Findings:
+    if not (template := students_template(config, facts)):
+        return
+    default_loop = config.actor_rollout_ref.rollout.agent.default_agent_loop
+    for key in facts.tables:
+        if key == "data.val_files" and (config.data.val_files == config.data.train_files or not validates(config)):
+            continue
+        faults, novelty, begun = Faults(), Novelty(), 0
+        for number, (raw, row) in enumerate(rows_of(config, facts, key, {TOOLS_COLUMN, "agent_name"})):
+            loop = row.get("agent_name") or default_loop
+            if not all(isinstance(message, dict) for message in raw):
+                continue
+            try:
+                prompt, tools = read_prompt(raw), tools_of(row) if loop == SINGLE_TURN else []
+                if is_begun(prompt) and (obstacle := _obstacle_to_continuing(config, facts, loop)):
+                    text = f"The assistant has the last words in {named_row(key, number, raw)}, and {obstacle}"
+                    faults.add(text, "End such prompts with the user's turn")
+                elif loop == SINGLE_TURN and prompt and novelty.picks(number, prompt, bool(tools)):
+                    prompt_text(template, prompt, tools)
+                    Rendering(template, prompt, tools, is_unfinished=True).require_whole()
+                begun += is_begun(prompt) and loop == SINGLE_TURN
+            except BadConversation as error:
+                remedy = f"Correct such rows, or rename a column {TOOLS_COLUMN} that is meant for your own code"
+                faults.add(f"The conversation in {named_row(key, number, raw)}, {error}", remedy)
+            except CannotCarry as error:
+                faults.add(f"In {named_row(key, number, raw)}, the student's chat template {error}", ANOTHER_TEMPLATE)
+        yield from faults.refusals()
+        if begun and not faults:
+            yield Note("continues", f"{begun:,} prompts of {key}, which end with the assistant's first words")
+
+
+def _obstacle_to_continuing(config: DictConfig, facts: Facts, loop: str) -> str | None:
+    if loop == "tool_agent" or uses_openenv(config):
+        return f"the agent loop {loop} would open another turn after them"
+    return "a prompt with images cannot be continued" if loop == SINGLE_TURN and facts.has_media(config) else None
+
+
+def has_given_turns(config: DictConfig, facts: Facts, column: str | None) -> bool:
+    """Whether some given answer has several turns of the assistant."""
+    table = facts.tables.get("data.train_files")
+    if not (column and table and isinstance(table[0].get(column), list)):
+        return False
+    with suppress(AttributeError):  # the rules for given answers name the cause
+        for _, row in rows_of(config, facts, "data.train_files", {column}):
+            speakers = (turn.get("role") or turn.get("from") for turn in row[column] or [])
+            if sum(is_own for is_own, _ in groupby(speakers, ("assistant", "gpt", "function_call").__contains__)) > 1:
+                return True
+    return False

@@ -1,0 +1,76 @@
+"""Has verl's length filter measure what the student will read, such as a row's tools or a given conversation."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import datasets
+from omegaconf import DictConfig
+from verl.utils.dataset.rl_dataset import RLHFDataset
+
+from verl_opd.chat.template import ChatTemplate
+from verl_opd.chat.turns import prompt_text
+from verl_opd.config.lookups import SINGLE_TURN, given_column, template_options
+from verl_opd.data.given_answers import conversation_of, read_prompt, tools_of
+from verl_opd.data.messages import BadConversation
+from verl_opd.integration.replacing import replaced
+
+
+def is_stock(dataset: Any) -> bool:
+    """Whether its rows are those of its table."""
+    has_table = isinstance(getattr(dataset, "dataframe", None), datasets.Dataset)
+    return has_table and type(dataset).__getitem__ is RLHFDataset.__getitem__
+
+
+@contextmanager
+def whole_prompts_measured(config: DictConfig, is_train: bool) -> Iterator[None]:
+    """verl renders the prompt's column as it stands. Its only seam is the data set's class, which is the user's."""
+    verls, options = RLHFDataset.maybe_filter_out_long_prompts, template_options(config)
+    column = given_column(config) if is_train else None
+    default_loop = config.actor_rollout_ref.rollout.agent.default_agent_loop
+
+    def filtered(dataset: Any, dataframe: Any) -> Any:
+        has_media = {dataset.image_key, dataset.video_key, dataset.audio_key} & set(dataframe.column_names)
+        if has_media or not (dataset.filter_overlong_prompts and is_stock(dataset)):
+            return verls(dataset, dataframe)
+        template = ChatTemplate(dataset.tokenizer, options, dataset.processor)
+        prompt_key, limit, configured = dataset.prompt_key, dataset.max_prompt_length, dataset.tool_schemas or []
+
+        def fits(row: dict[str, Any]) -> bool:
+            try:
+                is_single_turn = (row.get("agent_name") or default_loop) == SINGLE_TURN
+                prompts = [(read_prompt(row[prompt_key]), (tools_of(row) if is_single_turn else []) or configured)]
+                if column and isinstance(row.get(column), list):
+                    prompts += _given_prompt(row, prompt_key, column, configured)
+                return all(len(template.encode(prompt_text(template, *each))) <= limit for each in prompts)
+            except Exception:  # as verl does; the guards refuse such rows
+                return False
+
+        wording = f"Filtering prompts longer than {limit} tokens"
+        return dataframe.filter(fits, num_proc=dataset.num_workers, desc=wording)
+
+    with replaced(RLHFDataset, "maybe_filter_out_long_prompts", filtered):
+        yield
+
+
+@contextmanager
+def data_sets_of_whole_prompts(config: DictConfig) -> Iterator[None]:
+    """For the trainer, which makes both of its data sets in one step."""
+    from verl.trainer.ppo.v1 import trainer_base
+
+    verls = trainer_base.create_rl_dataset
+
+    def create(*arguments: Any, is_train: bool, **options: Any) -> Any:
+        with whole_prompts_measured(config, is_train):
+            return verls(*arguments, is_train=is_train, **options)
+
+    with replaced(trainer_base, "create_rl_dataset", create):
+        yield
+
+
+def _given_prompt(row: dict[str, Any], prompt_key: str, column: str, configured: list[Any]) -> list[Any]:
+    try:
+        conversation = conversation_of(row[prompt_key], row, column)
+    except BadConversation:  # which is an error of its own, and no reason to drop the row
+        return []
+    return [(conversation.prompt, conversation.tools or configured)]

@@ -11,6 +11,7 @@ from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 
 from tests.support.configs import config_with
 from tests.support.runs import SUPPORT
+from tests.support.tiny_models import make_tokenizer
 from verl_opd.errors import UserError
 from verl_opd.integration.generate.reward import Reward
 from verl_opd.integration.rollout.openenv_loop import _Episode
@@ -20,6 +21,7 @@ from verl_opd.rewards.failures import RewardFailed
 from verl_opd.teachers.writing import Written
 
 FICKLE = (f"reward.custom_reward_function.path={SUPPORT}/run_extras.py", "reward.custom_reward_function.name=fickle")
+MATH = "reward.custom_reward_function.path=pkg://verl_opd.rewards.math"
 
 
 class Scorer(Scoring, AgentLoopWorker):
@@ -52,6 +54,33 @@ def test_a_failed_reward_names_its_function_under_each_manager(score, manager, f
     overrides = (*FICKLE, f"reward.reward_manager.name={manager}", "trainer.max_reward_seconds=0.5")
     with pytest.raises(RewardFailed, match=f"^The reward function fickle of .*run_extras.py.* {said}"):
         score(*overrides, extra_info={"fault": fault})
+
+
+@pytest.mark.parametrize("manager", ["naive", "dapo", "rate_limited"])
+def test_the_math_reward_knows_of_a_thought_that_the_prompt_opens_and_special_tokens_close(tmp_path, tiny, manager):
+    tokenizer = make_tokenizer(words=["Hm", "<answer>12</answer>", "<answer>15</answer>"])
+    tokenizer.add_tokens(["[THINK]", "[/THINK]"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path)
+    model = (f"actor_rollout_ref.model.path={tiny.student}", f"actor_rollout_ref.model.tokenizer_path={tmp_path}")
+    config = config_with("algorithm=opd", "hardware=cpu", *model, MATH, f"reward.reward_manager.name={manager}")
+
+    async def scored(prompt, response):
+        prompt_ids, ids = tokenizer.encode(prompt), tokenizer.encode(response)
+        output = AgentLoopOutput(prompt_ids=prompt_ids, response_ids=ids, response_mask=[1] * len(ids), metrics={})
+        await Scorer(config, True)._compute_score([output], {"reward_model": {"ground_truth": "15"}})
+        assert output.extra_fields.keys() == {"reward_extra_info"}  # these are stored with the row
+        return output.reward_score
+
+    assert asyncio.run(scored("Hm [THINK]", "<answer>12</answer> [/THINK] <answer>15</answer> <end>")) == 1
+    assert asyncio.run(scored("Hm [THINK]", "<answer>15</answer> Hm")) == 0
+    assert asyncio.run(scored("Hm", "<answer>15</answer> Hm")) == 1
+
+
+def test_generate_grades_what_follows_the_thought():
+    reward = Reward(config_with("algorithm=opd", "hardware=cpu", MATH))
+    row = SimpleNamespace(number=1, values={"reward_model": {"ground_truth": "15"}})
+    texts = ["<think><answer>12</answer></think><answer>15</answer>", "<think><answer>15</answer>"]
+    assert [reward.score(row, Written(text, True)) for text in texts] == [1, 0]
 
 
 def test_an_agent_loops_own_reward_is_checked_too(score):

@@ -80,10 +80,11 @@ def _argument(text: str) -> tuple[str | None, str]:
     return None, text
 
 
-ANYWHERE = "anywhere"  # math-verify searches the whole response
+ANYWHERE = "anywhere"  # math-verify searches all that follows the thought
+R1 = "r1"  # the end of the thought is part of this format, so it gets the whole response
 ANSWER_FORMATS: dict[str, Callable[[str], str | None]] = {
     "tags_or_box": _in_tags_or_box,
     "box": _last_box,
-    "r1": _in_r1_tags,
+    R1: _in_r1_tags,
     ANYWHERE: str.strip,
 }

@@ -16,6 +16,7 @@ from verl_opd.generation.output import Score
 from verl_opd.generation.prompt_files import Row
 from verl_opd.integration.rollout.reward_worker import reward_source
 from verl_opd.rewards.failures import RewardFailed
+from verl_opd.rewards.thoughts import THOUGHT, thought_of
 from verl_opd.teachers.writing import Written
 
 
@@ -32,12 +33,13 @@ class Reward:
         if self._needs_a_server or (truth is None and not self._own):
             return None
         extra_info = (row.values.get("extra_info") or {}) | {"truncated": not answer.has_stopped, "num_turns": 2}
+        extra_info |= {"rollout_reward_scores": {}, THOUGHT: thought_of(answer.text)}
         try:
             result = self._source.limited(self._call)(
                 data_source=row.values.get(self._source_key),
                 solution_str=answer.text,
                 ground_truth=truth,
-                extra_info=extra_info | {"rollout_reward_scores": {}},
+                extra_info=extra_info,
             )
         except NotImplementedError:  # verl has no reward for this data_source
             return None

@@ -1,4 +1,4 @@
-"""The child process of the math reward: compares answers with math-verify, under limits that the kernel enforces."""
+"""The child process of the math reward: compares answers, under limits that the kernel enforces."""
 
 import fcntl
 import json
@@ -9,8 +9,8 @@ import signal
 import sys
 from contextlib import suppress
 
-from verl_opd.rewards.math_comparison import equivalent, found_anywhere
-from verl_opd.rewards.math_numbers import compare_by_ratio
+from verl_opd.rewards.math_comparison import equivalent
+from verl_opd.rewards.math_sentences import found_in
 
 _MEMORY_LIMIT = 2 << 30
 
@@ -21,16 +21,23 @@ def serve(lifeline: int) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a library's print must not pass for a reply
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time limit is off
     _set_up_limits(lifeline)
-    compare_by_ratio()
     # The parser and sympy load much on first use, which should not count against the first answer.
     equivalent(r"\frac{\sqrt{2}}{2} + x", r"x + \sin(\pi/4) + 1")
     print("ready", file=replies)
     for request in sys.stdin.buffer:
         accepted, answer, is_whole_response, timeout = json.loads(request)
         signal.setitimer(signal.ITIMER_PROF, timeout)
-        verdict = any((found_anywhere if is_whole_response else equivalent)(each, answer) for each in accepted)
+        answer = found_in(answer) if is_whole_response else answer
+        verdict = any(_is_right(each, answer) for each in accepted)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(verdict), file=replies)
+
+
+def _is_right(expected: str, answer: str) -> bool:
+    try:
+        return equivalent(expected, answer)
+    except Exception:  # sympy raises errors of every kind at formulas that mean nothing
+        return False
 
 
 def _set_up_limits(lifeline: int) -> None:

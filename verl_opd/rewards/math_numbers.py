@@ -1,43 +1,52 @@
-"""When two numbers are the same. math-verify compares by the difference, to which all tiny numbers are equal."""
+"""Numbers as they are written, and when a decimal stands for a value that has more digits."""
 
-from typing import Any
+import re
+from dataclasses import dataclass
 
 import sympy
-from math_verify import grader
 
-_DIGITS = 150
-_DECIMALS, _ROUNDED_RATIO = 6, sympy.Rational(1, 10_000)
-_BEYOND_WHOLE_FLOATS = 10**15
-
-_stock_comparison = grader.sympy_numeric_eq
-
-
-def compare_by_ratio() -> None:
-    """math-verify has no option for it. Numbers inside sets, intervals, matrices and equations all pass this seam."""
-    grader.sympy_numeric_eq = _numerically_equal
+DIGITS = 150  # to which values are computed
+_ROUNDED_PLACE, _ROUNDED_RATIO = sympy.Rational(1, 10**6), sympy.Rational(1, 10_000)
+_FLOAT_DIGITS = 15
+_DECIMAL = re.compile(
+    r"([+-]?) *(\d+|[1-9]\d{0,2}(?:,\d{3})+)(?:\.(\d*))?(?: *\\times *10 *\^ *\{ *([+-]?) *(\d{1,4}) *\})?"
+)
+_FRACTION = re.compile(r"([+-]?) *\\frac\{(-?\d+)\}\{(0*[1-9]\d*)\}")
 
 
-def _numerically_equal(gold: Any, answer: Any, float_rounding: int, numeric_precision: int) -> bool:
-    is_rounded = gold.has(sympy.Float) or answer.has(sympy.Float)
-    if not all(isinstance(each, sympy.Expr) and each.is_number for each in (gold, answer)):
-        if not (gold.is_Matrix or answer.is_Matrix):
-            gold, answer = _exact(gold).doit(), _exact(answer).doit()
-        return bool(_stock_comparison(gold, answer, float_rounding, _DIGITS))
-    gold, answer = _exact(gold).doit(), _exact(answer).doit()
-    if gold == answer:
-        return True
-    if not is_rounded and gold.is_Rational and answer.is_Rational:
-        return False
-    gold, answer = gold.evalf(_DIGITS, chop=False), answer.evalf(_DIGITS, chop=False)
-    if not (gold.is_finite and answer.is_finite):
-        return False
-    difference, size = abs(gold - answer), max(abs(gold), abs(answer))
-    if not is_rounded:
-        return bool(difference <= min(size, 1) / 10 ** (_DIGITS // 2))
-    agree_in_decimals = gold.round(_DECIMALS) == answer.round(_DECIMALS)
-    return bool(difference <= size * _ROUNDED_RATIO and (agree_in_decimals or size >= _BEYOND_WHOLE_FLOATS))
+@dataclass(frozen=True)
+class Decimal:
+    value: sympy.Rational
+    place: sympy.Rational | None  # the worth of its last digit; None without a point, since such a number is exact
+
+    @classmethod
+    def read(cls, text: str) -> "Decimal | None":
+        if not (written := _DECIMAL.fullmatch(text)):
+            return None
+        sign, whole, decimals, exponent_sign, exponent = written.groups("")
+        place = sympy.Rational(10) ** (int(exponent_sign + exponent or 0) - len(decimals))
+        return cls(int(sign + whole.replace(",", "") + decimals) * place, place if decimals else None)
+
+    def is_rounding_of(self, value: sympy.Expr) -> bool:
+        """Each digit is right, and there are enough of them."""
+        if self.place is None or not (value := value.evalf(DIGITS)).is_Float:
+            return False
+        error, size = abs(self.value - value), abs(self.value)
+        if size >= self.place * 10**_FLOAT_DIGITS:  # a printed float, whose last digits are noise
+            return bool(error <= size / 10**_FLOAT_DIGITS)
+        is_fine = self.place <= _ROUNDED_PLACE or size >= 10**_FLOAT_DIGITS
+        return bool(is_fine and error <= min(self.place / 2, size * _ROUNDED_RATIO) * (1 + _ROUNDED_PLACE))
 
 
-def _exact(expression: Any) -> Any:
-    """8.7 is 87/10, and not the nearest binary fraction."""
-    return expression.xreplace({number: sympy.Rational(str(number)) for number in expression.atoms(sympy.Float)})
+def rational(text: str) -> sympy.Rational | None:
+    """Most answers are such a number, and need no parser."""
+    if fraction := _FRACTION.fullmatch(text):
+        return sympy.Rational(int(fraction[2]), int(fraction[1] + fraction[3]))
+    decimal = Decimal.read(text)
+    return decimal.value if decimal else None
+
+
+def differ_in_a_digit(first: str, second: str) -> bool:
+    """Of two decimals of one length, neither is a rounding of the other."""
+    one, other = Decimal.read(first), Decimal.read(second)
+    return bool(one and other and one.place == other.place and one.value != other.value)

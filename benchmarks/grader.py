@@ -79,7 +79,8 @@ def cases_of(path: Path) -> Iterator[Case]:
 
 
 def _boxed(answer: str) -> str:
-    """Without the dollar signs around it, as a model writes it."""
+    """As a model writes it: without the dollar signs around it, and with the braces that the data forgot to close."""
+    answer += "}" * (len(re.findall(r"(?<!\\)\{", answer)) - len(re.findall(r"(?<!\\)\}", answer)))
     bare = answer.strip("$ \n")
     return rf"So the result is \boxed{{{answer if '$' in bare or bare.endswith(chr(92)) else bare}}}."
 

@@ -127,6 +127,13 @@ x\ne2 ¦ \mathbb{R}\setminus\{2\}
 \text{red and blue} ¦ blue, red
 收敛 ¦ \text{收敛}
 ab ¦ ba
+5 ¦ 5 \text{ boys and girls}
+5 ¦ 5 men
+22 ¦ 22^{\text{nd}}
+5.2 ¦ \approx £5.20
+\Delta x = 5 ¦ 5
+\gamma+E_1 ¦ E_{1}+\gamma
+\frac{3}{2^{5} ¦ 3/32
 0.666667 ¦ \frac23
 0.6666666666666666 ¦ \frac23
 0.30000000000000004 ¦ 0.3
@@ -188,6 +195,8 @@ x+c ¦ x+d
 \lfloor n/70\rfloor ¦ \lfloor n/80\rfloor
 2^{999}x+1 ¦ 2^{999}x+2
 0 ¦ e^{-900}
+1 ¦ 1+e^{-900}
+\ln(7^{400}+1) ¦ \ln(7^{400}+2)
 \frac10 ¦ \frac20
 \infty ¦ -\infty
 \sum_{n=0}^{\infty}(n+1)x^n ¦ \sum_{n=1}^{\infty}(n+1)x^n

@@ -20,6 +20,7 @@ _REWRITES = [
     for pattern, replacement in (
         (r"(?<=\d),(?=\d{3}(?!\d))(?![^(]*\))|\\%", ""),
         (r"([A-Za-z])('+)", lambda primed: f"{primed[1]}_{{{'p' * len(primed[2])}}}"),
+        (r"\\gamma|E(?=_)", lambda letter: rf"\text{{{letter[0][-3:]}}}"),  # it has other uses for these letters
         (r"\{matrix\}", "{pmatrix}"),
         # It would take 2(3) for a mixed number.
         (r"(?<=[\d)]) *(?=\\binom|\((?:[-\d/ {}]|\\frac)+\))", r" \\cdot "),
@@ -30,7 +31,6 @@ _TAKES_ANGLES = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc)")
 # Formulas with these may agree at many points and differ at others.
 _STEPS = (sympy.Abs, sympy.floor, sympy.ceiling, sympy.Max, sympy.Min, sympy.Mod, sympy.sign)
 _SERIES = (sympy.Sum, sympy.Product, sympy.Integral, sympy.Limit)  # these cannot be computed at a point
-_TOLERANCE = sympy.Rational(1, 10 ** (DIGITS * 2 // 3))
 # Large ones come last, since they are slow in an exponent. They tell \sqrt{(x-9)(x-9)} from 9-x.
 _SIZES_OF_POINTS = (1, -1, 3, -3, 1, 10_000, -10_000)
 
@@ -108,11 +108,15 @@ def _is_identity(gold: Any, given: Any) -> bool:
         return _is_identity(*_with_unknowns_for_series(gold, given))
     if difference.has(*_SERIES):
         return bool(sympy.simplify(difference) == 0)
-    needs_proof = difference.has(*_STEPS) or 0 in (gold, given)
-    for point in _points(gold, given):
-        first, second = (value.xreplace(point).evalf(DIGITS) for value in (gold, given))
-        if not _are_close(first, second) and not (0 in (gold, given) and _are_close(first + 1, second + 1)):
+    # The root of a number of 600 digits changes only in its 600th digit when 1 is added.
+    numbers = gold.atoms(sympy.Rational) | given.atoms(sympy.Rational)
+    sizes = [(number.p * number.q).bit_length() for number in numbers]
+    digits, has_zero = DIGITS + max(sizes, default=0), 0 in (gold, given)
+    for point in _points(gold, given, digits=digits):
+        first, second = (value.xreplace(point).evalf(digits) + int(has_zero) for value in (gold, given))
+        if not _are_close(first, second, digits):
             return False
+    needs_proof = has_zero or difference.has(*_STEPS) or not difference.is_Add
     return not needs_proof or bool(sympy.simplify(difference) == 0)
 
 
@@ -140,7 +144,7 @@ def _have_same_terms(one: Any, other: Any) -> bool:
     return one.limits == renamed.limits and _is_identity(one.function, renamed.function)
 
 
-def _points(*values: Any) -> Iterator[dict[Any, Any]]:
+def _points(*values: Any, digits: int = DIGITS) -> Iterator[dict[Any, Any]]:
     """The same for the same variables. The first two give all of them one sign, and the others mix signs."""
     variables = sorted(set().union(*(value.free_symbols for value in values)), key=str)
     is_steep = any(power.exp.free_symbols for value in values for power in value.atoms(sympy.Pow, sympy.exp))
@@ -150,12 +154,12 @@ def _points(*values: Any) -> Iterator[dict[Any, Any]]:
             return
         signs = [1 if number < 2 or index == 0 else draw.choice((1, -1)) for index in range(len(variables))]
         yield {
-            variable: sympy.Float(sign * size * draw.uniform(0.3, 1), DIGITS)
+            variable: sympy.Float(sign * size * draw.uniform(0.3, 1), digits)
             for variable, sign in zip(variables, signs, strict=True)
         }
 
 
-def _are_close(first: Any, second: Any) -> bool:
+def _are_close(first: Any, second: Any, digits: int = DIGITS) -> bool:
     if not (first.is_number and second.is_number and first.is_finite and second.is_finite):
         return False
-    return bool(abs(first - second) <= _TOLERANCE * max(abs(first), abs(second)))
+    return bool(abs(first - second) * 10 ** (digits * 2 // 3) <= max(abs(first), abs(second)))

@@ -55,7 +55,7 @@ _ENCLOSED = re.compile(r"(\\begin\{matrix\}|\\\{|[(\[{])(.*?)(\\end\{matrix\}|\\
 _PLUS_MINUS = re.compile(r"\\(pm|mp)" + _END)
 _VARIABLE = re.compile(r"(?:[A-Za-z]|\\(?!pi|infty)[a-zA-Z]+)(?:_\{[^{}]*\})?")
 _NO_PART_OF_A_NAME = re.compile(r"_\{(?:[^{}]|\{[^{}]*\})*\}|(?<=[A-Za-z}'])(?: *\^\{-1\})? *\([^()]*\)|\\[A-Za-z]+")
-_DERIVATIVE = re.compile(r"\\frac\{d.*\}\{d.*\}|d\w/d\w")
+_OPERATION = re.compile(r"\\frac\{d.*\}\{d.*\}|d\w/d\w|\\(?:int|sum|prod|lim|det)(?![a-z]).*|\\Delta *\w|\|z\|")
 _WORD = re.compile(r"(?=[A-Za-z]*[aeiouAEIOU])[A-Za-z]{3,}")
 _COORDINATE = re.compile(r"(?:\\(?:bar|hat|overline)\{[xyz]\}|[xyz])'*(?: *_\{.*\})?(?: *\([^()]*\))?")
 
@@ -81,7 +81,7 @@ def is_name(shape: Shape) -> bool:
     text = without_wrappers(shape.text)
     if shape.kind not in (Kind.FORMULA, Kind.RATIO) or text.startswith("-"):
         return False
-    if is_variable(shape) or _COORDINATE.fullmatch(text) or _DERIVATIVE.fullmatch(text):
+    if is_variable(shape) or _COORDINATE.fullmatch(text) or _OPERATION.fullmatch(text):
         return True
     rest = _NO_PART_OF_A_NAME.sub(" ", text)
     if re.search(r"\\(?:ln|log|exp|sqrt|begin)", text) or re.search(r"[\dxyz^]", _WORD.sub("", rest)):

@@ -20,6 +20,8 @@ _IS_MORE_THAN_WORDS = re.compile(r"[\d,;:=]|\b(?:or|and)\b")
 
 def _unwrapped_if_mixed(text: re.Match[str]) -> str:
     """Words keep their wrapper, which tells a unit from a product of letters."""
+    if text.string[: text.start()].rstrip()[-1:].isdigit() and re.fullmatch(r" *[a-z]+ and [a-z ]+", text[1]):
+        return text[0]  # 5 boys and girls
     return f" {text[1]} " if _IS_MORE_THAN_WORDS.search(text[1]) or not text[1].strip() else text[0]
 
 
@@ -45,10 +47,11 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"(?<=[^$\\\s])\$\s+\$(?=[^$\s])", ", "),
     (r"(?<=\d)(?:,\\!\s*|\{,\}|\\[, ]|\u202f)(?=\d{3}(?!\d))", ""),
     (r"(\\\\)(?:\[\d+\w\w\])?", r" \1 "),
-    (r"\\?\$|(?<!\\)\\[()\[\]!]|\\(?:displaystyle|textstyle|limits)" + _END, ""),
+    (r"\\?\$|[£€¥]|(?<!\\)\\[()\[\]!]|\\(?:displaystyle|textstyle|limits)" + _END, ""),
     (r"(?<!\\)\\[,;: ]|~|\\q?quad" + _END + r"|\\hspace\{[^{}]*\}|\s", " "),
     (r"\\(?:left|right|middle|[bB]igg?[lr]?)" + _END + r" *\.?", ""),
     (r"^ *\*\*|\*\*\.? *$", ""),
+    (r"^ *\\approx|\\vec +(?=[A-Za-z])", ""),
     (r"(?<!\.)\.(\}?) *$", r"\1"),
     (r"\\(?:mathbf|mathit|boldsymbol|bm|vec) *\{ *([A-Za-z0-9]|\\[a-z]+) *\}", r" \1"),
     (r"\\mathrm *\{ *([deiC]) *\}", r" \1"),
@@ -59,6 +62,7 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\\[dtc](frac|binom)", r"\\\1"),
     (r"\\([lg])eq(?:slant|q)?" + _END, r"\\\1e"),
     (r" != ", r" \\ne "),
+    (r"\*\*", "^"),
     (r"<=", r"\\le "),
     (r">=", r"\\ge "),
     (r"\\neq" + _END + r"|\\not *=", r"\\ne "),
@@ -89,6 +93,7 @@ _RULES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\| *\\begin\{matrix\}((?:(?!\\end).)*)\\end\{matrix\} *\|", r"\\begin{vmatrix}\1\\end{vmatrix}"),
     (r"^ *(?:\\\{ *\\begin\{matrix\}|\\begin\{cases\})([^&]*=[^&]*)\\end\{\w+\} *$", _system_as_list),
     # Numbers.
+    (r"^(\d*(?:1(?=\D*st)|2(?=\D*nd)|3(?=\D*rd)|\d(?=\D*th))) *(?:\^ *\{?)?(?:\\text\{)? *(?:st|nd|rd|th)\}*$", r"\1"),
     (r"(\d*)\.(\d*) *\\(?:overline|bar) *\{ *(\d+) *\}", _repeating_decimal),
     (r"(?<![\w.])(\d+\.?\d*|\.\d+)[eE]([+-]?\d{1,4})(?!\w|\.\d)", _power_of_ten),
     (r"(?<=\d) *(?:x|\*|\\cdot) *(?=10 *\^)", r" \\times "),
@@ -108,6 +113,7 @@ _IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
 
 def plain(answer: str) -> str:
     text = answer.translate(_CHARACTERS).strip()
+    text += "}" * (text.count("{") - text.count(r"\{") - text.count("}") + text.count(r"\}"))  # a slip in some data
     if r"\begin" not in text:  # escaped once too often
         text = re.sub(r"\\\\(?=[A-Za-z{}])", r"\\", text)
     for pattern, replacement in _COMPILED_RULES:

@@ -39,13 +39,13 @@ _MAY_TOUCH = "|".join(word for word in _KNOWN if len(word) > 2 or word in ("mm",
 _SHORT = "|".join([*(word for word in _KNOWN if len(word) == 2), "[kMG]?Hz|[kM]?eV|k[JWN]|k?Pa|mL|mol|[AP]M"])
 _POWER = r"(?: *\^\{ *-?\d *\})?"
 _MARKED = r"\\text\{(?:[^{}]|\{[^{}]*\})*\}|\^\\circ(?: *[CF]\b)?|\\%|\\Omega|\\mu *\\text\{\w+\}"
-_WORD = rf"(?:{_MAY_TOUCH}|(?<= )(?:{_SHORT}|sq\.?|[a-z]{{4,}}))(?![A-Za-z])|(?<= )[^\x00-\u2fff]+"
+_WORD = rf"(?:{_MAY_TOUCH}|(?<= )(?:{_SHORT}|sq\.?|[a-z][aeiou][a-z]|[a-z]{{4,}}))(?![A-Za-z])|[^\x00-\u2fff]+"
 _FIRST = rf"(?:{_MARKED}|(?<![A-Za-z\\])(?:{_WORD})){_POWER}"
 _WITH_UNIT = re.compile(
     rf"(.*?(?:[\w)\]}}!]))( *{_FIRST}(?:(?: |/|-|\\cdot)*(?:{_MARKED}|[A-Za-z.]+(?![A-Za-z.])){_POWER})*)"
 )
 # After a formula, or without the space, a single letter is a variable.
-_WITH_LETTER = re.compile(rf"((?:[-+\d., {{}}/^]|\\frac|\\times)*[\d}}]) ((?:[msgh]|m/s){_POWER})")
+_WITH_LETTER = re.compile(rf"((?:[-+\d., {{}}/^]|\\frac|\\sqrt|\\times)*[\d}}]) ((?:[msgh]|m/s){_POWER})")
 _ENDS_IN_AN_ANGLE = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc)")
 _POWER_IN_WORDS = re.compile(r"(square|sq\.?|cubic) (.*)")
 

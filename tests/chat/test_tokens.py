@@ -164,6 +164,7 @@ def test_calls_are_trained_and_their_results_read(template, expected):
 
 def test_an_old_answer_does_not_teach_an_ending_at_which_no_rollout_stops():
     assert marked(own.LANES, TWICE).startswith("«<lane>final<body>The»<end><start>user")
+    assert marked(own.LANES, [turn("assistant", "四"), *TWICE[1:]]).startswith("«<lane>final<body>四»<end>")
 
 
 def test_a_dropped_thought_is_counted_and_does_not_teach_to_skip_thinking():

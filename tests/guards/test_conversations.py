@@ -55,6 +55,12 @@ def test_the_plan_shows_a_row_with_its_trained_parts(check, models):
         (own.NO_SYSTEM, PLAIN_ROW | {"response": [turn("system", "S"), ASKED, ANSWERED]}, [ALL], "the system prompt"),
         (own.NO_SYSTEM, PLAIN_ROW | {"prompt": [turn("system", "S"), ASKED]}, [], "leaves out the system prompt"),
         (own.NO_TOOLS, PLAIN_ROW | {"tools": json.dumps(TOOLS)}, [], "leaves out the tools"),
+        (
+            "{{ raise_exception('No Z') if 'Z' in messages[0].content }}" + own.PLAIN,
+            {"prompt": [turn("user", "Z")]},
+            [],
+            "No Z",
+        ),
         (None, PLAIN_ROW | {"tools": "hammer"}, [], "tools that cannot be read"),
         (None, PLAIN_ROW | {"response": [turn("narrator", "x"), ANSWERED]}, [ALL], "unknown role 'narrator'"),
         (None, PLAIN_ROW | {"response": [turn("tool", "2"), ANSWERED]}, [ALL], "tool result without its call"),

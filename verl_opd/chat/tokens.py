@@ -73,8 +73,9 @@ class ConversationTokenizer:
         start, mask, left_out = token_at(begin), [0] * len(ids), set()
         turn: Turn | None = opening
         while turn and token_at(turn.start) - start < limit:
-            low = max(start, token_at(turn.start))
-            high = len(ids) if turn == last else token_at(self._end_of_earlier(text, turn) - 1) + 1
+            low, high = max(start, token_at(turn.start)), len(ids)
+            if turn != last:  # its last character may take several tokens, or share one with what follows
+                high = max(token_at(its_end := self._end_of_earlier(text, turn)), token_at(its_end - 1) + 1)
             mask[low:high] = [1] * (high - low)
             if turn.skipped_thought is not None and token_at(turn.skipped_thought) < high:
                 mask[token_at(turn.skipped_thought)] = 0

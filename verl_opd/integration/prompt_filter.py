@@ -1,6 +1,6 @@
 """Has verl's length filter measure what the student will read, such as a row's tools or a given conversation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,9 +10,10 @@ from verl.utils.dataset.rl_dataset import RLHFDataset
 
 from verl_opd.chat.template import ChatTemplate
 from verl_opd.chat.turns import prompt_text
-from verl_opd.config.lookups import SINGLE_TURN, given_column, template_options
+from verl_opd.config.lookups import SINGLE_TURN, given_column, template_options, validates
 from verl_opd.data.given_answers import conversation_of, read_prompt, tools_of
 from verl_opd.data.messages import BadConversation
+from verl_opd.errors import first_line, printable
 from verl_opd.integration.replacing import replaced
 
 
@@ -23,8 +24,12 @@ def is_stock(dataset: Any) -> bool:
 
 
 @contextmanager
-def whole_prompts_measured(config: DictConfig, is_train: bool) -> Iterator[None]:
-    """verl renders the prompt's column as it stands. Its only seam is the data set's class, which is the user's."""
+def whole_prompts_measured(config: DictConfig, is_train: bool) -> Iterator[dict[int, str]]:
+    """Gives the rows that were left out because no prompt can be made of them, each with the cause.
+
+    verl renders the prompt's column as it stands. Its only seam is the data set's class, which is the user's.
+    """
+    failures: dict[int, str] = {}
     verls, options = RLHFDataset.maybe_filter_out_long_prompts, template_options(config)
     column = given_column(config) if is_train else None
     default_loop = config.actor_rollout_ref.rollout.agent.default_agent_loop
@@ -36,33 +41,46 @@ def whole_prompts_measured(config: DictConfig, is_train: bool) -> Iterator[None]
         template = ChatTemplate(dataset.tokenizer, options, dataset.processor)
         prompt_key, limit, configured = dataset.prompt_key, dataset.max_prompt_length, dataset.tool_schemas or []
 
-        def fits(row: dict[str, Any]) -> bool:
+        def measured(row: dict[str, Any]) -> dict[str, Any]:
             try:
                 is_single_turn = (row.get("agent_name") or default_loop) == SINGLE_TURN
                 prompts = [(read_prompt(row[prompt_key]), (tools_of(row) if is_single_turn else []) or configured)]
                 if column and isinstance(row.get(column), list):
                     prompts += _given_prompt(row, prompt_key, column, configured)
-                return all(len(template.encode(prompt_text(template, *each))) <= limit for each in prompts)
-            except Exception:  # as verl does; the guards refuse such rows
-                return False
+                length = max(len(template.encode(prompt_text(template, *each))) for each in prompts)
+            except Exception as error:
+                return {"fits": False, "failure": first_line(error)}
+            return {"fits": length <= limit, "failure": ""}
 
         wording = f"Filtering prompts longer than {limit} tokens"
-        return dataframe.filter(fits, num_proc=dataset.num_workers, desc=wording)
+        found = dataframe.map(
+            measured, remove_columns=dataframe.column_names, num_proc=dataset.num_workers, desc=wording
+        )
+        columns = found.to_dict()
+        failures.update((number, cause) for number, cause in enumerate(columns.get("failure", ())) if cause)
+        return dataframe.select([number for number, fits in enumerate(columns.get("fits", ())) if fits])
 
     with replaced(RLHFDataset, "maybe_filter_out_long_prompts", filtered):
-        yield
+        yield failures
 
 
 @contextmanager
-def data_sets_of_whole_prompts(config: DictConfig) -> Iterator[None]:
+def data_sets_of_whole_prompts(config: DictConfig, notify: Callable[[str], None]) -> Iterator[None]:
     """For the trainer, which makes both of its data sets in one step."""
     from verl.trainer.ppo.v1 import trainer_base
 
     verls = trainer_base.create_rl_dataset
 
     def create(*arguments: Any, is_train: bool, **options: Any) -> Any:
-        with whole_prompts_measured(config, is_train):
-            return verls(*arguments, is_train=is_train, **options)
+        with whole_prompts_measured(config, is_train) as failures:
+            dataset = verls(*arguments, is_train=is_train, **options)
+        if failures and (is_train or validates(config)):
+            number, cause = next(iter(failures.items()))
+            notify(
+                f"{len(failures):,} row(s) of data.{'train' if is_train else 'val'}_files are left out, since the chat "
+                f"template makes no prompt of them. The first is row {number + 1:,}: {printable(cause)}."
+            )
+        return dataset
 
     with replaced(trainer_base, "create_rl_dataset", create):
         yield

@@ -103,16 +103,21 @@ def prompts_are_rendered_whole(config: DictConfig, facts: Facts) -> Findings:
         if key == "data.val_files" and (config.data.val_files == config.data.train_files or not validates(config)):
             continue
         faults, novelty, begun = Faults(), Novelty(), 0
+        failed = facts.prompt_counts[key].failed if key in facts.prompt_counts else {}
         for number, (raw, row) in enumerate(rows_of(config, facts, key, {TOOLS_COLUMN, "agent_name"})):
             loop = row.get("agent_name") or default_loop
-            if not all(isinstance(message, dict) for message in raw):
+            if not (raw and all(isinstance(message, dict) for message in raw)):
+                if number in failed or loop == SINGLE_TURN:
+                    faults.add(f"Row {number + 1:,} of {key} has no chat messages", "Correct or remove such rows")
                 continue
             try:
                 prompt, tools = read_prompt(raw), tools_of(row) if loop == SINGLE_TURN else []
                 if is_begun(prompt) and (obstacle := _obstacle_to_continuing(config, facts, loop)):
                     text = f"The assistant has the last words in {named_row(key, number, raw)}, and {obstacle}"
                     faults.add(text, "End such prompts with the user's turn")
-                elif loop == SINGLE_TURN and prompt and novelty.picks(number, prompt, bool(tools)):
+                elif number in failed:
+                    raise CannotCarry(failed[number])
+                elif loop == SINGLE_TURN and novelty.picks(number, prompt, bool(tools)):
                     prompt_text(template, prompt, tools)
                     Rendering(template, prompt, tools, is_unfinished=True).require_whole()
                 begun += is_begun(prompt) and loop == SINGLE_TURN

@@ -29,7 +29,8 @@ class PromptCount:
     """The run tokenizes every prompt again, so the guards stop once they have seen enough."""
 
     seen: int
-    fitting: int  # of those, within `data.max_prompt_length`
+    fitting: int  # of those, not beyond `data.max_prompt_length`
+    failed: dict[int, str] = field(default_factory=dict)  # by row, why the template makes no prompt of it
 
 
 class Inspector(Protocol):

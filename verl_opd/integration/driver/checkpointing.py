@@ -49,7 +49,7 @@ class Checkpointing(_VerlTrainer):
         return config
 
     def _init_dataloader(self) -> None:
-        with data_sets_of_whole_prompts(self.config):
+        with data_sets_of_whole_prompts(self.config, self.notify):
             super()._init_dataloader()
         self.scheduled_steps = self.total_training_steps
         # verl saves and validates at this step, and not where the epochs run out.

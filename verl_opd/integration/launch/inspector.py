@@ -112,15 +112,17 @@ class VerlInspector:
 
     def count_short_enough(self, config: DictConfig, dataset: Any, is_train: bool, enough: int) -> PromptCount:
         dataset.filter_overlong_prompts, dataset.num_workers, seen, fitting = True, None, 0, 0
+        failed: dict[int, str] = {}
         while seen < len(dataset) and fitting < enough:
             chunk = dataset.dataframe.select(range(seen, min(seen + _FILTER_CHUNK, len(dataset))))
             # Otherwise `datasets` hashes the whole tokenizer, for a cache that nothing reads.
-            chunk.filter = partial(
-                chunk.filter, new_fingerprint="count", keep_in_memory=True, load_from_cache_file=False
-            )
-            with _silenced(), whole_prompts_measured(config, is_train):
-                seen, fitting = seen + len(chunk), fitting + len(dataset.maybe_filter_out_long_prompts(chunk))
-        return PromptCount(seen, fitting)
+            uncached = {"new_fingerprint": "count", "keep_in_memory": True, "load_from_cache_file": False}
+            chunk.filter, chunk.map = partial(chunk.filter, **uncached), partial(chunk.map, **uncached)
+            with _silenced(), whole_prompts_measured(config, is_train) as failures:
+                fitting += len(dataset.maybe_filter_out_long_prompts(chunk)) + len(failures)
+            failed |= {seen + number: cause for number, cause in failures.items()}
+            seen += len(chunk)
+        return PromptCount(seen, fitting, failed)
 
     def rows_that_fit(self, config: DictConfig, dataset: Any) -> list[dict[str, Any]]:
         if config.data.filter_overlong_prompts and hasattr(dataset, "maybe_filter_out_long_prompts"):

@@ -39,7 +39,9 @@ def _write_model(folder: Path, model_type: str, sizes: dict[str, int]) -> None:
     skeleton.config.architectures = [type(skeleton).__name__]
     skeleton.config.save_pretrained(folder)
     words = Tokenizer(models.WordLevel({"a": 0, "end": 1}, unk_token="a"))
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end", chat_template="a").save_pretrained(folder)
+    PreTrainedTokenizerFast(
+        tokenizer_object=words, eos_token="end", chat_template="{{ messages[0].content }}"
+    ).save_pretrained(folder)
     tensors, index = list(revert_weight_conversion(skeleton, skeleton.state_dict()).items()), {}
     for shard in range(_SHARDS):
         name, header, end = f"model-{shard}.safetensors", {}, 0

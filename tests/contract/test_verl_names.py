@@ -48,6 +48,10 @@ PARAMETERS = {
     f"{AGENT}._run_prompt": "self prompt sampling_params trajectory trace",
     "verl.experimental.agent_loop.agent_loop:AgentLoopBase._assert_mm_supported": "self has_multi_modal",
     "verl.experimental.agent_loop.agent_loop:AgentLoopBase._get_mm_processor_kwargs": "self audio_data",
+    "verl.experimental.agent_loop.agent_loop:AgentLoopBase._cap_text_prompt_length": "self prompt_ids",
+    "verl.utils.dataset.rl_dataset:RLHFDataset.maybe_filter_out_long_prompts": "self dataframe",
+    "verl.trainer.ppo.v1.trainer_base:create_rl_dataset": "data_paths data_config tokenizer processor is_train "
+    "max_samples",
     f"{AGENT}._run_agent_loop": "self sampling_params trajectory agent_name trace kwargs",
     f"{AGENT}._agent_loop_postprocess": "self output validate kwargs",
     f"{AGENT}._compute_score": "self outputs kwargs",
@@ -124,6 +128,7 @@ SOURCE = {
         "extra_state_world_size_{self.world_size}_rank_{self.rank}.pt",
     ],
     "single_controller/ray/base.py": ["elif self._master_addr is not None and self._master_port is not None:"],
+    "experimental/agent_loop/single_turn_agent_loop.py": ["await self.ct_build_initial_tokens(\n            messages,"],
     "workers/rollout/base.py": ["_ROLLOUT_REGISTRY = {"],
     "workers/rollout/vllm_rollout/utils.py": ["def extract_prompt_logprobs(output: RequestOutput, num_prompt_logprobs"],
     "workers/rollout/sglang_rollout/async_sglang_server.py": [

@@ -121,6 +121,16 @@ def test_training_and_eval_go_on_from_the_assistants_first_words(train, lanes, w
 
 
 @pytest.mark.slow
+def test_a_prompt_that_fails_beyond_those_that_the_guards_try_is_counted(train, tmp_path):
+    picky = "{{ raise_exception('No Z') if 'Z' in messages[0].content }}" + templates.PLAIN
+    model = save_model_with(tmp_path / "model", picky, 1)
+    data = save_rows(tmp_path / "data.parquet", [{"prompt": [turn("user", text)]} for text in "Q" * 1100 + "ZZ"])
+    launch = (f"{MODEL}.path={model}", f"{TEACHER}.model_path={model}", f"data.train_files={data}")
+    log = train("algorithm=opd", *launch, "data.filter_overlong_prompts_workers=2").log
+    assert "2 row(s) of data.train_files are left out" in log and "row 1,101: fails (No Z)" in log
+
+
+@pytest.mark.slow
 def test_prepare_generate_and_training_give_one_open_thought_and_keep_which_answers_were_cut(train, tmp_path):
     model = save_model_with(tmp_path / "model", templates.RAW, 1)
     (tmp_path / "questions.txt").write_text("\n".join(f"Q{number}" for number in range(8)))

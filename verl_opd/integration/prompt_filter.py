@@ -13,7 +13,7 @@ from verl_opd.chat.turns import prompt_text
 from verl_opd.config.lookups import SINGLE_TURN, given_column, template_options, validates
 from verl_opd.data.given_answers import conversation_of, read_prompt, tools_of
 from verl_opd.data.messages import BadConversation
-from verl_opd.errors import first_line, printable
+from verl_opd.errors import first_line
 from verl_opd.integration.replacing import replaced
 
 
@@ -65,7 +65,7 @@ def whole_prompts_measured(config: DictConfig, is_train: bool) -> Iterator[dict[
 
 
 @contextmanager
-def data_sets_of_whole_prompts(config: DictConfig, notify: Callable[[str], None]) -> Iterator[None]:
+def data_sets_of_whole_prompts(config: DictConfig, warn: Callable[[str], None]) -> Iterator[None]:
     """For the trainer, which makes both of its data sets in one step."""
     from verl.trainer.ppo.v1 import trainer_base
 
@@ -76,9 +76,9 @@ def data_sets_of_whole_prompts(config: DictConfig, notify: Callable[[str], None]
             dataset = verls(*arguments, is_train=is_train, **options)
         if failures and (is_train or validates(config)):
             number, cause = next(iter(failures.items()))
-            notify(
+            warn(
                 f"{len(failures):,} row(s) of data.{'train' if is_train else 'val'}_files are left out, since the chat "
-                f"template makes no prompt of them. The first is row {number + 1:,}: {printable(cause)}."
+                f"template makes no prompt of them. The first is row {number + 1:,}: {cause}."
             )
         return dataset
 

@@ -14,7 +14,6 @@ from verl_opd.config.changes import settings_of
 from verl_opd.config.comparable_scores import conditions_of, spare_steps
 from verl_opd.config.fingerprints import fingerprints_of
 from verl_opd.errors import UserError
-from verl_opd.integration.prompt_filter import data_sets_of_whole_prompts
 from verl_opd.integration.replacing import replaced
 from verl_opd.runs.checkpoints import CheckpointLedger, Progress
 from verl_opd.runs.data_position import restore_position
@@ -49,8 +48,7 @@ class Checkpointing(_VerlTrainer):
         return config
 
     def _init_dataloader(self) -> None:
-        with data_sets_of_whole_prompts(self.config, self.notify):
-            super()._init_dataloader()
+        super()._init_dataloader()
         self.scheduled_steps = self.total_training_steps
         # verl saves and validates at this step, and not where the epochs run out.
         self.total_training_steps = min(self.scheduled_steps, self.steps_per_epoch * self.config.trainer.total_epochs)

@@ -8,6 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.errors import printable
+from verl_opd.integration.prompt_filter import data_sets_of_whole_prompts
 from verl_opd.integration.worker_warnings import WorkerWarnings
 from verl_opd.runs.folder import PositionKL, RunFolder, Sample, Step
 from verl_opd.runs.notices import WARNING
@@ -27,6 +28,11 @@ class RecordKeeping(_VerlTrainer):
         self._records = RunFolder(self.spec.evaluation_folder or self.spec.run_folder)
         self._activity = ""
         self._workers_warnings = WorkerWarnings(self.spec.launch_marker)
+        self._data_warnings: list[str] = []  # held until the step is known
+
+    def _init_dataloader(self) -> None:
+        with data_sets_of_whole_prompts(self.config, self._data_warnings.append):
+            super()._init_dataloader()
 
     def _load_checkpoint(self) -> None:
         super()._load_checkpoint()
@@ -35,6 +41,8 @@ class RecordKeeping(_VerlTrainer):
         self._records.settle_held_step(self.global_steps if is_own else None)
         resolved: Any = OmegaConf.to_container(self.config, resolve=True)
         self._records.add_launch(self.global_steps, _versions(), hide_secrets(resolved))
+        for text in self._data_warnings:
+            self.warn(text)
 
     def record_step(
         self, metrics: dict[str, Any], samples: list[Sample], by_position: PositionKL | None = None

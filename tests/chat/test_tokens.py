@@ -60,6 +60,9 @@ def marked(template, value, **options):
         (own.STRIPPING, "Hm</think>The Nile", "<think>\n«Hm</think>The Nile<end>»"),
         (own.STRIPPING, "The Nile", "«The Nile<end>»"),
         (own.CLOSED, THOUGHT, "</think>«The Nile<end>»"),
+        (own.PLAIN, "<think>Hm</think>", "«<think>Hm</think><end>»"),
+        (own.THINKING, "<think>Hm</think>", "<think>\n«Hm\n</think>\n\n<end>»"),
+        (own.THINKING, "<think>Hm", "<think>\n«Hm»"),
         (own.OF_PARTS, "The Nile", "«The Nile<end>»"),
         (own.RAW, " The Nile\n", "« The Nile\n<end>»"),
         (own.PROMPTS_ONLY, " The Nile", " Q A:« The Nile<end>»"),
@@ -74,6 +77,7 @@ def test_one_answer(template, answer, expected):
 @pytest.mark.parametrize("template", [own.PLAIN, own.LANES, own.THINKING, own.STRIPPING])
 def test_a_thought_beside_the_answer_is_as_one_within_it(template, name):
     assert marked(template, [turn("assistant", "The Nile", **{name: "Hm"})]) == marked(template, THOUGHT)
+    assert marked(template, [turn("assistant", THOUGHT, **{name: "Hm"})]) == marked(template, THOUGHT)
 
 
 @pytest.mark.parametrize(
@@ -96,6 +100,8 @@ def test_a_thought_that_the_questions_own_text_opens(answer, expected):
         (own.THINKING, "<think>\nHm", "<think>\n«Hm»"),
         (own.STRIPPING, "<think>\nHm", "<think>\n«Hm»"),
         (own.LANES, "<think>\nHm", "«<lane>mind<body>Hm»"),
+        (own.THINKING, "Hm", "<think>\n«Hm»"),
+        (own.STRIPPING, "Hm", "<think>\n«Hm»"),
     ],
 )
 def test_an_answer_that_did_not_stop_is_not_closed(template, answer, expected):
@@ -191,9 +197,35 @@ def test_an_answer_goes_on_from_the_first_words_in_its_prompt(template, expected
     assert prompt_text(ChatTemplate(tokenizer, {}), begun) == own_text
 
 
-def test_first_words_may_open_a_thought():
-    begun = [*ASKED, turn("assistant", "<think>\n")]
-    assert marked(own.FORGETFUL, "Hm</think>4", prompt=begun) == "<think>\n«Hm\n</think>\n\n4<end>»"
+@pytest.mark.parametrize("answer", ["Hm</think>The Nile", THOUGHT, [turn("assistant", "The Nile", reasoning="Hm")]])
+def test_first_words_may_open_a_thought(answer):
+    begun = [*ASKED, turn("assistant", [{"type": "text", "text": "<think>\n"}])]
+    assert marked(own.FORGETFUL, answer, prompt=begun) == "<think>\n«Hm\n</think>\n\nThe Nile<end>»"
+
+
+def test_a_turn_does_not_run_on_into_a_masked_call():
+    turns = [turn("assistant", "The"), WITH_CALL[0] | {"loss": False}, *WITH_CALL[1:]]
+    assert marked(own.LANES, turns).startswith(
+        f"«<lane>final<body>The»<end><start>assistant<lane>call<body>{CALL}<ask><"
+    )
+
+
+def test_results_find_their_calls_where_the_data_has_no_ids():
+    by_id = "{% for c in messages[1].tool_calls if c.id == m.tool_call_id %}{{ c.function.name }}={% endfor %}"
+    template = own.PLAIN.replace("{% else %}", "{% else %}{% if m.role == 'tool' %}" + by_id + "{% endif %}")
+    calls = calling({}, {})
+    calls["tool_calls"][1]["function"]["name"] = "sum"
+    found = marked(template, [calls, turn("tool", "1"), turn("tool", "2"), turn("assistant", "Nile")])
+    assert "<start>tool:add=1<end><start>tool:sum=2<end>" in found
+
+
+def test_a_system_prompt_may_be_a_switch_and_a_question_one_tag():
+    switch = "{% if m.content == '/quick' %}quick{% elif m.content.endswith('</r>') %}r{{ m.content }}"
+    template = own.PLAIN.replace(
+        "{% else %}{{ m.content }}", switch.replace("{% if", "{% elif", 1) + "{% else %}{{ m.content }}"
+    )
+    prompt = [turn("system", "/quick"), turn("user", "<r>1</r>"), *ASKED]
+    assert marked(template, "4", prompt=prompt) == "«4<end>»"
 
 
 def test_an_answer_is_tokenized_in_its_context(tmp_path):
@@ -308,3 +340,22 @@ def test_a_teacher_reads_its_own_header_before_the_answer_of_a_student_that_writ
     assert text_before_answer(teachers, students, ASKED) + "4<done>" == whole
     thinking = ChatTemplate(tokenizer_with(own.FORGETFUL), {})
     assert text_before_answer(thinking, students, ASKED).endswith("assistant:"), "an empty thought is no header"
+
+
+@pytest.mark.parametrize(
+    ("students", "teachers", "answer", "ending"),
+    [
+        (own.STRIPPING, own.THINKING, "4", "assistant:<think>\n\n</think>\n\n"),
+        (own.NOT_THINKING, own.FORGETFUL, THOUGHT, "assistant:<think>\n"),
+    ],
+)
+def test_a_teacher_is_within_a_thought_where_the_student_is(students, teachers, answer, ending):
+    given = conversation_of(ASKED, {"response": answer}, "response"), tokens(tokenizer_with(students), answer).seam
+    teachers, students = (ChatTemplate(tokenizer_with(each), {}) for each in (teachers, students))
+    assert text_before_answer(teachers, students, ASKED, given=given).endswith(ending)
+
+
+@pytest.mark.parametrize(("template", "can"), [(own.PLAIN, True), (own.LANES, False), (own.UNCLOSED, False)])
+def test_a_call_can_be_stored_as_text_only_where_it_is_then_the_same_call(template, can):
+    dialect = ChatTemplate(tokenizer_with(template), {}).dialect
+    assert dialect.takes_calls_of(dialect) == can

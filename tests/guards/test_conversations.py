@@ -61,6 +61,9 @@ def test_the_plan_shows_a_row_with_its_trained_parts(check, models):
             [],
             "No Z",
         ),
+        (None, PLAIN_ROW | {"prompt": [turn("narrator", "x"), ASKED]}, [], "unknown role 'narrator'"),
+        (None, PLAIN_ROW | {"prompt": [{"from": "human", "value": "Q"}]}, [ALL], 'no message with a "role"'),
+        (None, PLAIN_ROW | {"response_stopped": "false"}, [ALL], "must be true, false or null"),
         (None, PLAIN_ROW | {"tools": "hammer"}, [], "tools that cannot be read"),
         (None, PLAIN_ROW | {"response": [turn("narrator", "x"), ANSWERED]}, [ALL], "unknown role 'narrator'"),
         (None, PLAIN_ROW | {"response": [turn("tool", "2"), ANSWERED]}, [ALL], "tool result without its call"),
@@ -70,6 +73,14 @@ def test_the_plan_shows_a_row_with_its_trained_parts(check, models):
 def test_a_late_row_that_cannot_be_carried_is_refused_with_its_number(check, template, row, overrides, cause):
     with pytest.raises(Refused, match=f"row 100 of data.train_files.*{cause}"):
         check([PLAIN_ROW] * 99 + [row], *overrides, template=template)
+
+
+def test_a_late_row_that_is_cut_within_its_thought_is_tried(check):
+    closed, cut = (
+        {"prompt": [ASKED], "response": text, "response_stopped": False} for text in ("<think>a</think>b", "<think>a")
+    )
+    with pytest.raises(Refused, match=r"row 100 of data.train_files.*is set not to think"):
+        check([closed] * 99 + [cut], ALL, template=own.CLOSED)
 
 
 def test_dropped_thoughts_are_counted(check):

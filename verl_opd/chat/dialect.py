@@ -23,6 +23,7 @@ _CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [{"type":
 _PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "One."}}, "required": []}
 _TOOLS = [{"type": "function", "function": {"name": "look_up", "description": "Finds.", "parameters": _PARAMETERS}}]
 _THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
+_CALL_ID = "call{:05d}"  # Mistral's templates demand nine letters or digits
 _TAG = re.compile(r"<[^<>]*>")
 
 
@@ -58,7 +59,7 @@ class Spelling:
         function = call["function"]
         if self.arguments_as_text:
             function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
-        return ({"id": f"call{number:05d}"} if self.needs_call_ids else {}) | call | {"function": function}
+        return ({"id": _CALL_ID.format(number)} if self.needs_call_ids else {}) | call | {"function": function}
 
 
 class Dialect:
@@ -83,8 +84,16 @@ class Dialect:
             each = replace(chosen, needs_call_ids=ids, null_beside_calls=null, arguments_as_text=text)
             written = self._tried(_CALLING, spelling=each)
             if _ARGUMENT in written and str(_FUNCTION["arguments"]) not in written:
-                return each
+                return replace(each, needs_call_ids=ids or self._matches_results_by_id(each))
         return chosen
+
+    def _matches_results_by_id(self, spelling: Spelling) -> bool:
+        """Without ids, such a template gives every result to the last call."""
+        calls = [{"type": "function", "function": _FUNCTION | {"name": name}} for name in ("look_up", "other")]
+        result: Message = {"role": "tool", "content": _NEXT}
+        turns = [_CALLING | {"tool_calls": calls}, result, result]
+        with_ids = self._tried(*turns, spelling=replace(spelling, needs_call_ids=True))
+        return _CALL_ID.format(0) not in with_ids and with_ids != self._tried(*turns, spelling=spelling)
 
     @cached_property
     def _prompt(self) -> str:
@@ -181,7 +190,8 @@ class Dialect:
         call = writer._sampled(writer._tried(_CALLING)).rstrip().removesuffix(writer.ending.strip())
         call = call.rpartition(writer.tags[1])[2].strip()
         as_text, as_call = self._tried(_ANSWERED | {"content": call}), self._tried(_CALLING)
-        return _ARGUMENT in call and "".join(as_text.split()) == "".join(as_call.split())
+        # Where the next speaker's token ends a turn, a call that is text would end as an answer does.
+        return _ARGUMENT in call and bool(self.ending.strip()) and "".join(as_text.split()) == "".join(as_call.split())
 
     def _sampled(self, text: str) -> str:
         return text[shared_length(text, self._prompt) :]

@@ -47,9 +47,11 @@ class ChatTemplate:
         content = message["content"]
         if message["role"] != "assistant" or not isinstance(content, str):
             return None
-        if thought := message.get("reasoning_content"):
-            return spaced(thought, content)
-        return leading_thought(self.without_markup(content))
+        inline, own = leading_thought(self.without_markup(content)), message.get("reasoning_content")
+        if own and inline and inline.was_opened and inline.answer is not None:  # some files hold it in both places
+            is_same = inline.text.strip() in ("", own.strip())
+            return spaced(own if is_same else f"{own}\n\n{inline.text.strip()}", inline.answer.lstrip("\n"))
+        return spaced(own, content) if own else inline
 
     def with_thoughts_placed(self, messages: Sequence[Message], is_unfinished: bool = False) -> list[Message]:
         """Each thought where this template looks for one. The last turn may end within its thought."""
@@ -69,7 +71,8 @@ class ChatTemplate:
             if thought and (thought.answer is not None or is_last):
                 content = (thought.answer or "").lstrip("\n")
                 text = thought.text.lstrip("\n") if thought.answer is None else thought.text.strip("\n")
-                message |= {key: own_field or text} if text.strip() or is_unfinished else {}
+                text = own_field if own_field and own_field.strip() == text.strip() else text
+                message |= {key: text} if text.strip() or is_unfinished else {}
             # Without the key, such a template would take all before a closing tag for the thought.
             return ({key: ""} if closing in content else {}) | message | {"content": content}
         is_opened = dialect.opens_every_answer or (dialect.joins_turns and open_thinking(str(previous.get("content"))))

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 from verl_opd.chat.prefixes import shared_length
 from verl_opd.chat.template import ChatTemplate
+from verl_opd.chat.thoughts import THINK, open_thinking, spaced, tagged
 from verl_opd.chat.turns import CannotCarry, Rendering, Turn, prompt_text
 from verl_opd.data.given_answers import Conversation
+from verl_opd.data.messages import Message
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Seam:
 
     follows_prompt: bool = True  # False where the template begins the turn otherwise than a rollout's prompt does
     overlap: str = ""  # the end of the prompt's text, if the answer's first token holds it
+    opening: str = ""  # the `<think>` at which the student's prompt ends
+    sets_thought: bool = False  # the answer begins by opening or closing a thought
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,25 @@ def rendering_of(template: ChatTemplate, conversation: Conversation) -> tuple[Re
     messages, first = [*conversation.prompt, *conversation.turns], len(conversation.prompt)
     if conversation.first_words is not None:
         first -= 1
-        begun, rest = messages[first], messages[first + 1]
-        thought = begun.get("reasoning_content", "") + rest.get("reasoning_content", "")
-        joined = {"content": begun["content"] + rest["content"]} | ({"reasoning_content": thought} if thought else {})
-        messages[first : first + 2] = [rest | joined]
+        messages[first : first + 2] = [_joined(template, *messages[first : first + 2])]
+    last = messages[-1]
+    is_plain_text = not (template.thought_in(last) or last.get("tool_calls") or conversation.first_words is not None)
+    if is_plain_text and not conversation.has_stopped and template.dialect.thought_opening:
+        messages[-1] = last | {"content": THINK[0] + last["content"]}  # it was cut before the thought was closed
     return Rendering(template, messages, conversation.tools, not conversation.has_stopped), first
+
+
+def _joined(template: ChatTemplate, begun: Message, rest: Message) -> Message:
+    """The assistant's first words and the answer that goes on from them, as one turn."""
+    ours, theirs = template.thought_in(begun), template.thought_in(rest)
+    start, text = begun["content"], rest["content"]
+    if begun.get("reasoning_content") and ours:
+        start = tagged(ours if start else spaced(begun["reasoning_content"], None))
+    elif ours and ours.answer is None and theirs and theirs.was_opened:  # both open the thought
+        text = tagged(theirs).removeprefix(THINK[0])
+        text = text.lstrip() if start[-1].isspace() else text
+        rest = {key: value for key, value in rest.items() if key != "reasoning_content"}
+    return rest | {"content": start + text}
 
 
 class ConversationTokenizer:
@@ -83,7 +101,9 @@ class ConversationTokenizer:
             turn = next(turns, None)
         ids, mask = ids + added_stop, mask + [int(turn is None)] * len(added_stop)
         kept = start + max((place + 1 for place, counts in enumerate(mask[start : start + limit]) if counts), default=0)
-        seam = Seam(opening.follows_prompt, overlap)
+        tags = tuple(tag.strip() for tag in self._template.dialect.tags)
+        sets_thought = text[begin : begin + 100].lstrip().startswith(tags)
+        seam = Seam(opening.follows_prompt, overlap, open_thinking(text[:begin]), sets_thought)
         return Tokens(
             ids[:start], ids[start:kept], mask[start:kept], len(ids) - start > limit, seam, frozenset(left_out)
         )

@@ -19,7 +19,7 @@ from verl_opd.errors import first_line
 
 _MARK = re.compile(r"OPDMARK\d+X\d+X")
 _BEGUN_TAG = re.compile(r"[<\[][^<>\[\]\s]*$")
-_FIRST_WORD = re.compile(r"\s*\S*")
+_FIRST_WORD = re.compile(r"\s*(<[^<>]*>|\S+)")
 _NOT_FOUND = "writes the assistant's turns where they cannot be found"
 _NAMES = {"system": "the system prompt", "tool": "a tool's result"}
 THOUGHTS, TEXT_BESIDE_CALLS = "thoughts", "text beside tool calls"
@@ -53,7 +53,7 @@ class Rendering:
         self._placed = template.with_thoughts_placed(messages, is_unfinished)
         thought = template.thought_in(messages[-1])
         self._ends_in_thought = bool(thought and not ((thought.answer or "").strip() or messages[-1].get("tool_calls")))
-        self._is_unfinished = is_unfinished or self._ends_in_thought
+        self._is_unfinished = is_unfinished or bool(self._ends_in_thought and thought and thought.answer is None)
         self.text = self._render(self._placed, self._is_prompt)
 
     def _render(self, placed: list[Message], as_prompt: bool = False) -> str:
@@ -63,8 +63,23 @@ class Rendering:
             raise CannotCarry(f"fails ({first_line(error)})") from error
 
     @cached_property
+    def _all_marked(self) -> tuple[list[Message], str]:
+        marked = [self._with_marks(message, number) for number, message in enumerate(self._placed)]
+        return marked, self._render(marked, self._is_prompt)
+
+    @cached_property
+    def _faithfully_marked(self) -> tuple[list[Message], str]:
+        marked, text = self._all_marked
+        if _MARK.sub("", text) != self.text:  # a system prompt may be a switch, such as /no_think
+            marked = [own if own["role"] == "system" else its for own, its in zip(self._placed, marked, strict=True)]
+            text = self._render(marked, self._is_prompt)
+        if _MARK.sub("", text) != self.text:
+            raise CannotCarry(_NOT_FOUND)
+        return marked, text
+
+    @property
     def _marked(self) -> list[Message]:
-        return [self._with_marks(message, number) for number, message in enumerate(self._placed)]
+        return self._faithfully_marked[0]
 
     def _words_key(self, number: int) -> str:
         """The key that holds the last words of an assistant's message."""
@@ -77,9 +92,9 @@ class Rendering:
         if not isinstance(content, str):
             return message
         if message["role"] != "assistant":
-            # Not at either end, which templates trim and compare with tags.
-            end = len(content.rstrip()) and _FIRST_WORD.match(content).end()  # type: ignore[union-attr]
-            return message | {"content": content[:end] + mark + content[end:]} if content else message
+            # Templates trim a text, and compare its ends with tags.
+            word = _FIRST_WORD.match(content)
+            return message | {"content": word[0] + mark + content[word.end() :]} if word else message
         calls = [
             call | {"function": call["function"] | {"name": call["function"]["name"] + _mark(number, place)}}
             for place, call in enumerate(message.get("tool_calls", []), start=1)
@@ -89,16 +104,12 @@ class Rendering:
         marked = {key: message[key][:end] + mark + message[key][end:]} if end or not calls else {}
         return message | marked | ({"tool_calls": calls} if calls else {})
 
-    @cached_property
-    def _marked_text(self) -> str:
-        return self._render(self._marked, self._is_prompt)
-
     def require_whole(self) -> None:
         """A template says nothing when it skips what it does not know."""
-        present = set(_MARK.findall(self._marked_text))
+        marked, present = self._all_marked[0], set(_MARK.findall(self._all_marked[1]))
         if self._tools and not self._template.dialect.shows_tools:
             raise CannotCarry("leaves out the tools")
-        for number, message in enumerate(self._marked):
+        for number, message in enumerate(marked):
             calls = message.get("tool_calls", [])
             if lost := sum(_mark(number, place) not in present for place in range(1, len(calls) + 1)):
                 raise CannotCarry(
@@ -111,11 +122,9 @@ class Rendering:
     @cached_property
     def _places(self) -> dict[str, int]:
         """Where each mark first stands, counted in the text without marks."""
-        if _MARK.sub("", self._marked_text) != self.text:
-            raise CannotCarry(_NOT_FOUND)
         places: dict[str, int] = {}
         removed = 0
-        for found in _MARK.finditer(self._marked_text):
+        for found in _MARK.finditer(self._faithfully_marked[1]):
             places.setdefault(found[0], found.start() - removed)
             removed += len(found[0])
         return places
@@ -148,11 +157,12 @@ class Rendering:
             skipped_thought = self._where_thought_began(number, start, len(head)) if follows_prompt else None
         if _mark(number) in str(self._marked[number]) and not start <= self._places.get(_mark(number), -1) <= end:
             left_out.append(TEXT_BESIDE_CALLS)
-        later = (self._places.get(_mark(each), -1) for each in range(number + 1, len(self._messages)))
+        marks = (_mark(each, call) for each in range(number + 1, len(self._messages)) for call in (0, 1))
+        later = (self._places.get(mark, -1) for mark in marks)
         return Turn(
             start,
             end,
-            next_message=next((place for place in later if place >= end), len(self.text)),
+            next_message=min((place for place in later if place >= end), default=len(self.text)),
             has_calls=bool(self._messages[number].get("tool_calls")),
             is_finished=not (is_last and self._is_unfinished),
             follows_prompt=follows_prompt,
@@ -177,6 +187,8 @@ class Rendering:
             mark = _mark(number, len(calls))
             as_last = _MARK.sub("", self._render(self._marked[: number + 1]).partition(mark)[2])
             rest = as_last.rstrip().removesuffix(self._template.dialect.ending.strip())
+        elif self._words_key(number) != "content" and not self._is_unfinished:  # nothing follows its closed thought
+            return len(self.text.rstrip().removesuffix(self._template.dialect.ending.strip()))
         else:
             mark, words = _mark(number), message[self._words_key(number)]
             rest = words[len(words.rstrip()) :]

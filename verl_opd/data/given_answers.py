@@ -18,9 +18,12 @@ def stopped_column(column: str) -> str:
 def read_prompt(messages: Sequence[Message]) -> list[Message]:
     """Only calls and thoughts change, since a prompt may hold images, and keys for the user's own template."""
     prompt = []
-    for message in messages:
+    for number, message in enumerate(messages, start=1):
+        if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+            raise BadConversation(f'has {message!r:.60} in its prompt, which is no message with a "role"')
         own = {"content": ""} | {key: value for key, value in message.items() if value is not None}
-        if own.get("role") == "assistant" and _TURN_KEYS & own.keys():
+        is_begun_in_parts = number == len(messages) and not isinstance(own["content"], str)
+        if own["role"] == "assistant" and (_TURN_KEYS & own.keys() or is_begun_in_parts):
             (turn,) = read_messages([message])
             own = {key: value for key, value in own.items() if key not in _TURN_KEYS} | turn
         prompt.append(own)
@@ -33,7 +36,7 @@ def tools_of(row: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def is_begun(prompt: Sequence[Message]) -> bool:
     """Whether it ends with the first words of the assistant's answer."""
-    return bool(len(prompt)) and prompt[-1].get("role") == "assistant"
+    return bool(len(prompt)) and isinstance(prompt[-1], dict) and prompt[-1].get("role") == "assistant"
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,8 @@ def conversation_of(prompt: Sequence[Message], row: Mapping[str, Any], column: s
     if any(_is_empty(messages[number]) for number in trained):
         raise BadConversation("is empty" if len(messages) == 1 else "has an empty turn of the assistant")
     follows = messages[0]["role"] in ("assistant", "tool")
-    stopped = row.get(stopped_column(column))
+    if (stopped := row.get(stopped_column(column))) not in (None, True, False):
+        raise BadConversation(f"has {stopped_column(column)}={stopped!r:.20}, which must be true, false or null")
     return Conversation(
         prompt=(prompt if follows else []) + messages[: trained[0]],
         turns=messages[trained[0] : trained[-1] + 1],

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from verl_opd.chat.template import ChatTemplate
+from verl_opd.chat.thoughts import open_thinking
 from verl_opd.chat.tokens import Seam, rendering_of
 from verl_opd.chat.turns import prompt_text
 from verl_opd.data.given_answers import Conversation, is_begun, read_prompt
@@ -105,6 +106,10 @@ def text_before_answer(
     if conversation and not (seam.follows_prompt or is_begun(messages)):
         rendering, first = rendering_of(template, replace(conversation, prompt=messages, tools=list(tools)))
         text = rendering.text[: rendering.turn(first).start]
+        if seam.opening and not open_thinking(text):
+            text += seam.opening
+        elif open_thinking(text) and not (seam.opening or seam.sets_thought):
+            text += f"\n{template.dialect.tags[1]}\n\n"
     else:
         text = prompt_text(template, messages, tools)
     if not (students.dialect.answer_header or is_begun(messages)):

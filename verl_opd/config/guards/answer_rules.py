@@ -7,6 +7,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from verl_opd.chat.thoughts import leading_thought
 from verl_opd.chat.tokens import ConversationTokenizer, Tokens
 from verl_opd.chat.turns import THOUGHTS, CannotCarry
 from verl_opd.config.given import GivenAnswers, given_answers_of
@@ -77,7 +78,8 @@ def _surveyed(config: DictConfig, facts: Facts, given: GivenAnswers) -> _Survey:
         else:
             its = [each for each in teachers if len(teachers) == 1 or each.key == str(row.get(routing))]
             fault = _conflict(conversation, prompt, its[0] if its and given.are_taught else None, has_images)
-            survey.unfinished += not conversation.has_stopped
+            thought = leading_thought(conversation.turns[-1]["content"])
+            survey.unfinished += not conversation.has_stopped or bool(thought and thought.answer is None)
             if (conversation.most_tokens or limit + 1) > limit:
                 survey.may_be_cut.append(number)
             messages = [*conversation.prompt, *conversation.turns]

@@ -8,6 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.chat.template import ChatTemplate
+from verl_opd.chat.thoughts import leading_thought
 from verl_opd.chat.turns import CannotCarry, Rendering, prompt_text
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, Findings, Note, Refusal, Rewrite
@@ -19,6 +20,7 @@ from verl_opd.data.records import TOOLS_COLUMN
 FIRST_ROWS = 32
 ANOTHER_TEMPLATE = f"Set {MODEL}.custom_chat_template to one that can carry such rows, or remove them"
 _ROWS_AT_A_TIME = 256
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _CONTINUE = "data.apply_chat_template_kwargs.continue_final_message"
 
 
@@ -38,8 +40,9 @@ class Novelty:
 
 def _kind_of(message: Message) -> Hashable:
     content, calls = message["content"], len(message.get("tool_calls", ()))
-    has_thought = "reasoning_content" in message or (isinstance(content, str) and "<think>" in content[:20])
-    return message.get("role"), bool(content), min(calls, 2), has_thought
+    thought = leading_thought(content) if isinstance(content, str) else None
+    state = thought and (thought.answer is None, bool((thought.answer or "").strip()))
+    return message["role"], bool(content), min(calls, 2), state, "reasoning_content" in message, "loss" in message
 
 
 class Faults:
@@ -62,7 +65,7 @@ class Faults:
 
 
 def named_row(key: str, number: int, prompt: Sequence[Message]) -> str:
-    ending = str(prompt[-1].get("content") if len(prompt) else "")[-40:]
+    ending = str(last.get("content") if isinstance(last := prompt[-1] if len(prompt) else "", dict) else last)[-40:]
     return f"row {number + 1:,} of {key}, whose prompt ends with {ending!r}"
 
 
@@ -112,7 +115,10 @@ def prompts_are_rendered_whole(config: DictConfig, facts: Facts) -> Findings:
                 continue
             try:
                 prompt, tools = read_prompt(raw), tools_of(row) if loop == SINGLE_TURN else []
-                if is_begun(prompt) and (obstacle := _obstacle_to_continuing(config, facts, loop)):
+                if loop == SINGLE_TURN and (role := _unknown_role(prompt, facts)):
+                    text = f"The conversation in {named_row(key, number, raw)}, has the unknown role {role!r:.40}"
+                    faults.add(text, "Rename it, or set a custom_chat_template that names that role")
+                elif is_begun(prompt) and (obstacle := _obstacle_to_continuing(config, facts, loop)):
                     text = f"The assistant has the last words in {named_row(key, number, raw)}, and {obstacle}"
                     faults.add(text, "End such prompts with the user's turn")
                 elif number in failed:
@@ -122,13 +128,20 @@ def prompts_are_rendered_whole(config: DictConfig, facts: Facts) -> Findings:
                     Rendering(template, prompt, tools, is_unfinished=True).require_whole()
                 begun += is_begun(prompt) and loop == SINGLE_TURN
             except BadConversation as error:
-                remedy = f"Correct such rows, or rename a column {TOOLS_COLUMN} that is meant for your own code"
+                remedy = f"Use `verl-opd prepare`, or rename a column {TOOLS_COLUMN} that is for your own code"
                 faults.add(f"The conversation in {named_row(key, number, raw)}, {error}", remedy)
             except CannotCarry as error:
                 faults.add(f"In {named_row(key, number, raw)}, the student's chat template {error}", ANOTHER_TEMPLATE)
         yield from faults.refusals()
         if begun and not faults:
             yield Note("continues", f"{begun:,} prompts of {key}, which end with the assistant's first words")
+
+
+def _unknown_role(prompt: list[Message], facts: Facts) -> str | None:
+    """Many templates write whatever role they are given, and the model has never read it."""
+    template = str(facts.student and facts.student.chat_template)
+    roles = (message["role"] for message in prompt if message["role"] not in _ROLES)
+    return next((role for role in roles if f"'{role}'" not in template and f'"{role}"' not in template), None)
 
 
 def _obstacle_to_continuing(config: DictConfig, facts: Facts, loop: str) -> str | None:

@@ -152,6 +152,9 @@ I^2R ¦ -R
 x=2+3=5 ¦ x=2+4=5
 x^2+y^2=1 ¦ x^2-y^2=1
 x^2=1 ¦ x=1
+\int_0^2 t\,dt=2 ¦ \int_1^2 t\,dt=2
+\frac{a}{3} for y>0 ¦ \frac{a}{4} for y>0
+2:\infty ¦ 3:\infty
 y'=2y ¦ y=2y
 y''+y=0 ¦ y'+y=0
 \frac{dy}{dx}=2 ¦ \frac{dx}{dy}=2

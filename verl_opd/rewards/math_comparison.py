@@ -191,7 +191,8 @@ def _same_relation(gold: Shape, given: Shape) -> bool:
         return all(map(_same_side, ("=", *gold.signs), gold.parts, given.parts))
     if gold.signs == given.signs and all(map(_same_side, ("=", *gold.signs), gold.parts, given.parts)):
         return True
-    if _is_named(gold) and (_same_name(gold.parts[0], given.parts[0]) or _is_calculation(given)):
+    is_about_the_same = _same_name(gold.parts[0], given.parts[0]) if _is_named(given) else _is_calculation(given)
+    if _is_named(gold) and is_about_the_same:
         result = _result(given)
         return result is not None and any(_same(value, result) for value in gold.parts[1:])
     if {*gold.signs, *given.signs} <= ASCENDING.keys() and len(gold.signs) > 1:
@@ -253,7 +254,7 @@ def _same_ratio(gold: Shape, given: Shape) -> bool:
         if len(gold.parts) != len(given.parts) or (_CLOCK.match(gold.text) and _CLOCK.match(given.text)):
             return False
     first, second = ([*_values(each.parts)] or [*_values([each]), value_of("1")] for each in (gold, given))
-    if len(first) != len(second) or len(first) < 2 or {0, oo, -oo} & {*first, *second}:
+    if len(first) != len(second) or len(first) < 2 or any(term == 0 or term.has(oo, -oo) for term in first + second):
         return False
     return all(same_value(one / first[0], other / second[0]) for one, other in zip(first, second, strict=True))
 

@@ -42,7 +42,8 @@ def _region(shape: Shape) -> _Region:
     if shape.kind is Kind.RELATION:
         return _of_relation(shape)
     if shape.kind is Kind.BRACKETS and len(shape.parts) == 2:
-        return _Region(_interval(*map(_bound, shape.parts), shape.signs[0] == "(", shape.signs[1] == ")"))
+        start, end = map(_bound, shape.parts)
+        return _Region(_interval(start, end, shape.signs[0] == "(", shape.signs[1] == ")"))
     if shape.kind is Kind.SET:
         return _Region(sympy.FiniteSet(*map(_bound, shape.parts)))
     if shape.kind is Kind.UNION or (shape.kind is Kind.LIST and any(_is_a_condition(part) for part in shape.parts)):

@@ -41,5 +41,5 @@ def test_the_math_reward_and_its_time_limit_in_verls_reward_workers(train, tiny,
     data = save_prompts(tmp_path / "data.parquet", tiny.prompts, **columns)
     reward = "reward.custom_reward_function"
     scorer = (f"{reward}.path={SUPPORT}/run_extras.py", f"{reward}.name=math_of_the_row")
-    run = train("algorithm=dr_grpo", f"data.train_files={data}", f"{ROLLOUT}.n=1", *scorer)
+    run = train("algorithm=dr_grpo", f"data.train_files={data}", f"{ROLLOUT}.n=2", *scorer)
     assert run.curve("critic/score/mean") == [5 / 8] and run.curve("training/rollout_failures") == [0]

@@ -127,9 +127,7 @@ class Validator(Engines):
                 await server.close()
         await asyncio.gather(*map(_ended, rewards))
         episodes = sorted(self._episodes, key=lambda episode: int(episode.uid))
-        metrics = _verls_metrics(episodes)
-        if self._failures:
-            metrics[VALIDATION_FAILURES] = len(self._failures)
+        metrics = _verls_metrics(episodes) | {VALIDATION_FAILURES: len(self._failures)}
         return _by_source(episodes, rollout.val_kwargs.n), metrics, next(reversed(self._failures), None)
 
     async def _one_at_a_time(

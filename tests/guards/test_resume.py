@@ -311,6 +311,18 @@ def test_the_plan_names_the_scores_that_keep_best_cannot_rank(launch, save, chan
         assert ("Those of step" in plan) == (metric in metrics)
 
 
+@pytest.mark.parametrize("is_older", [False, True])
+def test_scores_of_an_earlier_math_reward_are_not_ranked(launch, save, monkeypatch, is_older):
+    shared = "data.val_files={answered}", "trainer.test_freq=1", "trainer.keep_best.count=1"
+    shared += (f"trainer.keep_best.metric={ACCURACY}", "reward.custom_reward_function.name=compute_score")
+    shared += ("reward.custom_reward_function.path=pkg://verl_opd.rewards.math",)
+    with monkeypatch.context() as earlier:
+        if is_older:  # such a release stored none
+            earlier.setattr("verl_opd.config.guards.MATH_REWARD_VERSION", None)
+        save(*shared)
+    assert ("Those of step 2 differ in reward.custom_reward_function.version" in launch(*shared).plan) == is_older
+
+
 @pytest.fixture
 def unnamed(guard, tmp_path, monkeypatch):
     """Guards a launch with the default name and folder."""

@@ -1,5 +1,6 @@
 """What a validation score depends on besides the weights, and so which checkpoints `keep_best` may rank and delete."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -18,6 +19,9 @@ from verl_opd.teachers.placements import choose_placement
 
 Conditions = dict[str, Any]
 
+# Stored with each launch, as `verl_opd.math_reward_version`. Raise it whenever that reward grades an answer otherwise.
+MATH_REWARD_VERSION = 2
+_MATH_REWARD = re.compile(r"verl_opd[./]rewards[./]math(\.py)?$")
 _ROLLOUT = "actor_rollout_ref.rollout"
 _OF_THE_ANSWERS = keys_under(
     "data.(val_files|val_max_samples|prompt_key|custom_cls|apply_chat_template_kwargs|mm_processor_kwargs)",
@@ -46,6 +50,8 @@ def conditions_of(config: Mapping[str, Any]) -> Conditions:
     """`config` is resolved and has been through the guards, of this release or of an earlier one."""
     settings = {key: value for key, value in settings_of(hide_secrets(config)) if not _MAY_SAY_AUTO.fullmatch(key)}
     settings |= _how_teachers_are_compared(config)
+    if _MATH_REWARD.search(str(settings.get("reward.custom_reward_function.path"))):
+        settings["reward.custom_reward_function.version"] = select(config, "verl_opd.math_reward_version")
     groups = [_OF_THE_ANSWERS, _OF_REWARDS, _OF_THE_TEACHERS_KL]
     if (settings.get("data.val_max_samples") or 0) > 0:
         groups.append(_OF_A_SUBSET)

@@ -14,7 +14,9 @@ from verl_opd.rewards.math_numbers import DIGITS, Decimal, differ_in_a_digit, ra
 
 _KEEPING_CASE = ConversionConfig(lowercase_symbols=False)
 # The parser would drop these, add up 1 2, or multiply the letters of a sentence.
-_UNREADABLE = re.compile(r"(?<![\\A-Za-z{])(?:[A-Za-z]{3,} [a-z]{3,}|(?:for|if|when|where)\b)|['\"]|\\dots|\d +\d|(?<![A-Za-z\d{])\d+ *_")
+_UNREADABLE = re.compile(
+    r"(?<![\\A-Za-z{])(?:[A-Za-z]{3,} [a-z]{3,}|(?:for|if|when|where)\b)|['\"]|\\dots|\d +\d|(?<![A-Za-z\d{])\d+ *_"
+)
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import InterpolationResolutionError
 
+from verl_opd.config.comparable_scores import MATH_REWARD_VERSION
 from verl_opd.config.guards import memory_rules
 from verl_opd.config.guards.facts import Facts, Inspector
 from verl_opd.config.guards.findings import Caution, Note, Refusal, Refused, Removal, Rewrite
@@ -107,6 +108,7 @@ def record(facts: Facts, config: DictConfig) -> None:
         "facts": {"student": asdict(facts.student.summary), "teachers": teachers},
         "registered_loss": facts.registered_loss,
         "tail": facts.tail,
+        "math_reward_version": MATH_REWARD_VERSION,
         "fingerprints": facts.fingerprints,
         "resume": facts.resume,
         "launch_marker": None,  # the launch sets these two

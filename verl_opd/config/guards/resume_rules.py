@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.changes import Change, changes_since, settings_of
-from verl_opd.config.comparable_scores import Conditions, conditions_of, why_not_comparable
+from verl_opd.config.comparable_scores import MATH_REWARD_VERSION, Conditions, conditions_of, why_not_comparable
 from verl_opd.config.fingerprints import STUDENT, fingerprints_of, names_files
 from verl_opd.config.guards.defaults import base_defaults
 from verl_opd.config.guards.experiment_rules import has_default_name, makes_another_experiment, to_go_on, to_start_anew
@@ -160,7 +160,7 @@ def _conditions_now(config: DictConfig, facts: Facts) -> Conditions:
     """As the trainer will find them."""
     teachers = {name: asdict(files.summary) for name, files in facts.teacher_files.items()}
     learnt = {"facts": {"teachers": teachers}, "tail": facts.tail, "fingerprints": facts.fingerprints}
-    return conditions_of(_resolved(config) | {"verl_opd": learnt})
+    return conditions_of(_resolved(config) | {"verl_opd": learnt | {"math_reward_version": MATH_REWARD_VERSION}})
 
 
 def _is_the_same_experiment(

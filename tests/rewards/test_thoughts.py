@@ -100,8 +100,8 @@ def test_a_tagged_answer_stands_whatever_a_base_model_goes_on_to_invent(as_verl_
     assert scoring(*as_verl_decodes("Assistant: <think>", response), formats=["tags_or_box"]) == (15,)
 
 
-def test_r1_ends_at_the_first_closing_tag_even_inside_the_thought():
-    assert scoring(f"{DRAFT} </think> <answer>15</answer>", formats=["r1"]) == ()
+def test_r1_passes_over_a_tagged_draft():
+    assert scoring(f"{DRAFT} </think> <answer>15</answer>", formats=["r1"]) == (15,)
 
 
 def test_a_text_that_a_users_function_has_rewritten_is_graded_as_it_is():

@@ -39,7 +39,9 @@ def compute_score(
     reply = after_thought(solution_str, extra_info.get(THOUGHT))
     if not reply or (zero_if_truncated and extra_info.get("truncated")):
         return 0.0
-    answer = ANSWER_FORMATS[answer_format](solution_str if answer_format == R1 else reply)
+    if answer_format == R1 and f"</think>{reply}" in solution_str:  # that format also grades how the thought ends
+        reply = f"</think>{reply}"
+    answer = ANSWER_FORMATS[answer_format](reply)
     accepted = accepted_answers(ground_truth)
     if not (answer and accepted):
         return 0.0

@@ -1,5 +1,6 @@
 """Names that several processes share, and short questions to a config."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -69,3 +70,7 @@ def given_column(config: DictConfig) -> str | None:
     """None in a run that trains on no given answers."""
     keys = config.distillation.off_policy
     return keys.response_key if keys.share and not config.trainer.val_only else None
+
+
+def agent_loop_of(row: Mapping[str, Any], config: DictConfig) -> str:
+    return str(row.get("agent_name") or config.actor_rollout_ref.rollout.agent.default_agent_loop)

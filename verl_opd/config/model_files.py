@@ -6,7 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from omegaconf import DictConfig
 
+from verl_opd.chat.template import ChatTemplate
+from verl_opd.config.lookups import template_options
 from verl_opd.config.spec import ModelSummary
 from verl_opd.models.skeleton import build_skeleton
 
@@ -29,6 +32,10 @@ class ModelFiles:
 
     def learn(self, **facts: Any) -> None:
         self.summary = replace(self.summary, **facts)
+
+    def template(self, config: DictConfig) -> ChatTemplate:
+        """As the run's options for the student set it."""
+        return ChatTemplate(self.tokenizer, template_options(config), self.processor)
 
     def skeleton(self) -> Any:
         return build_skeleton(self.hf_config, self.trust_remote_code)

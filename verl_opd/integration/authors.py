@@ -4,8 +4,6 @@ from dataclasses import replace
 
 from omegaconf import DictConfig
 
-from verl_opd.chat.template import ChatTemplate
-from verl_opd.config.lookups import template_options
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher
 from verl_opd.generation.questions import Author
@@ -19,5 +17,5 @@ def author_of(config: DictConfig, teacher: Teacher, its: ModelFiles, student: Mo
         names = student.tokenizer.convert_ids_to_tokens(student.summary.stop_ids)
         stop_ids |= {number for number, token in its.tokenizer.added_tokens_decoder.items() if token.content in names}
     reading = replace(teacher.reading, has_own_template=not (borrows or is_student), has_own_tokens=not is_student)
-    students = ChatTemplate(student.tokenizer, template_options(config), student.processor)
+    students = student.template(config)
     return Author(teacher.name, reading, its.tokenizer, reading.template(its.tokenizer, students), sorted(stop_ids))

@@ -12,7 +12,7 @@ from verl_opd.chat.thoughts import leading_thought
 from verl_opd.chat.turns import CannotCarry, Rendering, prompt_text
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, Findings, Note, Refusal, Rewrite
-from verl_opd.config.lookups import SINGLE_TURN, template_options, uses_openenv, validates
+from verl_opd.config.lookups import SINGLE_TURN, uses_openenv, validates
 from verl_opd.data.given_answers import is_begun, read_prompt, tools_of
 from verl_opd.data.messages import BadConversation, Message
 from verl_opd.data.records import TOOLS_COLUMN
@@ -73,7 +73,7 @@ def students_template(config: DictConfig, facts: Facts) -> ChatTemplate | None:
     student = facts.student
     if not (student and student.chat_template):
         return None
-    return ChatTemplate(student.tokenizer, template_options(config), student.processor)
+    return student.template(config)
 
 
 def rows_of(

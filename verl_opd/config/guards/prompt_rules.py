@@ -11,7 +11,7 @@ from verl_opd.chat.template import ChatTemplate
 from verl_opd.chat.turns import CannotCarry, Rendering, prompt_text
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT, Caution, Findings, Note, Refusal
-from verl_opd.config.lookups import SINGLE_TURN, template_options, uses_openenv
+from verl_opd.config.lookups import SINGLE_TURN, agent_loop_of, uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher
 from verl_opd.data.given_answers import read_prompt, tools_of
@@ -85,7 +85,7 @@ def _options_have_an_effect(teacher: Teacher, files: ModelFiles) -> Findings:
 
 def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictConfig, facts: Facts) -> Findings:
     reading, rollout = teacher.reading, config.actor_rollout_ref.rollout
-    students = ChatTemplate(student.tokenizer, template_options(config), student.processor)
+    students = student.template(config)
     group = [{"text": _MADE_UP_ANSWER, "reward": float(number == 0)} for number in range(rollout.n - 1)]
     template = reading.template(tokenizer, students)
     if students.dialect.answer_header not in ("", template.dialect.answer_header):
@@ -97,7 +97,7 @@ def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictCo
     for row in first_rows_of(teacher, config, facts):
         if (messages := reading.messages(row, group=group)) is None:
             continue
-        tools = tools_of(row) if (row.get("agent_name") or rollout.agent.default_agent_loop) == SINGLE_TURN else []
+        tools = tools_of(row) if agent_loop_of(row, config) == SINGLE_TURN else []
         text = text_before_answer(template, students, messages, tools)
         source = prompt_text(students, Reading(reading.prompt_key).messages(row) or [], tools)
         growth = max(growth, len(reading.ids(tokenizer, template, text)) - len(students.encode(source)))

@@ -6,7 +6,6 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_opd.chat.template import ChatTemplate
 from verl_opd.chat.thoughts import open_thinking
 from verl_opd.chat.turns import prompt_text
 from verl_opd.config.changes import is_same_value
@@ -14,7 +13,7 @@ from verl_opd.config.guards.conversation_rules import has_given_turns
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.guards.sampler_rules import custom_loop
-from verl_opd.config.lookups import SINGLE_TURN, given_column, template_options, uses_openenv
+from verl_opd.config.lookups import SINGLE_TURN, given_column, uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import entries_in_use, setting_of
 from verl_opd.config.wording import shown
@@ -102,7 +101,7 @@ def teachers_templates_are_compared(config: DictConfig, facts: Facts) -> Finding
 
 class _Templates:
     def __init__(self, config: DictConfig, entry: DictConfig, student: ModelFiles, teacher: ModelFiles) -> None:
-        self._students = ChatTemplate(student.tokenizer, template_options(config), student.processor)
+        self._students = student.template(config)
         self._tokenizer = teacher.tokenizer
         self._teachers: Any = OmegaConf.to_container(entry.chat_template_kwargs or OmegaConf.create(), resolve=True)
 

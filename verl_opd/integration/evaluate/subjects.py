@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 from verl_opd.chat.turns import prompt_text
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.resume_rules import is_another_students
-from verl_opd.config.lookups import SINGLE_TURN, template_options
+from verl_opd.config.lookups import SINGLE_TURN, agent_loop_of, template_options
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.spec import spec_of
 from verl_opd.config.teachers import Teacher
@@ -116,10 +116,10 @@ def teacher(config: DictConfig, facts: Facts, its: Teacher, base: Subject, overr
             base, name=its.name, rows=rows, adapter=None if its.is_adapter_off else base.adapter, teacher=its
         )
     author = author_of(config, its, files, base.files)
-    options, default_loop = template_options(config), config.actor_rollout_ref.rollout.agent.default_agent_loop
+    options = template_options(config)
     try:
         rows = [row | {"raw_prompt": author.reading.messages_without_group(row)} for row in rows]
-        tools = (tools_of(row) if row.get("agent_name", default_loop) == SINGLE_TURN else [] for row in rows)
+        tools = (tools_of(row) if agent_loop_of(row, config) == SINGLE_TURN else [] for row in rows)
         texts = (prompt_text(author.template, row["raw_prompt"], its) for row, its in zip(rows, tools, strict=True))
         longest = max((len(files.tokenizer.encode(text)) for text in texts), default=0)
     except Exception as error:

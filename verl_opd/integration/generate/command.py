@@ -11,11 +11,9 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from tqdm import tqdm
 
-from verl_opd.chat.template import ChatTemplate
 from verl_opd.config.guards import guard_generation
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT
-from verl_opd.config.lookups import template_options
 from verl_opd.config.teachers import Teacher, teachers_of
 from verl_opd.data.output import require_parquet_name
 from verl_opd.errors import UserError
@@ -85,7 +83,7 @@ def _questions(config: DictConfig, facts: Facts) -> Questions:
     authors = {
         each.key: author_of(config, each, facts.teacher_files[each.name], student) for each in teachers_of(config)
     }
-    template = ChatTemplate(student.tokenizer, template_options(config), student.processor)
+    template = student.template(config)
     longest = data.max_prompt_length if data.filter_overlong_prompts else None
     return Questions(files, authors, config.distillation.teacher_key, data.prompt_key, template, longest)
 

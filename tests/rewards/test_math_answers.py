@@ -147,7 +147,7 @@ def test_an_interval_is_no_list_of_answers():
         (r"Easy. </think> <answer> \boxed{42} </answer>", "tags_or_box r1 box anywhere"),
         ("Easy. </think> <answer>42</answer>\nUser: </think> <answer>7</answer>", "tags_or_box r1"),
         ("Easy. </think><answer> 42 </answer>", "tags_or_box anywhere"),
-        ("<answer> 42 </answer> </think> <answer> 42 </answer>", "tags_or_box anywhere"),
+        ("<answer> 42 </answer> </think> <answer> 42 </answer>", "tags_or_box r1 anywhere"),
         ("Easy. </think> <answer> 42", "anywhere"),
         (r"\boxed{42}", "tags_or_box box anywhere"),
         ("The final answer is 42.", "anywhere"),

@@ -23,10 +23,8 @@ class WholePromptLoop(SingleTurnAgentLoop):
         return await super().run(sampling_params, **row)
 
     async def ct_build_initial_tokens(self, messages: list[Any], **media: Any) -> list[int]:
-        template, prompt = (
-            ChatTemplate(self.tokenizer, template_options(self.config), self.processor),
-            read_prompt(messages),
-        )
+        template = ChatTemplate(self.tokenizer, template_options(self.config), self.processor)
+        prompt = read_prompt(messages)
         if is_begun(prompt):
             return list(self._cap_text_prompt_length(template.encode(prompt_text(template, prompt, self._tools))))
         return list(await super().ct_build_initial_tokens(template.for_others(prompt), self._tools or None, **media))

@@ -24,6 +24,8 @@ def test_a_step(train, tiny, tmp_path, recipe):
     overrides = [f"recipe={recipe}", f"data.train_files={data}", f"data.val_files={data}", f"{ROLLOUT}.val_kwargs.n=2"]
     overrides += ["trainer.nnodes=1", "trainer.n_gpus_per_node=1", "trainer.val_before_train=true"]
     updates = 8 if recipe.startswith("dr_grpo") else 1
+    if updates > 1:  # no tiny model is ever right, and an update with no gradient is skipped
+        overrides.append(f"{ACTOR}.entropy_coeff=0.01")
     run = train(*overrides, f"{ACTOR}.ppo_mini_batch_size={8 // updates}", "data.max_prompt_length=64")
     assert run.curve("training/gradient_steps") == [updates] and math.isfinite(run.curve("actor/grad_norm")[0])
     assert len(run.curve(f"val-core/aime24/{'reward' if 'openenv' in recipe else 'acc'}/mean@2")) == 2

@@ -36,11 +36,11 @@ class Tokens:
 def rendering_of(template: ChatTemplate, conversation: Conversation) -> tuple[Rendering, int]:
     """With the index of its first trained message."""
     messages, first = [*conversation.prompt, *conversation.turns], len(conversation.prompt)
-    if conversation.first_words is not None:
+    if conversation.continues_prompt:
         first -= 1
         messages[first : first + 2] = [_joined(template, *messages[first : first + 2])]
     last = messages[-1]
-    is_plain_text = not (template.thought_in(last) or last.get("tool_calls") or conversation.first_words is not None)
+    is_plain_text = not (template.thought_in(last) or last.get("tool_calls") or conversation.continues_prompt)
     if is_plain_text and not conversation.has_stopped and template.dialect.thought_opening:
         messages[-1] = last | {"content": THINK[0] + last["content"]}  # it was cut before the thought was closed
     return Rendering(template, messages, conversation.tools, not conversation.has_stopped), first
@@ -84,7 +84,7 @@ class ConversationTokenizer:
         rendering, first = rendering_of(self._template, conversation.without_endings(tuple(filter(None, self._stops))))
         text, turns = rendering.text, rendering.trained_turns(first)
         opening = next(turns)
-        begin = self._after_first_words(text, conversation) if conversation.first_words is not None else opening.start
+        begin = self._after_first_words(text, conversation) if conversation.continues_prompt else opening.start
         last = opening if len(conversation.turns) == 1 else rendering.turn(first + len(conversation.turns) - 1)
         end, added_stop = self._ending(text, last)
         ids, token_at, overlap = self._encoded(text[:end], begin)

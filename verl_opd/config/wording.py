@@ -33,3 +33,7 @@ def override(key: str, value: Any) -> str:
     # Bash's ANSI-C quoting, since a terminal must not be sent the characters themselves.
     escaped = re.sub(rb"[^ -~]|['\\]", lambda found: b"\\x%02x" % found[0][0], word.encode(errors="replace"))
     return f"$'{escaped.decode()}'"
+
+
+def both_ends(text: str, characters: int) -> str:
+    return text if len(text) <= 2 * characters else f"{text[:characters]} … {text[-characters:]}"

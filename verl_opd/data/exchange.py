@@ -6,7 +6,7 @@ A response is the turns after the prompt if it begins with the assistant's, and 
 from typing import NamedTuple
 
 from verl_opd.data.cells import Cells, trimmed
-from verl_opd.data.messages import BadConversation, Message
+from verl_opd.data.messages import BadConversation, Message, says_something
 from verl_opd.data.notes import Notes
 from verl_opd.data.records import Record
 from verl_opd.data.templates import Template
@@ -86,7 +86,7 @@ class ExchangeReader:
     def _split(self, messages: list[Message]) -> Exchange:
         """One column holds the conversation."""
         end = _start_of_replies(messages)
-        prompt, replies = messages[:end], [reply for reply in messages[end:] if _says_something(reply)]
+        prompt, replies = messages[:end], [reply for reply in messages[end:] if says_something(reply)]
         if len(replies) < len(messages) - end or (replies and not self._takes_response):
             self._note("conversation(s) lost their last assistant reply, which the student will write")
         if not self._takes_response or (self._record.is_response_apart and not replies):
@@ -147,7 +147,7 @@ class ExchangeReader:
         if not any(map(_is_trained, response)):
             self._note("conversation(s) have no trained turn of the assistant, and so no response")
             return Exchange(exchange.prompt, [])
-        while response[-1]["role"] == "assistant" and not _says_something(response[-1]):
+        while response[-1]["role"] == "assistant" and not says_something(response[-1]):
             response = response[:-1]
         if not _is_trained(response[-1]):
             self._note("response(s) end with turns that are not trained on, so only their earlier replies are")
@@ -200,12 +200,8 @@ def _start_of_replies(messages: list[Message]) -> int:
     return end
 
 
-def _says_something(message: Message) -> bool:
-    return bool(message["content"].strip()) or "tool_calls" in message or "reasoning_content" in message
-
-
 def _is_trained(message: Message) -> bool:
-    return message["role"] == "assistant" and "loss" not in message and _says_something(message)
+    return message["role"] == "assistant" and "loss" not in message and says_something(message)
 
 
 def _repeats(response: Message, reply: Message) -> bool:
@@ -214,4 +210,4 @@ def _repeats(response: Message, reply: Message) -> bool:
 
 
 def _may_go_on(message: Message) -> bool:
-    return message["role"] == "assistant" and "tool_calls" not in message and _says_something(message)
+    return message["role"] == "assistant" and "tool_calls" not in message and says_something(message)

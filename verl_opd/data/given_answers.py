@@ -4,15 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from verl_opd.data.messages import BadConversation, Message, read_messages, read_tools
-from verl_opd.data.records import TOOLS_COLUMN
+from verl_opd.data.messages import BadConversation, Message, read_messages, read_tools, says_something
+from verl_opd.data.records import TOOLS_COLUMN, stopped_column
 
 _MOST_MARKUP_TOKENS = 64  # that a template writes within one turn
 _TURN_KEYS = {"tool_calls", "function_call", "reasoning_content", "reasoning", "thinking"}
-
-
-def stopped_column(column: str) -> str:
-    return f"{column}_stopped"
 
 
 def read_prompt(messages: Sequence[Message]) -> list[Message]:
@@ -45,7 +41,7 @@ class Conversation:
     turns: list[Message]  # the first and the last are the assistant's, and are trained
     has_stopped: bool = True  # False if the last was cut off where it was written
     tools: list[dict[str, Any]] = field(default_factory=list)
-    first_words: str | None = None  # of the first turn, if the prompt ends with them
+    continues_prompt: bool = False  # the prompt ends with the first turn's first words
 
     @property
     def most_tokens(self) -> int | None:
@@ -75,7 +71,7 @@ def conversation_of(prompt: Sequence[Message], row: Mapping[str, Any], column: s
     trained = [number for number, each in enumerate(messages) if each["role"] == "assistant" and each.get("loss", True)]
     if not trained:
         raise BadConversation("has no turn of the assistant that is trained" if messages else "is empty")
-    if any(_is_empty(messages[number]) for number in trained):
+    if not all(says_something(messages[number]) for number in trained):
         raise BadConversation("is empty" if len(messages) == 1 else "has an empty turn of the assistant")
     follows = messages[0]["role"] in ("assistant", "tool")
     if (stopped := row.get(stopped_column(column))) not in (None, True, False):
@@ -85,9 +81,5 @@ def conversation_of(prompt: Sequence[Message], row: Mapping[str, Any], column: s
         turns=messages[trained[0] : trained[-1] + 1],
         has_stopped=stopped is None or bool(stopped) or trained[-1] < len(messages) - 1,
         tools=tools_of(row),
-        first_words=str(prompt[-1]["content"]) if trained[0] == 0 and is_begun(prompt) else None,
+        continues_prompt=trained[0] == 0 and is_begun(prompt),
     )
-
-
-def _is_empty(turn: Message) -> bool:
-    return not (turn["content"].strip() or turn.get("tool_calls") or turn.get("reasoning_content"))

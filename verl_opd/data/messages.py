@@ -21,6 +21,7 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai", *_CALLING_ROLES), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
+ROLES = frozenset(_ROLES.values())
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -33,7 +34,7 @@ _MASK_KEYS = {
     "masked": False,
 }
 _UNCLEAR_MASK_KEYS = ("mask", "train_detail")  # either way round, and spans of characters
-_TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _READ_KEYS = {*_ROLE_KEYS, *_CONTENT_KEYS, *_REASONING_KEYS, *_CALL_KEYS, *_CALL_ID_KEYS, *_MASK_KEYS, "name"}
 _READ_PART_KEYS = _READ_KEYS | {"type", "id", "input", "arguments", "function"}
 _TEXT_PARTS = (None, "text", "input_text", "output_text")
@@ -69,6 +70,10 @@ def read_tools(value: Any) -> list[dict[str, Any]]:
         return read_definitions(_as_lists(value))
     except ValueError as error:
         raise BadConversation(f"has tools that cannot be read ({error})") from error
+
+
+def says_something(message: Message) -> bool:
+    return bool(message["content"].strip()) or "tool_calls" in message or "reasoning_content" in message
 
 
 def unread_keys(turns: list[Any]) -> Iterator[str]:
@@ -174,7 +179,7 @@ def _is_trained(turn: dict[str, Any], where: str) -> bool:
     is_trained = True
     for key in _MASK_KEYS.keys() & turn.keys():
         if _is_given(turn[key]):
-            truth = _TRUTHS.get(str(turn[key]).strip().lower())
+            truth = TRUTHS.get(str(turn[key]).strip().lower())
             if truth is None:
                 raise BadConversation(
                     f"has {key}={turn[key]!r:.40} {where}, and a turn is either trained (1) or masked (0)"

@@ -14,7 +14,6 @@ PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
 _ALPACA_PROMPT, _ALPACA_RESPONSE = "instruction", "output"
 _OTHER_PROMPT_COLUMNS = ("conversations", _ALPACA_PROMPT)  # the first of these, where there is none of those
 RESPONSE_COLUMN = "response"
-STOPPED_COLUMN = f"{RESPONSE_COLUMN}_stopped"
 TOOLS_COLUMN = "tools"
 # In order of preference. The last is where a file that is already in verl's format keeps its answers.
 ANSWER_COLUMNS = ("answer", "ground_truth", "reward_model")
@@ -26,6 +25,13 @@ _PART_COLUMNS = {
     "reasoning": ("reasoning_content",),  # a column `reasoning` may as well be a switch, or a rater's remark
 }
 _ALPACA_INPUTS = ("input", "context")
+
+
+def stopped_column(column: str) -> str:
+    return f"{column}_stopped"
+
+
+STOPPED_COLUMN = stopped_column(RESPONSE_COLUMN)
 
 
 class Record(NamedTuple):
@@ -156,7 +162,7 @@ class Columns:
         if _folded(prompt) == _ALPACA_PROMPT:
             names["input"] = _ALPACA_INPUTS
         if response is not None:
-            names["stopped"] = (f"{response.strip()}_stopped",)
+            names["stopped"] = (stopped_column(response.strip()),)
         if self.reasoning is not None:
             names["reasoning"] = (self.reasoning,)
         return names

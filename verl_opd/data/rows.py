@@ -6,7 +6,7 @@ from typing import Any
 
 from verl_opd.data.cells import Cells
 from verl_opd.data.exchange import Exchange, ExchangeReader
-from verl_opd.data.messages import BadConversation, Message
+from verl_opd.data.messages import TRUTHS, BadConversation, Message
 from verl_opd.data.notes import Notes
 from verl_opd.data.records import RESPONSE_COLUMN, STOPPED_COLUMN, TOOLS_COLUMN, Columns, Record
 from verl_opd.data.templates import TEMPLATES
@@ -14,7 +14,7 @@ from verl_opd.data.values import answer_of, plain, text_of
 from verl_opd.errors import UserError
 
 _DETAILS_OF_CAUSE = re.compile(r" in turn \d.*| \(.*", re.DOTALL)
-_STOPPED = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False, "": None}
+_STOPPED: dict[str, bool | None] = {**TRUTHS, "": None}
 
 
 class RowBuilder:

@@ -36,7 +36,7 @@ def read_calls(value: Any, from_table: bool) -> list[dict[str, Any]]:
         arguments = _parsed(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(arguments, dict):
         raise ValueError(f"the arguments of {name} are {arguments!r:.60}, not an object")
-    arguments = _without_nulls(arguments) if is_padded else _verbatim(arguments)
+    arguments = without_nulls(arguments) if is_padded else _verbatim(arguments)
     call_id = next((str(value[key]) for key in ("id", "call_id") if value.get(key) not in (None, "")), None)
     call = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return [{"id": call_id} | call if call_id else call]
@@ -62,7 +62,7 @@ def read_definitions(value: Any, is_exact: bool = False) -> list[dict[str, Any]]
     if not isinstance(value, dict):
         raise ValueError(f"{value!r:.60} is not an object")
     if not (is_exact or isinstance(value, _Verbatim)) and _is_padded(value):
-        value = _without_nulls(value)
+        value = without_nulls(value)
     if isinstance(value.get("function"), dict):
         function, beside = value["function"], {key: value[key] for key in value if key not in ("type", "function")}
     else:
@@ -106,13 +106,13 @@ def _parsed(text: str) -> Any:
 
 
 def _verbatim(value: dict[str, Any]) -> dict[str, Any]:
-    return value if value == _without_nulls(value) else _Verbatim(value)
+    return value if value == without_nulls(value) else _Verbatim(value)
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _is_padded(value: Any) -> bool:

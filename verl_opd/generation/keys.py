@@ -22,13 +22,6 @@ def digest(*parts: Any) -> bytes:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).digest()[:16]
 
 
-def without_nulls(value: Any) -> Any:
-    """A file with a new column gives every row of the other files a null."""
-    if isinstance(value, dict):
-        return {name: without_nulls(each) for name, each in value.items() if each is not None}
-    return list(map(without_nulls, value)) if isinstance(value, list) else value
-
-
 def code_fingerprint(function: str) -> str | None:
     """Of the file that holds `file.py:function` or `module:function`."""
     source = function.rpartition(":" if ":" in function else ".")[0]

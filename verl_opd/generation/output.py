@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tqdm import tqdm
 
-from verl_opd.data.given_answers import stopped_column
 from verl_opd.data.output import FORMAT_VERSION
+from verl_opd.data.records import stopped_column
 from verl_opd.errors import UserError
 from verl_opd.generation.prompt_files import PromptFiles, Row
 from verl_opd.generation.questions import Questions

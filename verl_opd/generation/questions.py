@@ -14,8 +14,9 @@ from verl_opd.chat.template import ChatTemplate
 from verl_opd.chat.thoughts import open_thinking
 from verl_opd.chat.turns import CannotCarry, Rendering, prompt_text
 from verl_opd.data.given_answers import is_begun, read_prompt, tools_of
+from verl_opd.data.tool_calls import without_nulls
 from verl_opd.errors import UserError, first_line
-from verl_opd.generation.keys import Key, code_fingerprint, digest, without_nulls
+from verl_opd.generation.keys import Key, code_fingerprint, digest
 from verl_opd.generation.prompt_files import PromptFiles, Row
 from verl_opd.generation.store import AnswerStore
 from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING, Messages, Reading
@@ -164,7 +165,7 @@ class Questions:
             )
         text, undated = (prompt_text(each, messages, tools) for each in (template, author.undated_template))
         ids, teacher, source = to_ids(text), (author.name, author.stop_ids), b""
-        if author.custom_prompt_fn:
+        if author.custom_prompt_fn:  # a file with a new column gives every row of the other files a null
             source = digest(teacher, template.tokenizer.chat_template, author.prompt_fn_code, without_nulls(row.values))
         key = Key(row.number, digest(teacher, ids if undated == text else to_ids(undated)), source)
         return Question(row.number, key, ids, "" if is_begun(messages) else open_thinking(text))

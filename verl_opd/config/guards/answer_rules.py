@@ -24,9 +24,10 @@ from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import Caution, Findings, Note, Refusal
 from verl_opd.config.spec import shared_vocabulary
 from verl_opd.config.teachers import Teacher
-from verl_opd.data.given_answers import Conversation, conversation_of, read_prompt, stopped_column
+from verl_opd.config.wording import both_ends
+from verl_opd.data.given_answers import Conversation, conversation_of, read_prompt
 from verl_opd.data.messages import BadConversation
-from verl_opd.data.records import TOOLS_COLUMN
+from verl_opd.data.records import TOOLS_COLUMN, stopped_column
 
 _KEYS, _DATA = "distillation.off_policy", "data.train_files"
 _LIMIT = "data.max_response_length"
@@ -164,9 +165,9 @@ def _rewritten(counts: Counter[str], tried: int) -> Findings:
 
 def _marked(tokenizer: Any, tokens: Tokens) -> str:
     pairs = [*((token, 0) for token in tokens.prompt_ids), *zip(tokens.ids, tokens.mask, strict=True)]
-    stretches, end = [], _SHOWN_AT_EACH_END
+    stretches = []
     for is_trained, stretch in groupby(pairs, key=lambda pair: pair[1]):
         text = tokenizer.decode([token for token, _ in stretch], clean_up_tokenization_spaces=False)
-        text = text if len(text) <= 2 * end else f"{text[:end]} … {text[-end:]}"
+        text = both_ends(text, _SHOWN_AT_EACH_END)
         stretches.append(f"⟦{text}⟧" if is_trained else text)
     return "".join(stretches[:_MOST_STRETCHES]) + " …" * (len(stretches) > _MOST_STRETCHES)

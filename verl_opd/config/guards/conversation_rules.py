@@ -14,13 +14,12 @@ from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, Findings, Note, Refusal, Rewrite
 from verl_opd.config.lookups import SINGLE_TURN, uses_openenv, validates
 from verl_opd.data.given_answers import is_begun, read_prompt, tools_of
-from verl_opd.data.messages import BadConversation, Message
+from verl_opd.data.messages import ROLES, BadConversation, Message
 from verl_opd.data.records import TOOLS_COLUMN
 
 FIRST_ROWS = 32
 ANOTHER_TEMPLATE = f"Set {MODEL}.custom_chat_template to one that can carry such rows, or remove them"
 _ROWS_AT_A_TIME = 256
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _CONTINUE = "data.apply_chat_template_kwargs.continue_final_message"
 
 
@@ -65,7 +64,8 @@ class Faults:
 
 
 def named_row(key: str, number: int, prompt: Sequence[Message]) -> str:
-    ending = str(last.get("content") if isinstance(last := prompt[-1] if len(prompt) else "", dict) else last)[-40:]
+    last = prompt[-1] if len(prompt) else ""
+    ending = str(last.get("content") if isinstance(last, dict) else last)[-40:]
     return f"row {number + 1:,} of {key}, whose prompt ends with {ending!r}"
 
 
@@ -140,7 +140,7 @@ def prompts_are_rendered_whole(config: DictConfig, facts: Facts) -> Findings:
 def _unknown_role(prompt: list[Message], facts: Facts) -> str | None:
     """Many templates write whatever role they are given, and the model has never read it."""
     template = str(facts.student and facts.student.chat_template)
-    roles = (message["role"] for message in prompt if message["role"] not in _ROLES)
+    roles = (message["role"] for message in prompt if message["role"] not in ROLES)
     return next((role for role in roles if f"'{role}'" not in template and f'"{role}"' not in template), None)
 
 

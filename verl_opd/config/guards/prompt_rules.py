@@ -14,6 +14,7 @@ from verl_opd.config.guards.findings import ROLLOUT, Caution, Findings, Note, Re
 from verl_opd.config.lookups import SINGLE_TURN, agent_loop_of, uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher
+from verl_opd.config.wording import both_ends
 from verl_opd.data.given_answers import read_prompt, tools_of
 from verl_opd.errors import first_line, nearest
 from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING, Reading, text_before_answer
@@ -113,7 +114,7 @@ def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictCo
     longest = max(rollout.prompt_length, _longest_in_column(reading, students, facts)) + growth
     facts.teacher_prompt_lengths[teacher.name] = longest, longest + quoted * rollout.response_length
     if first and first[0] != first[1]:
-        yield Note("reads", f"{teacher.name}: {_both_ends(first[0])!r}")
+        yield Note("reads", f"{teacher.name}: {both_ends(first[0], _SHOWN_AT_EACH_END)!r}")
     if first and reading.system_prompt and not reading.prompt_fn and reading.system_prompt.strip() not in first[0]:
         key = teacher.setting("system_prompt")
         if first[0] == first[2]:
@@ -151,8 +152,3 @@ def _longest_in_column(reading: Reading, students: ChatTemplate, facts: Facts) -
     prompts = (prompt for table in facts.tables.values() if column in table.column_names for prompt in table[column])
     chats = (plain.messages({column: prompt}) or [] for prompt in prompts if prompt and isinstance(prompt, str | list))
     return max((len(students.encode(prompt_text(students, chat))) for chat in chats), default=0)
-
-
-def _both_ends(text: str) -> str:
-    end = _SHOWN_AT_EACH_END
-    return text if len(text) <= 2 * end else f"{text[:end]} … {text[-end:]}"

@@ -79,9 +79,8 @@ class TeacherPrompts:
         if any((output.multi_modal_data or {}).values()):
             raise TeacherError(f"An episode holds an image, video or sound, which a prompt from {keys} cannot carry.")
         try:
-            return await asyncio.to_thread(
-                self._rendered, index, output, row, group, context
-            )  # a user's function may block
+            # A user's function may block.
+            return await asyncio.to_thread(self._rendered, index, output, row, group, context)
         except Exception as error:
             raise TeacherError(
                 f"No prompt could be made from {keys}: {type(error).__name__}: {first_line(error)}."

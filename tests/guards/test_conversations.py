@@ -129,3 +129,24 @@ def test_a_header_is_read_by_its_own_family_alone(check, models):
     assert "<start>assistant<lane>final<body>'" in plan
     with pytest.raises(Refused, match=r"begins an answer with '<lane>final<body>', which .* would score as text"):
         check([PLAIN_ROW] * 8, student=models.lanes, teacher=models.foreign)
+
+
+@pytest.mark.parametrize(
+    ("template", "row", "lost"),
+    [
+        (own.NO_TOOLS, PLAIN_ROW | {"tools": json.dumps(TOOLS)}, "the tools"),
+        (own.NO_SYSTEM, {"prompt": [turn("system", "S"), ASKED]}, "the system prompt"),
+    ],
+)
+def test_a_teacher_scores_without_a_part_of_the_prompt_only_if_asked_to(check, tmp_path, template, row, lost):
+    teacher = save_model_with(tmp_path / "teacher", template, 2)
+    with pytest.raises(Refused, match=f"leaves out {lost}.*chat_template=own"):
+        check([row] * 8, teacher=teacher)
+    assert f"leaves out {lost}" in check([row] * 8, f"{TEACHER}.chat_template=own", teacher=teacher).plan
+    assert "leaves out" not in check([row] * 8, f"{TEACHER}.chat_template=student", teacher=teacher).plan
+
+
+def test_several_given_turns_are_seen_under_any_name_of_the_assistant(check, tmp_path):
+    teacher = save_model_with(tmp_path / "teacher", own.WRAPPED, 2)
+    rows = [PLAIN_ROW | {"response": [turn("model", "The"), ASKED, turn("model", "Nile")]}] * 8
+    assert "must read the student's, since later turns" in check(rows, ALL, teacher=teacher).plan

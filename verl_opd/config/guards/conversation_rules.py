@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
-from itertools import groupby, islice, pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -13,7 +13,7 @@ from verl_opd.chat.turns import CannotCarry, Rendering, prompt_text
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, Findings, Note, Refusal, Rewrite
 from verl_opd.config.lookups import SINGLE_TURN, uses_openenv, validates
-from verl_opd.data.given_answers import is_begun, read_prompt, tools_of
+from verl_opd.data.given_answers import conversation_of, is_begun, read_prompt, tools_of
 from verl_opd.data.messages import ROLES, BadConversation, Message
 from verl_opd.data.records import TOOLS_COLUMN
 
@@ -151,13 +151,12 @@ def _obstacle_to_continuing(config: DictConfig, facts: Facts, loop: str) -> str 
 
 
 def has_given_turns(config: DictConfig, facts: Facts, column: str | None) -> bool:
-    """Whether some given answer has several turns of the assistant."""
+    """Whether some given answer has several trained turns."""
     table = facts.tables.get("data.train_files")
     if not (column and table and isinstance(table[0].get(column), list)):
         return False
-    with suppress(AttributeError):  # the rules for given answers name the cause
-        for _, row in rows_of(config, facts, "data.train_files", {column}):
-            speakers = (turn.get("role") or turn.get("from") for turn in row[column] or [])
-            if sum(is_own for is_own, _ in groupby(speakers, ("assistant", "gpt", "function_call").__contains__)) > 1:
+    for prompt, row in rows_of(config, facts, "data.train_files", {column}):
+        with suppress(BadConversation):  # the rules for given answers name the cause
+            if len(conversation_of(prompt, row, column).turns) > 1:
                 return True
     return False

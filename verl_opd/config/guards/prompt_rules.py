@@ -104,13 +104,18 @@ def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictCo
         growth = max(growth, len(reading.ids(tokenizer, template, text)) - len(students.encode(source)))
         quoted = max(quoted, text.count(_MADE_UP_ANSWER))
         others = [message for message in messages if not (reading.system_prompt and message["role"] == "system")]
-        lost = lost or _left_out(template, others, tools)
+        if not uses_openenv(config):  # whose prompts are whole only with their first observation
+            lost = lost or _left_out(template, others, tools)
         if not first:
             without_system = text_before_answer(template, students, others, tools)
             first = text, prompt_text(students, read_prompt(row["raw_prompt"]), tools), without_system
     if lost and reading.has_own_template:
         key = teacher.setting("chat_template")
-        yield Caution(f"The chat template of {teacher.model_path} {lost}. To show it all, set {key}=student.")
+        text = f"The chat template of {teacher.model_path} {lost}. To show it all, set {key}=student"
+        if config.distillation.teacher_models[teacher.name].chat_template == "own":
+            yield Caution(f"{text}.")
+        else:
+            yield Refusal(f"{text}. If it is meant to score without that, set {key}=own.")
     longest = max(rollout.prompt_length, _longest_in_column(reading, students, facts)) + growth
     facts.teacher_prompt_lengths[teacher.name] = longest, longest + quoted * rollout.response_length
     if first and first[0] != first[1]:

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 from types import SimpleNamespace
 
@@ -17,6 +18,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         trains = item.get_closest_marker("e2e") or item.get_closest_marker("stack")
         item.add_marker(pytest.mark.xdist_group("training" if trains else item.module.__name__))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """A full collection of all that earlier files have loaded pauses every thread for a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

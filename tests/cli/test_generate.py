@@ -8,6 +8,8 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -32,7 +34,7 @@ from tests.support.tiny_models import (
 from verl_opd import user_functions
 from verl_opd.cli.main import main
 from verl_opd.integration.launch import composing
-from verl_opd.services import service
+from verl_opd.services import outages, service
 
 PROMPTS = make_prompts(40)
 TOKENIZER = make_tokenizer()
@@ -89,6 +91,19 @@ def refusal(command, capsys):
         return capsys.readouterr().err
 
     return run
+
+
+@pytest.fixture
+def endless_outages(monkeypatch):
+    """The deadline passes as soon as a check has failed, and never before."""
+    status = service.Service.status
+
+    def late_once_away(server):
+        found = status(server)
+        return replace(found, since_reply=1e6, waited=1e6) if found.is_away and found.cause else found
+
+    monkeypatch.setattr(service.Service, "status", late_once_away)
+    monkeypatch.setattr(outages, "_SECONDS_BETWEEN_LOOKS", 0.01)
 
 
 def assert_whole(rows, numbers=range(40)):
@@ -260,7 +275,7 @@ def test_other_weights_in_the_teachers_folder_are_refused(generate, refusal, tmp
 
 
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])
-def test_no_answer_of_other_weights_under_the_same_name_is_stored(generate, command, refusal, kind):
+def test_no_answer_of_other_weights_under_the_same_name_is_stored(generate, command, refusal, endless_outages, kind):
     tables = np.log(np.random.default_rng(0).dirichlet(np.ones(96), size=(2, 96)))
     right, other = (table.__getitem__ for table in tables)
 
@@ -270,8 +285,8 @@ def test_no_answer_of_other_weights_under_the_same_name_is_stored(generate, comm
         command.server.score_fn = other
         return "w0", "stop"
 
-    limits = "trainer.max_outage_seconds=1", "distillation.teacher_requests.max_concurrency=1"
-    assert "other weights under the name" in refusal(*limits, kind=kind, scores=right, write=write)
+    in_turn = "distillation.teacher_requests.max_concurrency=1"
+    assert "other weights under the name" in refusal(in_turn, kind=kind, scores=right, write=write)
     assert "is not the teacher that wrote the stored answers" in refusal(kind=kind, scores=other)
     assert_whole(generate(kind=kind, scores=right))
     assert len(command.server.requests) == 30
@@ -293,17 +308,32 @@ def test_an_answer_that_was_broken_off_is_not_kept_and_the_others_are(generate, 
     assert len(command.server.requests) == 10
 
 
-def test_a_server_that_stays_away_stops_it_and_a_slow_answer_does_not(generate, command, refusal):
-    def slow(request):
-        time.sleep(3 * (request["prompt"] == prompt_ids(PROMPTS[0])))
-        return backwards(request)
-
+def test_a_server_that_stays_away_stops_it(command, refusal, endless_outages):
     def swap(request):
         command.server.model = "another"
         return "", "abort"
 
-    assert "it now serves" in refusal("trainer.max_outage_seconds=0.5", write=swap)
-    assert_whole(generate("trainer.max_outage_seconds=2.5", write=slow))
+    assert "it now serves" in refusal(write=swap)
+
+
+def test_an_answer_may_take_longer_than_the_deadline_while_its_server_is_in_touch(generate, command, monkeypatch):
+    clock = SimpleNamespace(now=0.0, read_at=time.monotonic())
+
+    def now():
+        """It stands still while the machine keeps this process waiting."""
+        last, clock.read_at = clock.read_at, time.monotonic()
+        clock.now += min(clock.read_at - last, 0.02)
+        return clock.now
+
+    def slow(request):
+        until = clock.now + 2 * (request["prompt"] == prompt_ids(PROMPTS[0]))
+        while now() < until:
+            time.sleep(0.05)
+        return backwards(request)
+
+    monkeypatch.setattr(service, "_now", now)
+    monkeypatch.setattr(outages, "_SECONDS_BETWEEN_LOOKS", 0.01)
+    assert_whole(generate("trainer.max_outage_seconds=1.5", write=slow))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import asyncio
 import random
 import selectors
+from contextlib import closing
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +14,7 @@ from tests.support.configs import config_with
 from verl_opd.config.spec import teacher_limits_of
 from verl_opd.errors import UserError
 from verl_opd.services.outages import OutageWatch
-from verl_opd.services.service import Transient
+from verl_opd.services.service import Service, Transient
 from verl_opd.teachers.client import ScoringClient
 from verl_opd.teachers.probe import PROBE_IDS
 from verl_opd.teachers.reply import TeacherError
@@ -128,6 +130,25 @@ def test_a_lasting_outage_stops_the_step_at_the_deadline(fault, cause):
     outcome = step(Server(fault=lambda tokens: fault(tokens) if now() > 100 else None))
     assert f"no usable reply from the teacher for 600 s: {cause}" in outcome.stop
     assert 600 < outcome.seconds <= 701 and 9 <= len(outcome.said) <= 11
+
+
+def test_a_late_failure_does_not_hide_why_the_server_is_away():
+    async def fails(cause, after=0):
+        await asyncio.sleep(after)
+        raise Transient(cause)
+
+    async def cause_after_both():
+        service = Service("the teacher", 4, 300, lambda: fails("it serves another model"))
+        calls = [asyncio.create_task(service.call(partial(fails, "broken off", after))) for after in (0, 0.1)]
+        await asyncio.sleep(0.2)  # the second check is yet to come
+        cause = service.status().cause
+        for call in calls:
+            call.cancel()
+        await asyncio.gather(*calls, return_exceptions=True)
+        return cause
+
+    with closing(JumpingLoop()) as loop:
+        assert loop.run_until_complete(cause_after_both()) == "it serves another model"
 
 
 def test_a_sample_that_fails_on_a_sound_server_uses_up_its_retries():

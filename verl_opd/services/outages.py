@@ -61,10 +61,10 @@ async def until_one_fails(
 ) -> None:
     """Or until the work is done. Python 3.10 has no TaskGroup."""
     working, watching = (list(map(asyncio.ensure_future, each)) for each in (work, watchers))
+    ends: list[asyncio.Future[Any]] = [asyncio.gather(*working), *watching]
     try:
-        ends: list[asyncio.Future[Any]] = [asyncio.gather(*working), *watching]
         await next(asyncio.as_completed(ends))
     finally:
         for task in working + watching:
             task.cancel()
-        await asyncio.gather(*working, *watching, return_exceptions=True)
+        await asyncio.gather(*working, *ends, return_exceptions=True)

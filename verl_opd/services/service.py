@@ -92,7 +92,8 @@ class Service:
                 else:
                     self.note_reply()
                     return result
-                self._cause = cause
+                if not self._is_away:  # or else the check's cause says more
+                    self._cause = cause
                 await self._until_it_answers()
                 if self._failed_checks == failed_checks:
                     failures += 1

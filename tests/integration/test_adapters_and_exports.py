@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.integration.test_cpu_backend import make_server
+from tests.integration.test_transformers_server import make_server
 from tests.simulation.stand_ins import environment
 from tests.support import reference, workers
 from tests.support.adapters import load_adapted, save_adapter

@@ -12,8 +12,8 @@ from tests.support.families import FAMILIES, save_family
 from tests.support.ranks import on_two_ranks, selected_cases
 from tests.support.runs import ACTOR
 from tests.support.tiny_models import load_model, save_model
-from verl_opd.integration.cpu.decoding import Request, decode, decode_without_cache, decodes_exactly
-from verl_opd.integration.cpu.sampling import Sampling
+from verl_opd.integration.transformers_rollout.decoding import Request, decode, decode_without_cache, decodes_exactly
+from verl_opd.integration.transformers_rollout.sampling import Sampling
 from verl_opd.models.skeleton import build_skeleton
 from verl_opd.models.trial import try_model
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.integration.test_cpu_backend import make_server
+from tests.integration.test_transformers_server import make_server
 from verl_opd.integration.rollout.pool_replies import SAMPLED_LOG_PROBS, keep_sampled_tokens_vllm
 from verl_opd.integration.rollout.server_teachers import PoolClient
 from verl_opd.teachers.client import Limits

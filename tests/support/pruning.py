@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from verl_opd.integration.cpu import server
+from verl_opd.integration.transformers_rollout import server
 
 _load_model = server.load_model
 

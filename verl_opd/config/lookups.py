@@ -6,10 +6,10 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 AGENT_MANAGER = "verl_opd.integration.rollout.agent_worker.AgentManager"
-CPU_ROLLOUT = "transformers"
+TRANSFORMERS_ROLLOUT = "transformers"
 CPU_WEIGHT_TRANSPORT = "cpu_file"
 OPENENV_LOOP = "openenv"
-TEMPERED_LOG_PROBS = "tempered_logprobs"  # a mode of the CPU rollout: after the temperature, and before any cut
+TEMPERED_LOG_PROBS = "tempered_logprobs"  # a mode of that rollout: after the temperature, and before any cut
 SINGLE_TURN = "single_turn_agent"  # verl's agent loop for one answer
 TEACHER_KL_METRIC = "val-aux/teacher_kl"
 TRAINER_MODES = ("sync", "colocate_async", "separate_async")

@@ -15,8 +15,9 @@ _HOOKS = {
     "verl.trainer.ppo.v1": "launch.hooks:wrap_get_trainer_cls",
     "verl.trainer.ppo.core_algos": "estimators:register",
     "verl.trainer.distillation.losses": "loss_modes:register",
-    "verl.workers.rollout": "cpu.registration:register_rollout",
-    "verl.workers.config.distillation": "cpu.registration:allow_transformers_teachers",
+    "verl.workers.rollout": "transformers_rollout.registration:register_rollout",
+    "verl.checkpoint_engine": "transformers_rollout.registration:register_weight_transport",
+    "verl.workers.config.distillation": "transformers_rollout.registration:allow_transformers_teachers",
 }
 # Only in the processes of a run with a preset.
 _PRESET_HOOKS = {
@@ -30,7 +31,6 @@ _CPU_HOOKS = {
     "verl.plugin.platform": "cpu.registration:register_platform",
     "verl.utils.distributed": "cpu.registration:use_gloo",
     "verl.workers.engine": "cpu.registration:register_engine",
-    "verl.checkpoint_engine": "cpu.registration:register_weight_transport",
 }
 PRESET_ENV = "VERL_OPD_PRESET"
 

@@ -9,7 +9,7 @@ from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, MODEL, Caution, Findings, Refusal, Rewrite
-from verl_opd.config.lookups import CPU_ROLLOUT, attention_of, is_megatron, is_on_cpu
+from verl_opd.config.lookups import TRANSFORMERS_ROLLOUT, attention_of, is_megatron, is_on_cpu
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.passes import sequence_parallel_size
 from verl_opd.config.teachers import Teacher
@@ -89,7 +89,9 @@ def quantized_models_can_be_loaded(config: DictConfig, facts: Facts) -> Findings
             continue
         if teacher is None and not is_megatron(config):
             yield Refusal(f"{model.named} is quantized ({method}), and FSDP cannot train it. Use its bf16 weights.")
-        elif (model.in_trainer or (teacher and teacher.pool_engine == CPU_ROLLOUT)) and not can_dequantize(method):
+        elif (model.in_trainer or (teacher and teacher.pool_engine == TRANSFORMERS_ROLLOUT)) and not can_dequantize(
+            method
+        ):
             served = f", or serve it with vLLM and set {teacher.setting('url')}" if teacher else ""
             yield Refusal(
                 f"{model.named} is quantized ({method}), which verl cannot load. Use its bf16 weights{served}."

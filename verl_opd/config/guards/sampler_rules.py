@@ -4,7 +4,7 @@ from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT, Caution, Findings, Refusal, Rewrite
-from verl_opd.config.lookups import CPU_ROLLOUT, OPENENV_LOOP, SINGLE_TURN, TEMPERED_LOG_PROBS
+from verl_opd.config.lookups import OPENENV_LOOP, SINGLE_TURN, TEMPERED_LOG_PROBS, TRANSFORMERS_ROLLOUT
 from verl_opd.config.passes import corrects_rollouts, tail_reads_sampler
 from verl_opd.config.wording import shown
 
@@ -19,8 +19,10 @@ def sampler_reports_the_policy(config: DictConfig, facts: Facts) -> Findings:
     mode, is_untempered = rollout.logprobs_mode, rollout.temperature in (0, 1)
     is_corrected = corrects_rollouts(config) or config.algorithm.rollout_correction.bypass_mode
     is_corrected = is_corrected or tail_reads_sampler(config, facts.objective, facts.has_dropout)
-    if mode == TEMPERED_LOG_PROBS and rollout.name != CPU_ROLLOUT:
-        yield Refusal(f"{_MODE}={mode} exists only with {ROLLOUT}.name={CPU_ROLLOUT}. Set it to processed_logprobs.")
+    if mode == TEMPERED_LOG_PROBS and rollout.name != TRANSFORMERS_ROLLOUT:
+        yield Refusal(
+            f"{_MODE}={mode} exists only with {ROLLOUT}.name={TRANSFORMERS_ROLLOUT}. Set it to processed_logprobs."
+        )
     # SGLang ignores the mode, and reports log-probs after the temperature and before any cut.
     if rollout.name == "sglang" or not rollout.calculate_log_probs:
         return
@@ -34,8 +36,8 @@ def sampler_reports_the_policy(config: DictConfig, facts: Facts) -> Findings:
     cuts = cuts_of(rollout)
     if not (cuts or rollout.agent.agent_loop_config_path):  # a user's loop may ask for any cut, such as min_p
         return
-    whole = TEMPERED_LOG_PROBS if rollout.name == CPU_ROLLOUT else "raw_logprobs"
-    if rollout.name == CPU_ROLLOUT or (rollout.name == "vllm" and is_untempered):
+    whole = TEMPERED_LOG_PROBS if rollout.name == TRANSFORMERS_ROLLOUT else "raw_logprobs"
+    if rollout.name == TRANSFORMERS_ROLLOUT or (rollout.name == "vllm" and is_untempered):
         yield Rewrite(_MODE, whole, "the trainer's log-probs are from before top_p, top_k and min_p")
         return
     cause = f"At {ROLLOUT}.temperature={rollout.temperature}, {rollout.name} gives no log-probs from before"

@@ -1,1 +1,1 @@
-"""verl on a CPU: a platform, an FSDP engine, and a rollout backend on transformers."""
+"""verl on a CPU: a platform and an FSDP engine."""

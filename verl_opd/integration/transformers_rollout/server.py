@@ -14,8 +14,8 @@ from verl.utils.fsdp_utils import normalize_peft_param_name
 from verl.workers.rollout.replica import TokenOutput
 
 from verl_opd.config.model_files import stop_ids_of
-from verl_opd.integration.cpu.decoding import Request, decode, decode_without_cache, decodes_exactly
-from verl_opd.integration.cpu.sampling import Sampling
+from verl_opd.integration.transformers_rollout.decoding import Request, decode, decode_without_cache, decodes_exactly
+from verl_opd.integration.transformers_rollout.sampling import Sampling
 from verl_opd.models.inspection import require_sound_files
 from verl_opd.models.quantization import dequantize_on_load
 from verl_opd.models.skeleton import auto_class_of, build_skeleton

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from verl_opd.integration.cpu.sampling import Sampling
 from verl_opd.integration.rollout.pool_replies import SAMPLED_LOG_PROBS
+from verl_opd.integration.transformers_rollout.sampling import Sampling
 
 _TRIAL = ((7, 2), (3, 3))  # tokens of a prompt and of its answer
 

@@ -10,8 +10,8 @@ from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
 from tests.support import reference
 from tests.support.tiny_models import CHAT_STOP, load_model, prompt_ids, save_moe_model
-from verl_opd.integration.cpu.sampling import Sampling
-from verl_opd.integration.cpu.server import TransformersServer
+from verl_opd.integration.transformers_rollout.sampling import Sampling
+from verl_opd.integration.transformers_rollout.server import TransformersServer
 
 
 def make_server(folder, **options):

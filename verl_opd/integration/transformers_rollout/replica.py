@@ -10,7 +10,7 @@ from verl.workers.rollout.base import BaseRollout
 from verl.workers.rollout.replica import RolloutMode, RolloutReplica
 from verl.workers.rollout.utils import ensure_async_iterator
 
-from verl_opd.integration.cpu.server import TransformersServer
+from verl_opd.integration.transformers_rollout.server import TransformersServer
 from verl_opd.models.adapters import lora_scale
 
 _BUCKET_BYTES = 32 << 20  # small, so that each reuses the pages of the last

@@ -1,0 +1,1 @@
+"""A rollout backend on plain transformers, for any device. It needs neither vLLM nor flash-attn."""

@@ -18,6 +18,7 @@ LAYERS = [
     {"chat"},
     {"teachers", "environments", "runs", "rewards"},
     {"config", "report", "demo", "generation"},
+    {"selftest"},
     {"integration"},
     {"cli"},
 ]

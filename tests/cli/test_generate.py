@@ -18,7 +18,6 @@ import pytest
 from tests.data.test_memory import PREPARE_AND_PRINT_PEAK
 from tests.e2e.test_teachers import added
 from tests.support import templates
-from tests.support.adapters import save_adapter
 from tests.support.configs import config_with
 from tests.support.runs import REWARD, ROLLOUT, SUPPORT, TEACHER
 from tests.support.teacher_server import serve_teacher
@@ -28,6 +27,7 @@ from tests.support.tiny_models import (
     make_prompts,
     make_tokenizer,
     prompt_ids,
+    save_adapter,
     save_model,
     save_prompts,
 )

@@ -8,10 +8,17 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support import reference
-from tests.support.adapters import load_adapted
 from tests.support.runs import ACTOR, GREEDY, LOSS, RESPONSE_LENGTH, SUPPORT, TEACHER
 from tests.support.teacher_server import serve_model
-from tests.support.tiny_models import CHAT_STOP, load_model, make_tokenizer, prompt_ids, save_gentle_model, save_prompts
+from tests.support.tiny_models import (
+    CHAT_STOP,
+    load_adapted,
+    load_model,
+    make_tokenizer,
+    prompt_ids,
+    save_gentle_model,
+    save_prompts,
+)
 
 pytestmark = pytest.mark.e2e
 MODEL = "actor_rollout_ref.model"

@@ -16,12 +16,20 @@ from transformers import AutoTokenizer
 from tests.e2e.test_agents import TURN_TOKENS, TURNS, play
 from tests.e2e.test_teachers import added
 from tests.support import byte_models, reference
-from tests.support.adapters import load_adapted, save_adapter
 from tests.support.environments import serve_test_environment
 from tests.support.run_extras import letters, low_words
 from tests.support.runs import ACTOR, RESPONSE_LENGTH, REWARD, ROLLOUT, TEACHER, TINY, require_isolation
 from tests.support.teacher_server import serve_model
-from tests.support.tiny_models import CHAT_STOP, chat, load_model, make_prompts, save_model, save_prompts
+from tests.support.tiny_models import (
+    CHAT_STOP,
+    chat,
+    load_adapted,
+    load_model,
+    make_prompts,
+    save_adapter,
+    save_model,
+    save_prompts,
+)
 from verl_opd.report import write_report
 from verl_opd.runs.checkpoints import CheckpointLedger
 from verl_opd.runs.scores import evaluations_in

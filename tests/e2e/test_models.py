@@ -6,14 +6,15 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import reference
-from tests.support.adapters import load_adapted, save_adapter
 from tests.support.families import save_family
 from tests.support.runs import ACTOR, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, SUPPORT, TEACHER
 from tests.support.tiny_models import (
     CHAT_STOP,
     NEW_STOP,
+    load_adapted,
     load_model,
     prompt_ids,
+    save_adapter,
     save_model_with_new_stop,
     save_prompts,
 )

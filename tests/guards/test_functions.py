@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.adapters import save_adapter
 from tests.support.own_reference import four_slots
 from tests.support.runs import ACTOR, LOSS, TEACHER
+from tests.support.tiny_models import save_adapter
 from verl_opd.config.guards.findings import Refused
 from verl_opd.config.spec import spec_of
 

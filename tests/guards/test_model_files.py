@@ -10,10 +10,9 @@ from huggingface_hub import constants
 from peft import IA3Config, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from tests.support.adapters import save_adapter
 from tests.support.families import save_family
 from tests.support.runs import ACTOR, TEACHER
-from tests.support.tiny_models import load_model
+from tests.support.tiny_models import load_model, save_adapter
 from verl_opd.config.guards.findings import Refused
 from verl_opd.config.spec import spec_of
 from verl_opd.errors import UserError

@@ -14,11 +14,10 @@ from transformers import AutoModelForCausalLM
 from tests.integration.test_transformers_server import make_server
 from tests.simulation.stand_ins import environment
 from tests.support import reference, workers
-from tests.support.adapters import load_adapted, save_adapter
 from tests.support.families import save_family
 from tests.support.ranks import on_two_ranks, selected_cases
 from tests.support.runs import ACTOR, LOSS, TEACHER
-from tests.support.tiny_models import load_model, save_gentle_model
+from tests.support.tiny_models import load_adapted, load_model, save_adapter, save_gentle_model
 from verl_opd.errors import UserError
 from verl_opd.models.adapters import lora_scale
 

@@ -11,11 +11,10 @@ from tests.e2e.test_generate import PROMPTS, answers_in, greedy_answers, start_g
 from tests.e2e.test_policy_gradients import LEARN, REWARD, change
 from tests.e2e.test_teachers import added, greedy_episodes
 from tests.support import reference
-from tests.support.adapters import load_adapted, save_adapter
 from tests.support.byte_models import texts
 from tests.support.given_data import save_answered
 from tests.support.runs import ACTOR, GREEDY, ROLLOUT, TEACHER, TINY
-from tests.support.tiny_models import load_model, save_prompts
+from tests.support.tiny_models import load_adapted, load_model, save_adapter, save_prompts
 from tests.support.vllm_server import CPU_ENVIRONMENT, serve_vllm
 
 pytestmark = pytest.mark.stack

@@ -1,0 +1,1 @@
+"""The parts of `verl-opd selftest` that need verl."""

@@ -85,7 +85,7 @@ def read_headers(files: Iterable[str | Path]) -> dict[str, Tensor]:
     headers: dict[str, Tensor] = {}
     for file in files:
         try:
-            headers |= load_state_dict(file, map_location="meta")
+            headers |= load_state_dict(str(file), map_location="meta")  # transformers 5.3 takes no Path
         except Exception as error:
             raise BadFiles(f"has a cut or damaged {Path(file).name} ({first_line(error)})") from None
     return headers

@@ -111,6 +111,47 @@ def test_an_attention_that_drops_the_cap_is_replaced_for_that_model_alone(guard,
     assert [model.attention for model in spec_of(guarded.config).teacher_models] == ["sdpa"]
 
 
+@pytest.fixture
+def plan_on_a_gpu(guard, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    return lambda *overrides: guard("trainer.gpu_memory_gb=80", *overrides, hardware=None, launching=False)
+
+
+def test_a_gpu_without_flash_attn_gets_sdpa_and_padding(plan_on_a_gpu, tmp_path):
+    guarded = plan_on_a_gpu(f"{TEACHER}.model_path={save_family(tmp_path, 'Gemma 2')}")
+    assert "sdpa attention, since flash-attn is not installed; samples are sorted by length" in guarded.plan
+    assert "eager attention, since flash-attn is not installed and sdpa drops" in guarded.plan
+    model = guarded.config.actor_rollout_ref.model
+    assert (model.override_config.attn_implementation, model.use_remove_padding) == ("sdpa", False)
+    assert layouts(guarded.config) == ["padded", "padded"]
+    assert "attn_implementation" not in guarded.asked.actor_rollout_ref.model.override_config
+    assert layouts(plan_on_a_gpu(f"{PACKING}=true").config) == ["packed", "packed"]
+
+
+def test_a_gpu_with_flash_attn_keeps_it(plan_on_a_gpu, monkeypatch):
+    monkeypatch.setattr("verl_opd.config.guards.model_rules._has_flash_attn", lambda: True)
+    guarded = plan_on_a_gpu()
+    assert layouts(guarded.config) == ["packed", "packed"] and "flash-attn" not in guarded.plan
+    assert spec_of(guarded.config).student.attention == "flash_attention_2"
+
+
+def test_a_check_far_from_the_gpus_plans_for_flash_attn_and_says_so(guard):
+    guarded = guard(hardware=None, launching=False)
+    assert layouts(guarded.config) == ["packed", "packed"] and "a launch without it uses sdpa" in guarded.plan
+
+
+@pytest.mark.parametrize(
+    ("setting", "cause"),
+    [
+        (f"{ACTOR}.ulysses_sequence_parallel_size=2", "parallel_size=2 needs flash-attn, which is not installed"),
+        ("critic.enable=true", "verl loads a critic only with flash-attn"),
+    ],
+)
+def test_what_cannot_run_without_flash_attn_is_refused(guard, setting, cause):
+    with pytest.raises(Refused, match=cause):
+        guard(setting, hardware=None)
+
+
 def test_ulysses_is_refused_beside_a_teacher_with_no_flash_attention(guard, tmp_path):
     teacher = make.save_model(tmp_path, seed=1, model_type="doge")
     with pytest.raises(Refused, match="silently wrong with attn_implementation=sdpa"):

@@ -152,7 +152,7 @@ ON_CPU = {
 ON_GPUS = {
     f"{ROLLOUT}.name=transformers": "Add hardware=cpu",
     f"{ROLLOUT}.name=sglang": "verl's installation guide",
-    f"{ROLLOUT}.name=vllm": "flash-attn, verl's default attention, is not installed",
+    f"+{MODEL}.override_config.attn_implementation=flash_attention_2": "needs flash-attn, which is not installed",
     f"{ROLLOUT}.tensor_model_parallel_size=3": "does not divide the trainer's 8",
     f"{ACTOR}.ulysses_sequence_parallel_size=3": "need a multiple of 3",
     "trainer.v1.trainer_mode=separate_async": f"Set {ROLLOUT}.nnodes=1",

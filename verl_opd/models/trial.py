@@ -47,7 +47,7 @@ def try_model(skeleton: Any, attention: str, longest: int, position_rows: int = 
             has_own_kernels = takes_boundaries(skeleton) and importlib.util.find_spec("fla")
             return Trial(chosen, why) if has_own_kernels else untried(chosen, why, error)
         with suppress(Exception):
-            if not passes.padding_is_exact():
+            if not passes.padding_is_exact(chosen):
                 return Trial(chosen, why, ALONE, "a sample depends on the others of its micro-batch")
     return Trial(chosen, why, PADDED, "a packed sample depends on the one before it")
 
@@ -61,19 +61,24 @@ def takes_boundaries(model: Any) -> bool:
     return "cu_seqlens" in inspect.signature(model.forward).parameters
 
 
-def _is_flash(attention: str) -> bool:
+def is_flash(attention: str) -> bool:
     return "flash" in attention
+
+
+def padding_mask_for(attention: str, mask: Tensor) -> Tensor:
+    """No token sees the padding after it. Told of none, sdpa runs its causal kernel, with no mask over all pairs."""
+    return torch.ones_like(mask) if attention == "sdpa" else mask
 
 
 def _has_own_kernel(skeleton: Any, attention: str) -> bool:
     """transformers then fetches the flash attention that the model names, in place of the one that is asked for."""
     named = getattr(skeleton, "_compatible_flash_implementations", None)
-    return bool(_is_flash(attention) and named and importlib.util.find_spec("kernels"))
+    return bool(is_flash(attention) and named and importlib.util.find_spec("kernels"))
 
 
 def _supported_attention(skeleton: Any, asked: str) -> tuple[str, str | None]:
     has_flash = skeleton._supports_flash_attn or getattr(skeleton, "_supports_flash_attn_2", False)
-    if (_is_flash(asked) and not has_flash) or (asked == "sdpa" and not skeleton._supports_sdpa):
+    if (is_flash(asked) and not has_flash) or (asked == "sdpa" and not skeleton._supports_sdpa):
         return "sdpa" if skeleton._supports_sdpa else "eager", f"its code does not support {asked}"
     return asked, None
 
@@ -114,9 +119,9 @@ class _Passes:
 
     def packing_is_exact(self, attention: str) -> bool:
         """flash-attn finds the samples by their positions. All the others are given a mask, as eager is."""
-        self._use_attention(_FLASH_STAND_IN if _is_flash(attention) else "eager")
+        self._use_attention(_FLASH_STAND_IN if is_flash(attention) else "eager")
         alone = self._alone()
-        if _is_flash(attention) and not self._given_arguments():
+        if is_flash(attention) and not self._given_arguments():
             raise NotImplementedError("it calls flash-attn itself")
         ids, positions = torch.cat([self._neighbour, self._sample]), torch.cat([self._late, self._early])
         options = {}
@@ -124,11 +129,12 @@ class _Passes:
             options = dict.fromkeys(("cu_seqlens", "cu_seqlens_cpu"), torch.tensor([0, _NEIGHBOUR, len(ids)]))
         return _is_unchanged(self._logits(ids[None], positions[None], **options)[0, _NEIGHBOUR:], alone)
 
-    def padding_is_exact(self) -> bool:
+    def padding_is_exact(self, attention: str) -> bool:
         self._use_attention("eager")
         rows = (self._neighbour, self._sample), (self._late, self._early)
         ids, positions = (pad_sequence(list(pair), batch_first=True) for pair in rows)
         mask = (torch.arange(_NEIGHBOUR) < torch.tensor([[_NEIGHBOUR], [_SAMPLE]])).long()
+        mask = padding_mask_for(attention, mask)
         return _is_unchanged(self._logits(ids, positions, mask)[1, :_SAMPLE], self._alone())
 
     def _logits(self, ids: Tensor, positions: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:

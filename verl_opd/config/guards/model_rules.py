@@ -1,25 +1,29 @@
 """Checks each model's files, and chooses the attention and the layout of micro-batches under which it is exact."""
 
+import importlib.metadata
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, MODEL, Caution, Findings, Refusal, Rewrite
-from verl_opd.config.lookups import TRANSFORMERS_ROLLOUT, attention_of, is_megatron, is_on_cpu
+from verl_opd.config.lookups import TRANSFORMERS_ROLLOUT, attention_of, is_megatron, is_on_cpu, uses_critic
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.passes import sequence_parallel_size
 from verl_opd.config.teachers import Teacher
 from verl_opd.errors import first_line
 from verl_opd.models.inspection import inspect_files
 from verl_opd.models.quantization import can_dequantize, quantization_of
-from verl_opd.models.trial import PACKED, PADDED, Trial
+from verl_opd.models.trial import PACKED, PADDED, Trial, is_flash
 from verl_opd.models.weights import BadFiles, listed, weight_files
 
 _PACKING = f"{MODEL}.use_remove_padding"
+_ATTENTION = f"{MODEL}.override_config.attn_implementation"
+_NO_FLASH = "flash-attn is not installed"
 
 
 @dataclass(frozen=True)
@@ -104,16 +108,56 @@ def exact_attention_and_packing_are_found(config: DictConfig, facts: Facts) -> F
     if is_megatron(config):  # its own layers are told where each sample ends
         return
     attention, longest = attention_of(section.model), section.rollout.prompt_length + section.rollout.response_length
-    for model in _loaded_models(config, facts):
-        if not model.in_trainer:
-            continue
-        trial = _tried(model.files, attention, longest, config, facts)
+    falls_back = _falls_back_to_sdpa(config, facts)
+    models = [model for model in _loaded_models(config, facts) if model.in_trainer]
+    for model in models:
+        trial = _tried(model.files, "sdpa" if falls_back else attention, longest, facts)
+        if falls_back:
+            trial = replace(trial, why_attention=" and ".join(filter(None, [_NO_FLASH, trial.why_attention])))
         layout, why = trial.layout, trial.why_layout
-        if layout == PACKED and asked is False:
-            layout, why = PADDED, f"{_PACKING}=false"
-        elif layout != PACKED:
+        if layout != PACKED:
             yield from _packing_is_not_required(model, trial, asked, config)
+        elif asked is False:
+            layout, why = PADDED, f"{_PACKING}=false"
+        elif asked is not True and not (is_flash(trial.attention) or is_on_cpu(config)):
+            layout, why = PADDED, f"{trial.attention} would work on all pairs of tokens in a packed row"
         model.files.learn(attention=trial.attention, why_attention=trial.why_attention, layout=layout, why_layout=why)
+    if not _has_flash_attn():
+        yield from _flash_attn_is_not_required(config, facts, {model.files.summary.attention for model in models})
+
+
+def _has_flash_attn() -> bool:
+    """By the distribution, as transformers tells: flash-attn 4 also has a package `flash_attn`."""
+    return any(importlib.metadata.distributions(name="flash-attn"))
+
+
+def _needs_flash_attn(config: DictConfig) -> tuple[str, str] | None:
+    """The setting that rules out any other attention, and the override that lifts it."""
+    if "attn_implementation" in config.actor_rollout_ref.model.override_config:
+        return f"{_ATTENTION}={attention_of(config.actor_rollout_ref.model)}", f"++{_ATTENTION}=sdpa"
+    if (size := sequence_parallel_size(config)) > 1:
+        return f"{ACTOR}.ulysses_sequence_parallel_size={size}", f"{ACTOR}.ulysses_sequence_parallel_size=1"
+    return None
+
+
+def _falls_back_to_sdpa(config: DictConfig, facts: Facts) -> bool:
+    """On a machine with no GPU, `check` describes the run on a cluster that has flash-attn."""
+    return not (_has_flash_attn() or _needs_flash_attn(config)) and (facts.launching or torch.cuda.is_available())
+
+
+def _flash_attn_is_not_required(config: DictConfig, facts: Facts, attentions: set[str | None]) -> Findings:
+    if "flash_attention_2" in attentions:
+        if need := _needs_flash_attn(config):
+            yield facts.refusal_at_launch(
+                f"{need[0]} needs flash-attn, which is not installed here. Install it, or set {need[1]}."
+            )
+        else:
+            yield Caution(f"{_NO_FLASH} here. This plan is for a cluster that has it; a launch without it uses sdpa.")
+    if uses_critic(config) and not is_on_cpu(config):
+        yield facts.refusal_at_launch(
+            "critic.enable: verl loads a critic only with flash-attn, which is not installed here. "
+            "Install it, or set algorithm.adv_estimator=grpo critic.enable=false."
+        )
 
 
 def attention_and_packing_are_set(config: DictConfig, facts: Facts) -> Findings:
@@ -123,13 +167,13 @@ def attention_and_packing_are_set(config: DictConfig, facts: Facts) -> Findings:
     elif facts.student:
         student = facts.student.summary
         if student.why_attention:
-            yield Rewrite(f"{MODEL}.override_config.attn_implementation", student.attention, None)
+            yield Rewrite(_ATTENTION, student.attention, None)
         yield Rewrite(_PACKING, student.layout == PACKED, student.why_layout if asked is True else None)
 
 
-def _tried(files: ModelFiles, attention: str, longest: int, config: DictConfig, facts: Facts) -> Trial:
+def _tried(files: ModelFiles, attention: str, longest: int, facts: Facts) -> Trial:
     trial = facts.inspector.try_model(files, attention, min(longest, files.context_length or longest))
-    if trial.layout == PACKED and files.processor and is_on_cpu(config):
+    if trial.layout == PACKED and files.processor and not is_flash(trial.attention):
         why = "verl packs vision models only for flash attention"
         return Trial(trial.attention, trial.why_attention, PADDED, why, is_conclusive=False)
     return trial

@@ -5,7 +5,7 @@ import importlib.util
 from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import ACTOR, MODEL, ROLLOUT, Findings, Refusal
+from verl_opd.config.guards.findings import ACTOR, ROLLOUT, Findings, Refusal
 from verl_opd.config.lookups import AGENT_MANAGER, TRANSFORMERS_ROLLOUT, attention_of, is_megatron, is_on_cpu
 from verl_opd.config.passes import sequence_parallel_size
 from verl_opd.services.access import names_own_machine
@@ -54,11 +54,6 @@ def backends_exist(config: DictConfig, facts: Facts) -> Findings:
         attention_of(config.actor_rollout_ref.model),
         *(model.attention for model in models if model.attention),
     }
-    if not is_megatron(config) and "flash_attention_2" in attentions and not importlib.util.find_spec("flash_attn"):
-        yield facts.refusal_at_launch(
-            "flash-attn, verl's default attention, is not installed here. Install it, "
-            f"or set +{MODEL}.override_config.attn_implementation=sdpa."
-        )
     unpatched = sorted(attention for attention in attentions if not attention.startswith("flash_attention"))
     if sequence_parallel_size(config) > 1 and unpatched:
         yield Refusal(

@@ -8,12 +8,14 @@ from torch import Tensor
 from verl.utils import tensordict_utils
 from verl.utils.ulysses import slice_input_tensor
 
+from verl_opd.config.lookups import attention_of
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.logits import LogitsHead
 from verl_opd.integration.batch_layout import ResponseLayout
 from verl_opd.integration.worker.head_access.base import HeadAccess, LivePositions
 from verl_opd.integration.worker.padded_batches import LAYOUT
 from verl_opd.integration.worker.token_passes import TokenPass
+from verl_opd.models.trial import padding_mask_for
 
 
 class FsdpHeadAccess(HeadAccess):
@@ -54,6 +56,9 @@ class FsdpHeadAccess(HeadAccess):
         else:
             self._tokens = inputs["attention_mask"].nonzero(as_tuple=True)
             slots = torch.full_like(inputs["input_ids"], -1).index_put(self._tokens, slots)
+            inputs["attention_mask"] = padding_mask_for(
+                attention_of(self._engine.model_config), inputs["attention_mask"]
+            )
         self._live = LivePositions(self._layout, slots)  # now, so that nothing waits between the body and the head
         return inputs, output_args
 

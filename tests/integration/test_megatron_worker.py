@@ -45,7 +45,7 @@ CASES = {
     "vpp, masked rows dropped": Case("deep_student", "deep_teacher", f"{VPP} {DROPS}"),
     "cp, masked rows dropped": Case("student", "teacher", f"{CP} {DROPS}"),
     "tp, partly taught": Case("student", "teacher", " ".join([TP, *workers.PARTLY_TAUGHT])),
-    "per-token loss": Case("student", "teacher", f"{TP} +{LAYOUT}.override_transformer_config.{PER_TOKEN}"),
+    "cp, per-token loss": Case("student", "teacher", f"{CP} +{LAYOUT}.override_transformer_config.{PER_TOKEN}"),
     "ep, dense teacher": Case("moe_student", "teacher", EP),
     "offloaded": Case("student", "teacher", f"{LAYOUT}.param_offload=true {LAYOUT}.optimizer_offload=true"),
     "bshd": Case("student", "teacher", f"{CP} {MODEL}.use_remove_padding=false"),
@@ -69,6 +69,7 @@ CASES = {
     "mbridge, tied teacher": Case("qwen", "tied_qwen", f"{TP} {VANILLA}"),
 }
 SLOW_CASES = {
+    "tp, per-token loss": Case("student", "teacher", f"{TP} +{LAYOUT}.override_transformer_config.{PER_TOKEN}"),
     "pp, logits": Case("tied_student", "teacher", f"{PP} {LOGITS}"),
     "vpp, logits": Case("deep_student", "deep_teacher", f"{VPP} {LOGITS}"),
     "cp, logits": Case("student", "teacher", f"{CP} {LOGITS}"),

@@ -195,16 +195,10 @@ def test_loss_and_every_gradient_are_near_those_of_fp32(results, folders, name):
         size = losses.abs().mean().item()  # the sampled tail's terms cancel in the mean, and their rounding does not
     loss, gradients, _ = results[0][name]
     assert loss == pytest.approx(expected, abs=LOSS_TOLERANCE * size)
-    if LORA not in case.overrides:
+    if LORA in case.overrides:
+        workers.assert_new_adapters_gradients(gradients, student, GRADIENT_TOLERANCE)
+    else:
         workers.assert_gradients(gradients, student, GRADIENT_TOLERANCE)
-        return
-    # With B = 0, B's gradient is alpha / rank × the base weight's, times Aᵀ.
-    ups = [key for key in gradients if "lora_B" in key]
-    assert len(ups) == 14
-    for key in ups:
-        base = student.get_parameter(key.removeprefix("base_model.model.").replace("lora_B.default.", ""))
-        right = 16 / 4 * base.grad @ gradients[key.replace("lora_B", "lora_A")].T
-        assert (gradients[key] - right).norm() <= GRADIENT_TOLERANCE * right.norm(), key
 
 
 @pytest.mark.parametrize("name", SELF_TAUGHT)

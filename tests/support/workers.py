@@ -188,3 +188,13 @@ def under_transformers_names(gradients, model):
 def assert_gradients(gradients, model, tolerance):
     for name, parameter in model.named_parameters():
         assert (gradients[name] - parameter.grad).norm() <= tolerance * parameter.grad.norm(), name
+
+
+def assert_new_adapters_gradients(gradients, model, tolerance):
+    """Of rank 4. With B = 0, B's gradient is alpha / rank × the base weight's, times Aᵀ."""
+    ups = [key for key in gradients if "lora_B" in key]
+    assert len(ups) == 7 * model.config.num_hidden_layers
+    for key in ups:
+        base = model.get_parameter(key.removeprefix("base_model.model.").replace("lora_B.default.", ""))
+        right = 16 / 4 * base.grad @ gradients[key.replace("lora_B", "lora_A")].T
+        assert (gradients[key] - right).norm() <= tolerance * right.norm(), key

@@ -2,10 +2,12 @@
 
 As on a GPU, an operation on tensors of both devices raises, and so does reading a device tensor as a NumPy array or
 pickling it. `counts` holds the launches, the syncs and the bytes moved, and `memory` the bytes on the device.
+A copy to the host with `non_blocking` holds garbage until something waits for the device.
 """
 
 import functools
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
@@ -31,6 +33,7 @@ COUNTED = ("launches", "syncs", "bytes_to_device", "bytes_to_host")
 counts: Counter[str] = Counter()
 memory = {"in_use": 0, "peak": 0}
 _thread = threading.local()
+_on_the_way: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # by host storage, what it will hold
 _real_device, _real_to, _real_resize = Tensor.device, Tensor.to, torch.UntypedStorage.resize_
 
 
@@ -83,6 +86,39 @@ def _count_copy(tensor: Tensor, target: torch.device) -> None:
     counts["bytes_to_device" if target == DEVICE else "bytes_to_host"] += tensor.numel() * tensor.element_size()
 
 
+def _delay(copy: Tensor) -> None:
+    storage = _storage(copy)
+    with _disable_current_modes():
+        _on_the_way[storage] = storage.clone()
+        storage.fill_(0xFF)  # NaN, or -1
+
+
+def _arrive(storage: Any) -> None:
+    if (contents := _on_the_way.pop(storage, None)) is not None:
+        with _disable_current_modes():
+            storage.copy_(contents)
+
+
+def synchronize(*_: Any) -> None:
+    for storage in list(_on_the_way):
+        _arrive(storage)
+
+
+def _count_sync(waits: bool = True) -> None:
+    if waits:
+        counts["syncs"] += 1
+        synchronize()
+
+
+def _waiting_first(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        synchronize()
+        return function(*args, **kwargs)
+
+    return call
+
+
 @contextmanager
 def _making_on(place: torch.device) -> Iterator[None]:
     before, _thread.place = getattr(_thread, "place", None), place
@@ -108,7 +144,7 @@ class _Operations(TorchDispatchMode):
         else:
             result = func(*args, **kwargs)
         if place == DEVICE:
-            counts["syncs"] += func.overloadpacket in _WAITING
+            _count_sync(func.overloadpacket in _WAITING)
             counts["launches"] += not func.is_view and "empty" not in func.__name__
         if not func.is_view or func.overloadpacket is aten.to:  # inside a subclass, `to` arrives whole
             for tensor in tree_leaves(result):
@@ -123,12 +159,13 @@ def _place_of_result(func: Any, args: Any, kwargs: Any) -> Any:
     operands = [tensor for tensor in tensors if tensor.ndim or _place(tensor) != HOST]  # host scalars go anywhere
     if operation in _INDEXING and _place(args[0]) == DEVICE:  # and so do indices, at the price of a sync
         indices = [index for index in args[1] if index is not None]
-        counts["syncs"] += any(index.dtype == torch.bool or _place(index) == HOST for index in indices)
+        _count_sync(any(index.dtype == torch.bool or _place(index) == HOST for index in indices))
         operands = [tensor for tensor in operands if not any(tensor is index for index in indices)]
     places = {_place(tensor) for tensor in operands} - {_EITHER}
     if operation is aten.copy_:
         if len(places) == 2 and hasattr(_storage(args[1]), "place"):  # gloo's own buffers have no label
             _count_copy(args[0], _place(args[0]))
+            _arrive(_storage(args[1]))  # the device's own copies run in order
         places = {_place(args[0])} - {_EITHER} or places
     elif len(places) == 2 and operation is not aten.set_:
         raise RuntimeError(f"Expected all tensors to be on the same device, but {func} got {DEVICE} and {HOST}.")
@@ -162,9 +199,13 @@ def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return _real_to(tensor, **options)
     if type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ or not tensor.is_nested:
         _count_copy(getattr(tensor, "_local_tensor", tensor), target)
-        counts["syncs"] += not non_blocking
+        _count_sync(not non_blocking)
+    _arrive(_storage(tensor))
     with _making_on(target):
-        return _real_to(tensor, **options | {"copy": True})
+        copy = _real_to(tensor, **options | {"copy": True})
+    if non_blocking and target == HOST:
+        _delay(copy)
+    return copy
 
 
 def _default_device() -> torch.device:
@@ -188,7 +229,7 @@ def _labelling(factory: Callable[..., Tensor], follows_first: bool) -> Callable[
             return factory(*args, **kwargs)
         if factory.__name__ == "as_tensor" and source is not None:
             return source.to(place, kwargs.get("dtype"))
-        counts["syncs"] += place == DEVICE and factory.__name__.endswith("tensor")
+        _count_sync(place == DEVICE and factory.__name__.endswith("tensor"))
         with _making_on(place):
             made = factory(*args, **kwargs)
         return made if made.is_meta else _label(made, place)
@@ -203,7 +244,7 @@ def _leaving(name: str, allowed: bool) -> None:
         if _place(tensor) == DEVICE:
             if not (allowed or getattr(_thread, "may_read", False)):
                 raise RuntimeError(f"{name} needs a tensor on the host, but this one is on {DEVICE}.")
-            counts["syncs"] += 1
+            _count_sync()
         return method(tensor, *args, **kwargs)
 
     setattr(Tensor, name, checked)
@@ -237,6 +278,8 @@ def install() -> None:
     for name in (*_FACTORIES, *_LIKE_FACTORIES):
         setattr(torch, name, _labelling(getattr(torch, name), name in (*_LIKE_FACTORIES, "as_tensor")))
     torch.UntypedStorage.resize_ = _resize  # type: ignore[method-assign,assignment]
+    torch.cpu.synchronize = torch.cpu.Event.synchronize = synchronize  # type: ignore[method-assign]
+    torch.distributed.barrier = _waiting_first(torch.distributed.barrier)  # as NCCL's does
     _leaving("tolist", allowed=True)
     _leaving("numpy", allowed=False)
     _leaving("__reduce_ex__", allowed=False)

@@ -31,6 +31,7 @@ from verl_opd.integration.worker.loss import TrainingLoss, UpdateInfo
 from verl_opd.integration.worker.optimizer_settings import keeping_optimizer_settings
 from verl_opd.integration.worker.saved_student import export_in_place_of_verl, finish_saved_student
 from verl_opd.integration.worker.student import ROWS_MULTIPLE, StudentWorker
+from verl_opd.integration.worker.token_counts import count_every_token
 from verl_opd.integration.worker.token_passes import ComparisonPass, LogProbPass, TokenPass
 from verl_opd.integration.worker.updates import UpdateChecks
 from verl_opd.integration.worker.whole_weights import send_merged_weights_whole
@@ -108,6 +109,8 @@ class ActorWorker(ActorRolloutRefWorker):
             set_adapters_dropout(self.actor.engine, config.model.lora.dropout)
             if "pad_token_id" not in config.model.override_config:
                 _restore_padding_index(self.actor.engine)
+        else:
+            count_every_token(self.actor.engine)
         if spec.student_has_adapter:
             settle_trainable_dtypes(self.actor.engine)
         self._actor_config = omega_conf_to_dataclass(config.actor)

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 import wrapt
 from verl.utils import fsdp_utils
-from verl.utils.device import get_torch_device
+from verl.workers.engine.fsdp import transformer_impl
 
+from verl_opd.integration.worker.activation_offload import offload_activations
+from verl_opd.integration.worker.host_copies import wait_for_host_copies
 from verl_opd.integration.worker.model_loading import load_any_causal_model
 from verl_opd.integration.worker.padded_batches import sort_padded_micro_batches
 
@@ -23,8 +25,11 @@ def building_engines() -> Iterator[None]:
 
     _repair_bridges()
     _repair_snapshots()
+    wait_for_host_copies()
     load_any_causal_model()
     sort_padded_micro_batches()
+    transformer_impl.enable_activation_offloading = offload_activations
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile sdpa anew for each micro-batch's shape
     cast = PreTrainedModel.to
 
     @functools.wraps(cast)
@@ -73,7 +78,6 @@ def _repair_snapshots() -> None:
 
     def save_a_copy(model: Any) -> Any:
         model.reshard()  # after a forward pass, the root still holds its whole parameters
-        get_torch_device().synchronize()  # verl offloads without waiting for the copy
         shards, layout = save(model)
         for name, parameter in model.named_parameters():
             if parameter.device == torch.device("cpu"):
@@ -82,7 +86,6 @@ def _repair_snapshots() -> None:
 
     def load_into_the_shards(model: Any, *snapshot: Any) -> None:
         model.reshard()
-        get_torch_device().synchronize()
         load(model, *snapshot)
 
     fsdp_utils.fsdp2_sharded_save_to_cpu, fsdp_utils.fsdp2_sharded_load_from_cpu = save_a_copy, load_into_the_shards

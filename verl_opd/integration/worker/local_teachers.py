@@ -12,7 +12,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from torch import Tensor
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
-from verl.utils.device import get_device_id, get_torch_device
+from verl.utils.device import get_device_id
 from verl.workers.engine_workers import TrainingWorker, TrainingWorkerConfig
 
 from verl_opd.config.megatron import teacher_overrides
@@ -91,7 +91,6 @@ class LocalTeacher:
     @torch.no_grad()
     def follow_student(self, rate: float) -> None:
         """teacher += rate × (student − teacher). Both are sharded alike, so each rank updates its own part."""
-        get_torch_device().synchronize()  # verl offloads the student without waiting for the copy
         for own, students in zip(_shards(self._engine), _shards(self._student), strict=True):
             own.lerp_(students.to(own), rate)
 

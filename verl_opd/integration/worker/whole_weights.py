@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from verl.utils.device import get_device_id
-from verl.utils.fsdp_utils import offload_fsdp_model_to_cpu
 from verl.utils.model import convert_weight_keys
 from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
@@ -73,6 +72,6 @@ def send_merged_weights_whole(engine: Any) -> None:
             yield from unfuse_moe_params(renamed, engine.model_config.hf_config.model_type)
         finally:
             if engine.is_param_offload_enabled:
-                offload_fsdp_model_to_cpu(engine.module)
+                engine.to("cpu", model=True, optimizer=False, grad=False)
 
     engine._merged_lora_per_tensor_param = for_rollouts

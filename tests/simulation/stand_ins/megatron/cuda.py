@@ -41,8 +41,8 @@ def install() -> None:
     Tensor.type = _type
     for name in ("tensor", "zeros", "ones", "empty", "empty_like", "arange"):
         setattr(torch, name, _on_second_device(getattr(torch, name)))
-    # Its streams: everything runs at once, in order.
-    torch.cuda.synchronize = _nothing
+    # Its streams: everything runs in order.
+    torch.cuda.synchronize = device.synchronize
     torch.cuda.Stream = lambda *_, **__: torch.cpu.Stream()
     torch.cuda.stream, torch.cuda.current_stream = torch.cpu.stream, torch.cpu.current_stream
     # Its generator, whose states Megatron swaps. The host's does the drawing, and Megatron would warn of that.

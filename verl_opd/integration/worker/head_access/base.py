@@ -24,6 +24,11 @@ class HeadAccess(ABC):
         tensordict_utils.assign_non_tensor(data, **flags, distillation_use_topk=False)
 
 
+def is_plain(layer: Any, kind: type[torch.nn.Module]) -> bool:
+    """Whether its forward is just that of `kind`, with no bias. Ours takes its place, and would drop any wrapper."""
+    return getattr(getattr(layer, "forward", None), "__func__", None) is kind.forward and layer.bias is None
+
+
 class LivePositions:
     """Those of a rank's positions [b, s] whose `slots` name a live token. Finding them waits for the device."""
 

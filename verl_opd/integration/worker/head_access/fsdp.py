@@ -8,11 +8,13 @@ from torch import Tensor
 from verl.utils import tensordict_utils
 from verl.utils.ulysses import slice_input_tensor
 
+from verl_opd.config.guards.findings import LOSS
 from verl_opd.config.lookups import attention_of
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.logits import LogitsHead
+from verl_opd.errors import UserError
 from verl_opd.integration.batch_layout import ResponseLayout
-from verl_opd.integration.worker.head_access.base import HeadAccess, LivePositions
+from verl_opd.integration.worker.head_access.base import HeadAccess, LivePositions, is_plain
 from verl_opd.integration.worker.padded_batches import LAYOUT
 from verl_opd.integration.worker.token_passes import TokenPass
 from verl_opd.models.trial import padding_mask_for
@@ -31,10 +33,10 @@ class FsdpHeadAccess(HeadAccess):
             # Only inside the head's own forward is its weight whole, tied or not.
             head = engine.module.get_output_embeddings()
             self._head = getattr(head, "_fsdp_wrapped_module", head)
-            if not isinstance(self._head, torch.nn.Linear) or self._head.bias is not None:
-                raise TypeError(
-                    f"The head is a {type(self._head).__name__}, not a plain linear layer. "
-                    "Set distillation.distillation_loss.logit_free=false."
+            if not is_plain(self._head, torch.nn.Linear):
+                raise UserError(
+                    f"The head of {engine.model_config.path}, a {type(self._head).__name__}, has a bias or a forward "
+                    f"of its own, which the logit-free head would leave out. Set {LOSS}.logit_free=false."
                 )
             self._head.forward = self._from_hidden
 

@@ -14,7 +14,7 @@ from verl_opd.core.heads.protocol import Head
 from verl_opd.core.heads.shards import ShardedHead
 from verl_opd.errors import UserError
 from verl_opd.integration.batch_layout import ResponseLayout
-from verl_opd.integration.worker.head_access.base import HeadAccess, LivePositions
+from verl_opd.integration.worker.head_access.base import HeadAccess, LivePositions, is_plain
 from verl_opd.integration.worker.token_passes import TokenPass
 
 # Leaves the model in place of its logits. It is large enough for a soft cap to change it.
@@ -114,7 +114,7 @@ def _plain_output_layer(model: Any) -> Any:
     from megatron.core.tensor_parallel import ColumnParallelLinear
 
     layer: Any = getattr(model, "output_layer", None)
-    if type(layer) is ColumnParallelLinear and layer.bias is None and not getattr(model.config, "mtp_num_layers", 0):
+    if is_plain(layer, ColumnParallelLinear) and not getattr(model.config, "mtp_num_layers", 0):
         return layer
     logging.getLogger(__name__).warning(
         "%s builds its logits, since its head is not one plain layer.", type(model).__name__

@@ -11,8 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 _POOL_SIZE = 1 << 22  # above the sum of any weight's dimensions
 _PERIOD = 16
-# A recurrent layer pads its input to a whole chunk, and squares that. The others would show only in a long row.
-_SHORT_LENGTHS = {"chunk_size": 16, "attention_chunk_size": 4, "floor_scale": 4}
+_LONGEST_CHUNK = 16  # a recurrent layer pads its input to a whole chunk, and squares that
 _FIRST_LAYERS = 4
 _BIAS_SCALE = 0.01  # larger ones would drown the tokens
 _MOST_ELEMENTS = 1 << 25
@@ -29,9 +28,8 @@ class Miniature(TorchDispatchMode):
         _skip_repeated_layers(model)
         for module in model.modules():
             for owner in (module, getattr(module, "config", None)):
-                for name, length in _SHORT_LENGTHS.items():
-                    if type(getattr(owner, name, None)) is int:
-                        setattr(owner, name, length)
+                if type(size := getattr(owner, "chunk_size", None)) is int and size > _LONGEST_CHUNK:
+                    owner.chunk_size = _LONGEST_CHUNK  # type: ignore[union-attr]
         _compute_buffers(model)
         for module in model.modules():
             for name, weight in list(module.named_parameters(recurse=False)):

@@ -1,9 +1,11 @@
 """Tries a model's code on a few tokens, to learn which attention is exact and how samples may share a micro-batch."""
 
+import copy
 import importlib.util
 import inspect
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from verl_opd.errors import first_line
+from verl_opd.models.lengths import with_lengths_changed
 from verl_opd.models.miniature import Miniature
 from verl_opd.models.skeleton import quietly
 
@@ -18,6 +21,8 @@ PACKED, PADDED, ALONE = "packed", "padded", "alone"
 
 _FLASH_STAND_IN = "verl_opd_flash_stand_in"
 _SAMPLE, _NEIGHBOUR = 5, 11  # tokens
+# What a config's lengths shrink to: one that a sample can pass, and one that only a packed row can.
+_WITHIN_NEIGHBOUR, _WITHIN_ROW = 7, 12
 _TOLERANCE = 1e-3  # of how much the logits vary from token to token
 # Arguments of an attention function that it accepts and drops.
 _DROPPED = {"sdpa": {"softcap": "cap", "s_aux": "sinks"}, "flash_attention_2": {"s_aux": "sinks"}}
@@ -35,21 +40,31 @@ class Trial:
 def try_model(skeleton: Any, attention: str, longest: int, position_rows: int = 1) -> Trial:
     """Uses up the skeleton. `longest` is the most tokens of a sample; vision models have several rows of positions."""
     chosen, why = _supported_attention(skeleton, attention)
+    config = copy.deepcopy(skeleton.config)  # the passes change it
     with quietly():
         try:
-            passes = _Passes(skeleton, longest, position_rows)
-            if not _has_own_kernel(skeleton, chosen) and (dropped := passes.dropped_by(chosen)):
+            passes = [_Passes(skeleton, longest, position_rows)]
+            if not _has_own_kernel(skeleton, chosen) and (dropped := passes[0].dropped_by(chosen)):
                 chosen, why = "eager", f"{chosen} drops its attention's {dropped}"
-            if passes.packing_is_exact(chosen):
+            if shrunk := with_lengths_changed(config, partial(_shrunk, longest=longest)):
+                with torch.device("meta"):
+                    second = type(skeleton)(shrunk)
+                passes.append(_Passes(second, _NEIGHBOUR, position_rows))
+            if all(each.packing_is_exact(chosen) for each in passes):
                 return Trial(chosen, why)
         except Exception as error:
             # These kernels need a GPU, and keep to the boundaries that they are given.
             has_own_kernels = takes_boundaries(skeleton) and importlib.util.find_spec("fla")
             return Trial(chosen, why) if has_own_kernels else untried(chosen, why, error)
         with suppress(Exception):
-            if not passes.padding_is_exact(chosen):
+            if not all(each.padding_is_exact(chosen) for each in passes):
                 return Trial(chosen, why, ALONE, "a sample depends on the others of its micro-batch")
     return Trial(chosen, why, PADDED, "a packed sample depends on the one before it")
+
+
+def _shrunk(length: int, longest: int) -> int:
+    """So that the trial's tokens pass it wherever real ones could."""
+    return min(length, _WITHIN_NEIGHBOUR if length < longest else _WITHIN_ROW)
 
 
 def untried(attention: str, why_attention: str | None, error: Exception) -> Trial:
@@ -117,12 +132,20 @@ class _Passes:
     def _alone(self) -> Tensor:
         return self._logits(self._sample[None], self._early[None])[0]
 
+    @cached_property
+    def _eagerly_alone(self) -> Tensor:
+        """Asked for before any long row, since a RoPE that has switched may not switch back."""
+        self._use_attention("eager")
+        return self._alone()
+
     def packing_is_exact(self, attention: str) -> bool:
         """flash-attn finds the samples by their positions. All the others are given a mask, as eager is."""
-        self._use_attention(_FLASH_STAND_IN if is_flash(attention) else "eager")
-        alone = self._alone()
-        if is_flash(attention) and not self._given_arguments():
-            raise NotImplementedError("it calls flash-attn itself")
+        alone = self._eagerly_alone
+        if is_flash(attention):
+            self._use_attention(_FLASH_STAND_IN)
+            alone = self._alone()
+            if not self._given_arguments():
+                raise NotImplementedError("it calls flash-attn itself")
         ids, positions = torch.cat([self._neighbour, self._sample]), torch.cat([self._late, self._early])
         options = {}
         if takes_boundaries(self._model):
@@ -130,12 +153,13 @@ class _Passes:
         return _is_unchanged(self._logits(ids[None], positions[None], **options)[0, _NEIGHBOUR:], alone)
 
     def padding_is_exact(self, attention: str) -> bool:
+        alone = self._eagerly_alone
         self._use_attention("eager")
         rows = (self._neighbour, self._sample), (self._late, self._early)
         ids, positions = (pad_sequence(list(pair), batch_first=True) for pair in rows)
         mask = (torch.arange(_NEIGHBOUR) < torch.tensor([[_NEIGHBOUR], [_SAMPLE]])).long()
         mask = padding_mask_for(attention, mask)
-        return _is_unchanged(self._logits(ids, positions, mask)[1, :_SAMPLE], self._alone())
+        return _is_unchanged(self._logits(ids, positions, mask)[1, :_SAMPLE], alone)
 
     def _logits(self, ids: Tensor, positions: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
         if self._position_rows > 1:

@@ -1,6 +1,7 @@
 """The transformers rollout server, against one sequence at a time without a cache."""
 
 import asyncio
+import pickle
 from collections import Counter
 
 import pytest
@@ -10,13 +11,15 @@ from verl.workers.engine.fsdp.utils import unfuse_moe_params
 
 from tests.support import reference
 from tests.support.tiny_models import CHAT_STOP, load_model, prompt_ids, save_moe_model
+from verl_opd.integration.transformers_rollout.buckets import packed
+from verl_opd.integration.transformers_rollout.decoding import decodes_exactly
 from verl_opd.integration.transformers_rollout.sampling import Sampling
 from verl_opd.integration.transformers_rollout.server import TransformersServer
 
 
-def make_server(folder, **options):
-    config = RolloutConfig(name="transformers", dtype="float32", prompt_length=32, response_length=12, **options)
-    return TransformersServer(config, HFModelConfig(path=folder, override_config={"attn_implementation": "sdpa"}), 0)
+def make_server(folder, dtype="float32", **options):
+    config = RolloutConfig(name="transformers", dtype=dtype, prompt_length=32, response_length=12, **options)
+    return TransformersServer(config, HFModelConfig(path=folder), 0, "cpu")
 
 
 def generate(server, prompts, **params):
@@ -58,7 +61,7 @@ def test_log_probs_follow_logprobs_mode(tiny, mode, temperature):
 def test_tempered_log_probs_are_from_before_the_cut(cut):
     probs, generator = torch.tensor([0.3, 0.25, 0.2, 0.05, 0.05, 0.05, 0.05, 0.05]), torch.Generator().manual_seed(0)
     sampling = Sampling(temperature=0.5, logprobs_mode="tempered_logprobs", **cut)
-    drawn = dict(sampling.draw(0.5 * probs.log(), [], generator) for _ in range(60))
+    drawn = dict(sampling.draw(0.5 * probs.log().expand(60, -1), [], [generator] * 60))
     assert drawn == pytest.approx({token: probs[token].log().item() for token in range(2 if "top_p" in cut else 3)})
 
 
@@ -94,7 +97,7 @@ def test_length_limits(tiny):
 )
 def test_tokens_are_drawn_with_the_probabilities_that_are_reported(sampling, expected):
     generator, logits = torch.Generator().manual_seed(0), torch.tensor([0.5, 0.3, 0.15, 0.05]).log()
-    draws = Counter(sampling.draw(logits, [0], generator) for _ in range(2000))
+    draws = Counter(sampling.draw(logits.expand(2000, -1), [[0]] * 2000, [generator] * 2000))
     assert len(draws) == sum(share > 0 for share in expected)
     for (token, log_prob), count in draws.items():
         assert torch.tensor(log_prob).exp() == pytest.approx(expected[token], abs=1e-5)
@@ -135,3 +138,78 @@ def test_experts_that_arrive_one_by_one_take_over(tiny, tmp_path):
     server, other = make_server(tiny.moe_student, ignore_eos=True), load_model(save_moe_model(tmp_path, seed=1))
     asyncio.run(server.load_weights(dict(unfuse_moe_params(other.state_dict().items()))))
     torch.testing.assert_close(server._model.state_dict(), other.state_dict(), atol=0, rtol=0)
+
+
+def test_rows_are_drawn_as_torch_multinomial_draws_each_alone():
+    logits = torch.randn(6, 500, generator=torch.Generator().manual_seed(0))
+    ours, alone = ([torch.Generator().manual_seed(row) for row in range(6)] for _ in range(2))
+    for _ in range(5):
+        expected = [
+            int(torch.multinomial(row.softmax(0), 1, generator=generator))
+            for row, generator in zip(logits, alone, strict=True)
+        ]
+        assert [token for token, _ in Sampling().draw(logits, [], ours)] == expected
+    with pytest.raises(RuntimeError, match="nan or inf"):
+        Sampling().draw(logits.index_fill(0, torch.tensor(2), torch.nan), [], ours)
+
+
+def test_requests_with_other_settings_share_a_batch(tiny):
+    prompts = [prompt_ids(text) for text in tiny.prompts[:4]]
+    settings = [{"temperature": 0}, {"top_p": 0.8}, {"repetition_penalty": 3.0}, {"repetition_penalty": 3.0}]
+
+    async def answers(server):
+        outputs = await asyncio.gather(*map(server.generate, prompts, settings, "abcd"))
+        return [output.token_ids for output in outputs]
+
+    assert asyncio.run(answers(make_server(tiny.student))) == asyncio.run(
+        answers(make_server(tiny.student, max_num_seqs=1))
+    )
+
+
+def test_a_request_waits_from_sleep_until_the_cache_is_woken(tiny):
+    server, prompt, other = make_server(tiny.student, ignore_eos=True), [5, 6, 7], load_model(tiny.tied_student)
+
+    async def in_verls_order():
+        begun = asyncio.create_task(server.generate(prompt, {"temperature": 0}, "a"))
+        await asyncio.sleep(0)
+        await server.sleep()
+        early = asyncio.create_task(server.generate(prompt, {"temperature": 0}, "b"))
+        await server.wake_up(["weights"])
+        await server.load_weights(other.state_dict())
+        await server.set_version(1)
+        assert begun.done() and not server._waiting
+        await server.wake_up(["kv_cache"])
+        return await begun, await early
+
+    begun, early = asyncio.run(in_verls_order())
+    assert begun.token_ids == reference.greedy(load_model(tiny.student), prompt, 12, [])
+    assert early.token_ids == reference.greedy(other, prompt, 12, []) and early.extra_fields["global_steps"] == 1
+
+
+def test_in_bf16_an_adapter_too_small_for_the_weights_still_acts(tiny):
+    server, path = make_server(tiny.student, "bfloat16"), "model.layers.0.mlp.up_proj"
+    layer = server._model.get_submodule(path)
+    layer.weight.fill_(1)
+    down, up = torch.eye(1, layer.in_features), torch.ones(layer.out_features, 1)
+    adapter = {f"base_model.model.{path}.lora_A.weight": down, f"base_model.model.{path}.lora_B.weight": up}
+    for scale in (1.0, 2**-10):  # the second replaces the first, and 1 + 2**-10 is 1 in bf16
+        asyncio.run(server.load_adapter(adapter, scale))
+    inputs = (down - down.roll(1)).bfloat16()
+    assert layer(inputs).unique().tolist() == [2**-10]
+
+
+def test_in_bf16_a_slightly_wrong_cache_is_noticed(tiny):
+    model = load_model(tiny.student).bfloat16().eval().requires_grad_(False)
+    weights = {name: weight.data_ptr() for name, weight in model.state_dict().items()}
+    assert decodes_exactly(model)
+    model.model.norm.register_forward_hook(lambda _, __, output: output * (1.005 if output.shape[1] == 1 else 1))
+    assert not decodes_exactly(model)
+    assert weights == {name: weight.data_ptr() for name, weight in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_weight_arrives_as_it_was_when_it_was_packed(dtype):
+    weight = torch.randn(3, 5).to(dtype).T
+    expected, parcel = weight.clone(), packed(weight)
+    weight.zero_()
+    torch.testing.assert_close(pickle.loads(pickle.dumps(parcel)), expected, atol=0, rtol=0)

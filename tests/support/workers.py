@@ -173,7 +173,7 @@ def _megatron_gradients(engine):
     for parameter in parameters:
         parameter.copy_(parameter.main_grad)
     # As arrays: this Megatron changes how tensors are pickled.
-    gradients = {name: gradient.float().numpy().copy() for name, gradient in engine.get_per_tensor_param()[0]}
+    gradients = {name: gradient.float().cpu().numpy().copy() for name, gradient in engine.get_per_tensor_param()[0]}
     for parameter, weight in zip(parameters, weights, strict=True):
         parameter.copy_(weight)
     return gradients

@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_opd.config.lookups import CPU_WEIGHT_TRANSPORT, is_on_cpu
+from verl_opd.config.lookups import is_on_cpu
 from verl_opd.secrecy import hide_secrets
 
 # A stored config is the trainer's. The launch and verl have filled these in, or they only choose the checkpoint.
@@ -19,6 +19,7 @@ _NOT_SETTINGS = re.compile(
     r"|trainer\.(device|resume_mode|resume_from_path)"
     r"|ray_kwargs\.ray_init\.(log_to_driver|logging_level|runtime_env\.env_vars\.VERL_OPD_\w+)"
 )
+FORMER_CPU_TRANSPORT = "cpu_file"  # the `checkpoint_engine.backend` that earlier releases stored
 _SET_FOR_THE_CPU = re.compile(r"ray_kwargs\.ray_init\.(num_[cg]pus|runtime_env\.env_vars\.OMP_NUM_THREADS)")
 
 
@@ -81,6 +82,6 @@ def _is_filled_in(key: str, before: Any, config: DictConfig) -> bool:
         return bool(config.openenv.app)
     if key in ("reward.reward_model.nnodes", "reward.reward_model.n_gpus_per_node"):
         return not config.reward.reward_model.enable_resource_pool
-    if is_on_cpu(config) and (_SET_FOR_THE_CPU.fullmatch(key) or before == CPU_WEIGHT_TRANSPORT):
+    if is_on_cpu(config) and (_SET_FOR_THE_CPU.fullmatch(key) or before == FORMER_CPU_TRANSPORT):
         return True
     return bool(_NOT_SETTINGS.fullmatch(key))

@@ -7,7 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 
 AGENT_MANAGER = "verl_opd.integration.rollout.agent_worker.AgentManager"
 TRANSFORMERS_ROLLOUT = "transformers"
-CPU_WEIGHT_TRANSPORT = "cpu_file"
+RAY_WEIGHT_TRANSPORT = "ray_queue"
 OPENENV_LOOP = "openenv"
 TEMPERED_LOG_PROBS = "tempered_logprobs"  # a mode of that rollout: after the temperature, and before any cut
 SINGLE_TURN = "single_turn_agent"  # verl's agent loop for one answer
@@ -23,6 +23,11 @@ def has_preset(config: DictConfig) -> bool:
 def is_on_cpu(config: DictConfig) -> bool:
     runtime_env = (config.get("ray_kwargs") or {}).get("ray_init", {}).get("runtime_env") or {}
     return (runtime_env.get("env_vars") or {}).get("VERL_PLATFORM") == "cpu"
+
+
+def frees_its_memory(rollout: Any) -> bool:
+    """Whether an engine on the trainer's devices gives them back while the trainer works."""
+    return bool(rollout.free_cache_engine and (rollout.name == "sglang" or rollout.get("enable_sleep_mode", True)))
 
 
 def is_megatron(config: DictConfig) -> bool:

@@ -8,10 +8,9 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from verl_opd.config.changes import settings_of
+from verl_opd.config.changes import FORMER_CPU_TRANSPORT, settings_of
 from verl_opd.config.lookups import (
     AGENT_MANAGER,
-    CPU_WEIGHT_TRANSPORT,
     TEMPERED_LOG_PROBS,
     is_megatron,
     is_on_cpu,
@@ -83,7 +82,7 @@ def _as_before_the_guards(config: DictConfig, defaults: DictConfig) -> Iterator[
         yield "trainer.v1.separate_async.parameter_sync_step", 1
     if section.rollout.logprobs_mode == TEMPERED_LOG_PROBS:
         yield f"{_ROLLOUT}.logprobs_mode", "processed_logprobs"
-    if section.rollout.checkpoint_engine.backend == CPU_WEIGHT_TRANSPORT:
+    if section.rollout.checkpoint_engine.backend == FORMER_CPU_TRANSPORT:
         yield f"{_ROLLOUT}.checkpoint_engine.backend", "naive"
     if trial := config.verl_opd.get("trial"):
         yield "trainer.experiment_name", trainer.experiment_name.removesuffix(f"_{trial}")

@@ -17,3 +17,8 @@ def _register_engines(engines: ModuleType) -> None:
     importlib.import_module("stand_ins.fsdp")
     if engines.MegatronEngine:
         importlib.import_module("stand_ins.megatron.engine")
+
+
+@wrapt.when_imported("verl_opd.integration.transformers_rollout.server")
+def _serve_on_the_device(server: ModuleType) -> None:
+    importlib.import_module("stand_ins.server").install(server)

@@ -4,7 +4,6 @@ import functools
 import importlib
 import json
 import os
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
@@ -46,11 +45,6 @@ class OnDevice:
     def to(self, device: str, **parts: bool) -> None:
         with mock.patch.object(importlib.import_module(self.verl_module), "get_device_name", lambda: NAME):
             super().to(device, **parts)
-
-    def get_per_tensor_param(self, **options: Any) -> tuple[Iterator[tuple[str, torch.Tensor]], Any]:
-        """Stands for CUDA IPC and NCCL, which bring the weights to a rollout server."""
-        weights, peft_config = super().get_per_tensor_param(**options)
-        return ((name, weight.cpu()) for name, weight in weights), peft_config
 
     def save_checkpoint(self, *arguments: Any, **options: Any) -> None:
         with device.readable():

@@ -14,6 +14,7 @@ from verl_opd.config.guards import (
     data_rules,
     defaults,
     dropout_rules,
+    engine_rules,
     evaluation_rules,
     folder_rules,
     function_rules,
@@ -69,6 +70,7 @@ TRAINING = Phases(
         *_KEYS,
         function_rules.signatures_fit,
         *rewrites.FROM_THE_CONFIG_ALONE,
+        engine_rules.transformers_engines_get_defaults,
         conversation_rules.prompts_continue_by_themselves,
         function_rules.objective_is_described,
     ),
@@ -97,6 +99,7 @@ TRAINING = Phases(
         model_rules.attention_and_packing_are_set,
         adapter_rules.students_adapter_is_trained,
         adapter_rules.standalone_rollouts_get_the_adapter,
+        engine_rules.adapted_experts_are_merged,
         dropout_rules.dropout_is_off_unless_asked,
         megatron_rules.betas_are_applied,
         count_rules.epochs_last_for_the_steps,
@@ -124,6 +127,7 @@ TRAINING = Phases(
         answer_rules.answers_can_be_read,
         *layout_rules.RULES,
         *megatron_rules.RULES,
+        engine_rules.engines_can_run,
         *run_rules.RULES,
         *folder_rules.RULES,
     ),
@@ -134,7 +138,12 @@ EVALUATION = replace(
     refuse=(*TRAINING.refuse, evaluation_rules.scores_can_be_given),
 )
 GENERATION = Phases(
-    read=(*_KEYS, generation_rules.named_teachers_are_on, rewrites.sampled_prompts_stay_the_same),
+    read=(
+        *_KEYS,
+        generation_rules.named_teachers_are_on,
+        engine_rules.transformers_engines_get_defaults,
+        rewrites.sampled_prompts_stay_the_same,
+    ),
     learn=(
         inputs.read_models,
         template_rules.student_has_a_template,
@@ -146,6 +155,7 @@ GENERATION = Phases(
         teacher_rules.placement_is_complete,
         teacher_rules.teachers_can_be_told_apart,
         server_rules.server_keys_have_a_server,
+        engine_rules.writers_can_run,
         *generation_rules.RULES,
     ),
 )

@@ -5,7 +5,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl_opd.config.guards.defaults import base_defaults
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Findings, Refusal, Rewrite
-from verl_opd.config.lookups import OPENENV_LOOP, is_on_cpu, uses_openenv
+from verl_opd.config.lookups import OPENENV_LOOP, RAY_WEIGHT_TRANSPORT, TRANSFORMERS_ROLLOUT, is_on_cpu, uses_openenv
 from verl_opd.config.objective import Objective, describe_objective
 from verl_opd.config.passes import corrects_rollouts, sequence_shards
 from verl_opd.config.teachers import entries_in_use, is_filled_in, placement_of, setting_of
@@ -97,8 +97,11 @@ def standalone_rollouts(config: DictConfig, facts: Facts) -> Findings:
         yield Rewrite("trainer.v1.separate_async.parameter_sync_step", updates, "one update for each mini-batch")
     if is_on_cpu(config) and rollout.nnodes == 0:
         yield Rewrite(f"{ROLLOUT}.nnodes", 1, "separate_async needs rollout servers of their own")
-    if not is_on_cpu(config) and rollout.checkpoint_engine.backend == "naive":
-        yield Rewrite(f"{ROLLOUT}.checkpoint_engine.backend", "nccl", "weights must reach other GPUs")
+    transport, is_unset = f"{ROLLOUT}.checkpoint_engine.backend", rollout.checkpoint_engine.backend == "naive"
+    if is_on_cpu(config) or (is_unset and rollout.name == TRANSFORMERS_ROLLOUT):
+        yield Rewrite(transport, RAY_WEIGHT_TRANSPORT, None)
+    elif is_unset:
+        yield Rewrite(transport, "nccl", "weights must reach other GPUs")
 
 
 def environment_loop(config: DictConfig, facts: Facts) -> Findings:

@@ -6,7 +6,7 @@ from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, ROLLOUT, Findings, Refusal
-from verl_opd.config.lookups import AGENT_MANAGER, TRANSFORMERS_ROLLOUT, attention_of, is_megatron, is_on_cpu
+from verl_opd.config.lookups import AGENT_MANAGER, attention_of, is_megatron, is_on_cpu
 from verl_opd.config.passes import sequence_parallel_size
 from verl_opd.services.access import names_own_machine
 
@@ -32,22 +32,6 @@ def verl_is_supported(config: DictConfig, facts: Facts) -> Findings:
 
 
 def backends_exist(config: DictConfig, facts: Facts) -> Findings:
-    engines = {ROLLOUT: config.actor_rollout_ref.rollout}
-    for teacher in facts.teachers:
-        if teacher.placement.in_pool:
-            engines[teacher.setting("inference")] = config.distillation.teacher_models[teacher.name].inference
-    for key, engine in engines.items():
-        if engine.name == TRANSFORMERS_ROLLOUT and not is_on_cpu(config):
-            yield Refusal(f"{key}.name={engine.name} runs only on a CPU. Add hardware=cpu, or set {key}.name=vllm.")
-        elif engine.name == TRANSFORMERS_ROLLOUT and engine.tensor_model_parallel_size * engine.data_parallel_size > 1:
-            yield Refusal(
-                f"{key}.name={engine.name} runs each server in one process. Set {key}.tensor_model_parallel_size=1."
-            )
-        elif engine.name in ("vllm", "sglang") and not importlib.util.find_spec(engine.name):
-            yield facts.refusal_at_launch(
-                f"{key}.name={engine.name} is not installed here. "
-                "Use verl's image for that engine, or install it by verl's installation guide; or add hardware=cpu."
-            )
     # The guards may have given a model another attention than the config's.
     models = [files.summary for files in (facts.student, *facts.teacher_files.values()) if files]
     attentions = {

@@ -23,6 +23,8 @@ class Shape:
     keys: int
     inner: int  # the MLP's width, over all the experts that one token visits
     norms_queries: bool
+    positions: int  # 0 if the config names no limit
+    is_quantized: bool
 
     @property
     def per_layer(self) -> float:
@@ -31,6 +33,10 @@ class Shape:
     @property
     def head(self) -> int:
         return self.vocab * self.width
+
+    @property
+    def key_heads(self) -> int:
+        return max(1, self.heads * self.keys // self.queries)
 
     def saved_by_layer(self, size: int) -> float:
         """What transformers' layer keeps of one token for backward, at `size` bytes a number. Norms work in fp32."""
@@ -82,4 +88,6 @@ def shape_of(skeleton: Any) -> Shape:
         keys=(first("num_key_value_heads") or heads) * head_width,
         inner=inner,
         norms_queries=any("q_norm" in name for name in named),
+        positions=first("max_position_embeddings"),
+        is_quantized=bool(getattr(skeleton.config, "quantization_config", None)),
     )

@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards import Guarded, apply_guards
 from verl_opd.config.guards.resume_rules import parts_loaded
-from verl_opd.config.lookups import CPU_WEIGHT_TRANSPORT, TRAINER_PREFIX, has_preset, is_on_cpu
+from verl_opd.config.lookups import TRAINER_PREFIX, has_preset, is_on_cpu
 from verl_opd.config.paths import anchor_paths, anchor_paths_and_keep_links
 from verl_opd.config.spec import resume_of
 from verl_opd.config.stored import store_asked
@@ -148,8 +148,6 @@ def fit_ray_to_cpu(config: DictConfig) -> None:
         raise SystemExit("hardware=cpu starts Ray with settings of its own. Do not call ray.init before run_ppo.")
     trainer, rollout, reward_model = config.trainer, config.actor_rollout_ref.rollout, config.reward.reward_model
     trainer.device = "cpu"  # verl has replaced it with what it found in this process
-    if trainer.v1.trainer_mode == "separate_async":
-        rollout.checkpoint_engine.backend = CPU_WEIGHT_TRANSPORT
     devices = sum(pool.nnodes * pool.n_gpus_per_node for pool in (trainer, rollout, config.distillation, reward_model))
     ray_init = config.ray_kwargs.ray_init
     if ray_init.get("address") in ("local", None):

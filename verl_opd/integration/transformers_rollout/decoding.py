@@ -1,18 +1,21 @@
 """Batched decoding with a KV cache, and prompt scoring, on a transformers model."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import pad_sequence
 
+from verl_opd.config.memory.serving import SCORED_AT_ONCE
 from verl_opd.integration.rollout.pool_replies import SAMPLED_LOG_PROBS
 from verl_opd.integration.transformers_rollout.sampling import Sampling
 
 _TRIAL = ((7, 2), (3, 3))  # tokens of a prompt and of its answer
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 0.2  # of a log-prob
 
 
 @dataclass(eq=False)
@@ -35,10 +38,19 @@ class Request:
     def finished(self) -> bool:
         return bool(self.token_ids) and (len(self.token_ids) >= self.max_tokens or self.token_ids[-1] in self.stop_ids)
 
-    def extend(self, logits: Tensor) -> None:
-        token, log_prob = self.sampling.draw(logits, self.prompt_ids + self.token_ids, self.generator)
-        self.token_ids.append(token)
-        self.log_probs.append(log_prob)
+
+def _extend(requests: Sequence[Request], logits: Tensor) -> None:
+    """By one token each. Rows that are sampled alike are drawn together."""
+    groups: dict[Sampling, list[int]] = {}
+    for row, request in enumerate(requests):
+        groups.setdefault(request.sampling, []).append(row)
+    for sampling, rows in groups.items():
+        group = [requests[row] for row in rows]
+        contexts = (request.prompt_ids + request.token_ids for request in group)
+        drawn = sampling.draw(logits[rows] if len(groups) > 1 else logits, contexts, [each.generator for each in group])
+        for request, (token, log_prob) in zip(group, drawn, strict=True):
+            request.token_ids.append(token)
+            request.log_probs.append(log_prob)
 
 
 @torch.inference_mode()
@@ -46,7 +58,8 @@ def decode(
     model: Any, requests: Sequence[Request], on_finish: Callable[[Request], object], should_abort: Callable[[], bool]
 ) -> None:
     """Extends every request until it finishes, or until `should_abort`. Finished rows leave the batch."""
-    inputs = _prefill_inputs(requests)
+    device = model.device
+    inputs = {name: tensor.to(device) for name, tensor in _prefill_inputs(requests).items()}
     mask, positions = inputs["attention_mask"], inputs["position_ids"]
     scores_prompts = any(request.prompt_topk is not None for request in requests)
     output = model(**inputs, use_cache=True, logits_to_keep=0 if scores_prompts else 1)
@@ -57,20 +70,21 @@ def decode(
     next_position = positions.reshape(-1, *mask.shape).amax(dim=(0, 2)) + 1
 
     while True:
-        for request, logits in zip(requests, output.logits[:, -1], strict=True):
-            request.extend(logits)
+        _extend(requests, output.logits[:, -1])
+        for request in requests:
             if request.finished:
                 on_finish(request)
-        running = torch.tensor([row for row, request in enumerate(requests) if not request.finished])
-        if len(running) == 0 or should_abort():
+        running = [row for row, request in enumerate(requests) if not request.finished]
+        if not running or should_abort():
             return
         cache = output.past_key_values
         if len(running) < len(requests):
-            cache.reorder_cache(running)
-            requests, mask, next_position = [requests[row] for row in running], mask[running], next_position[running]
+            kept = torch.tensor(running, device=device)
+            cache.reorder_cache(kept)
+            requests, mask, next_position = [requests[row] for row in running], mask[kept], next_position[kept]
         mask = torch.nn.functional.pad(mask, (0, 1), value=1)
         output = model(
-            input_ids=torch.tensor([request.token_ids[-1:] for request in requests]),
+            input_ids=torch.tensor([request.token_ids[-1:] for request in requests], device=device),
             attention_mask=mask,
             position_ids=next_position[:, None].expand(*positions.shape[:-2], -1, 1),
             past_key_values=cache,
@@ -87,10 +101,10 @@ def decode_without_cache(
     for request in requests:
         while not request.finished:
             context = request.prompt_ids + request.token_ids
-            logits = model(input_ids=torch.tensor([context]), use_cache=False).logits[0]
+            logits = model(input_ids=torch.tensor([context], device=model.device), use_cache=False).logits[0]
             if request.prompt_topk is not None and not request.token_ids:
                 request.prompt_scores = _score_prompt(logits, request)
-            request.extend(logits[-1])
+            _extend([request], logits[-1:])
             if should_abort() and not request.finished:
                 return
         on_finish(request)
@@ -106,12 +120,39 @@ def decodes_exactly(model: Any) -> bool:
         decoder(model, requests, lambda request: None, lambda: False)
         return torch.tensor([log_prob for request in requests for log_prob in request.log_probs])
 
-    if model.dtype != torch.float32 or hasattr(model.config, "vision_config"):
-        return True  # rounding would hide the answer, and images need `decode`
-    expected = log_probs(decode_without_cache)
-    with suppress(Exception):
-        return bool((log_probs(decode) - expected).abs().max() < 1e-3)
-    return False
+    def agree(expected: Tensor, tolerance: float) -> bool:
+        with suppress(Exception):
+            return bool((log_probs(decode) - expected).abs().max() < tolerance)
+        return False
+
+    if hasattr(model.config, "vision_config"):
+        return True  # images need `decode`
+    with suppress(Exception), _in_fp32(model):  # rounding would hide all but a gross error
+        return agree(log_probs(decode_without_cache), _TOLERANCE)
+    return agree(log_probs(decode_without_cache), _TOLERANCE_IN_16_BITS)  # some GPU kernels take no fp32
+
+
+class _Widened(torch.nn.Module):
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.float()
+
+
+@contextmanager
+def _in_fp32(model: Any) -> Iterator[None]:
+    """Each weight is widened only while it is read, so the model never takes twice its memory."""
+    narrow = [
+        (module, name)
+        for module in model.modules()
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.dtype in (torch.bfloat16, torch.float16)
+    ]
+    for module, name in narrow:
+        parametrize.register_parametrization(module, name, _Widened(), unsafe=True)
+    try:
+        yield
+    finally:
+        for module, name in narrow:
+            parametrize.remove_parametrizations(module, name, leave_parametrized=False)
 
 
 def _left_padded(rows: Sequence[Tensor]) -> Tensor:
@@ -140,10 +181,15 @@ def _prefill_inputs(requests: Sequence[Request]) -> dict[str, Tensor]:
 
 def _score_prompt(logits: Tensor, request: Request) -> dict[str, Any]:
     """In verl's form: row i scores token i + 1, untempered, and the last row is a dummy."""
-    log_probs = logits.float().log_softmax(dim=-1)
-    next_ids = torch.tensor([*request.prompt_ids[1:], 0])[:, None]
-    at_next = log_probs.gather(1, next_ids)
-    top_log_probs, top_ids = log_probs.topk(request.prompt_topk) if request.prompt_topk else (at_next, next_ids)
+    next_ids = torch.tensor([*request.prompt_ids[1:], 0], device=logits.device)[:, None]
+
+    def scored(logits: Tensor, next_ids: Tensor) -> tuple[Tensor, ...]:
+        log_probs = logits.float().log_softmax(dim=-1)
+        at_next = log_probs.gather(1, next_ids)
+        return at_next, *(log_probs.topk(request.prompt_topk) if request.prompt_topk else (at_next, next_ids))
+
+    pieces = map(scored, logits.split(SCORED_AT_ONCE), next_ids.split(SCORED_AT_ONCE))
+    at_next, top_log_probs, top_ids = map(torch.cat, zip(*pieces, strict=True))
     return {
         "prompt_ids": top_ids.tolist(),
         "prompt_logprobs": top_log_probs.tolist(),

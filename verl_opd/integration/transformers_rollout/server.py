@@ -4,46 +4,62 @@ import asyncio
 import hashlib
 import math
 import sys
-import warnings
+from bisect import bisect_right
 from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
 from verl.utils.config import omega_conf_to_dataclass
-from verl.utils.fsdp_utils import normalize_peft_param_name
+from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.rollout.replica import TokenOutput
 
+from verl_opd.config.lookups import frees_its_memory
+from verl_opd.config.memory.serving import batch_on_transformers
+from verl_opd.config.memory.shapes import shape_of
 from verl_opd.config.model_files import stop_ids_of
+from verl_opd.integration.transformers_rollout import accelerator
 from verl_opd.integration.transformers_rollout.decoding import Request, decode, decode_without_cache, decodes_exactly
 from verl_opd.integration.transformers_rollout.sampling import Sampling
-from verl_opd.models.inspection import require_sound_files
-from verl_opd.models.quantization import dequantize_on_load
-from verl_opd.models.skeleton import auto_class_of, build_skeleton
-from verl_opd.models.trial import try_model
+from verl_opd.integration.transformers_rollout.weights import Weights, load_model
 
 _GATHER_SECONDS = 0.05  # requests that arrive this close together share a batch
 _SCORED_TOKENS_PER_BATCH = 4096  # scoring a prompt builds its logits
+_HOST = torch.device("cpu")
 
 
 class TransformersServer:
-    def __init__(self, config: Any, model_config: Any, replica_rank: int) -> None:
-        self._config = config
+    def __init__(self, config: Any, model_config: Any, replica_rank: int, device: str) -> None:
+        self._config, self._device = config, torch.device(device)
         self._replica_rank = replica_rank
         model_config = omega_conf_to_dataclass(model_config)
         self._processor = model_config.processor
-        self._model = load_model(model_config, getattr(torch, config.dtype))
-        self._decode = decode if decodes_exactly(self._model) else decode_without_cache
+        # All work on the model runs here in turn, so its weights never change or move under a batch.
+        self._model_thread = ThreadPoolExecutor(1)
+        self._model_thread.submit(self._load, model_config, PrecisionType.to_dtype(config.dtype)).result()
         self._stop_ids = stop_ids_of(model_config.tokenizer, model_config.generation_config)
         text_config = model_config.hf_config.get_text_config()
         self._context = config.max_model_len or getattr(text_config, "max_position_embeddings", sys.maxsize)
-        self._lora_bases: dict[str, torch.Tensor] = {}
         self._version: int | None = None
         self._times_seen: Counter[bytes] = Counter()
         self._waiting: dict[Request, asyncio.Future[None]] = {}
         self._worker: asyncio.Task[None] | None = None
-        self._open = asyncio.Event()
-        self._open.set()
-        self._reject_while_paused = False
+        self._is_paused = self._reject_while_paused = self._is_asleep = False
+        self._state_changed = asyncio.Event()
+
+    def _load(self, model_config: Any, dtype: torch.dtype) -> None:
+        accelerator.prepare_for_decoding(self._device)
+        self._model = load_model(model_config, dtype)
+        self._weights, self._shape = Weights(self._model), shape_of(self._model)
+        self._weights.move_to(self._device)
+        self._decode = decode if decodes_exactly(self._model) else decode_without_cache
+        share = self._config.gpu_memory_utilization * accelerator.card_bytes(self._device)
+        self._room = share - self._model.get_memory_footprint()
+
+    async def _on_the_model(self, work: Callable[..., None], *arguments: Any) -> None:
+        await asyncio.wrap_future(self._model_thread.submit(work, *arguments))
 
     async def generate(
         self,
@@ -56,10 +72,10 @@ class TransformersServer:
     ) -> TokenOutput:
         if video_data:
             raise NotImplementedError("The transformers rollout takes text and images, not video.")
-        while not self._open.is_set():
-            if self._reject_while_paused:
+        while self._is_paused or self._is_asleep:
+            if self._is_paused and self._reject_while_paused:
                 return TokenOutput(token_ids=[], stop_reason="aborted", extra_fields={"global_steps": self._version})
-            await self._open.wait()
+            await self._state_changed.wait()
         params = dict(sampling_params)
         wants_log_probs = params.pop("logprobs", False)
         request = self._request(list(prompt_ids), params)
@@ -91,7 +107,7 @@ class TransformersServer:
             prompt_ids=prompt_ids,
             max_tokens=max(1, min(max_tokens, room)),
             stop_ids=frozenset([*own_stops, *params.pop("stop_token_ids", ())]),
-            generator=torch.Generator().manual_seed(self._seed_for(prompt_ids) if seed is None else seed),
+            generator=torch.Generator(self._device).manual_seed(self._seed_for(prompt_ids) if seed is None else seed),
             prompt_topk=params.pop("prompt_logprobs", None),
             # A parameter that is not honoured raises here.
             sampling=Sampling(logprobs_mode=config.logprobs_mode or "raw_logprobs", **params),
@@ -115,18 +131,12 @@ class TransformersServer:
         request.image_positions = positions[:, 0]
 
     async def _serve(self) -> None:
-        loop = asyncio.get_running_loop()
-        while self._waiting and self._open.is_set():
+        on_finish = partial(asyncio.get_running_loop().call_soon_threadsafe, self._release)
+        while self._waiting and not self._is_paused:
             await asyncio.sleep(_GATHER_SECONDS)
             batch = self._next_batch()
             try:
-                await asyncio.to_thread(
-                    self._decode,
-                    self._model,
-                    batch,
-                    on_finish=lambda request: loop.call_soon_threadsafe(self._release, request),
-                    should_abort=lambda: not self._open.is_set(),
-                )
+                await self._on_the_model(self._decode, self._model, batch, on_finish, lambda: self._is_paused)
             except Exception as error:
                 for request in batch:
                     if request in self._waiting:
@@ -137,8 +147,18 @@ class TransformersServer:
     def _next_batch(self) -> list[Request]:
         batch = list(self._waiting)[: self._config.max_num_seqs]
         if any(request.prompt_topk is not None for request in batch):
-            return batch[: math.ceil(_SCORED_TOKENS_PER_BATCH / max(len(request.prompt_ids) for request in batch))]
-        return batch
+            batch = batch[: math.ceil(_SCORED_TOKENS_PER_BATCH / max(len(request.prompt_ids) for request in batch))]
+        fitting = bisect_right(range(1, len(batch) + 1), self._room, key=lambda rows: self._bytes_of(batch[:rows]))
+        return batch[: max(1, fitting)]
+
+    def _bytes_of(self, batch: list[Request]) -> float:
+        """If every answer reaches its limit."""
+        prompt = max(len(request.prompt_ids) for request in batch)
+        total = prompt + max(request.max_tokens for request in batch)
+        scores = any(request.prompt_topk is not None for request in batch)
+        is_eager = self._model.config._attn_implementation == "eager"
+        size = self._model.dtype.itemsize
+        return batch_on_transformers(self._shape, size, len(batch), prompt, total, scores, is_eager)
 
     def _release(self, request: Request) -> None:
         if request in self._waiting:
@@ -146,32 +166,42 @@ class TransformersServer:
 
     async def abort_all_requests(self, reject_request: bool = False) -> None:
         """Returns what each request has so far. New ones wait for `resume_generation`, or are turned away."""
-        self._open.clear()
-        self._reject_while_paused = reject_request
+        self._is_paused, self._reject_while_paused = True, reject_request
+        self._tell_the_waiting()
+        await self._drained()
+
+    async def resume_generation(self) -> None:
+        self._is_paused = False
+        self._tell_the_waiting()
+
+    def _tell_the_waiting(self) -> None:
+        self._state_changed.set()
+        self._state_changed = asyncio.Event()
+
+    async def _drained(self) -> None:
         if self._worker:
             await self._worker
 
-    async def resume_generation(self) -> None:
-        self._open.set()
+    async def sleep(self) -> None:
+        """Finishes what it has begun. The weights go to the host, since a trainer with LoRA sends them only once."""
+        if frees_its_memory(self._config):
+            self._is_asleep = True
+            await self._drained()
+            await self._on_the_model(self._weights.move_to, _HOST)
+        await self._on_the_model(accelerator.give_back_unused_memory, self._device)
 
-    async def load_weights(self, weights: dict[str, Any]) -> None:
-        """Each is a tensor or an array."""
-        own = self._model.state_dict()
-        own |= _single_experts(own)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            for name, weight in normalize_peft_param_name(weights).items():
-                own[name].copy_(torch.as_tensor(weight))
+    async def wake_up(self, tags: Sequence[str] = ("weights", "kv_cache")) -> None:
+        """verl wakes the weights, sends new ones, and then wakes the cache. Requests wait for the last."""
+        await self._on_the_model(self._weights.move_to, self._device)
+        if "kv_cache" in tags:
+            self._is_asleep = False
+            self._tell_the_waiting()
+
+    async def load_weights(self, weights: dict[str, torch.Tensor]) -> None:
+        await self._on_the_model(self._weights.load, weights)
 
     async def load_adapter(self, weights: dict[str, torch.Tensor], scale: float) -> None:
-        """Merges a LoRA adapter into the base weights, replacing the one before it."""
-        own = self._model.state_dict()
-        for name, down in weights.items():
-            if ".lora_A." in name:
-                target = name.removeprefix("base_model.model.").split(".lora_A.")[0] + ".weight"
-                if target not in self._lora_bases:
-                    self._lora_bases[target] = own[target].clone()
-                own[target].copy_(self._lora_bases[target] + scale * weights[name.replace("lora_A", "lora_B")] @ down)
+        await self._on_the_model(self._weights.load_adapter, weights, scale)
 
     async def set_version(self, global_steps: int | None) -> None:
         self._version = global_steps
@@ -179,30 +209,3 @@ class TransformersServer:
 
     async def ready(self) -> None:
         """Returns once the model is loaded."""
-
-
-def load_model(model_config: Any, dtype: torch.dtype) -> Any:
-    hf_config, trust_remote_code = model_config.hf_config, model_config.trust_remote_code
-    require_sound_files(model_config, f"The model {model_config.path}", None)
-    attention = try_model(build_skeleton(hf_config, trust_remote_code), "sdpa", longest=0).attention
-    dequantize_on_load(hf_config)
-    model = auto_class_of(hf_config).from_pretrained(
-        model_config.local_path,
-        config=hf_config,
-        dtype=dtype,
-        attn_implementation=attention,
-        trust_remote_code=trust_remote_code,
-    )
-    return model.eval().requires_grad_(False)
-
-
-def _single_experts(weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """verl sends experts one by one, and transformers stacks them. These are views into the stacks."""
-    views: dict[str, torch.Tensor] = {}
-    for name, stack in weights.items():
-        experts, _, matrix = name.rpartition(".")
-        if experts.endswith(".experts") and matrix in ("gate_up_proj", "down_proj"):
-            parts = ("gate_proj", "up_proj") if matrix == "gate_up_proj" else ("down_proj",)
-            for part, halves in zip(parts, stack.chunk(len(parts), dim=1), strict=True):
-                views |= {f"{experts}.{index}.{part}.weight": view for index, view in enumerate(halves)}
-    return views

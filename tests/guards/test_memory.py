@@ -10,8 +10,10 @@ from tests.support.configs import config_with
 from tests.support.runs import ACTOR, ROLLOUT, TEACHER
 from verl_opd.config.guards.findings import Caution
 from verl_opd.config.guards.memory_rules import findings_on_memory
-from verl_opd.config.memory.estimate import GIB, estimate
+from verl_opd.config.memory.cards import GIB, usable_in_share
+from verl_opd.config.memory.estimate import estimate
 from verl_opd.config.memory.shapes import shape_of
+from verl_opd.config.memory.widths import tensor_parallel_size
 from verl_opd.config.objective import objective_of
 from verl_opd.config.spec import ModelSummary
 from verl_opd.config.teachers import teachers_of
@@ -87,6 +89,9 @@ def test_the_teachers_hidden_states_count_towards_the_host():
         (f"recipe=qwen3_1p7b {NO_RECOMPUTING} "
          f"{ACTOR}.ppo_max_token_len_per_gpu=32768", "the update", "ppo_max_token_len_per_gpu"),
         (f"recipe=nemo_qwen3_4b {NO_RECOMPUTING}", "the update", "checkpointing"),
+        (f"recipe=nemo_qwen3_4b {ROLLOUT}.free_cache_engine=false", "the teacher's pass", "free_cache_engine"),
+        (f"recipe=nemo_qwen3_4b +{ROLLOUT}.enable_sleep_mode=false", "the teacher's pass", "enable_sleep_mode"),
+        (f"recipe=nemo_qwen3_4b {ROLLOUT}.max_model_len=1000000", "the rollout", "max_model_len"),
         (f"recipe=nemo_qwen3_4b {TEACHER}.max_token_len_per_gpu=600000", "the teacher's pass", "max_token_len_per_gpu"),
         ("recipe=nemo_qwen3_4b distillation.nnodes=1 distillation.n_gpus_per_node=8 "
          f"{TEACHER}.inference.tensor_model_parallel_size=1", "the server of the teacher teacher_model", "inference"),
@@ -97,6 +102,54 @@ def test_the_warning_names_the_phase_and_an_override_that_ends_it(overrides, pha
     (warning,) = warnings_of(*launch)
     (remedy,) = re.fullmatch(f"By the estimate, {phase} does not fit a card of 80 GiB. Set (.*).", warning).groups()
     assert key in remedy and warnings_of(*launch, *remedy.split()) == []
+
+
+APART = f"trainer.v1.trainer_mode=separate_async {ROLLOUT}.nnodes=1"
+AWAKE = f"{ROLLOUT}.free_cache_engine=false"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "gib"),
+    [
+        ("", 0),
+        (AWAKE, 56),
+        (f"+{ROLLOUT}.enable_sleep_mode=false", 56),
+        (f"+{ROLLOUT}.enable_sleep_mode=false {ROLLOUT}.name=sglang", 0),  # it does not read that key
+        (f"{AWAKE} {ROLLOUT}.name=transformers", 7.5),
+        (f"{AWAKE} {APART}", 56),
+        (f"{AWAKE} {APART} actor_rollout_ref.hybrid_engine=false", 0),
+        (f"{TEACHER}.placement=pool {TEACHER}.inference.free_cache_engine=false", 0),
+    ],
+)
+def test_an_engine_that_stays_awake_on_the_trainers_cards_is_counted(overrides, gib):
+    found = estimate_of(config_with("recipe=nemo_qwen3_4b", *overrides.split()))
+    assert found.kept(80 * GIB) / GIB == pytest.approx(gib, abs=0.05)
+
+
+def test_the_transformers_rollout_takes_what_its_batch_needs_up_to_its_share_and_sleeps_on_the_host():
+    launch = "recipe=nemo_qwen3_4b", f"{ROLLOUT}.name=transformers"
+    found, one_row = (estimate_of(config_with(*launch, f"{ROLLOUT}.max_num_seqs={rows}")) for rows in (1024, 1))
+    assert found.rollout.serving(80 * GIB) == pytest.approx(56 * GIB)
+    # 7.5 GiB of weights, and 20,480 tokens of 144 KiB in the cache and 20 KiB in one layer's copies.
+    assert one_row.rollout.serving(80 * GIB) / GIB == pytest.approx(7.5 + 3.2, abs=0.15)
+    assert (found.host - estimate_of(config_with(launch[0])).host) / GIB == pytest.approx(8 * 7.5, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "card", "per_node", "nodes", "width"),
+    [
+        ("Qwen3-4B", 80, 8, 2, 1),
+        ("Qwen3-32B", 80, 8, 2, 2),
+        ("Qwen3-32B", 40, 8, 2, 4),
+        ("Qwen3-32B", 40, 3, 1, 2),  # it does not fit, and there is no more
+        ("Qwen3-32B", 80, 1, 4, 2),
+        ("Qwen3-32B", 141, 1, 4, 1),  # a small cache is better than a server across nodes
+        ("Qwen2.5-7B", 8, 8, 1, 4),  # 8 does not divide its 28 heads
+    ],
+)
+def test_a_lone_models_tensor_parallel_size(name, card, per_node, nodes, width):
+    room = usable_in_share(card * GIB, 0.85)
+    assert tensor_parallel_size(model(name)[0], 2, 20_480, room, per_node, nodes) == width
 
 
 def test_where_no_override_is_enough_the_warning_says_so():

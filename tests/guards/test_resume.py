@@ -158,6 +158,19 @@ def test_the_plan_names_the_step_and_a_fresh_folder_has_no_such_line(launch, sav
     assert f"  resumes    from step 2, in {save()}; no setting has changed" in launch().plan
 
 
+@pytest.mark.parametrize("lengths", [[], ["data.max_response_length=30"]])
+def test_the_engines_contexts_follow_the_lengths_and_are_no_change_of_their_own(launch, lengths):
+    pool = f"{TEACHER}.placement=pool"
+    released = OmegaConf.to_container(launch(pool).config)
+    released["actor_rollout_ref"]["rollout"]["max_model_len"] = None
+    released["distillation"]["teacher_models"]["teacher_model"]["inference"]["max_model_len"] = None
+    saved_by(OmegaConf.create(released))
+    resumed = launch(pool, *lengths)
+    rollout = resumed.config.actor_rollout_ref.rollout
+    assert "resumes    from step 2" in resumed.plan and "max_model_len" not in resumed.plan
+    assert rollout.max_model_len == rollout.prompt_length + rollout.response_length + 1
+
+
 def test_a_secret_is_not_printed(launch, save):
     save()
     plan = launch("+ray_kwargs.ray_init.runtime_env.env_vars.WANDB_API_KEY=hunter2").plan

@@ -10,8 +10,17 @@ import ray
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 
+from verl_opd.config.contexts import context_for, served_context
+from verl_opd.config.guards.engine_rules import WIDTH, chooses_pool_width
+from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT
-from verl_opd.config.lookups import is_on_cpu
+from verl_opd.config.guards.sampler_rules import has_custom_loop
+from verl_opd.config.lookups import TRANSFORMERS_ROLLOUT, is_on_cpu
+from verl_opd.config.memory.cards import GIB, card_of, usable_in_share
+from verl_opd.config.memory.engines import bytes_of
+from verl_opd.config.memory.shapes import shape_of
+from verl_opd.config.memory.widths import tensor_parallel_size
+from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher, replica_width
 from verl_opd.errors import UserError, first_line, original_error
 from verl_opd.integration.launch.loopback import on_loopback_if_alone
@@ -21,12 +30,15 @@ from verl_opd.integration.registries import import_user_libraries
 
 MOST_IN_FLIGHT = 8192
 _MEMORY_SHARE_ALONE = 0.85
+_UNSEEN_CARD = 40 * GIB  # from a machine without GPUs. Too small a guess costs only some speed.
 
 
 def engine_config(
-    config: DictConfig, teacher: Teacher | None, longest_prompt: int, overrides: Sequence[str]
+    config: DictConfig, facts: Facts, teacher: Teacher | None, longest_prompt: int, overrides: Sequence[str]
 ) -> DictConfig:
     """A copy in which the teacher takes the student's place. With None, it is the student without its adapter."""
+    files = facts.teacher_files[teacher.name] if teacher else facts.student
+    assert files
     own = copy.deepcopy(config)
     OmegaConf.resolve(own)
     OmegaConf.set_struct(own, False)
@@ -34,7 +46,7 @@ def engine_config(
     section, devices = own.actor_rollout_ref, own.distillation if pooled else own.trainer
     if pooled:
         section.rollout = OmegaConf.merge(section.rollout, own.distillation.teacher_models[pooled.name].inference)
-    elif not any(f"{ROLLOUT}.gpu_memory_utilization=" in each for each in overrides):
+    elif not _sets(overrides, f"{ROLLOUT}.gpu_memory_utilization"):
         section.rollout.gpu_memory_utilization = _MEMORY_SHARE_ALONE
     if teacher:
         path = str(teacher.model_path)
@@ -47,20 +59,70 @@ def engine_config(
     rollout, answer = section.rollout, config.actor_rollout_ref.rollout.response_length
     rollout.nnodes, rollout.n_gpus_per_node = max(1, devices.nnodes), devices.n_gpus_per_node
     rollout.prompt_length, rollout.response_length = longest_prompt, answer
-    rollout.max_model_len = longest_prompt + answer
+    rollout.max_model_len = _context(config, facts, teacher, rollout, files)
     rollout.load_format, rollout.mtp = "auto", OmegaConf.merge(rollout.mtp, {"enable": False})
     rollout.checkpoint_engine.backend, rollout.enable_rollout_routing_replay = "naive", False
     own.trainer.v1.trainer_mode = "sync"
+    if teacher and teacher.url:
+        return own
+    if not _keeps_its_width(facts, teacher, rollout, overrides):
+        _spread(rollout, files, card_of(config) or _UNSEEN_CARD)
     if devices_of(own) % (width := replica_width(rollout)):
-        key, whom = (
-            pooled.setting("inference") if pooled else ROLLOUT,
-            f"teacher {teacher.name}" if teacher else "student",
-        )
+        whom = f"teacher {teacher.name}" if teacher else "student"
         raise UserError(
             f"A server of the {whom} takes {width} devices, and there are {devices_of(own)}. "
-            f"Set {key}.tensor_model_parallel_size=1."
+            f"Set {pooled.setting('inference') if pooled else ROLLOUT}.{WIDTH}=1."
         )
     return own
+
+
+def _sets(overrides: Sequence[str], key: str) -> bool:
+    return any(each.lstrip("+").startswith(f"{key}=") for each in overrides)
+
+
+def _context(config: DictConfig, facts: Facts, teacher: Teacher | None, rollout: DictConfig, files: ModelFiles) -> int:
+    tokens = rollout.prompt_length + rollout.response_length
+    if teacher and teacher.url:
+        return int(tokens)
+    students = facts.asked.actor_rollout_ref.rollout
+    if students.max_model_len and not teacher and rollout.prompt_length == students.prompt_length:
+        return int(students.max_model_len)  # as in the run's own validation
+    if has_custom_loop(config, facts):
+        tokens = max(tokens, students.max_model_len or files.context_length or 0)
+    return context_for(tokens, rollout.name, files)
+
+
+def _keeps_its_width(facts: Facts, teacher: Teacher | None, rollout: DictConfig, overrides: Sequence[str]) -> bool:
+    """A size that a recipe or a stored run has for the student says nothing of what its teacher needs."""
+    is_laid_out = rollout.data_parallel_size * rollout.expert_parallel_size > 1 or rollout.disaggregation.enabled
+    if rollout.name == TRANSFORMERS_ROLLOUT or is_on_cpu(facts.asked) or is_laid_out:
+        return True
+    if teacher and teacher.placement.in_pool:
+        return chooses_pool_width(facts, teacher.name)
+    if teacher:
+        return _sets(overrides, f"{ROLLOUT}.{WIDTH}")
+    return not facts.is_left_at(f"{ROLLOUT}.{WIDTH}", 1)
+
+
+def _spread(rollout: DictConfig, files: ModelFiles, card: float) -> None:
+    """Devices that make up no whole server stay unused."""
+    try:
+        shape = shape_of(files.skeleton())
+    except Exception:  # a model's own code may not build without weights
+        return
+    room, per_node = usable_in_share(card, rollout.gpu_memory_utilization), rollout.n_gpus_per_node
+    width = tensor_parallel_size(shape, bytes_of(rollout.dtype), rollout.max_model_len, room, per_node, rollout.nnodes)
+    rollout[WIDTH] = width
+    if width <= per_node:
+        rollout.n_gpus_per_node -= per_node % width
+    else:
+        rollout.nnodes -= rollout.nnodes % (width // per_node)
+
+
+def room_of(config: DictConfig, teacher: Teacher, files: ModelFiles) -> int | None:
+    """The most tokens of a prompt and its answer that the teacher's engines can be started for."""
+    engine = teacher.pool_engine if teacher.placement.in_pool else config.actor_rollout_ref.rollout.name
+    return served_context(engine, files)
 
 
 def devices_of(config: DictConfig) -> int:

@@ -20,7 +20,7 @@ _CANDIDATES = 8
 
 _CONTEXT_FLAG = {"vllm": "--max-model-len", "sglang": "--context-length"}
 # The part of its context that a server keeps from the input. vLLM insists on generating one token.
-_RESERVED_TOKENS = {"vllm": 1, "sglang": 7}
+RESERVED_TOKENS = {"vllm": 1, "sglang": 7}
 
 
 @dataclass(frozen=True)
@@ -102,11 +102,11 @@ def choose_model(models: list[ServedModel], model_path: str, name: str | None, u
 def _check_context(kind: str, model: ServedModel, context_length: int, url: str) -> int | None:
     if model.max_model_len is None:
         return None
-    most_tokens = model.max_model_len - _RESERVED_TOKENS[kind]
+    most_tokens = model.max_model_len - RESERVED_TOKENS[kind]
     if most_tokens < context_length:
         raise TeacherError(
             f"Prompt and response may be {context_length} tokens together, but the teacher at {url} can score only "
-            f"{most_tokens}. Start it with {_CONTEXT_FLAG[kind]} {context_length + _RESERVED_TOKENS[kind]}, "
+            f"{most_tokens}. Start it with {_CONTEXT_FLAG[kind]} {context_length + RESERVED_TOKENS[kind]}, "
             "or lower data.max_prompt_length or data.max_response_length."
         )
     return most_tokens

@@ -22,3 +22,8 @@ def _register_engines(engines: ModuleType) -> None:
 @wrapt.when_imported("verl_opd.integration.transformers_rollout.server")
 def _serve_on_the_device(server: ModuleType) -> None:
     importlib.import_module("stand_ins.server").install(server)
+
+
+@wrapt.when_imported("verl_opd.integration.transformers_rollout.replica")
+def _check_the_servers_place(replica: ModuleType) -> None:
+    importlib.import_module("stand_ins.server").check_placement(replica)

@@ -3,9 +3,26 @@
 import os
 from typing import Any
 
+import ray
 import torch
 
 from stand_ins import device, environment
+
+
+def _place(_: object = None) -> tuple[str, str]:
+    return ray.get_runtime_context().get_node_id(), os.environ.get("CUDA_VISIBLE_DEVICES", "")
+
+
+def check_placement(replica: Any) -> None:
+    """Stands for the memory of a GPU, which a server frees only for the rank that it shares it with."""
+    update = replica.WeightSender.update_weights
+
+    async def update_on_the_same_device(self: Any, *arguments: Any, **options: Any) -> None:
+        if (servers := await self._server.__ray_call__.remote(_place)) != _place():
+            raise RuntimeError(f"The server of replica {self.replica_rank} is on {servers}, and not on {_place()}.")
+        await update(self, *arguments, **options)
+
+    replica.WeightSender.update_weights = update_on_the_same_device
 
 
 def install(server: Any) -> None:

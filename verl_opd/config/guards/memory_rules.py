@@ -5,20 +5,19 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from omegaconf import DictConfig, OmegaConf
 
+from verl_opd.config.contexts import reserved_tokens
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Caution, Findings, Note
 from verl_opd.config.lookups import adapter_rank, is_megatron, is_on_cpu
-from verl_opd.config.memory.estimate import GIB, Estimate, Server, estimate
+from verl_opd.config.memory.cards import GIB, card_of, usable, usable_in_share
+from verl_opd.config.memory.estimate import Estimate, Server, estimate
 from verl_opd.config.memory.shapes import shape_of
 from verl_opd.config.passes import sequence_shards
 from verl_opd.config.teachers import Teacher
 from verl_opd.config.wording import shown
 
-# CUDA's context, NCCL, a sleeping engine and the allocator's gaps are not in the estimate.
-_USABLE_SHARE, _RESERVED = 0.95, 3 * GIB
 Overrides = dict[str, Any]
 
 
@@ -42,7 +41,7 @@ def memory_is_estimated(config: DictConfig, facts: Facts) -> Findings:
 def findings_on_memory(
     config: DictConfig, teachers: Sequence[Teacher], estimate_for: Callable[[DictConfig], Estimate]
 ) -> Findings:
-    found, card = estimate_for(config), _card(config)
+    found, card = estimate_for(config), card_of(config)
     yield Note("memory", _described(found, card, is_on_cpu(config)))
     if not card or (worst := _worst(found, card))[1] <= 1:
         return
@@ -58,28 +57,18 @@ def findings_on_memory(
     yield Caution(f"By the estimate, {worst[0]} does not fit a card of {card / GIB:.0f} GiB. {remedy}")
 
 
-def _card(config: DictConfig) -> float | None:
-    if stated := config.trainer.gpu_memory_gb:
-        return float(stated * GIB)
-    if is_on_cpu(config) or not torch.cuda.is_available():
-        return None
-    return min(torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count()))
-
-
-def _usable(card: float) -> float:
-    return max(1.0, card * _USABLE_SHARE - _RESERVED)
-
-
 def _worst(found: Estimate, card: float) -> tuple[str, float]:
     """The fullest phase, and its need as a share of what it can have."""
 
     def load(server: Server) -> float:
-        own = server.least / max(1.0, server.share * card - _RESERVED)
-        return max(own, (server.beside + server.share * card) / _usable(card) if server.beside else 0)
+        whole = (server.beside + server.serving(card)) / usable(card)
+        if server.most is not None:
+            return whole
+        return max(server.least / usable_in_share(card, server.share), whole if server.beside else 0)
 
-    loads = {"the rollout": load(found.rollout), "the update": found.update / _usable(card)}
+    loads = {"the rollout": load(found.rollout), "the update": (found.update + found.kept(card)) / usable(card)}
     loads |= {f"the server of the teacher {name}": load(server) for name, server in found.pools.items()}
-    loads["the teacher's pass"] = (found.teacher or 0) / _usable(card)
+    loads["the teacher's pass"] = ((found.teacher or 0) + found.kept(card)) / usable(card)
     return max(loads.items(), key=lambda each: each[1])
 
 
@@ -91,15 +80,20 @@ def _described(found: Estimate, card: float | None, on_cpu: bool) -> str:
         if on_cpu:
             return gib(server.beside + server.least)
         if card:
-            return gib(server.beside + server.share * card)
-        return f"{gib(server.beside)} + {server.share:.0%} of the card (at least {gib(server.least)})"
+            return gib(server.beside + server.serving(card))
+        bound = "" if server.most is None else "up to "
+        return f"{gib(server.beside)} + {bound}{server.share:.0%} of the card (at least {gib(server.least)})"
+
+    def trained(amount: float) -> str:
+        if found.is_rollout_kept and found.rollout.most is None and not card:
+            return f"{gib(amount)} + {found.rollout.share:.0%} of the card"
+        return gib(amount + found.kept(card or 0))
 
     phases = [f"{served(found.rollout)} in rollout"]
     phases += [f"{served(server)} for the teacher {name}" for name, server in found.pools.items()]
-    phases += [f"{gib(found.teacher)} in the teacher's pass"] if found.teacher is not None else []
-    text = (
-        f"estimated GiB for each {'rank' if on_cpu else 'GPU'}: {', '.join(phases)}, {gib(found.update)} in the update"
-    )
+    phases += [f"{trained(found.teacher)} in the teacher's pass"] if found.teacher is not None else []
+    phases += [f"{trained(found.update)} in the update"]
+    text = f"estimated GiB for each {'rank' if on_cpu else 'GPU'}: {', '.join(phases)}"
     if on_cpu:
         return text
     against = f"a card has {card / GIB:.0f}" if card else "set trainer.gpu_memory_gb to check it against a card"
@@ -107,17 +101,23 @@ def _described(found: Estimate, card: float | None, on_cpu: bool) -> str:
 
 
 def _remedies(config: DictConfig, teachers: Sequence[Teacher], found: Estimate, card: float) -> Iterator[Overrides]:
-    """None of them changes what is learnt, except the last."""
+    """None of them changes what is learnt, except the last two."""
     section = config.actor_rollout_ref
     actor, engine = section.actor, f"{ACTOR}.{'megatron' if is_megatron(config) else 'fsdp_config'}"
     one_sequence = -(-(section.rollout.prompt_length + section.rollout.response_length) // sequence_shards(actor))
     devices = {ROLLOUT: config.trainer.n_gpus_per_node}
+    if found.is_rollout_kept:
+        switches = ("free_cache_engine", "enable_sleep_mode")
+        yield {f"{ROLLOUT}.{key}": True for key in switches if not section.rollout.get(key, True)}
     for server in (found.rollout, *found.pools.values()):
-        if (share := min(0.9, math.floor(20 * (_usable(card) - server.beside) / card) / 20)) > 0:
+        is_kept = server is found.rollout and found.is_rollout_kept and server.most is None
+        beside = max(found.update, found.teacher or 0) if is_kept else server.beside
+        if (share := min(0.9, math.floor(20 * (usable(card) - beside) / card) / 20)) > 0:
             yield {f"{server.key}.gpu_memory_utilization": share}
-        width = 2 * OmegaConf.select(config, key := f"{server.key}.tensor_model_parallel_size")
-        if devices.get(server.key, config.distillation.n_gpus_per_node) % width == 0:
-            yield {key: width}
+        if server.most is None:
+            width = 2 * OmegaConf.select(config, key := f"{server.key}.tensor_model_parallel_size")
+            if devices.get(server.key, config.distillation.n_gpus_per_node) % width == 0:
+                yield {key: width}
     yield {f"{LOSS}.logit_free": "auto"}
     for teacher in teachers:
         if teacher.placement.in_trainer:
@@ -136,6 +136,9 @@ def _remedies(config: DictConfig, teachers: Sequence[Teacher], found: Estimate, 
     yield {f"{engine}.optimizer_offload": True, f"{engine}.param_offload": True}
     if actor.strategy == "fsdp2":
         yield {f"{engine}.offload_policy": True}
+    for server in (found.rollout, *found.pools.values()):
+        longest = section.rollout.prompt_length + section.rollout.response_length
+        yield {f"{server.key}.max_model_len": longest + reserved_tokens(OmegaConf.select(config, f"{server.key}.name"))}
     if not adapter_rank(section.model):
         yield {f"{MODEL}.{'lora.rank' if is_megatron(config) else 'lora_rank'}": 32}
 

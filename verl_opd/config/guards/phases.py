@@ -105,6 +105,7 @@ TRAINING = Phases(
         count_rules.epochs_last_for_the_steps,
         rewrites.no_idle_reward_workers,
         server_rules.pool_has_room_for_own_prompts,
+        server_rules.engines_are_started_for_the_runs_lengths,
         tail_rules.tail_is_chosen,
         sampler_rules.sampler_reports_the_policy,
         resume_rules.resume_is_planned,

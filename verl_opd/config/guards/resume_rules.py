@@ -103,7 +103,12 @@ def _changes(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> list[t
     )
     if facts.tail in (None, tail_trained_with(origin.config)):  # whichever way it is typed
         found = [change for change in found if change.key != f"{LOSS}.tail"]
+    found = [change for change in found if not _follows_the_lengths(change, facts)]
     return [(change, effects.of(change)) for change in found + effects.replaced_files(found)]
+
+
+def _follows_the_lengths(change: Change, facts: Facts) -> bool:
+    return change.key.endswith(".max_model_len") and OmegaConf.select(facts.asked, change.key) is None
 
 
 def is_another_students(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> bool:

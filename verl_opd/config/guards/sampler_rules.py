@@ -68,13 +68,18 @@ def cuts_of(rollout: DictConfig) -> dict[str, int]:
     return ({"top_p": 1} if rollout.top_p < 1 else {}) | ({"top_k": -1} if (rollout.top_k or 0) > 0 else {})
 
 
-def custom_loop(config: DictConfig, facts: Facts) -> str | None:
+def custom_loop(config: DictConfig, facts: Facts, files: str = "data.train_files") -> str | None:
     """The setting that brings in a user's agent loop."""
     agent, key = config.actor_rollout_ref.rollout.agent, f"{ROLLOUT}.agent"
     if agent.agent_loop_config_path:
         return f"{key}.agent_loop_config_path"
     if agent.default_agent_loop not in _KNOWN_LOOPS:
         return f"{key}.default_agent_loop={agent.default_agent_loop}"
-    table = facts.tables.get("data.train_files")
+    table = facts.tables.get(files)
     named = table["agent_name"] if table is not None and "agent_name" in table.column_names else ()
     return next((f"agent_name={name} in the data" for name in named if name and name not in _KNOWN_LOOPS), None)
+
+
+def has_custom_loop(config: DictConfig, facts: Facts) -> bool:
+    """In training or in validation. Nothing bounds what it asks of the engine."""
+    return any(custom_loop(config, facts, files) for files in ("data.train_files", "data.val_files"))

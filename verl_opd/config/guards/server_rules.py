@@ -6,8 +6,11 @@ from urllib.parse import urlsplit
 
 from omegaconf import DictConfig
 
+from verl_opd.config.contexts import context_for, reserved_tokens, served_context
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import MODEL, Caution, Findings, Refusal, Rewrite
+from verl_opd.config.guards.findings import MODEL, ROLLOUT, Caution, Findings, Refusal, Rewrite
+from verl_opd.config.guards.sampler_rules import has_custom_loop
+from verl_opd.config.lookups import TRANSFORMERS_ROLLOUT
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher
 from verl_opd.config.wording import override
@@ -18,6 +21,8 @@ from verl_opd.teachers.served_models import is_same_path
 
 _PROBE_SECONDS = 60
 _SHORTEN = "Lower data.max_prompt_length or data.max_response_length."
+# A teacher's own prompts are measured on a few rows, and another tokenizer may need several tokens for one.
+_OWN_PROMPT_FACTOR, _OWN_PROMPT_SLACK, _OWN_TOKENS_FACTOR = 2, 8192, 4
 
 
 def server_keys_have_a_server(config: DictConfig, facts: Facts) -> Findings:
@@ -46,24 +51,25 @@ def _sharing_the_default_key(facts: Facts) -> list[Teacher]:
 
 def contexts_are_long_enough(config: DictConfig, facts: Facts) -> Findings:
     rollout = config.actor_rollout_ref.rollout
-    longest = rollout.prompt_length + rollout.response_length
-    if facts.student and (limit := facts.student.context_length) and longest > limit:
-        yield Refusal(
-            f"Prompt and response may be {longest} tokens, but the context of {MODEL}.path is {limit}. {_SHORTEN}"
-        )
+    if facts.student:
+        yield from _students_context(rollout, facts.student)
     may_ask = facts.launching and len(_sharing_the_default_key(facts)) < 2
     for teacher, its, _ in facts.teachers_with_files():
         prompt, with_answers = facts.teacher_prompt_lengths.get(teacher.name, (rollout.prompt_length,) * 2)
         needed, inference = prompt + rollout.response_length, config.distillation.teacher_models[teacher.name].inference
-        reserved = not teacher.placement.in_trainer  # a server insists on generating one token
-        context = (teacher.placement.in_pool and inference.max_model_len) or its.context_length
+        context, reserved, remedy = its.context_length, 0, _SHORTEN
+        if teacher.placement.in_pool:
+            key, reserved = teacher.setting("inference.max_model_len"), reserved_tokens(inference.name)
+            yield from _within_the_model(key, inference, its)
+            context = inference.max_model_len or _pool_context(config, facts, teacher, with_answers)
+            remedy = f"Set {key}=null." if inference.max_model_len else _SHORTEN
         most_tokens = context and context - reserved
         if teacher.placement.is_external:
             most_tokens = (yield from _probed(teacher, its, needed, config)) if may_ask and teacher.url else None
         elif most_tokens and needed > most_tokens:
             yield Refusal(
                 f"The context of {teacher.setting('model_path')} is {context} tokens, and it must read "
-                f"{needed + reserved}. {_SHORTEN}"
+                f"{needed + reserved}. {remedy}"
             )
         its.learn(most_tokens=most_tokens)
         if most_tokens and needed <= most_tokens < with_answers + rollout.response_length:
@@ -72,6 +78,57 @@ def contexts_are_long_enough(config: DictConfig, facts: Facts) -> Findings:
                 f"{with_answers + rollout.response_length:,} tokens, and the teacher can read {most_tokens:,}. "
                 "Longer ones will count as failures."
             )
+
+
+def _students_context(rollout: DictConfig, student: ModelFiles) -> Findings:
+    longest, key = rollout.prompt_length + rollout.response_length, f"{ROLLOUT}.max_model_len"
+    if (limit := student.context_length) and longest > limit:
+        yield Refusal(
+            f"Prompt and response may be {longest} tokens, but the context of {MODEL}.path is {limit}. {_SHORTEN}"
+        )
+    elif (served := served_context(rollout.name, student)) and longest > served:
+        yield Refusal(
+            f"Prompt and response may be {longest} tokens, but verl's {rollout.name} server would end each answer at "
+            f"the model's {served} positions. Set +{MODEL}.override_config.max_position_embeddings={limit}."
+        )
+    elif (chosen := rollout.max_model_len) and chosen <= rollout.prompt_length:
+        yield Refusal(f"{key}={chosen} leaves a prompt of {rollout.prompt_length} tokens no answer. Set {key}=null.")
+    elif chosen and chosen < longest:
+        yield Caution(f"{key}={chosen} ends the answers to long prompts before data.max_response_length.")
+    else:
+        yield from _within_the_model(key, rollout, student)
+
+
+def _within_the_model(key: str, engine: DictConfig, files: ModelFiles) -> Findings:
+    served, chosen = served_context(engine.name, files), engine.max_model_len
+    if engine.name != TRANSFORMERS_ROLLOUT and chosen and served and chosen > served:
+        yield Refusal(
+            f"{key}={chosen} is more than the model's {served} positions, which verl refuses. Set {key}=null."
+        )
+
+
+def _pool_context(config: DictConfig, facts: Facts, teacher: Teacher, prompt: int) -> int | None:
+    rollout, inference = config.actor_rollout_ref.rollout, config.distillation.teacher_models[teacher.name].inference
+    files = facts.teacher_files[teacher.name]
+    if has_custom_loop(config, facts):
+        return served_context(inference.name, files)
+    answer = rollout.response_length * (_OWN_TOKENS_FACTOR if teacher.by_bytes else 1)
+    if teacher.reading.keys_in_use:
+        prompt = _OWN_PROMPT_FACTOR * prompt + _OWN_PROMPT_SLACK
+    verl_demands = inference.prompt_length + inference.response_length
+    return context_for(max(prompt + answer, verl_demands), inference.name, files)
+
+
+def engines_are_started_for_the_runs_lengths(config: DictConfig, facts: Facts) -> Findings:
+    """verl would start each for all the positions of its model."""
+    rollout = config.actor_rollout_ref.rollout
+    if facts.student and not rollout.max_model_len and not has_custom_loop(config, facts):
+        context = context_for(rollout.prompt_length + rollout.response_length, rollout.name, facts.student)
+        yield Rewrite(f"{ROLLOUT}.max_model_len", context, None)
+    for teacher, its, _ in facts.teachers_with_files():
+        if teacher.placement.in_pool and its.summary.most_tokens:
+            context = its.summary.most_tokens + reserved_tokens(teacher.pool_engine)
+            yield Rewrite(teacher.setting("inference.max_model_len"), context, None)
 
 
 def pool_has_room_for_own_prompts(config: DictConfig, facts: Facts) -> Findings:

@@ -6,8 +6,17 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from verl_opd.config.lookups import adapter_rank, attention_of, is_megatron, is_on_cpu
+from verl_opd.config.lookups import (
+    TRANSFORMERS_ROLLOUT,
+    adapter_rank,
+    attention_of,
+    frees_its_memory,
+    is_megatron,
+    is_on_cpu,
+)
+from verl_opd.config.memory.cards import GIB
 from verl_opd.config.memory.engines import Load, OnFsdp, OnMegatron, bytes_of
+from verl_opd.config.memory.serving import SCORED_PER_BATCH, batch_on_transformers, on_each_card
 from verl_opd.config.memory.shapes import FP32, Shape
 from verl_opd.config.objective import Objective
 from verl_opd.config.passes import data_parallel_size, sequence_shards
@@ -16,7 +25,7 @@ from verl_opd.config.teachers import Teacher, replica_width, token_budget
 from verl_opd.models.trial import PACKED
 from verl_opd.objectives.needs import Input
 
-MIB, GIB = 2**20, 2**30
+MIB = 2**20
 _TRITON_TILES, _TORCH_TILES = 800 * MIB, 100 * MIB
 _LOGIT_COPIES = 3  # in fp32, between the head and its gradient
 _SCORE_BYTES = FP32 + 8  # a log-prob and its id
@@ -28,12 +37,20 @@ Model = tuple[Shape, ModelSummary]
 
 @dataclass(frozen=True)
 class Server:
-    """An inference engine, which takes a share of the card whatever it needs."""
+    """An inference engine. vLLM and SGLang take their share of the card whatever they need."""
 
     key: str  # of its settings
     share: float
-    least: float  # its weights, and the cache of one sequence
+    weights: float
+    least: float  # with one sequence
+    most: float | None  # with a full batch, if it takes only what it needs
     beside: float  # what the trainer leaves on that card
+
+    def serving(self, card: float) -> float:
+        return self.share * card if self.most is None else max(self.least, min(self.share * card, self.most))
+
+    def idle(self, card: float) -> float:
+        return self.share * card if self.most is None else self.weights
 
 
 @dataclass(frozen=True)
@@ -45,6 +62,10 @@ class Estimate:
     teacher: float | None
     update: float
     host: float
+    is_rollout_kept: bool  # on the trainer's cards, on top of `teacher` and `update`
+
+    def kept(self, card: float) -> float:
+        return self.rollout.idle(card) if self.is_rollout_kept else 0
 
 
 class _Run:
@@ -88,11 +109,21 @@ class _Run:
         budget = self.config.distillation.teacher_models[teacher.name].max_token_len_per_gpu
         return teacher if budget == teacher.max_token_len_per_gpu else replace(teacher, max_token_len_per_gpu=budget)
 
-    def server(self, key: str, settings: Any, shape: Shape, beside: float) -> Server:
+    def server(self, key: str, settings: Any, model: Model, beside: float, scores: bool = False) -> Server:
+        (shape, summary), share = model, settings.gpu_memory_utilization
         size = bytes_of(settings.get("dtype", "bfloat16"))
-        width = replica_width(settings) / settings.data_parallel_size
-        least = (shape.parameters * size + self.longest * shape.cached(size)) / width
-        return Server(key, settings.gpu_memory_utilization, least, beside)
+        if settings.name != TRANSFORMERS_ROLLOUT:
+            width, context = replica_width(settings) // settings.data_parallel_size, settings.max_model_len
+            weights, sequence = on_each_card(shape, size, width, context or shape.positions or self.longest)
+            return Server(key, share, weights, weights + sequence, None, beside)
+        weights, prompt = shape.parameters * size, self.longest if scores else self.section.rollout.prompt_length
+        answers = -(-self.config.data.train_batch_size * self.section.rollout.n // self.ranks)
+        is_eager = summary.attention == "eager"
+        least, most = (
+            weights + batch_on_transformers(shape, size, rows, prompt, self.longest, scores, is_eager)
+            for rows in (1, min(settings.max_num_seqs, -(-SCORED_PER_BATCH // prompt) if scores else answers))
+        )
+        return Server(key, share, weights, least, most, beside)
 
 
 def estimate(
@@ -121,23 +152,31 @@ def estimate(
     rows = -(-actor.ppo_mini_batch_size * section.rollout.n // data_parallel_size(config))
     load = run.load(student, actor.ppo_max_token_len_per_gpu if actor.use_dynamic_bsz else None, min(rows, run.rows))
 
-    is_apart = config.trainer.v1.trainer_mode == "separate_async"
+    # Beside separate engines, verl keeps others on the trainer's cards, for the start and for validation.
+    shares_cards = config.trainer.v1.trainer_mode != "separate_async" or section.get("hybrid_engine", True)
+    rollout = run.server("actor_rollout_ref.rollout", section.rollout, student, at_rest if shares_cards else 0)
+    sleeps = shares_cards and frees_its_memory(section.rollout)
+    # vLLM and SGLang drop their weights, unless the trainer sends only an adapter.
+    sleeps_on_host = sleeps and (rollout.most is not None or bool(rank and not section.model.lora.merge))
+    asleep = sleeps_on_host * config.trainer.n_gpus_per_node * rollout.weights
     pools = {
         each.name: run.server(
             each.setting("inference"),
             config.distillation.teacher_models[each.name].inference,
-            models[each.name][0],
+            models[each.name],
             0,
+            scores=True,
         )
         for each in run.teachers
         if each.placement.in_pool
     }
     return Estimate(
-        rollout=run.server("actor_rollout_ref.rollout", section.rollout, shape, 0 if is_apart else at_rest),
+        rollout=rollout,
         pools=pools,
         teacher=at_rest + max(passes) + heads if passes else None,
         update=at_rest + trainee.in_update(load) + heads,
-        host=_on_host(run, [trainee, *others], [models[each.name][0] for each in local]),
+        host=_on_host(run, [trainee, *others], [models[each.name][0] for each in local]) + asleep,
+        is_rollout_kept=shares_cards and not sleeps,
     )
 
 

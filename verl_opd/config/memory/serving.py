@@ -2,7 +2,8 @@
 
 from verl_opd.config.memory.shapes import FP32, Shape
 
-SCORED_AT_ONCE = 1024  # positions whose log-probs the transformers rollout holds in fp32
+# The transformers rollout scores prompts in batches of about the first, and holds the second in fp32.
+SCORED_PER_BATCH, SCORED_AT_ONCE = 4096, 1024  # tokens
 _SAMPLER_BYTES = 10 * FP32  # for each logit: its copies, the noise, and the sort of top_p
 
 

@@ -3,6 +3,7 @@
 import copy
 import sys
 import tempfile
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -26,11 +27,11 @@ from verl_opd.integration.launch.console import quiet_ray
 from verl_opd.integration.launch.inspector import VerlInspector
 from verl_opd.integration.lone_engines import devices_of, start_engines, started_ray
 from verl_opd.models.merging import save_merged
-from verl_opd.runs.scores import Evaluation, ModelScores, settings_of
+from verl_opd.runs.scores import BASE, Evaluation, ModelScores, settings_of
 
 
 def evaluate(overrides: Sequence[str]) -> Iterator[Evaluation]:
-    """Yields the evaluation so far after each model, once it is stored."""
+    """Yields the evaluation so far after each model, once it is stored. Raises at the end if a model has failed."""
     config, facts, cautions = guard_evaluation(compose_with_preset(overrides), VerlInspector())
     anchor_paths(config, facts.teachers)
     settings = settings_of(OmegaConf.to_container(config, resolve=True))  # type: ignore[arg-type]
@@ -51,24 +52,46 @@ def evaluate(overrides: Sequence[str]) -> Iterator[Evaluation]:
         widest = max((model for model in models if not model.url), key=lambda model: devices_of(model.config))
         session = stack.enter_context(ExitStack())
         validator = session.enter_context(_validator_for(widest))
+        failures: dict[str, str] = {}
+        is_spent = False  # engines that failed may have no handle, and hold their devices until Ray's job ends
         for model in models:
             if model.has_vanished():
                 print(subjects.vanished(model.name), flush=True)
                 continue
-            try:
-                scores = _same_as_before(model, models, evaluation) or _validate(validator, model, folder)
-            except Exception:  # each loader has its own error for a missing file
-                if not model.has_vanished():
-                    raise
-                print(subjects.vanished(model.name), flush=True)
-                # Engines that did not finish starting have no handle, and hold their devices until Ray's job ends.
-                session.close()
-                validator = session.enter_context(_validator_for(widest))
-                wait_until_free(devices_of(model.config))
-                continue
+            if _is_the_base(model, models[0]):
+                if BASE in failures:
+                    continue
+                scores = replace(evaluation.models[0], name=model.name, is_teacher=True)
+            else:
+                if is_spent:
+                    session.close()
+                    validator, is_spent = session.enter_context(_validator_for(widest)), False
+                    wait_until_free(devices_of(model.config))
+                try:
+                    scores = _validate(validator, model, folder)
+                except Exception as error:  # each loader has its own error for a missing file
+                    is_spent = True
+                    if model.has_vanished():
+                        print(subjects.vanished(model.name), flush=True)
+                    else:
+                        failures[model.name] = _reported(model, error)
+                    continue
             evaluation.models.append(scores)
             evaluation.save(folder)
             yield evaluation
+        if failures:
+            missing = len(models) - len(evaluation.models)
+            raise UserError("\n".join([f"{missing} of {len(models)} models have no score.", *failures.values()]))
+
+
+def _reported(model: Subject, error: Exception) -> str:
+    """At once, since the other models may take hours."""
+    text = str(error)
+    if not isinstance(error, UserError):
+        traceback.print_exception(error)
+        text = printable(f"{model.name} cannot be validated ({type(error).__name__}: {first_line(error)}).")
+    print(text, file=sys.stderr, flush=True)
+    return text
 
 
 @contextmanager
@@ -94,13 +117,10 @@ def _subjects(config: DictConfig, facts: Facts, overrides: Sequence[str]) -> tup
     return models, left_out + [each for each in saved if isinstance(each, str)]
 
 
-def _same_as_before(model: Subject, models: list[Subject], evaluation: Evaluation) -> ModelScores | None:
+def _is_the_base(model: Subject, base: Subject) -> bool:
     """A self-teacher that reads what the student reads is the untrained student."""
-    base = models[0]
-    is_base = model.teacher and model.config is base.config and model.adapter == base.adapter
-    if not (is_base and len(model.rows) == len(base.rows)):
-        return None
-    return replace(evaluation.models[0], name=model.name, is_teacher=True)
+    is_alike = model.config is base.config and model.adapter == base.adapter and len(model.rows) == len(base.rows)
+    return model.teacher is not None and is_alike
 
 
 def _validate(validator: Any, model: Subject, folder: Path) -> ModelScores:

@@ -19,7 +19,7 @@ from verl_opd.config.wording import as_literal
 from verl_opd.data.given_answers import tools_of
 from verl_opd.errors import UserError, first_line, printable
 from verl_opd.integration.authors import author_of
-from verl_opd.integration.lone_engines import engine_config
+from verl_opd.integration.lone_engines import engine_config, room_of
 from verl_opd.models.adapters import CONFIG_FILE
 from verl_opd.runs.checkpoints import CheckpointLedger
 from verl_opd.runs.resume import Checkpoint, own_checkpoints
@@ -63,7 +63,7 @@ def vanished(name: str) -> str:
 def untrained_student(config: DictConfig, facts: Facts, rows: list[Row], overrides: Sequence[str]) -> Subject:
     assert facts.student
     model = config.actor_rollout_ref.model
-    own = engine_config(config, None, config.actor_rollout_ref.rollout.prompt_length, overrides)
+    own = engine_config(config, facts, None, config.actor_rollout_ref.rollout.prompt_length, overrides)
     own.actor_rollout_ref.model.tokenizer_path = model.tokenizer_path or model.path
     stop_ids = list(spec_of(config).vocabulary.own_stop_ids)
     return Subject(BASE, own, facts.student, stop_ids, rows, model.lora_adapter_path)
@@ -128,7 +128,7 @@ def teacher(config: DictConfig, facts: Facts, its: Teacher, base: Subject, overr
             f"{printable(first_line(error))}). Correct the rows, or {its.keys_in_use or its.setting('chat_template')}."
         ) from error
     room = _prompt_room(config, its, files, longest)
-    own = engine_config(config, None if its.placement.is_student else its, room, overrides)
+    own = engine_config(config, facts, None if its.placement.is_student else its, room, overrides)
     if author.reading.has_own_template:
         options.pop("chat_template", None)
     elif not its.placement.is_student:
@@ -142,7 +142,7 @@ def teacher(config: DictConfig, facts: Facts, its: Teacher, base: Subject, overr
 def _prompt_room(config: DictConfig, its: Teacher, files: ModelFiles, longest_text: int) -> int:
     """verl cuts a longer prompt without a word. Images, tools and a first observation come on top of the text."""
     rollout = config.actor_rollout_ref.rollout
-    context = config.verl_opd.facts.teachers[its.name].most_tokens or files.context_length
+    context = (files.summary.most_tokens or files.context_length) if its.url else room_of(config, its, files)
     wanted = longest_text + int(rollout.prompt_length)
     if context and longest_text + rollout.response_length > context:
         raise UserError(

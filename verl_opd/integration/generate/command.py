@@ -28,7 +28,7 @@ from verl_opd.integration.generate import engines
 from verl_opd.integration.generate.reward import Reward
 from verl_opd.integration.launch.composing import compose_with_preset
 from verl_opd.integration.launch.inspector import VerlInspector
-from verl_opd.integration.lone_engines import engine_config, requests_in_flight
+from verl_opd.integration.lone_engines import engine_config, requests_in_flight, room_of
 from verl_opd.teachers.writing import UrlWriter, Written
 
 _TEACHER_KEYS = ("model_path", "served_model_name", "prompt_key", "system_prompt", "prompt_fn", "chat_template_kwargs")
@@ -127,7 +127,8 @@ def _job(
     # A server would fill these in from the model's generation config.
     sampling |= {"min_p": 0.0, "repetition_penalty": 1.0}
     sampling |= {"max_tokens": rollout.response_length, "stop_token_ids": author.stop_ids}
-    (longest, row), context = survey.longest[teacher.name], facts.teacher_files[teacher.name].context_length
+    longest, row = survey.longest[teacher.name]
+    context = room_of(config, teacher, facts.teacher_files[teacher.name])
     if teacher.url:
         server = UrlWriter(teacher.name, teacher.url, teacher.api_key, requests.timeout, requests.retries)
         context = asyncio.run(server.find_model(str(teacher.model_path), teacher.served_model_name)).max_model_len
@@ -139,7 +140,7 @@ def _job(
             "data.max_prompt_length."
         )
     if not teacher.url:
-        return partial(_on_engines, engine_config(config, teacher, longest, overrides), author, sampling)
+        return partial(_on_engines, engine_config(config, facts, teacher, longest, overrides), author, sampling)
     write, deadline = partial(server.write, sampling=sampling), config.trainer.max_outage_seconds
     return lambda answering: asyncio.run(answering.through_url(server, write, requests.max_concurrency, deadline))
 

@@ -21,9 +21,11 @@ class TeacherAnswers:
         if teacher.by_bytes:
             ids = await self._retold(index, output) if any(output.response_mask) else []
         if teacher.reading.keys_in_use and limit and (length := prompt_length + len(ids)) > limit:
+            key = teacher.setting("inference.max_model_len")
+            way_out = f"Raise {key}, shorten" if teacher.placement.in_pool else "Shorten"
             raise TeacherError(
                 f"With {teacher.keys_in_use}, a prompt and its answer have {length:,} tokens, and the teacher can read "
-                f"{limit:,}. Shorten its prompt, or lower data.max_response_length."
+                f"{limit:,}. {way_out} its prompt, or lower data.max_response_length."
             )
         return ids
 

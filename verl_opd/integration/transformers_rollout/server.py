@@ -17,7 +17,7 @@ from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.rollout.replica import TokenOutput
 
 from verl_opd.config.lookups import frees_its_memory
-from verl_opd.config.memory.serving import batch_on_transformers
+from verl_opd.config.memory.serving import SCORED_PER_BATCH, batch_on_transformers
 from verl_opd.config.memory.shapes import shape_of
 from verl_opd.config.model_files import stop_ids_of
 from verl_opd.integration.transformers_rollout import accelerator
@@ -26,7 +26,6 @@ from verl_opd.integration.transformers_rollout.sampling import Sampling
 from verl_opd.integration.transformers_rollout.weights import Weights, load_model
 
 _GATHER_SECONDS = 0.05  # requests that arrive this close together share a batch
-_SCORED_TOKENS_PER_BATCH = 4096  # scoring a prompt builds its logits
 _HOST = torch.device("cpu")
 
 
@@ -147,7 +146,7 @@ class TransformersServer:
     def _next_batch(self) -> list[Request]:
         batch = list(self._waiting)[: self._config.max_num_seqs]
         if any(request.prompt_topk is not None for request in batch):
-            batch = batch[: math.ceil(_SCORED_TOKENS_PER_BATCH / max(len(request.prompt_ids) for request in batch))]
+            batch = batch[: math.ceil(SCORED_PER_BATCH / max(len(request.prompt_ids) for request in batch))]
         fitting = bisect_right(range(1, len(batch) + 1), self._room, key=lambda rows: self._bytes_of(batch[:rows]))
         return batch[: max(1, fitting)]
 

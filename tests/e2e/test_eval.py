@@ -124,6 +124,21 @@ def test_a_base_model_a_teacher_and_two_checkpoints(tiny, launch, warm, tmp_path
     assert "global_step_10" in write_report([folder]).read_text()
 
 
+@pytest.mark.slow
+def test_a_teacher_whose_engines_do_not_start_costs_no_other_score(tiny, launch, warm, tmp_path):
+    folder = tmp_path / "run"
+    saved = save_model(folder / "global_step_2/actor/huggingface", seed=11)
+    CheckpointLedger(folder).add(2)
+    launch += (f"{MODEL}.external_lib=tests.support.too_large",)
+
+    result = run_eval(folder, *launch, python=warm, status=1, env={"TOO_LARGE": str(tiny.teacher)})
+
+    assert list(result.metrics) == ["base", "global_step_2"]
+    assert_scores(folder, result, "global_step_2", greedy(load_model(saved), tiny.student, PROMPTS))
+    assert "1 of 3 models have no score.\nThe engines of teacher_model did not start" in result.log
+    assert "The card is full" in result.log.partition("have no score.")[2]
+
+
 UNLESS_CUT = """
 import time
 

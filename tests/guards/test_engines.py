@@ -82,6 +82,8 @@ def test_transformers_serves_every_role_on_gpus_without_vllm(guard):
     [
         (f"{POOL} {TEACHER}.inference.tensor_model_parallel_size=2", "inference.tensor_model_parallel_size=1"),
         (f"{ROLLOUT}.pipeline_model_parallel_size=2", "pipeline_model_parallel_size=1"),
+        (f"{ROLLOUT}.dtype=auto", "dtype=bfloat16"),
+        (f"{ROLLOUT}.quantization=fp8", "quantization=null"),
         (f"{ROLLOUT}.checkpoint_engine.backend=delta_sharded", "backend=naive"),
         ("reward.reward_model.enable=true reward.reward_model.rollout.name=transformers", "rollout.name=vllm"),
     ],

@@ -150,7 +150,6 @@ ON_CPU = {
     ),
 }
 ON_GPUS = {
-    f"{ROLLOUT}.name=transformers": "Add hardware=cpu",
     f"{ROLLOUT}.name=sglang": "verl's installation guide",
     f"+{MODEL}.override_config.attn_implementation=flash_attention_2": "needs flash-attn, which is not installed",
     f"{ROLLOUT}.tensor_model_parallel_size=3": "does not divide the trainer's 8",

@@ -11,6 +11,7 @@ from verl_opd.config.teachers import DEFAULT_NAME, entries_in_use, placement_of,
 
 WIDTH = "tensor_model_parallel_size"
 _VERLS_POOL_WIDTH = 2
+_DTYPES = ("bfloat16", "bf16", "float16", "fp16", "float32", "fp32")
 
 
 def chooses_pool_width(facts: Facts, teacher: str) -> bool:
@@ -68,6 +69,11 @@ def _can_run(key: str, engine: DictConfig, facts: Facts) -> Findings:
         sizes = (WIDTH, "data_parallel_size", "pipeline_model_parallel_size")
         if wider := [f"{key}.{size}=1" for size in sizes if engine.get(size, 1) > 1]:
             yield Refusal(f"{key}.name={engine.name} runs each server in one process. Set {' '.join(wider)}.")
+        if engine.dtype not in _DTYPES:
+            yield Refusal(f"{key}.name={engine.name} knows no dtype={engine.dtype}. Set {key}.dtype=bfloat16.")
+        for option, off in (("quantization", "null"), ("enable_rollout_routing_replay", "false")):
+            if engine.get(option):
+                yield Refusal(f"{key}.name={engine.name} has no {option}. Set {key}.{option}={off}, or use vllm.")
     elif engine.name in ("vllm", "sglang") and not importlib.util.find_spec(engine.name):
         yield facts.refusal_at_launch(
             f"{key}.name={engine.name} is not installed here. Use verl's image for that engine, or install it by "

@@ -80,7 +80,7 @@ def test_the_export_is_the_trained_student(results, folders, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_cpu_rollouts_are_the_models_own(folders, name):
+def test_transformers_rollouts_are_the_models_own(folders, name):
     model = load_model(folders[name]).eval()
     prompts = [row.prompt for row in episodes()[:3]]
     requests = [Request(prompt, 4, frozenset(), Sampling(temperature=0), torch.Generator()) for prompt in prompts]

@@ -1,6 +1,5 @@
 """The engines that `eval` and `generate` would start on GPUs, for models of real sizes."""
 
-import importlib.util
 from types import SimpleNamespace
 
 import pytest
@@ -19,10 +18,8 @@ QWEN3_32B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "max_position
 
 
 @pytest.fixture
-def engines(tiny, monkeypatch):
+def engines(tiny):
     """The teacher has the shape of Qwen3-32B, and the student is tiny."""
-    find_spec = importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name, *rest: name == "vllm" or find_spec(name, *rest))
 
     def rollouts(*overrides, stored=()):
         paths = f"actor_rollout_ref.model.path={tiny.student}", f"{TEACHER}.model_path={tiny.teacher}"

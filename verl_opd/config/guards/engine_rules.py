@@ -40,8 +40,10 @@ def adapted_experts_are_merged(config: DictConfig, facts: Facts) -> Findings:
 
 def engines_can_run(config: DictConfig, facts: Facts) -> Findings:
     rollout, judge = config.actor_rollout_ref.rollout, config.reward.reward_model
-    yield from _can_run(ROLLOUT, rollout, facts)
-    yield from _pools_can_run(config, facts)
+    for key, engine in ({ROLLOUT: rollout} | _pool_engines(config, facts)).items():
+        yield from _transformers_can_serve(key, engine)
+        if missing := why_missing(key, engine.name):
+            yield facts.refusal_at_launch(missing)
     if rollout.name == TRANSFORMERS_ROLLOUT and rollout.checkpoint_engine.backend == "delta_sharded":
         key = f"{ROLLOUT}.checkpoint_engine.backend"
         yield Refusal(f"{key}=delta_sharded sends changes that only vLLM and SGLang can apply. Set {key}=naive.")
@@ -51,31 +53,35 @@ def engines_can_run(config: DictConfig, facts: Facts) -> Findings:
 
 
 def writers_can_run(config: DictConfig, facts: Facts) -> Findings:
-    """`generate` starts only the engines that its teachers need."""
+    """`generate` starts only the engines that its teachers need, and none once all prompts are answered."""
     if any(teacher.placement.in_trainer for teacher in facts.teachers):
-        yield from _can_run(ROLLOUT, config.actor_rollout_ref.rollout, facts)
-    yield from _pools_can_run(config, facts)
+        yield from _transformers_can_serve(ROLLOUT, config.actor_rollout_ref.rollout)
+    for key, engine in _pool_engines(config, facts).items():
+        yield from _transformers_can_serve(key, engine)
 
 
-def _pools_can_run(config: DictConfig, facts: Facts) -> Findings:
-    for teacher in facts.teachers:
-        if teacher.placement.in_pool:
-            engine = config.distillation.teacher_models[teacher.name].inference
-            yield from _can_run(teacher.setting("inference"), engine, facts)
+def why_missing(key: str, engine: str) -> str | None:
+    if engine not in ("vllm", "sglang") or importlib.util.find_spec(engine):
+        return None
+    return (
+        f"{key}.name={engine} is not installed here. Use verl's image for that engine, or install it by verl's "
+        f"installation guide; or set {key}.name={TRANSFORMERS_ROLLOUT}, which is slower; or add hardware=cpu."
+    )
 
 
-def _can_run(key: str, engine: DictConfig, facts: Facts) -> Findings:
-    if engine.name == TRANSFORMERS_ROLLOUT:
-        sizes = (WIDTH, "data_parallel_size", "pipeline_model_parallel_size")
-        if wider := [f"{key}.{size}=1" for size in sizes if engine.get(size, 1) > 1]:
-            yield Refusal(f"{key}.name={engine.name} runs each server in one process. Set {' '.join(wider)}.")
-        if engine.dtype not in _DTYPES:
-            yield Refusal(f"{key}.name={engine.name} knows no dtype={engine.dtype}. Set {key}.dtype=bfloat16.")
-        for option, off in (("quantization", "null"), ("enable_rollout_routing_replay", "false")):
-            if engine.get(option):
-                yield Refusal(f"{key}.name={engine.name} has no {option}. Set {key}.{option}={off}, or use vllm.")
-    elif engine.name in ("vllm", "sglang") and not importlib.util.find_spec(engine.name):
-        yield facts.refusal_at_launch(
-            f"{key}.name={engine.name} is not installed here. Use verl's image for that engine, or install it by "
-            f"verl's installation guide; or set {key}.name={TRANSFORMERS_ROLLOUT}, a slower one; or add hardware=cpu."
-        )
+def _pool_engines(config: DictConfig, facts: Facts) -> dict[str, DictConfig]:
+    pooled = [teacher for teacher in facts.teachers if teacher.placement.in_pool]
+    return {each.setting("inference"): config.distillation.teacher_models[each.name].inference for each in pooled}
+
+
+def _transformers_can_serve(key: str, engine: DictConfig) -> Findings:
+    if engine.name != TRANSFORMERS_ROLLOUT:
+        return
+    sizes = (WIDTH, "data_parallel_size", "pipeline_model_parallel_size")
+    if wider := [f"{key}.{size}=1" for size in sizes if engine.get(size, 1) > 1]:
+        yield Refusal(f"{key}.name={engine.name} runs each server in one process. Set {' '.join(wider)}.")
+    if engine.dtype not in _DTYPES:
+        yield Refusal(f"{key}.name={engine.name} knows no dtype={engine.dtype}. Set {key}.dtype=bfloat16.")
+    for option, off in (("quantization", "null"), ("enable_rollout_routing_replay", "false")):
+        if engine.get(option):
+            yield Refusal(f"{key}.name={engine.name} has no {option}. Set {key}.{option}={off}, or use vllm.")

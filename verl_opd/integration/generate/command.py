@@ -140,13 +140,14 @@ def _job(
             "data.max_prompt_length."
         )
     if not teacher.url:
-        return partial(_on_engines, engine_config(config, facts, teacher, longest, overrides), author, sampling)
+        key = teacher.setting("inference") if teacher.placement.in_pool else ROLLOUT
+        return partial(_on_engines, engine_config(config, facts, teacher, longest, overrides), key, author, sampling)
     write, deadline = partial(server.write, sampling=sampling), config.trainer.max_outage_seconds
     return lambda answering: asyncio.run(answering.through_url(server, write, requests.max_concurrency, deadline))
 
 
-def _on_engines(config: DictConfig, author: Author, sampling: dict[str, Any], answering: Answering) -> None:
-    with engines.started_engines(config, author.name) as actor:
+def _on_engines(config: DictConfig, key: str, author: Author, sampling: dict[str, Any], answering: Answering) -> None:
+    with engines.started_engines(config, author.name, key) as actor:
 
         async def write(prompt: list[int]) -> Written:
             ids = await actor.generate.remote(prompt, sampling)

@@ -8,6 +8,8 @@ from uuid import uuid4
 import ray
 from omegaconf import DictConfig
 
+from verl_opd.config.guards.engine_rules import why_missing
+from verl_opd.errors import UserError
 from verl_opd.integration.lone_engines import MOST_IN_FLIGHT, Engines, start_engines, started_ray
 
 
@@ -20,7 +22,10 @@ class _Writer(Engines):
 
 
 @contextmanager
-def started_engines(config: DictConfig, name: str) -> Iterator[Any]:
+def started_engines(config: DictConfig, name: str, key: str) -> Iterator[Any]:
+    """`key` is that of the settings which chose the engine."""
+    if missing := why_missing(key, config.actor_rollout_ref.rollout.name):
+        raise UserError(missing)
     with started_ray(config, f"the teacher {name}"):
         writer = ray.remote(_Writer).options(max_concurrency=MOST_IN_FLIGHT).remote()
         start_engines(writer, config, f"the teacher {name}")

@@ -8,7 +8,6 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any
 
 import torch
@@ -130,7 +129,11 @@ class TransformersServer:
         request.image_positions = positions[:, 0]
 
     async def _serve(self) -> None:
-        on_finish = partial(asyncio.get_running_loop().call_soon_threadsafe, self._release)
+        loop = asyncio.get_running_loop()
+
+        def on_finish(request: Request) -> None:
+            loop.call_soon_threadsafe(self._release, request)
+
         while self._waiting and not self._is_paused:
             await asyncio.sleep(_GATHER_SECONDS)
             batch = self._next_batch()

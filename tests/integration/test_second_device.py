@@ -40,7 +40,9 @@ class Case:
 CASES = {
     "offloaded": Case(OFFLOAD),
     "tied, logits": Case(f"{LOSS}.logit_free=false", student="tied_student"),
-    "padded rows": Case(f"{MODEL}.use_remove_padding=false"),
+    "padded rows, activations offloaded": Case(
+        f"{MODEL}.use_remove_padding=false {MODEL}.enable_activation_offload=true"
+    ),
     "fixed micro-batches": Case(f"{ACTOR}.use_dynamic_bsz=false {ACTOR}.ppo_micro_batch_size_per_gpu=1"),
     "full": Case(f"{LOSS}.support=full {OFFLOAD}", {"support": "full"}),
     "full, jsd": Case(f"{LOSS}.support=full {LOSS}.loss_mode=jsd", {"support": "full", "kind": "jsd"}),

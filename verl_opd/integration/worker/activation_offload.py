@@ -65,6 +65,6 @@ class _StorageCopy:
         whole = tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
         self._device, self._values = tensor.device, whole.to(_HOST, non_blocking=True)
 
-    def view(self, shape: torch.Size, strides: tuple[int, ...], offset: int) -> Tensor:
+    def view(self, shape: torch.Size, strides: tuple[int, ...], offset: int | torch.SymInt) -> Tensor:
         self._values = self._values.to(self._device, non_blocking=True)
         return self._values.as_strided(shape, strides, offset)

@@ -12,7 +12,7 @@ from verl_opd.teachers.placements import PLACEMENTS
 FRAMEWORKS = {"verl", "ray", "transfer_queue", "hydra", "tensordict", "megatron"}
 # A part may import those of earlier lines.
 LAYERS = [
-    {"core", "errors", "paths", "secrecy", "whole_file"},
+    {"core", "errors", "paths", "releases", "secrecy", "whole_file"},
     {"user_functions", "models", "services"},
     {"objectives", "data"},
     {"chat"},

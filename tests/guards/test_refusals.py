@@ -201,12 +201,6 @@ def test_all_mistakes_are_reported_at_once_and_the_config_is_left_alone(guard, i
     assert len(refused.value.refusals) == 4 and config == before
 
 
-def test_another_verl_is_refused(guard, inspector, monkeypatch):
-    monkeypatch.setattr(inspector, "verl_version", "0.9.0")
-    with pytest.raises(Refused, match=r"pip install verl==0\.9\.1"):
-        guard()
-
-
 @pytest.mark.parametrize(
     ("server", "flag"),
     [

@@ -18,6 +18,10 @@ def brief(value: Any, longest: int = 60) -> str:
     return text if len(text) <= longest and text.isprintable() else "…"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def as_literal(text: str) -> str:
     """In a config, "${" would start an interpolation."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)

@@ -9,10 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
-import chardet
-
 from verl_opd.data.records import MAX_RECORD_SIZE, Columns, Record, too_large_error
 from verl_opd.errors import UserError
+from verl_opd.releases import CHARDET
 
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _HEAD_BYTES = 4096
@@ -89,4 +88,10 @@ def _refuse_structured(line: str, where: str) -> None:
 
 def _encoding(head: bytes) -> str:
     """Only Unicode's are candidates: a guess among the others could garble the text without an error."""
+    if problem := CHARDET.problem(CHARDET.installed):
+        raise UserError(problem)
+    try:
+        import chardet  # verl's images may lack it, and nothing else needs it
+    except ImportError:
+        raise UserError(f"Reading a text file needs chardet, which is not installed. {CHARDET.remedy}") from None
     return chardet.detect(head, include_encodings=_ENCODINGS, no_match_encoding="utf-8")["encoding"] or "utf-8"

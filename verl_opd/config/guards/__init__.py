@@ -9,9 +9,9 @@ from omegaconf.errors import InterpolationResolutionError
 from verl_opd.config.comparable_scores import MATH_REWARD_VERSION
 from verl_opd.config.guards import memory_rules
 from verl_opd.config.guards.facts import Facts, Inspector
-from verl_opd.config.guards.findings import Caution, Note, Refusal, Refused, Removal, Rewrite
-from verl_opd.config.guards.phases import EVALUATION, GENERATION, TRAINING, Phases, Rule
-from verl_opd.config.guards.plan import describe_plan
+from verl_opd.config.guards.findings import Caution, Note, Refusal, Refused, Removal, Rewrite, Untested
+from verl_opd.config.guards.phases import EVALUATION, GENERATION, PRECONDITIONS, TRAINING, Phases, Rule
+from verl_opd.config.guards.plan import describe_plan, describe_untested
 from verl_opd.config.spec import spec_from
 from verl_opd.config.stored import as_asked
 from verl_opd.errors import first_line
@@ -34,6 +34,7 @@ class _Outcome:
     refusals: list[str] = field(default_factory=list)
     cautions: list[Caution] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
+    untested: list[Untested] = field(default_factory=list)
     changes: list[Rewrite] = field(default_factory=list)
 
     def follow(self, rules: tuple[Rule, ...], may_rewrite: bool) -> None:
@@ -44,6 +45,8 @@ class _Outcome:
                 self.cautions.append(finding)
             elif isinstance(finding, Note):
                 self.notes.append(finding)
+            elif isinstance(finding, Untested):
+                self.untested.append(finding)
             else:
                 assert may_rewrite, f"{finding.key} is rewritten in a phase that only reads the config"
                 if isinstance(finding, Removal):
@@ -69,24 +72,29 @@ def apply_guards(config: DictConfig, inspector: Inspector, launching: bool) -> G
         raise Refused([f"verl's own check fails: {first_line(error)}. Correct that key."]) from None
     outcome.follow((memory_rules.memory_is_estimated,), may_rewrite=False)  # only a sound config has an estimate
     spec, listed = spec_from(config, facts.objective, facts.teachers), [each for each in outcome.changes if each.why]
-    return Guarded(facts.asked, config, describe_plan(config, spec, listed, outcome.cautions, outcome.notes))
+    notes = [*outcome.notes, *(Note("untested", text) for text in describe_untested(outcome.untested))]
+    return Guarded(facts.asked, config, describe_plan(config, spec, listed, outcome.cautions, notes))
 
 
-def guard_generation(config: DictConfig, inspector: Inspector) -> tuple[DictConfig, Facts]:
-    """Only the rules that concern the teachers' own answers. Gives a rewritten copy, or raises `Refused`."""
+def guard_generation(config: DictConfig, inspector: Inspector) -> tuple[DictConfig, Facts, list[str]]:
+    """The rules for the teachers' own answers. Gives a rewritten copy and what is untested, or raises `Refused`."""
     outcome = _through(GENERATION, config, inspector, launching=True)
-    return outcome.config, outcome.facts
+    return outcome.config, outcome.facts, describe_untested(outcome.untested)
 
 
 def guard_evaluation(config: DictConfig, inspector: Inspector) -> tuple[DictConfig, Facts, list[str]]:
-    """Gives a rewritten copy and the warnings about the validation prompts, or raises `Refused`."""
+    """Gives a rewritten copy and the warnings that concern a validation, or raises `Refused`."""
     outcome = _through(EVALUATION, config, inspector, launching=True)
-    return outcome.config, outcome.facts, [each.text for each in outcome.cautions if "data.val_files" in each.text]
+    about_prompts = [each.text for each in outcome.cautions if "data.val_files" in each.text]
+    return outcome.config, outcome.facts, [*about_prompts, *describe_untested(outcome.untested)]
 
 
 def _through(phases: Phases, config: DictConfig, inspector: Inspector, launching: bool) -> _Outcome:
     asked = as_asked(config, inspector.verls_defaults)
-    outcome = _Outcome(copy.deepcopy(asked), Facts(inspector, launching, asked))
+    outcome = _Outcome(copy.deepcopy(asked), Facts(inspector, launching, asked, phases.runs_the_student))
+    outcome.follow(PRECONDITIONS, may_rewrite=False)
+    if outcome.refusals:
+        raise Refused(outcome.refusals)
     try:
         outcome.follow(phases.read, may_rewrite=True)
         outcome.follow(phases.learn, may_rewrite=False)

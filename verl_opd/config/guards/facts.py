@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_opd.config.guards.findings import Caution, Refusal
+from verl_opd.config.guards.findings import ROLLOUT, Caution, Refusal
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.objective import Objective, RegisteredLoss
 from verl_opd.config.teachers import Teacher
@@ -62,6 +62,7 @@ class Facts:
     inspector: Inspector
     launching: bool  # False for `verl-opd check`, which may run on a machine unlike the cluster's
     asked: DictConfig  # as the user composed it; no rule changes it
+    runs_the_student: bool = True  # False for `verl-opd generate`
 
     # Read from the config.
     registries: Registries = field(default_factory=Registries)
@@ -118,6 +119,16 @@ class Facts:
         for teacher in self.teachers:
             if self.student and teacher.name in self.teacher_files:
                 yield teacher, self.teacher_files[teacher.name], self.student
+
+    def engines(self, config: DictConfig) -> dict[str, Any]:
+        """The section of each rollout engine that the command starts, by its key."""
+        pooled = [teacher for teacher in self.teachers if teacher.placement.in_pool]
+        engines = {
+            each.setting("inference"): config.distillation.teacher_models[each.name].inference for each in pooled
+        }
+        if self.runs_the_student or any(teacher.placement.in_trainer for teacher in self.teachers):
+            return {ROLLOUT: config.actor_rollout_ref.rollout} | engines
+        return engines
 
     def refusal_at_launch(self, text: str) -> Refusal | Caution:
         return Refusal(text) if self.launching else Caution(text)

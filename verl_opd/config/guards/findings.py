@@ -36,6 +36,14 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Untested:
+    """A setting or a release with which we have never run."""
+
+    what: str
+    is_selftested: bool = True  # whether `verl-opd selftest` would tell
+
+
+@dataclass(frozen=True)
 class Rewrite:
     key: str
     value: Any
@@ -47,7 +55,7 @@ class Removal:
     key: str
 
 
-Findings = Iterator[Refusal | Caution | Note | Rewrite | Removal]
+Findings = Iterator[Refusal | Caution | Note | Untested | Rewrite | Removal]
 
 
 class Refused(UserError):

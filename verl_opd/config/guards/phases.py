@@ -29,6 +29,7 @@ from verl_opd.config.guards import (
     need_rules,
     objective_rules,
     prompt_rules,
+    release_rules,
     resume_rules,
     reward_rules,
     rewrites,
@@ -38,6 +39,7 @@ from verl_opd.config.guards import (
     tail_rules,
     teacher_rules,
     template_rules,
+    untried_rules,
     value_rules,
 )
 from verl_opd.config.guards.facts import Facts
@@ -54,8 +56,12 @@ class Phases:
     learn: tuple[Rule, ...]  # opens models, data, servers and the run folder; fills in facts, and changes no key
     decide: tuple[Rule, ...]  # settles what follows from the facts
     refuse: tuple[Rule, ...]  # changes nothing, so its order is only that of the messages
+    runs_the_student: bool = True
 
 
+# The phases follow only if these refuse nothing, since their rules would crash on another release or engine.
+PRECONDITIONS = (release_rules.releases_fit, untried_rules.engine_is_fsdp_or_megatron)
+_ENGINES = (release_rules.vllm_fits, untried_rules.engines_have_run)
 _KEYS = (
     defaults.missing_keys_get_defaults,
     key_rules.keys_are_known,
@@ -129,6 +135,8 @@ TRAINING = Phases(
         *layout_rules.RULES,
         *megatron_rules.RULES,
         engine_rules.engines_can_run,
+        *_ENGINES,
+        untried_rules.training_has_run,
         *run_rules.RULES,
         *folder_rules.RULES,
     ),
@@ -136,7 +144,10 @@ TRAINING = Phases(
 EVALUATION = replace(
     TRAINING,
     read=(evaluation_rules.nothing_is_trained, *TRAINING.read),
-    refuse=(*TRAINING.refuse, evaluation_rules.scores_can_be_given),
+    refuse=(
+        *(rule for rule in TRAINING.refuse if rule is not untried_rules.training_has_run),
+        evaluation_rules.scores_can_be_given,
+    ),
 )
 GENERATION = Phases(
     read=(
@@ -157,6 +168,8 @@ GENERATION = Phases(
         teacher_rules.teachers_can_be_told_apart,
         server_rules.server_keys_have_a_server,
         engine_rules.writers_can_run,
+        *_ENGINES,
         *generation_rules.RULES,
     ),
+    runs_the_student=False,
 )

@@ -5,13 +5,13 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from verl_opd.config.guards.findings import Caution, Note, Rewrite
+from verl_opd.config.guards.findings import Caution, Note, Rewrite, Untested
 from verl_opd.config.lookups import is_on_cpu, uses_openenv
 from verl_opd.config.objective import Objective
 from verl_opd.config.passes import data_parallel_size, mini_batches_per_step, old_log_prob_pass
 from verl_opd.config.spec import ModelSummary, RunSpec
 from verl_opd.config.teachers import Teacher
-from verl_opd.config.wording import brief, shown
+from verl_opd.config.wording import brief, counted, shown
 from verl_opd.errors import printable
 from verl_opd.models.trial import ALONE, PACKED, PADDED
 from verl_opd.objectives.needs import Input
@@ -69,6 +69,15 @@ def describe_plan(
             *(f"  {name:10} {printable(text)}" for name, text in rows),
         ]
     )
+
+
+def describe_untested(untested: Sequence[Untested]) -> list[str]:
+    advice = {True: "`verl-opd selftest` with the same overrides tries that", False: "Watch the first steps"}
+    return [
+        f"verl-opd has never run with {', '.join(named)}. {advice[is_selftested]}."
+        for is_selftested in advice
+        if (named := [each.what for each in untested if each.is_selftested == is_selftested])
+    ]
 
 
 def _terms(config: DictConfig, spec: RunSpec) -> str:
@@ -132,7 +141,7 @@ def _head(logit_free: bool, model: ModelSummary) -> str:
 def _student(config: DictConfig, spec: RunSpec) -> str:
     devices = config.trainer.nnodes * config.trainer.n_gpus_per_node
     where = (
-        f"{config.actor_rollout_ref.actor.strategy} on {_counted(devices, 'CPU rank' if is_on_cpu(config) else 'GPU')}"
+        f"{config.actor_rollout_ref.actor.strategy} on {counted(devices, 'CPU rank' if is_on_cpu(config) else 'GPU')}"
     )
     model = config.actor_rollout_ref.model
     name = _with_adapter(model.path, model.lora_adapter_path)
@@ -155,7 +164,7 @@ def _teacher(config: DictConfig, spec: RunSpec, teacher: Teacher, model: ModelSu
     frozen = "with its adapter off" if teacher.is_adapter_off else "frozen at the start"
     text = teacher.placement.description.format(
         model=_with_adapter(teacher.model_path, teacher.adapter_path),
-        devices=_counted(distillation.nnodes * distillation.n_gpus_per_node, "device"),
+        devices=counted(distillation.nnodes * distillation.n_gpus_per_node, "device"),
         url=teacher.url,
         server=_server(model.server) if model.server else "not contacted",
         kept=frozen if teacher.ema is None else f"as a moving average at rate {teacher.ema:g}",
@@ -199,10 +208,6 @@ def _reference(spec: RunSpec) -> str:
 def _batch(config: DictConfig) -> str:
     prompts, samples = config.data.train_batch_size, config.actor_rollout_ref.rollout.n
     steps = mini_batches_per_step(config) * config.actor_rollout_ref.actor.ppo_epochs
-    text = f"{_counted(prompts, 'prompt')} × {_counted(samples, 'sample')} = {_counted(prompts * samples, 'sequence')}"
-    ranks = _counted(data_parallel_size(config), "data-parallel rank")
-    return f"{text}; {_counted(steps, 'gradient step')} per policy iteration, over {ranks}"
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    text = f"{counted(prompts, 'prompt')} × {counted(samples, 'sample')} = {counted(prompts * samples, 'sequence')}"
+    ranks = counted(data_parallel_size(config), "data-parallel rank")
+    return f"{text}; {counted(steps, 'gradient step')} per policy iteration, over {ranks}"

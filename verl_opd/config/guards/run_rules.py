@@ -10,16 +10,10 @@ from verl_opd.config.lookups import AGENT_MANAGER, attention_of, is_megatron, is
 from verl_opd.config.passes import sequence_parallel_size
 from verl_opd.services.access import names_own_machine
 
-SUPPORTED_VERL = "0.9.1"
 _LOGGER_PACKAGES = ("wandb", "mlflow", "swanlab", "tensorboard", "clearml", "trackio")
 
 
 def verl_is_supported(config: DictConfig, facts: Facts) -> Findings:
-    if facts.inspector.verl_version != SUPPORTED_VERL:
-        yield Refusal(
-            f"verl {facts.inspector.verl_version} is installed, but verl-opd hooks into the internals of "
-            f"{SUPPORTED_VERL}. Run pip install verl=={SUPPORTED_VERL}."
-        )
     if not config.trainer.use_v1:
         yield Refusal(
             "trainer.use_v1=false selects verl's deprecated trainer, which has no plugin. Set trainer.use_v1=true."

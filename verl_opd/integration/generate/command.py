@@ -16,7 +16,7 @@ from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT
 from verl_opd.config.teachers import Teacher, teachers_of
 from verl_opd.data.output import require_parquet_name
-from verl_opd.errors import UserError
+from verl_opd.errors import UserError, printable
 from verl_opd.generation.answering import Answering
 from verl_opd.generation.output import Selection, check_output, write_output
 from verl_opd.generation.prompt_files import PromptFiles
@@ -39,7 +39,7 @@ _Job = Callable[[Answering], None]
 def generate(output: Path, overrides: Sequence[str], selection: Selection) -> Counter[str]:
     require_parquet_name(output)
     config = compose_with_preset(overrides)
-    config, facts = guard_generation(config, VerlInspector())
+    config, facts, untested = guard_generation(config, VerlInspector())
     questions, reward = _questions(config, facts), Reward(config)
     check_output(output, questions.files)
     _try_reward(reward, questions, selection)
@@ -58,7 +58,7 @@ def generate(output: Path, overrides: Sequence[str], selection: Selection) -> Co
                 for teacher in teachers_of(config)
                 if survey.unanswered[(author := questions.authors[teacher.key]).name]
             }
-            print(_plan(config, survey), flush=True)
+            print(_plan(config, survey), *map(printable, untested), sep="\n", flush=True)
             try:
                 _answer(jobs, questions, store, survey)
                 score = reward.with_failures_counted(survey.answered + survey.unanswered.total())

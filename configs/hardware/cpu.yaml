@@ -48,8 +48,6 @@ ray_kwargs:
   ray_init:
     address: local
     include_dashboard: false
-    # Logical CPUs, which verl's actors reserve. Logical GPUs are counted at launch.
-    num_cpus: 64
     runtime_env:
       env_vars:
         VERL_PLATFORM: cpu

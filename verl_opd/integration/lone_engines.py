@@ -11,6 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl.trainer.constants_ppo import get_ppo_ray_runtime_env
 
 from verl_opd.config.contexts import context_for, served_context
+from verl_opd.config.devices import demand_of_engines
 from verl_opd.config.guards.engine_rules import WIDTH, chooses_pool_width
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT
@@ -23,10 +24,13 @@ from verl_opd.config.memory.widths import tensor_parallel_size
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher, replica_width
 from verl_opd.errors import UserError, first_line, original_error
+from verl_opd.integration.launch.cluster import count_enough_cpus
 from verl_opd.integration.launch.loopback import on_loopback_if_alone
 from verl_opd.integration.launch.start import fit_ray_to_cpu
+from verl_opd.integration.launch.waiting import room_awaited
 from verl_opd.integration.master_port import reserve_master_ports
 from verl_opd.integration.registries import import_user_libraries
+from verl_opd.integration.reservations import devices_reserved
 
 MOST_IN_FLIGHT = 8192
 _MEMORY_SHARE_ALONE = 0.85
@@ -143,7 +147,8 @@ class Engines:
 
         reserve_master_ports(base)
         import_user_libraries(config.actor_rollout_ref.model.external_lib)
-        self.manager = await LLMServerManager.create(config=config)
+        with devices_reserved(cpus_per_device=1):
+            self.manager = await LLMServerManager.create(config=config)
         self.client = self.manager.get_client()
 
 
@@ -160,6 +165,8 @@ def started_ray(config: DictConfig, whom: str) -> Iterator[None]:
     """With room for the engines of this config."""
     if is_on_cpu(config):
         fit_ray_to_cpu(config)
+    demand = demand_of_engines(config, whom)
+    count_enough_cpus(config, demand.cpus)
     options: Any = OmegaConf.to_container(config.ray_kwargs.ray_init)
     environment = OmegaConf.merge(get_ppo_ray_runtime_env(config), options.get("runtime_env") or {})
     with on_loopback_if_alone(config):
@@ -168,14 +175,7 @@ def started_ray(config: DictConfig, whom: str) -> Iterator[None]:
         except ConnectionError as error:
             raise UserError(f"Ray did not start: {first_line(error)}. Check ray_kwargs.ray_init.address.") from error
         try:
-            if (present := ray.cluster_resources().get("GPU", 0)) < devices_of(
-                config
-            ) and config.trainer.device != "npu":
-                raise UserError(
-                    f"{whom[0].upper()}{whom[1:]} is to run on {devices_of(config)} GPU(s), and Ray has {present:g}. "
-                    "Set trainer.n_gpus_per_node and trainer.nnodes, or those of distillation for a pool; or "
-                    "hardware=cpu."
-                )
-            yield
+            with room_awaited(demand):
+                yield
         finally:
             ray.shutdown()

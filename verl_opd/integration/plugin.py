@@ -21,6 +21,7 @@ _HOOKS = {
 }
 # Only in the processes of a run with a preset.
 _PRESET_HOOKS = {
+    "transfer_queue.interface": "reservations:give_the_job_its_own_queue",
     "verl.utils.tracking": "tracking:keep_secrets_from_loggers",
     "verl.single_controller.ray.base": "master_port:reserve_master_ports",
     "verl.workers.rollout.vllm_rollout.utils": "rollout.pool_replies:keep_sampled_tokens_vllm",

@@ -23,7 +23,8 @@ def nodes(devices_per_node: list[int]) -> Iterator[str]:
         try:
             for folder, devices in zip(folders, devices_per_node, strict=True):
                 os.chdir(folder)
-                cluster.add_node(num_cpus=64, num_gpus=devices, include_dashboard=False)
+                cpus = max(4, 2 * devices)  # as on the smallest machines that clouds rent out
+                cluster.add_node(num_cpus=cpus, num_gpus=devices, include_dashboard=False)
         finally:
             os.chdir(launch_folder)
         yield cluster.address

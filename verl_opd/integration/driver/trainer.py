@@ -14,6 +14,7 @@ from verl.trainer.ppo.v1.trainer_base import get_trainer_cls, register_trainer
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.debug import marked_timer
 
+from verl_opd.config.devices import cpus_per_device
 from verl_opd.config.lookups import TEACHER_KL_METRIC, TRAINER_MODES, TRAINER_PREFIX
 from verl_opd.config.spec import EnvironmentSpec, spec_of
 from verl_opd.errors import UserError
@@ -28,6 +29,7 @@ from verl_opd.integration.driver.stopping import Stopping
 from verl_opd.integration.plugin import require_hooks
 from verl_opd.integration.registries import import_user_libraries
 from verl_opd.integration.replacing import replaced
+from verl_opd.integration.reservations import devices_reserved
 from verl_opd.integration.worker.actor import ONLY_COMPARED, UPDATE_INFO, ActorWorker
 from verl_opd.integration.worker.diagnostics import settle_kinds
 from verl_opd.integration.worker.loss import UpdateInfo
@@ -75,7 +77,8 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
     def _setup(self) -> None:
         # With hybrid_engine=false, verl passes this logger an argument that raises at level INFO.
         logging.getLogger("verl.trainer.ppo.v1.trainer_separate_async").setLevel(logging.WARNING)
-        super()._setup()
+        with devices_reserved(cpus_per_device(self.config)):
+            super()._setup()
         self.show_workers_warnings()
         self.distillation_config = omega_conf_to_dataclass(self.config.distillation)
 

@@ -47,9 +47,9 @@ def wrap_run_ppo(main_ppo: ModuleType) -> None:
     def run_with_plugin(config: DictConfig, task_runner_class: Any) -> None:
         if not (has_preset(config) or is_on_cpu(config)):
             return run(config, task_runner_class)
-        from verl_opd.integration.launch.start import launched
+        from verl_opd.integration.launch.start import hooked_in_a_running_ray, launched
 
-        with launched(config) as final_config:
+        with launched(config) as final_config, hooked_in_a_running_ray(final_config, task_runner_class):
             run(final_config, task_runner_class)
 
     main_ppo.run_ppo = run_with_plugin  # type: ignore[attr-defined]

@@ -5,13 +5,15 @@ import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import ray
 from omegaconf import DictConfig, OmegaConf
+from ray.runtime_env import RuntimeEnv
 
+from verl_opd.config.devices import demand_of_training
 from verl_opd.config.guards import Guarded, apply_guards
 from verl_opd.config.guards.resume_rules import parts_loaded
 from verl_opd.config.lookups import TRAINER_PREFIX, has_preset, is_on_cpu
@@ -20,13 +22,16 @@ from verl_opd.config.spec import resume_of
 from verl_opd.config.stored import store_asked
 from verl_opd.config.teachers import teachers_of
 from verl_opd.errors import UserError, original_error
+from verl_opd.integration.launch.cluster import count_enough_cpus, starts_own_ray
 from verl_opd.integration.launch.composing import compose_trials
 from verl_opd.integration.launch.console import quiet_console, quiet_ray
 from verl_opd.integration.launch.inspector import VerlInspector
 from verl_opd.integration.launch.loopback import on_loopback_if_alone
 from verl_opd.integration.launch.own_ray import own_ray
 from verl_opd.integration.launch.sweep import as_a_trial, is_sweeping
+from verl_opd.integration.launch.waiting import room_awaited
 from verl_opd.integration.plugin import PRESET_ENV, require_hooks
+from verl_opd.integration.replacing import replaced
 from verl_opd.integration.stop_request import ask_to_stop
 from verl_opd.runs.history import open_evaluation, open_run
 from verl_opd.runs.lock import locked
@@ -79,6 +84,9 @@ def launched(config: DictConfig) -> Iterator[Any]:
     config = guarded.config if guarded else copy.deepcopy(config)
     if is_on_cpu(config):
         fit_ray_to_cpu(config)
+    demand = demand_of_training(config) if guarded else None  # before the mode gets our prefix
+    if demand:
+        count_enough_cpus(config, demand.cpus)
     signals = StopSignals(lambda name: ask_to_stop(config.verl_opd.launch_marker, name))
     try:
         with ExitStack() as stack:
@@ -86,7 +94,7 @@ def launched(config: DictConfig) -> Iterator[Any]:
                 _start_preset(config, guarded.asked, stack)
                 stack.enter_context(signals.handled())
                 stack.enter_context(on_loopback_if_alone(config))
-            with own_ray(after_start=signals.take_back):
+            with own_ray(signals.take_back, room_awaited(demand) if demand else nullcontext()):
                 yield config
     except UserError as error:
         message = f"verl-opd stopped: {original_error(error)}"
@@ -102,6 +110,15 @@ def launched(config: DictConfig) -> Iterator[Any]:
         traceback.print_exc()
     if signals.received:
         raise SystemExit(signals.exit_status)
+
+
+def hooked_in_a_running_ray(config: DictConfig, runner: Any) -> AbstractContextManager[None]:
+    """verl ignores `runtime_env` once a script has called `ray.init`. The runner's processes inherit its own."""
+    if not (has_preset(config) and ray.is_initialized() and isinstance(runner, ray.actor.ActorClass)):
+        return nullcontext()
+    environment = dict(runner._default_options.get("runtime_env") or {})
+    environment["env_vars"] = environment.get("env_vars", {}) | {PRESET_ENV: "1"}
+    return replaced(runner, "_default_options", runner._default_options | {"runtime_env": RuntimeEnv(**environment)})
 
 
 def _start_preset(config: DictConfig, asked: DictConfig, stack: ExitStack) -> None:
@@ -149,12 +166,10 @@ def fit_ray_to_cpu(config: DictConfig) -> None:
     trainer, rollout, reward_model = config.trainer, config.actor_rollout_ref.rollout, config.reward.reward_model
     trainer.device = "cpu"  # verl has replaced it with what it found in this process
     devices = sum(pool.nnodes * pool.n_gpus_per_node for pool in (trainer, rollout, config.distillation, reward_model))
-    ray_init = config.ray_kwargs.ray_init
-    if ray_init.get("address") in ("local", None):
+    if starts_own_ray(config):
         OmegaConf.update(config, "ray_kwargs.ray_init.num_gpus", devices, force_add=True)
-        ray_init.num_cpus = max(ray_init.num_cpus or 0, 4 * devices + 16)
-    else:
-        ray_init.num_cpus = None  # a running cluster has counted its own
+    if not has_preset(config):
+        count_enough_cpus(config, 4 * devices + 16)  # what verl reserves if it is left to itself
     # Ray would start one idle process for each logical CPU, and give each actor a single thread.
     os.environ.setdefault("RAY_enable_worker_prestart", "0")
     os.environ.setdefault("RAY_prestart_worker_first_driver", "0")

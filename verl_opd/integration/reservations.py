@@ -1,0 +1,53 @@
+"""Has verl and TransferQueue reserve no more of a cluster than a run needs. Ray's CPUs are only a count."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import ray
+
+from verl_opd.integration.replacing import replaced
+
+_CONTROLLER = "TransferQueueController"
+
+
+@contextmanager
+def devices_reserved(cpus_per_device: int) -> Iterator[None]:
+    """Around verl's making of pools. It takes 2 or 3 CPUs for a device, and fails unless all devices are free now."""
+    from verl.single_controller.ray import base
+
+    reserve = base.placement_group
+
+    def reserve_fewer_cpus(bundles: list[dict[str, float]], **options: Any) -> Any:
+        return reserve([bundle | {"CPU": min(bundle["CPU"], cpus_per_device)} for bundle in bundles], **options)
+
+    # The launch has refused a cluster that is too small, and an autoscaler adds nodes only for groups that wait.
+    with (
+        replaced(base, "placement_group", reserve_fewer_cpus),
+        replaced(base.ResourcePoolManager, "_check_resource_available", lambda manager: None),
+    ):
+        yield
+
+
+def give_the_job_its_own_queue(interface: ModuleType) -> None:
+    """TransferQueue takes a CPU for each of its nine actors, and all jobs of a cluster would share one queue."""
+    from transfer_queue.storage.simple_storage import SimpleStorageUnit
+
+    controller, join = interface.TransferQueueController, interface._init_from_existing
+    for actor in (controller, SimpleStorageUnit):
+        actor._default_options["num_cpus"] = 0
+    with_options = controller.options
+
+    @functools.wraps(join)
+    def join_this_jobs() -> bool:
+        if interface._TQ_CONTROLLER is None:
+            try:
+                interface._TQ_CONTROLLER = ray.get_actor(_CONTROLLER)  # type: ignore[attr-defined]
+            except ValueError:
+                return False
+        return bool(join())
+
+    controller.options = lambda namespace, **options: with_options(**options)
+    interface._init_from_existing = join_this_jobs  # type: ignore[attr-defined]

@@ -62,6 +62,8 @@ TRANSFORMERS = Package("transformers", ">=5.3,!=5.6.0", newest_tried="5.10.4", p
 # Before 0.1.10, it cannot save the queue of an async run.
 TRANSFER_QUEUE = Package("TransferQueue", ">=0.1.10,<0.2", newest_tried="0.1.11", pinned="0.1.11", installs_alone=True)
 VLLM = Package("vllm", ">=0.24", newest_tried="0.24.0", pinned="0.24.0")  # not a dependency
+# Before 0.20, it reads `all-linear` letter by letter on a mixture of experts.
+PEFT = Package("peft", ">=0.20", installs_alone=True)
 CHARDET = Package("chardet", ">=7.8")  # only `prepare` needs it
 FOR_EVERY_LAUNCH = (
     TORCH,

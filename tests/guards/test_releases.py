@@ -32,7 +32,7 @@ def install(monkeypatch):
 def test_pyproject_has_the_tables_bounds():
     listed = re.search(r"^dependencies = \[(.*?)^]", (ROOT / "pyproject.toml").read_text(), re.S | re.M)[1]
     declared = {each.name: each.specifier for each in map(Requirement, re.findall(r'"(.+)"', listed)) if each.specifier}
-    table = (releases.VERL, releases.CHARDET, *releases.FOR_EVERY_LAUNCH)
+    table = (releases.VERL, releases.CHARDET, releases.PEFT, *releases.FOR_EVERY_LAUNCH)
     assert declared == {package.name: SpecifierSet(package.bounds) for package in table}
 
 
@@ -41,6 +41,7 @@ def test_pyproject_has_the_tables_bounds():
     [
         (releases.TRANSFORMERS, "install-lowest.sh"),
         (releases.TRANSFER_QUEUE, "install-lowest.sh"),
+        (releases.PEFT, "install-lowest.sh"),
         (releases.TORCH, "install-stack.sh"),
         (releases.VLLM, "install-stack.sh"),
     ],
@@ -90,9 +91,11 @@ def test_a_build_counts_as_its_release_and_a_newer_one_is_named(guard, install):
     )
 
 
-def test_vllm_matters_only_where_it_runs(guard, install):
-    install({"vllm": "0.20.2"})
+def test_vllm_and_peft_matter_only_where_they_run(guard, install):
+    install({"vllm": "0.20.2", "peft": "0.19.1"})
     assert "vllm" not in guard().plan
+    with pytest.raises(Refused, match=r"peft 0\.19\.1 is installed"):
+        guard("actor_rollout_ref.model.lora_rank=4")
     with pytest.raises(Refused, match=r"vllm 0\.20\.2 is installed"):
         guard(f"{ROLLOUT}.name=vllm")
 

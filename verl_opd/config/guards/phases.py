@@ -118,6 +118,7 @@ TRAINING = Phases(
     ),
     refuse=(
         model_rules.quantized_models_can_be_loaded,
+        release_rules.peft_fits,
         adapter_rules.adapter_is_the_engines,
         head_rules.head_is_as_asked,
         *objective_rules.RULES,

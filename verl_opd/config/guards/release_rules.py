@@ -6,7 +6,8 @@ from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import Findings, Refusal, Untested
-from verl_opd.releases import FOR_EVERY_LAUNCH, TORCH, TRANSFER_QUEUE, VERL, VLLM, Package
+from verl_opd.config.lookups import uses_lora
+from verl_opd.releases import FOR_EVERY_LAUNCH, PEFT, TORCH, TRANSFER_QUEUE, VERL, VLLM, Package
 
 
 def releases_fit(config: DictConfig, facts: Facts) -> Findings:
@@ -28,6 +29,12 @@ def vllm_fits(config: DictConfig, facts: Facts) -> Findings:
         if problem := VLLM.problem(VLLM.installed):
             yield facts.refusal_at_launch(problem)
         yield from _if_newer(VLLM)
+
+
+def peft_fits(config: DictConfig, facts: Facts) -> Findings:
+    has_adapter = uses_lora(config) or any(teacher.adapter_path for teacher in facts.teachers)
+    if has_adapter and (problem := PEFT.problem(PEFT.installed)):
+        yield Refusal(problem)
 
 
 def _if_newer(package: Package) -> Findings:

@@ -24,7 +24,7 @@ def engines(tiny):
     def rollouts(*overrides, stored=()):
         paths = f"actor_rollout_ref.model.path={tiny.student}", f"{TEACHER}.model_path={tiny.teacher}"
         launch = "recipe=nemo_qwen3_4b", *paths, f"data.train_files={tiny.data}", *stored, *overrides
-        config, facts = guard_generation(config_with(*launch), VerlInspector())
+        config, facts, _ = guard_generation(config_with(*launch), VerlInspector())
         files = facts.teacher_files["teacher_model"]
         files.hf_config = files.text_config = AutoConfig.for_model("qwen3", **QWEN3_32B)
         student, teacher = (engine_config(config, facts, each, 1024, overrides) for each in (None, *facts.teachers))

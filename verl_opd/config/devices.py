@@ -120,9 +120,11 @@ def demand_of_training(config: DictConfig) -> Demand:
 
 def demand_of_engines(config: DictConfig, whose: str) -> Demand:
     """Of one model with no trainer, whose devices are in the rollout's section. They are the trainer's or a pool's."""
-    rollout, trainer = config.actor_rollout_ref.rollout, config.trainer
-    is_trainers = (rollout.nnodes, rollout.n_gpus_per_node) == (trainer.nnodes, trainer.n_gpus_per_node)
-    pool = _pool(whose, "trainer" if is_trainers else "distillation", rollout, replica_width(rollout))
+    rollout = config.actor_rollout_ref.rollout
+    own, pools, trainers = (
+        (max(1, section.nnodes), section.n_gpus_per_node) for section in (rollout, config.distillation, config.trainer)
+    )
+    pool = _pool(whose, "distillation" if own == pools != trainers else "trainer", rollout, replica_width(rollout))
     return Demand((pool,), reward_cpus=_reward_cpus(config))
 
 

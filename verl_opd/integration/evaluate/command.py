@@ -21,7 +21,7 @@ from verl_opd.errors import UserError, first_line, original_error, printable
 from verl_opd.integration.evaluate import subjects
 from verl_opd.integration.evaluate.repeats import first_copies
 from verl_opd.integration.evaluate.subjects import Subject
-from verl_opd.integration.evaluate.validator import Validator, wait_until_free
+from verl_opd.integration.evaluate.validator import Validator
 from verl_opd.integration.launch.composing import compose_with_preset
 from verl_opd.integration.launch.console import quiet_ray
 from verl_opd.integration.launch.inspector import VerlInspector
@@ -66,7 +66,6 @@ def evaluate(overrides: Sequence[str]) -> Iterator[Evaluation]:
                 if is_spent:
                     session.close()
                     validator, is_spent = session.enter_context(_validator_for(widest)), False
-                    wait_until_free(devices_of(model.config))
                 try:
                     scores = _validate(validator, model, folder)
                 except Exception as error:  # each loader has its own error for a missing file

@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,8 +29,6 @@ from verl_opd.rewards.failures import RewardFailed
 from verl_opd.runs.scores import SourceScores
 from verl_opd.services.outages import until_one_fails, watch_for_outages
 from verl_opd.teachers.writing import UrlWriter
-
-_SECONDS_TO_FREE = 60
 
 
 @dataclass(frozen=True)
@@ -158,15 +155,6 @@ class Validator(Engines):
         await _ended(self.manager.global_load_balancer)
         for group in groups:
             await asyncio.to_thread(ray.util.remove_placement_group, group)
-        wanted = sum(bundle.get("GPU", 0) for group in groups for bundle in group.bundle_specs)
-        await asyncio.to_thread(wait_until_free, wanted)
-
-
-def wait_until_free(devices: float) -> None:
-    """verl counts the free devices at once, and Ray's count lags."""
-    deadline = time.monotonic() + _SECONDS_TO_FREE  # another job may have taken them
-    while ray.available_resources().get("GPU", 0) < devices and time.monotonic() < deadline:
-        time.sleep(0.1)
 
 
 async def _ended(actor: Any) -> None:

@@ -7,7 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, MODEL, ROLLOUT, Findings, Refusal, Untested
-from verl_opd.config.lookups import CPU_WEIGHT_TRANSPORT, TRANSFORMERS_ROLLOUT, is_megatron, is_on_cpu, uses_critic
+from verl_opd.config.lookups import RAY_WEIGHT_TRANSPORT, TRANSFORMERS_ROLLOUT, is_megatron, is_on_cpu, uses_critic
 from verl_opd.config.wording import shown
 
 _ENGINE_GROUPS = ("fsdp_config", "megatron")
@@ -21,7 +21,7 @@ _OF_AN_ENGINE = {
     "disaggregation.enabled": (False,),
 }
 _OF_TRAINING = {
-    f"{ROLLOUT}.checkpoint_engine.backend": ("naive", CPU_WEIGHT_TRANSPORT),
+    f"{ROLLOUT}.checkpoint_engine.backend": ("naive", RAY_WEIGHT_TRANSPORT),
     f"{MODEL}.use_liger": (False,),
     f"{MODEL}.tiled_mlp.enabled": (False,),
     f"{ACTOR}.ulysses_sequence_parallel_size": (1,),

@@ -1,7 +1,6 @@
 """The releases of other packages that we work on. An install with `--no-deps` skips pyproject.toml's bounds."""
 
 import importlib.metadata
-import importlib.util
 import shlex
 import sys
 from dataclasses import dataclass
@@ -39,7 +38,7 @@ class Package:
     @property
     def remedy(self) -> str:
         # A plain `pip` may be another environment's, and one that uv has made has none.
-        has_pip = importlib.util.find_spec("pip")
+        has_pip = Package("pip", "").installed
         command = [sys.executable, "-m", "pip", "install"] if has_pip else [*_UV_INSTALL, sys.executable]
         wanted = self.name + (f"=={self.pinned}" if self.pinned else self.bounds)
         return f"On each machine, run: {shlex.join([*command, *['--no-deps'] * self.installs_alone, wanted])}"

@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def install(monkeypatch):
     chosen, version = {}, importlib.metadata.version
-    monkeypatch.setattr(importlib.metadata, "version", lambda name: chosen.get(name) or version(name))
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: chosen[name] if name in chosen else version(name))
     return chosen.update
 
 
@@ -55,9 +55,8 @@ def test_a_script_installs_the_lowest_release(package, script):
 
 def test_every_release_that_cannot_work_is_refused_with_its_command(guard, inspector, install, monkeypatch):
     """As in a uv image that was built from verl's main branch, but for transformers."""
-    install({"TransferQueue": "0.1.9.dev0", "filelock": "3.29.4", "transformers": "5.6.0"})
+    install({"TransferQueue": "0.1.9.dev0", "filelock": "3.29.4", "transformers": "5.6.0", "pip": None})
     monkeypatch.setattr(inspector, "verl_version", "0.10.0.dev")
-    monkeypatch.setitem(sys.modules, "pip", None)
     with pytest.raises(Refused) as refused:
         guard()
     uv = ["uv", "pip", "install", "--no-config", "--python", sys.executable]

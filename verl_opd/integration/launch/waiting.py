@@ -48,7 +48,8 @@ class Waits:
         device, found = device_resource(), {}
         for key, group in ray.util.placement_group_table().items():
             if key.endswith(self._job) and group["state"] in ("PENDING", "RESCHEDULING"):
-                size = node_of(sum(map(Counter, group["bundles"].values()), Counter()))
+                bundles = group["bundles"].values()
+                size = node_of({name: sum(each.get(name, 0) for each in bundles) for name in (device, "CPU")})
                 found[key] = f"{counted(size.devices, device)} and {counted(size.cpus, 'CPU')}"
         return found
 

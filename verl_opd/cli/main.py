@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from verl_opd.cli import check, evaluate, generate, prepare, report
+from verl_opd.cli import check, evaluate, generate, prepare, report, selftest
 from verl_opd.errors import UserError
 
 
@@ -13,13 +13,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="verl-opd", description="Tools around a run. To train, use `python -m verl.trainer.main_ppo`."
     )
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for subcommand in (prepare, generate, check, evaluate, report):
+    for subcommand in (selftest, prepare, generate, check, evaluate, report):
         subcommand.add_parser(subcommands)
     # Hydra reads what is left, so that a launch's arguments mean what they mean to main_ppo.
     arguments, rest = parser.parse_known_args(argv)
     if not getattr(arguments, "takes_a_launch", False):
         parser.parse_args(argv)
-    elif not rest:
+    elif not (rest or getattr(arguments, "has_a_default_launch", False)):
         parser.error("the following arguments are required: OVERRIDE")
     arguments.overrides = rest
     try:

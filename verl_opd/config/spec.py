@@ -110,6 +110,7 @@ class RunSpec:
     run_folder: Path
     evaluation_folder: Path | None  # where `val_only` keeps its records
     launch_marker: Path | None
+    is_selftest: bool  # the run writes down its answers and devices, to be checked
 
     def vocabulary_of(self, teacher: int) -> SharedVocabulary:
         its = self.teacher_models[teacher]
@@ -186,6 +187,7 @@ def spec_from(config: DictConfig, objective: Objective, teachers: tuple[Teacher,
         run_folder=folder,
         evaluation_folder=evaluation and folder / evaluation,
         launch_marker=marker and folder / marker,
+        is_selftest=config.verl_opd.get("selftest", False),
     )
 
 

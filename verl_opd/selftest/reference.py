@@ -15,6 +15,7 @@ class Episode:
     mask: list[int] | None = None
     teacher_prompt: list[int] | None = None
     teacher_response: list[int] | None = None
+    top_ids: list[list[int]] | None = None  # of the teacher at each token, where rounding may have settled near ties
 
 
 def response_logits(model: Any, prompt: list[int], response: list[int]) -> Tensor:
@@ -53,15 +54,16 @@ def divergence(
     topk: int = 8,
     tail: str = "bucket",
     weight: float = 0.5,
+    top: Tensor | None = None,
     **draws: Any,
 ) -> Tensor:
     """The sampled tail needs the `draws` of `inside_the_tail`."""
     if tail == "sampled" and support != "full":
         share = {"reverse_kl": 1, "mixed_kl": weight}[kind]
-        bucket = divergence(q, p, kind, support=support, topk=topk, weight=weight)
-        return bucket + share * inside_the_tail(q, p, support=support, topk=topk, **draws)
+        bucket = divergence(q, p, kind, support=support, topk=topk, weight=weight, top=top)
+        return bucket + share * inside_the_tail(q, p, support=support, topk=topk, top=top, **draws)
     if support != "full":
-        top = (p if support == "teacher_topk" else q).topk(topk).indices
+        top = _top(q, p, support, topk) if top is None else top
         outside = torch.ones_like(q).scatter(-1, top, 0)
         if tail == "bucket":
             q, p = (torch.cat([x.gather(-1, top), (x * outside).sum(-1, keepdim=True) + 1e-300], -1) for x in (q, p))
@@ -74,6 +76,10 @@ def divergence(
     return weight * kl(q, p) + (1 - weight) * kl(p, q)
 
 
+def _top(q: Tensor, p: Tensor, support: str, topk: int) -> Tensor:
+    return (p if support == "teacher_topk" else q).topk(topk).indices
+
+
 def inside_the_tail(
     q: Tensor,
     p: Tensor,
@@ -81,9 +87,10 @@ def inside_the_tail(
     ratio: Tensor | None = None,
     support: str = "teacher_topk",
     topk: int = 8,
+    top: Tensor | None = None,
 ) -> Tensor:
     """One draw's estimate of the reverse KL that a bucket hides. `ratio` is q over the sampler, if they differ."""
-    outside = torch.ones_like(q).scatter(-1, (p if support == "teacher_topk" else q).topk(topk).indices, 0)
+    outside = torch.ones_like(q).scatter(-1, _top(q, p, support, topk) if top is None else top, 0)
     q_y, p_y, is_outside = (at(x, tokens) for x in (q, p, outside))
     within_q, within_p = q_y / (q * outside).sum(-1), p_y / (p * outside).sum(-1)
     return is_outside * (q_y / q_y.detach() if ratio is None else ratio) * (within_q / within_p).log().detach()
@@ -107,12 +114,13 @@ def token_losses(
             theirs = response_logits(teacher, episode.teacher_prompt or episode.prompt, episode.response)
         ours = response_logits(student, episode.prompt, episode.response)
         q, p = (symbol_probs(x, temperature, merged, shared) for x in (ours, theirs))
-        draws = {}
+        draws: dict[str, Any] = {}
         if options.get("tail") == "sampled":
             compared, policy = (at(symbol_probs(ours, temperature, (), n), episode.response) for n in (shared, None))
             symbols = [merged[0] if token in merged else token for token in episode.response]
             draws = {"tokens": symbols, "ratio": compared / policy.detach()}
-        values = divergence(q, p, **options, **draws)
+        top = torch.tensor(episode.top_ids) if episode.top_ids else None
+        values = divergence(q, p, top=top, **options, **draws)
         per_token.append(values[torch.tensor(episode.mask or [1] * len(values)).bool()])
     return torch.cat(per_token)
 

@@ -43,22 +43,23 @@ def save_model(
     chat_template: str | None = CHAT_TEMPLATE,
     words: list[str] = WORDS,
     model_type: str = "llama",
-    **config: Any,
+    **shape: Any,
 ) -> str:
     """Weights large enough that distributions are far from uniform, and from each other."""
     torch.manual_seed(seed)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 32}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 256}
     tokens = {"vocab_size": VOCAB_SIZE, "eos_token_id": stop, "bos_token_id": None, "pad_token_id": None}
-    settings = sizes | heads | tokens | {"initializer_range": 0.2, "tie_word_embeddings": False} | config
+    settings = sizes | heads | tokens | {"initializer_range": 0.2, "tie_word_embeddings": False} | shape
     AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)).save_pretrained(folder)
     make_tokenizer(stop, chat_template, words).save_pretrained(folder)
     return str(folder)
 
 
-def save_gentle_model(folder: Path, seed: int, **config: Any) -> str:
+def save_gentle_model(folder: Path, seed: int, **shape: Any) -> str:
     """For bf16, whose rounding large weights would amplify to a tenth of the gradient."""
-    model = load_model(save_model(folder, seed, **{"initializer_range": 0.08} | config))
+    shape.setdefault("initializer_range", 0.08)
+    model = load_model(save_model(folder, seed, **shape))
     model.bfloat16().float().save_pretrained(folder)
     return str(folder)
 

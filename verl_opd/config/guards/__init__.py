@@ -10,7 +10,7 @@ from verl_opd.config.comparable_scores import MATH_REWARD_VERSION
 from verl_opd.config.guards import memory_rules
 from verl_opd.config.guards.facts import Facts, Inspector
 from verl_opd.config.guards.findings import Caution, Note, Refusal, Refused, Removal, Rewrite, Untested
-from verl_opd.config.guards.phases import EVALUATION, GENERATION, PRECONDITIONS, TRAINING, Phases, Rule
+from verl_opd.config.guards.phases import EVALUATION, GENERATION, KEYS_ALONE, PRECONDITIONS, TRAINING, Phases, Rule
 from verl_opd.config.guards.plan import describe_plan, describe_untested
 from verl_opd.config.spec import spec_from
 from verl_opd.config.stored import as_asked
@@ -89,7 +89,18 @@ def guard_evaluation(config: DictConfig, inspector: Inspector) -> tuple[DictConf
     return outcome.config, outcome.facts, [*about_prompts, *describe_untested(outcome.untested)]
 
 
+def guard_keys(config: DictConfig, inspector: Inspector) -> DictConfig:
+    """Opens no model and no data. Gives a copy that has every key, or raises `Refused`."""
+    return _follow(KEYS_ALONE, config, inspector, launching=False).config
+
+
 def _through(phases: Phases, config: DictConfig, inspector: Inspector, launching: bool) -> _Outcome:
+    outcome = _follow(phases, config, inspector, launching)
+    record(outcome.facts, outcome.config)
+    return outcome
+
+
+def _follow(phases: Phases, config: DictConfig, inspector: Inspector, launching: bool) -> _Outcome:
     asked = as_asked(config, inspector.verls_defaults)
     outcome = _Outcome(copy.deepcopy(asked), Facts(inspector, launching, asked, phases.runs_the_student))
     outcome.follow(PRECONDITIONS, may_rewrite=False)
@@ -104,7 +115,6 @@ def _through(phases: Phases, config: DictConfig, inspector: Inspector, launching
         outcome.refusals.append(f"{error.full_key} cannot be resolved ({first_line(error)}). Correct its ${{...}}.")
     if outcome.refusals:
         raise Refused(outcome.refusals)
-    record(outcome.facts, outcome.config)
     return outcome
 
 

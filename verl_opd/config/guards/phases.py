@@ -71,6 +71,7 @@ _KEYS = (
     inputs.read_registries,
     value_rules.values_in_range,
 )
+KEYS_ALONE = Phases(read=_KEYS, learn=(), decide=(), refuse=())
 TRAINING = Phases(
     read=(
         *_KEYS,

@@ -1,6 +1,6 @@
 """A whole batch with the workers' token records: the metrics and samples that no micro-batch can give."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from verl_opd.integration import batch_layout
 from verl_opd.integration.rollout.scoring import is_unscored
 from verl_opd.integration.worker.token_passes import RECORD
 from verl_opd.runs.folder import PositionKL, Sample
+from verl_opd.selftest.evidence import Answer
 
 INPUT_FIELDS = ["prompts", "responses", "loss_mask", "rm_scores", "rollout_log_probs", "extra_fields"]
 INPUT_FIELDS += [batch_layout.TEACHER, batch_layout.GIVEN]
@@ -61,6 +62,17 @@ class ScoredBatch:
 
     def total_teacher_kl(self) -> float:
         return float(self._columns["topk_reverse_kl"][self._taught].sum())
+
+    def answers(self, tags: Sequence[dict[str, Any]]) -> Iterator[Answer]:
+        """The rows that were learnt. `tags` are verl's."""
+        fields = (self._data[name].unbind() for name in ("prompts", "responses", "rollout_log_probs"))
+        top_ids = [ids for report in sorted(self._reports, key=lambda each: each.dp_rank) for ids in report.top_ids]
+        for row, (prompt, response, sampler, top) in enumerate(zip(*fields, top_ids, strict=True)):
+            if self._live[row].any():
+                trainer, disagreement = (self._columns[name][row, : len(response)] for name in RECORD[:2])
+                versions = list(range(tags[row]["min_global_steps"], tags[row]["max_global_steps"] + 1))
+                log_probs = sampler.tolist(), trainer.tolist(), (trainer - disagreement).tolist()
+                yield Answer(prompt.tolist(), response.tolist(), *log_probs, versions, top.tolist())
 
     def sampler_mismatch_metrics(self) -> dict[str, float]:
         """What verl logs after the old-log-prob pass, from the log-probs of the update instead."""

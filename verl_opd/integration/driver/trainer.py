@@ -36,6 +36,7 @@ from verl_opd.integration.worker.loss import UpdateInfo
 from verl_opd.objectives.needs import Input
 from verl_opd.runs.folder import PositionKL, Sample
 from verl_opd.runs.marker import require_marker
+from verl_opd.selftest.evidence import Evidence
 
 _POLL_SECONDS = 0.25  # verl's 2 s would dominate a short step
 _TRAINING_SAMPLES, _VALIDATION_SAMPLES = 2, 4
@@ -192,6 +193,8 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
         is_a_tie = self._rewards_are_tied or not any(each.slot.takes_fields for each in self.spec.objective.functions)
         self.count_updates(replace(updates, tied=updates.zero_gradient) if is_a_tie else updates)
         scored = self._scored(batch, reports)
+        if self.spec.is_selftest:
+            self._leave_evidence(batch, scored)
         if not self.spec.old_policy_is_recomputed:
             metrics.update(scored.sampler_mismatch_metrics())
         metrics.update(scored.metrics_by_teacher() | scored.alignment_metrics())
@@ -199,6 +202,12 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
         splits = (scored.samples(split, _TRAINING_SAMPLES, self.tokenizer) for split in ("train", "given"))
         self._samples, self._position_kl = [sample for split in splits for sample in split], scored.position_kl()
         return batch
+
+    def _leave_evidence(self, batch: Any, scored: ScoredBatch) -> None:
+        evidence = Evidence(self.spec.run_folder)
+        evidence.add_answers(self.global_steps, list(scored.answers(batch.tags)))
+        if self.global_steps == 1:
+            evidence.add_ranks(self.actor_rollout_wg.examine_rank())
 
     def _score_with_teachers(self, batch: Any) -> None:
         self.show_activity("the teacher is scoring")

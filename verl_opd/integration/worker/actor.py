@@ -15,6 +15,7 @@ from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.device import get_device_id
 from verl.utils.memory_utils import aggressive_empty_cache
+from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from verl_opd.config.spec import RunSpec
@@ -40,6 +41,8 @@ from verl_opd.models.inspection import require_sound_files
 from verl_opd.objectives.needs import Input
 from verl_opd.runs.learning import Updates
 from verl_opd.runs.marker import require_marker
+from verl_opd.selftest.evidence import Rank
+from verl_opd.selftest.machine import examine
 from verl_opd.teachers.alignment.projection import Tally
 
 UPDATE_INFO = "opd_update_info"
@@ -56,6 +59,7 @@ class RankReport:
     records: dict[int, Tensor] = field(default_factory=dict)
     aligned: dict[int, list[Tally]] = field(default_factory=dict)  # by teacher, if bytes are compared
     updates: Updates = field(default_factory=Updates)
+    top_ids: list[Tensor] = field(default_factory=list)  # the teachers', by row; only in a selftest
 
 
 @dataclass(frozen=True)
@@ -196,6 +200,8 @@ class ActorWorker(ActorRolloutRefWorker):
     @register(dispatch_mode=_ON_ACTOR_RANKS)
     def update_actor(self, data: TensorDict) -> TensorDict:
         states, cells = self._take_teacher_scores(data)
+        if self.spec.is_selftest:
+            self._report.top_ids = [ids.clone() for ids in data[batch_layout.TEACHER_SCORES["ids"]].cpu().unbind()]
         update = tensordict_utils.pop(data, UPDATE_INFO, default=UpdateInfo())
         loss = TrainingLoss(self.spec, self._actor_config, self._distillation_config, update, states, cells)
         _select_pass(self.actor, self._access, loss, data)
@@ -222,6 +228,13 @@ class ActorWorker(ActorRolloutRefWorker):
     def take_report(self) -> RankReport | None:
         report, self._report = self._report, RankReport(self._report.dp_rank)
         return report if self.actor.engine.is_mp_src_rank_with_outputs() else None
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def examine_rank(self) -> Rank:
+        engine = self.actor.engine.engine_config
+        dtype = engine.dtype if engine.strategy == "megatron" else (engine.mixed_precision or {}).get("param_dtype")
+        name = str(PrecisionType.to_dtype(dtype or "bf16")).removeprefix("torch.")
+        return examine(torch.empty(0, device=get_device_id()).device, name, self.spec.head_kernel)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def save_checkpoint(self, local_path: str, *arguments: Any, **options: Any) -> None:

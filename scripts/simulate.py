@@ -28,6 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--bf16", action="store_true", help="compute in bf16, as GPUs do (default: fp32)")
     parser.add_argument("--counts", type=Path, metavar="FILE", help="append each pass's launches, syncs and bytes")
     parser.add_argument("--python", type=shlex.split, metavar="COMMAND", help="start the run's processes with this")
+    parser.add_argument("--selftest", action="store_true", help="run verl-opd selftest in place of main_ppo")
     parser.add_argument("overrides", nargs="*", metavar="OVERRIDE", help="as for python -m verl.trainer.main_ppo")
     arguments = parser.parse_intermixed_args()
     if arguments.nodes is not None and arguments.nodes < 1:
@@ -87,7 +88,8 @@ def main() -> int:
         settings.append(f"+ray_kwargs.ray_init.runtime_env.py_executable='{shlex.join(arguments.python)}'")
     counts = arguments.counts and arguments.counts.absolute()
     os.environ.update(environment.variables(megatron=megatron, bf16=arguments.bf16, counts=counts))
-    command = [*(arguments.python or [sys.executable]), "-m", "verl.trainer.main_ppo", *settings]
+    program = ["verl_opd", "selftest"] if arguments.selftest else ["verl.trainer.main_ppo"]
+    command = [*(arguments.python or [sys.executable]), "-m", *program, *settings]
     nodes = arguments.nodes or config.trainer.nnodes
     if nodes == 1 and not arguments.nodes:
         os.execvp(command[0], [*command, *arguments.overrides])

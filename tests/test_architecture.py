@@ -21,6 +21,7 @@ LAYERS = [
     {"selftest"},
     {"integration"},
     {"cli"},
+    {"__main__"},
 ]
 MODULES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): path

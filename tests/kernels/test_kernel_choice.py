@@ -6,6 +6,7 @@ import torch
 from tests.support.heads import DEVICES, assert_within, layer, naive_scores
 from verl_opd.core import head_log_probs
 from verl_opd.core.heads import kernel_choice, triton_kernels, triton_passes
+from verl_opd.selftest.machine import examine
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -81,3 +82,12 @@ def test_after_a_failed_check_auto_warns_once_and_triton_stops(fault, monkeypatc
 def test_triton_refuses_float64():
     with pytest.raises(RuntimeError, match=r"fp32, not in torch\.float64"):
         assert_right("triton", torch.float64)
+
+
+def test_the_selftest_measures_the_kernels_and_says_where_they_fail(device, monkeypatch):
+    after_each_launch(monkeypatch, FAULTS["gradient"])
+    rank = examine(torch.device(device), "bfloat16", "auto")
+    assert rank.kernel_errors[0] <= 1e-4 and rank.kernel_errors[1] == 1 and "gradient" in rank.about_kernels
+    after_each_launch(monkeypatch, no_compiler)
+    assert "C compiler" in examine(torch.device(device), "bfloat16", "auto").about_kernels
+    assert examine(torch.device(device), "bfloat16", "torch").kernel_errors is None

@@ -1,0 +1,69 @@
+"""Starts the real `verl-opd selftest` in an empty folder, and reads what it printed and left."""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support.runs import SIMULATE, SUPPORT, require_isolation
+
+_LINE = re.compile(r"^(ok|FAILED|skipped) +(\w+(?: [\w-]+)?) {2,}", re.MULTILINE)
+
+
+class Selftest:
+    def __init__(self, folder, temporary, overrides, python=None, simulate=None, env=None):
+        """`python` starts Ray's workers, and `simulate` holds the flags for scripts/simulate.py."""
+        require_isolation()
+        self.folder, self.temporary, self._log = folder / "launch", Path(temporary), folder / "output"
+        self.folder.mkdir()
+        command = [*(python or [sys.executable]), "-m", "verl_opd", "selftest"]
+        if simulate is not None:
+            command = [sys.executable, str(SIMULATE), "--selftest", *simulate, "--python", shlex.join(python)]
+        elif python:
+            command.append(f"ray_kwargs.ray_init.runtime_env.py_executable='{shlex.join(python)}'")
+        variables = {"OMP_NUM_THREADS": "1", "RAY_TMPDIR": str(temporary), "HF_HOME": str(self.temporary / "hub")}
+        variables |= env or {}
+        paths = (SUPPORT, SUPPORT.parents[1], variables.get("PYTHONPATH"), os.environ.get("PYTHONPATH"))
+        variables["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+        with open(self._log, "w") as log:
+            self.process = subprocess.Popen(
+                [*command, *overrides],
+                env=os.environ | variables,
+                cwd=self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+
+    def wait(self, status=0):
+        assert self.process.wait(1500) == status, self.output
+        print(self.output)
+        return self
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def checks(self, verdict):
+        return {name for its, name in _LINE.findall(self.output) if its == verdict}
+
+    def processes(self):
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.status() != psutil.STATUS_ZOMBIE and Path(process.cwd()) == self.folder:
+                    found.append(process)
+        return found
+
+    def assert_nothing_is_left(self):
+        _, alive = psutil.wait_procs(self.processes(), timeout=5)
+        assert not [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+        assert [*self.folder.iterdir(), *self.temporary.iterdir()] == []

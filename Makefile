@@ -70,6 +70,10 @@ test-stack:
 	$(STACK_VENV)/bin/python scripts/download_models.py --no-weights $(TOKENIZERS)
 	$(ISOLATED) env OMP_NUM_THREADS=1 $(STACK_VENV)/bin/python $(PYTEST) -m "not slow and not gpu and not triton"
 
-# Uses the active environment, which is the one with your vLLM and flash-attn.
+# In the active environment. A host that cannot install verl gets it from BUNDLE, a tar file of packages.
+BUNDLE ?= $(wildcard .gpu/site.tar.xz)
+RESULTS ?= gpu-results
+PATIENCE ?= 1
 test-gpu:
-	$(ISOLATED) $(PYTHON) -m pytest -m gpu -rs
+	$(ISOLATED) $(PYTHON) scripts/test_gpu.py --results "$(RESULTS)" --patience $(PATIENCE) \
+		$(if $(BUNDLE),--bundle "$(BUNDLE)") $(if $(REHEARSE),--rehearse)

@@ -138,6 +138,19 @@ def test_every_placement_in_every_mode(train, tiny, gentle, tmp_path, mode):
 
 
 @pytest.mark.slow
+def test_a_separate_server_on_another_node_follows_the_trainer_beside_a_pool(train, tiny):
+    """Each of the three has a node to itself."""
+    apart = ("trainer.v1.trainer_mode=separate_async", "actor_rollout_ref.hybrid_engine=false", "trainer.nnodes=1")
+    apart += ("actor_rollout_ref.rollout.n_gpus_per_node=1", f"{TEACHER}.placement=pool")
+    steps = (f"data.val_files={tiny.data}", "trainer.test_freq=2", "trainer.total_training_steps=2")
+    run = train("algorithm=opd", *apart, *steps, f"{ACTOR}.optim.lr=1e-2", simulate=["--nodes", "3"])
+    student = load_model(run.folder / "global_step_2" / "actor" / "huggingface")
+    episodes = reference.greedy_episodes(student, tiny.prompts, RESPONSE_LENGTH, [CHAT_STOP])
+    right, _ = reference.distillation_step(student, load_model(tiny.teacher), episodes)
+    assert run.curve("val-aux/teacher_kl") == pytest.approx([right], rel=1e-4)
+
+
+@pytest.mark.slow
 def test_lora_with_a_reference_on_the_whole_vocabulary(train, gentle):
     overrides = (f"{MODEL}.lora_rank=4", f"{ACTOR}.use_kl_loss=true", f"{LOSS}.support=full", f"{ACTOR}.optim.lr=1e-2")
     run = train("algorithm=opd", *gentle.paths, *overrides, "trainer.total_training_steps=3", simulate=["--bf16"])

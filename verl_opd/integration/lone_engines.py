@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -23,7 +24,7 @@ from verl_opd.config.memory.shapes import shape_of
 from verl_opd.config.memory.widths import tensor_parallel_size
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher, replica_width
-from verl_opd.errors import UserError, first_line, original_error
+from verl_opd.errors import UserError, first_line, original_error, printable
 from verl_opd.integration.launch.cluster import count_enough_cpus
 from verl_opd.integration.launch.loopback import on_loopback_if_alone
 from verl_opd.integration.launch.start import fit_ray_to_cpu
@@ -156,7 +157,9 @@ def start_engines(actor: Any, config: DictConfig, whom: str) -> None:
     try:
         ray.get(actor.start.remote(config))
     except ray.exceptions.RayError as error:
-        cause = first_line(original_error(error))
+        # An actor that dies in its constructor leaves only the text of its traceback.
+        raised = re.findall(r"^[\w.]+Error: .*[^.\n]", str(original_error(error)), re.MULTILINE)
+        cause = printable(raised[-1] if raised else first_line(original_error(error)))
         raise UserError(f"The engines of {whom} did not start: {cause}. See the log above.") from error
 
 

@@ -12,5 +12,8 @@ set -eu
     accelerate==1.14.0 aiohttp==3.14.1 datasets==5.0.0 huggingface-hub==1.19.0 hydra-core==1.3.3 msgspec==0.21.1 \
     pandas==3.0.3 peft==0.20.0 pyarrow==24.0.0 pydantic==2.13.4 pydantic-core==2.46.4 ray==2.55.1 wrapt==2.2.1
 
+# vLLM needs a later transformers, so its tests put this folder before the other.
+"${PYTHON:-python3}" -m pip install --no-deps --upgrade --target "$1/with-vllm" transformers==5.5.3
+
 # TransferQueue's wheel has folders of these names at its top, which would hide ours.
 rm -rf "$1/tests" "$1/scripts"

@@ -3,7 +3,7 @@
 import importlib.metadata
 import shlex
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
@@ -17,6 +17,7 @@ class Package:
     pinned: str | None = None  # the release to suggest, where the newest would not suit verl
     # Its dependencies include torch's, and pip would undo the NCCL that verl's images choose.
     installs_alone: bool = False
+    needed_by: str = "verl-opd"
 
     @property
     def installed(self) -> str | None:
@@ -29,7 +30,7 @@ class Package:
         """With its remedy. A package that has no release to read, such as a folder on the path, gets the benefit."""
         if (release := _release_of(found)) is None or release in SpecifierSet(self.bounds):
             return None
-        return f"{self.name} {found} is installed, and verl-opd needs {self.name}{self.bounds}. {self.remedy}"
+        return f"{self.name} {found} is installed, and {self.needed_by} needs {self.name}{self.bounds}. {self.remedy}"
 
     def is_newer_than_tried(self, found: str | None) -> bool:
         release = _release_of(found)
@@ -61,6 +62,8 @@ TRANSFORMERS = Package("transformers", ">=5.3,!=5.6.0", newest_tried="5.10.4", p
 # Before 0.1.10, it cannot save the queue of an async run.
 TRANSFER_QUEUE = Package("TransferQueue", ">=0.1.10,<0.2", newest_tried="0.1.11", pinned="0.1.11", installs_alone=True)
 VLLM = Package("vllm", ">=0.24", newest_tried="0.24.0", pinned="0.24.0")  # not a dependency
+# verl's stable image puts 5.3.0 beside its vLLM, which then cannot be imported.
+TRANSFORMERS_FOR_VLLM = replace(TRANSFORMERS, bounds=">=5.5.3", needed_by="vLLM")
 # Before 0.20, it reads `all-linear` letter by letter on a mixture of experts.
 PEFT = Package("peft", ">=0.20", installs_alone=True)
 CHARDET = Package("chardet", ">=7.8")  # only `prepare` needs it

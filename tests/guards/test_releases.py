@@ -41,6 +41,7 @@ def test_pyproject_has_the_tables_bounds():
     [
         (releases.TRANSFORMERS, "install-lowest.sh"),
         (releases.TRANSFER_QUEUE, "install-lowest.sh"),
+        (releases.TRANSFORMERS_FOR_VLLM, "install-lowest.sh"),
         (releases.PEFT, "install-lowest.sh"),
         (releases.TORCH, "install-stack.sh"),
         (releases.VLLM, "install-stack.sh"),
@@ -48,8 +49,8 @@ def test_pyproject_has_the_tables_bounds():
 )
 def test_a_script_installs_the_lowest_release(package, script):
     (lowest,) = (Version(each.version) for each in SpecifierSet(package.bounds) if each.operator == ">=")
-    pin = re.search(rf"{package.name}(?:==|_VERSION=)([\d.]+)", (ROOT / "scripts" / script).read_text(), re.I)
-    assert Version(pin[1]) == lowest
+    pins = re.findall(rf"{package.name}(?:==|_VERSION=)([\d.]+)", (ROOT / "scripts" / script).read_text(), re.I)
+    assert lowest in map(Version, pins)
     assert package.problem(package.pinned) is None and not package.is_newer_than_tried(package.pinned)
 
 
@@ -91,11 +92,11 @@ def test_a_build_counts_as_its_release_and_a_newer_one_is_named(guard, install):
 
 
 def test_vllm_and_peft_matter_only_where_they_run(guard, install):
-    install({"vllm": "0.20.2", "peft": "0.19.1"})
+    install({"vllm": "0.20.2", "peft": "0.19.1", "transformers": "5.3.0"})
     assert "vllm" not in guard().plan
     with pytest.raises(Refused, match=r"peft 0\.19\.1 is installed"):
         guard("actor_rollout_ref.model.lora_rank=4")
-    with pytest.raises(Refused, match=r"vllm 0\.20\.2 is installed"):
+    with pytest.raises(Refused, match=r"(?s)vllm 0\.20\.2 is installed.*vLLM needs transformers>=5\.5\.3"):
         guard(f"{ROLLOUT}.name=vllm")
 
 

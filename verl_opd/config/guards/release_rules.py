@@ -7,7 +7,7 @@ from omegaconf import DictConfig
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import Findings, Refusal, Untested
 from verl_opd.config.lookups import uses_lora
-from verl_opd.releases import FOR_EVERY_LAUNCH, PEFT, TORCH, TRANSFER_QUEUE, VERL, VLLM, Package
+from verl_opd.releases import FOR_EVERY_LAUNCH, PEFT, TORCH, TRANSFER_QUEUE, TRANSFORMERS_FOR_VLLM, VERL, VLLM, Package
 
 
 def releases_fit(config: DictConfig, facts: Facts) -> Findings:
@@ -26,8 +26,9 @@ def releases_fit(config: DictConfig, facts: Facts) -> Findings:
 
 def vllm_fits(config: DictConfig, facts: Facts) -> Findings:
     if any(engine.name == VLLM.name for engine in facts.engines(config).values()):
-        if problem := VLLM.problem(VLLM.installed):
-            yield facts.refusal_at_launch(problem)
+        for package in (VLLM, TRANSFORMERS_FOR_VLLM):
+            if problem := package.problem(package.installed):
+                yield facts.refusal_at_launch(problem)
         yield from _if_newer(VLLM)
 
 

@@ -12,7 +12,7 @@ ISOLATED := scripts/isolated
 PYTEST := -m pytest -n 2 --dist loadgroup
 TOKENIZERS := openai-community/gpt2 HuggingFaceTB/SmolLM2-360M-Instruct EleutherAI/pythia-160m
 
-.PHONY: install demo demo-openenv demo-cross-tokenizer demo-models tokenizers keys test lint patches test-kernels test-slow test-stack test-gpu
+.PHONY: install demo demo-openenv demo-cross-tokenizer demo-models tokenizers keys test lint patches test-kernels test-slow test-stack test-lowest test-gpu
 
 install: $(VENV)/.installed
 
@@ -69,6 +69,15 @@ test-stack:
 	scripts/install-stack.sh $(STACK_VENV)
 	$(STACK_VENV)/bin/python scripts/download_models.py --no-weights $(TOKENIZERS)
 	$(ISOLATED) env OMP_NUM_THREADS=1 $(STACK_VENV)/bin/python $(PYTEST) -m "not slow and not gpu and not triton"
+
+# The oldest releases of verl's images go before those of test-stack.
+LOWEST := $(abspath $(STACK_VENV))/lowest
+test-lowest:
+	scripts/install-stack.sh $(STACK_VENV)
+	PYTHON=$(STACK_VENV)/bin/python scripts/install-lowest.sh $(LOWEST)
+	$(STACK_VENV)/bin/python scripts/download_models.py --no-weights $(TOKENIZERS)
+	$(ISOLATED) env OMP_NUM_THREADS=1 PYTHONPATH=$(LOWEST) $(STACK_VENV)/bin/python $(PYTEST)
+	$(ISOLATED) env OMP_NUM_THREADS=1 PYTHONPATH=$(LOWEST)/with-vllm:$(LOWEST) $(STACK_VENV)/bin/python $(PYTEST) -m stack
 
 # In the active environment. A host that cannot install verl gets it from BUNDLE, a tar file of packages.
 BUNDLE ?= $(wildcard .gpu/site.tar.xz)

@@ -63,13 +63,25 @@ def test_it_passes_on_a_users_whole_launch_and_leaves_nothing(selftest):
         (["--bf16", "--nodes", "2"], (f"{ACTOR}.fsdp_config.param_offload=true", f"{TEACHER}.placement=pool")),
         (["--bf16"], ("actor_rollout_ref.model.lora_rank=16",)),
         ([], (f"{ACTOR}.strategy=fsdp", "trainer.n_gpus_per_node=2", f"{ACTOR}.use_dynamic_bsz=false")),
+        ([], ("trainer.n_gpus_per_node=2", "actor_rollout_ref.model.enable_activation_offload=true")),
         ([], (*MEGATRON, f"{ACTOR}.megatron.pipeline_model_parallel_size=2")),
         (["--bf16"], (*MEGATRON, f"{ACTOR}.megatron.tensor_model_parallel_size=2")),
         (["--bf16"], (*MEGATRON, f"{ACTOR}.megatron.expert_model_parallel_size=2")),
         (["--bf16"], ("trainer.v1.trainer_mode=colocate_async",)),
         ([], ("trainer.v1.trainer_mode=separate_async", "distillation.distillation_loss.support=full")),
     ],
-    ids=["bf16", "two_nodes", "lora", "fsdp1", "megatron_pp", "megatron_tp", "megatron_ep", "colocate", "separate"],
+    ids=[
+        "bf16",
+        "two_nodes",
+        "lora",
+        "fsdp1",
+        "activations",
+        "megatron_pp",
+        "megatron_tp",
+        "megatron_ep",
+        "colocate",
+        "separate",
+    ],
 )
 def test_it_passes_on_the_stand_ins(selftest, flags, overrides):
     run = selftest("algorithm=opd", *overrides, simulate=flags).wait()

@@ -1,5 +1,6 @@
 """Real vLLM, on a CPU: as a teacher behind a URL, as verl's rollout server, and in verl's teacher pool."""
 
+import tempfile
 import threading
 from contextlib import nullcontext
 
@@ -14,6 +15,7 @@ from tests.support import reference
 from tests.support.byte_models import texts
 from tests.support.given_data import save_answered
 from tests.support.runs import ACTOR, GREEDY, ROLLOUT, TEACHER, TINY
+from tests.support.selftests import Selftest
 from tests.support.tiny_models import load_adapted, load_model, save_adapter, save_prompts
 from tests.support.vllm_server import CPU_ENVIRONMENT, serve_vllm
 
@@ -170,3 +172,15 @@ def test_eval_runs_one_vllm_after_another_and_a_served_teacher(tiny, tmp_path):
     ):
         expected = evaluation.greedy(load_model(model), model, prompts[rows])
         evaluation.assert_scores(folder, result, name, expected, sources[rows])
+
+
+def test_the_selftest_passes_with_vllm_rollouts_and_a_vllm_pool(tmp_path):
+    engines = ROLLOUT, f"{TEACHER}.inference"
+    settings = {"enforce_eager": "true", "enable_sleep_mode": "false", "free_cache_engine": "false"}
+    overrides = [f"++{engine}.{key}={value}" for engine in engines for key, value in settings.items()]
+    overrides += [f"{ROLLOUT}.name=vllm", f"{ROLLOUT}.load_format=dummy", f"{TEACHER}.placement=pool"]
+    overrides += [f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=16"]
+    with tempfile.TemporaryDirectory(dir="/tmp") as temporary:
+        run = Selftest(tmp_path, temporary, ["hardware=cpu", *overrides], env=CPU_ENVIRONMENT).wait()
+        assert "vllm rollouts" in run.output and {"sampler weights", "resumed sampler"} <= run.checks("ok")
+        run.assert_nothing_is_left()

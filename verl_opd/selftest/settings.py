@@ -20,6 +20,7 @@ COMPARED_STEP = 2  # the resumed run repeats it
 _OF_A_SERVER = (
     r"name|dtype|\w+_parallel_size|gpu_memory_utilization|enforce_eager|cudagraph_capture_sizes|free_cache_engine"
     r"|enable_(sleep_mode|chunked_prefill|prefix_caching)|load_format|max_num_(seqs|batched_tokens)|engine_kwargs"
+    r"|disaggregation"
 )
 _HOW_IT_RUNS = keys_under(
     r"ray_kwargs\.ray_init|transfer_queue|actor_rollout_ref\.(nccl_timeout|hybrid_engine)",
@@ -37,8 +38,14 @@ _HOW_IT_RUNS = keys_under(
 # These fit the user's model alone, or change its numbers on purpose.
 _OF_THE_MODEL = keys_under(
     r".*\.megatron\.(use_dist_checkpointing|dist_checkpointing_path|router_replay)|.*\.qat|.*\.wrap_policy",
-    r".*\.override_transformer_config\.(num_layers\w*|pipeline_model_parallel_layout|account_for_\w+|\w*dropout)",
+    r".*\.override_transformer_config\.(num_layers\w*|pipeline_model_parallel_layout|account_for_\w+)",
+    r".*\.override_transformer_config\.(\w*dropout|fp[48]\w*|mtp_\w+)",
     r".*\.engine_kwargs\.\w+\.(hf_overrides|speculative_config|logits_processors|preferred_sampling_params)",
+)
+_MICRO_BATCH_SIZES = (
+    f"{ACTOR}.ppo_micro_batch_size_per_gpu",
+    f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu",
+    "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu",
 )
 
 
@@ -96,6 +103,7 @@ def setup_of(launch: DictConfig, default: DictConfig) -> Setup:
 
 def unbroken_config(setup: Setup, materials: Materials, folder: Path) -> DictConfig:
     epsilon = "adam_eps" if is_megatron(setup.config) else "eps"
+    is_megatron_in_fp16 = OmegaConf.select(setup.config, f"{ACTOR}.megatron.dtype") == "float16"
     own = {
         "verl_opd.selftest": True,
         "data.train_files": materials.data,
@@ -112,6 +120,8 @@ def unbroken_config(setup: Setup, materials: Materials, folder: Path) -> DictCon
         f"{ACTOR}.optim.weight_decay": 0.0,
         f"{ACTOR}.optim.clip_grad": CLIP,
         f"{ACTOR}.optim.override_optimizer_config.{epsilon}": ADAM_EPSILON,
+        # Megatron's own would overflow, and skip the first steps.
+        **({f"{ACTOR}.optim.override_optimizer_config.initial_loss_scale": 1024} if is_megatron_in_fp16 else {}),
         # Each rank gets several micro-batches of several rows.
         f"{ACTOR}.ppo_max_token_len_per_gpu": 64,
         **dict.fromkeys(() if setup.config.actor_rollout_ref.actor.use_dynamic_bsz else _MICRO_BATCH_SIZES, 2),
@@ -128,13 +138,6 @@ def resumed_config(unbroken: DictConfig, checkpoint: Path, folder: Path) -> Dict
     return _with(
         unbroken, {f"trainer.{key}": value for key, value in (resume | {"total_training_steps": COMPARED_STEP}).items()}
     )
-
-
-_MICRO_BATCH_SIZES = (
-    f"{ACTOR}.ppo_micro_batch_size_per_gpu",
-    f"{ROLLOUT}.log_prob_micro_batch_size_per_gpu",
-    "actor_rollout_ref.ref.log_prob_micro_batch_size_per_gpu",
-)
 
 
 def _flat(config: DictConfig) -> dict[str, Any]:

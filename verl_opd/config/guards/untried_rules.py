@@ -18,6 +18,7 @@ _OF_AN_ENGINE = {
     "name": ("vllm", TRANSFORMERS_ROLLOUT),
     "data_parallel_size": (1,),
     "pipeline_model_parallel_size": (1,),
+    "expert_parallel_size": (1,),
     "disaggregation.enabled": (False,),
 }
 _OF_TRAINING = {
@@ -30,7 +31,7 @@ _OF_TRAINING = {
     "transfer_queue.backend.storage_backend": ("SimpleStorage",),
 }
 # These need a kind of model that `selftest` does not make, or round more than it allows.
-_OF_AN_ENGINE_BEYOND_SELFTEST = {"quantization": (), "expert_parallel_size": (1,)}
+_OF_AN_ENGINE_BEYOND_SELFTEST = {"quantization": ()}
 _OF_TRAINING_BEYOND_SELFTEST = {
     f"{MODEL}.mtp.enable": (False,),
     f"{_MEGATRON}.router_replay.mode": ("disabled",),

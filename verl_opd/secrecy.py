@@ -15,9 +15,13 @@ _LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _SHORTEST = 8  # a shorter value of a variable may stand in a setting by chance
 
 
+def _exported_secrets() -> list[str]:
+    return [value for name, value in os.environ.items() if _SECRET_NAME.fullmatch(name) and len(value) >= _SHORTEST]
+
+
 def hide_secrets(tree: Mapping[str, Any]) -> dict[str, Any]:
     """A copy. A secret is known by its key's name, or as the value of an environment variable with such a name."""
-    exported = [value for name, value in os.environ.items() if _SECRET_NAME.fullmatch(name) and len(value) >= _SHORTEST]
+    exported = _exported_secrets()
 
     def hidden(value: Any, key: str) -> Any:
         if isinstance(value, Mapping):
@@ -30,3 +34,11 @@ def hide_secrets(tree: Mapping[str, Any]) -> dict[str, Any]:
         return HIDDEN if is_named or any(each in value for each in exported) else _LOGIN.sub(HIDDEN, value)
 
     return dict(hidden(tree, ""))
+
+
+def hide_in_text(text: str, settings: Mapping[str, Any]) -> str:
+    """For a log that may quote a config. `settings` has its dotted keys."""
+    named = [str(settings[key]) for key, value in hide_secrets(settings).items() if value == HIDDEN]
+    for secret in sorted([*named, *_exported_secrets()], key=len, reverse=True):
+        text = text.replace(secret, HIDDEN)
+    return _LOGIN.sub(HIDDEN, text)

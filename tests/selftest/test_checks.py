@@ -5,6 +5,7 @@ import math
 import random
 
 import pytest
+import torch
 
 from tests.support.configs import config_with
 from verl_opd.runs.folder import RunFolder, Step
@@ -16,7 +17,7 @@ from verl_opd.selftest.reference import response_logits
 from verl_opd.selftest.settings import setup_of
 
 
-def play(trainer, prompts, step, folder, seed):
+def play(trainer, prompts, step, folder, seed, dtype="float32"):
     """One right step, on answers of its own."""
     rng, student, evidence = random.Random(seed), trainer.student(), Evidence(folder)
     answers = [Answer(prompt, rng.choices(range(96), k=6), [], [], [], [step - 1], []) for prompt in prompts]
@@ -25,9 +26,9 @@ def play(trainer, prompts, step, folder, seed):
         answer.by_teacher = log_probs(trainer.teacher, answer).tolist()
         answer.top_ids = response_logits(trainer.teacher, answer.prompt, answer.response).topk(64).indices.tolist()
     loss, norm = trainer.step(answers)
-    trainer.student().save_pretrained(evidence.checkpoint(step).actor / "huggingface")
+    trainer.student().to(getattr(torch, dtype)).save_pretrained(evidence.checkpoint(step).actor / "huggingface")
     evidence.add_answers(step, answers)
-    evidence.add_ranks([Rank("here", "CPU", "float32", {})])
+    evidence.add_ranks([Rank("here", "CPU", dtype, {})])
     RunFolder(folder).add_step(Step(step, {"actor/distillation/loss": loss, "actor/grad_norm": norm}, []))
 
 
@@ -35,7 +36,7 @@ def play(trainer, prompts, step, folder, seed):
 def failures(tmp_path_factory):
     root, config = tmp_path_factory.mktemp("played"), config_with("algorithm=opd", "hardware=cpu")
     setup = setup_of(config, config)
-    materials = make_materials(root, setup.config, 0, setup.steps)
+    materials = make_materials(root, setup.config, setup.steps, 0, True)
     trainer, size = Recomputation(materials, setup.objective), materials.batch_size
     play(trainer, materials.prompts[:size], 1, root / "unbroken", seed=1)
     for name in ("unbroken", "resumed"):
@@ -84,3 +85,18 @@ def test_top_ids_of_other_positions_fail_the_teacher(failures):
 
 def test_a_lost_answer_fails_the_prompts(failures):
     assert "prompts" in failures("unbroken", 2, list.pop)
+
+
+@pytest.mark.parametrize(("share", "failing"), [(1, set()), (0.5, {"weights"})])
+def test_the_norms_gradients_show_in_a_bf16_checkpoint(tmp_path, share, failing):
+    """As where they are not summed over two sequence-parallel ranks. The whole gradient's norm hardly moves."""
+    config = config_with("algorithm=opd", "hardware=cpu")
+    setup = setup_of(config, config)
+    materials = make_materials(tmp_path, setup.config, setup.steps, 0, False)
+    trainer, size = Recomputation(materials, setup.objective), materials.batch_size
+    for weight in trainer._trained:
+        weight.register_hook(lambda gradient: gradient * share if gradient.dim() == 1 else gradient)
+    for step in (1, 2):
+        play(trainer, materials.prompts[(step - 1) * size : step * size], step, tmp_path / "run", step, "bfloat16")
+    checks = Comparison(setup, materials, Evidence(tmp_path / "run")).of_the_unbroken_run()
+    assert {check.name for check in checks if check.has_failed} == failing

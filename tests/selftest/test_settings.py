@@ -56,6 +56,16 @@ def test_the_first_pooled_teacher_lends_its_engine():
     assert shape_for(setup.config)["num_key_value_heads"] == 4
 
 
+def test_a_pool_shrinks_to_whole_servers_of_that_teacher():
+    pools = (f"{TEACHER}.placement=pool", f"{TEACHER}.inference.tensor_model_parallel_size=4")
+    assert setup_for("algorithm=opd", *pools, "distillation.n_gpus_per_node=6").config.distillation.n_gpus_per_node == 4
+
+
+def test_the_student_is_tied_as_the_users_is(tiny):
+    paths = tiny.student, tiny.tied_student, "Nobody/Absent", "null"
+    assert [setup_for("algorithm=opd", f"{MODEL}.path={path}").is_tied for path in paths] == [False, True, True, True]
+
+
 def test_what_fits_only_the_users_model_stays_behind():
     own = (
         f"{MEGATRON}.use_dist_checkpointing",
@@ -63,6 +73,11 @@ def test_what_fits_only_the_users_model_stays_behind():
     )
     setup = setup_for("algorithm=opd", "model_engine=megatron", *(f"++{key}=1" for key in (*own, f"{MODEL}.lora.rank")))
     assert not setup.taken and not setup.adapter_rank and setup.left_out == sorted([*own, f"{MODEL}.lora.rank"])
+
+
+def test_an_engines_limits_stay_behind_since_they_fit_the_users_lengths():
+    limits = f"{ROLLOUT}.engine_kwargs.vllm.max_model_len", f"{ROLLOUT}.max_num_seqs"
+    assert setup_for("algorithm=opd", *(f"++{key}=16" for key in limits)).left_out == sorted(limits)
 
 
 def test_a_link_is_followed_and_a_secret_is_not_shown():

@@ -25,6 +25,13 @@ def save_steady_model(folder, seed):
     return str(folder)
 
 
+def save_gentle_model(folder, seed, **config):
+    """For bf16, whose rounding the others' large weights would amplify to a tenth of the gradient."""
+    model = load_model(save_model(folder, seed, initializer_range=0.08, **config))
+    model.bfloat16().float().save_pretrained(folder)
+    return str(folder)
+
+
 def save_moe_model(folder, seed, **options):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "norm_topk_prob": True}
     return save_model(folder, seed, model_type="qwen3_moe", **experts, **options)

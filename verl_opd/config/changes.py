@@ -17,10 +17,10 @@ _NOT_SETTINGS = re.compile(
     r"|.*\.agent_loop_manager_class"  # always ours, in whichever module its release had it
     r"|(custom_reward_function|reward_model|sandbox_fusion)\..*"  # verl's former keys, which it does not read
     r"|trainer\.(device|resume_mode|resume_from_path)"
-    r"|ray_kwargs\.ray_init\.(log_to_driver|logging_level|runtime_env\.env_vars\.VERL_OPD_\w+)"
+    r"|ray_kwargs\.ray_init\.(num_cpus|log_to_driver|logging_level|runtime_env\.env_vars\.VERL_OPD_\w+)"
 )
 FORMER_CPU_TRANSPORT = "cpu_file"  # the `checkpoint_engine.backend` that earlier releases stored
-_SET_FOR_THE_CPU = re.compile(r"ray_kwargs\.ray_init\.(num_[cg]pus|runtime_env\.env_vars\.OMP_NUM_THREADS)")
+_SET_FOR_THE_CPU = re.compile(r"ray_kwargs\.ray_init\.(num_gpus|runtime_env\.env_vars\.OMP_NUM_THREADS)")
 
 
 @dataclass(frozen=True)

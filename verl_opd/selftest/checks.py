@@ -96,7 +96,7 @@ class Comparison:
         ours, theirs = again.student().state_dict(), self._again.student().state_dict()
         unbroken = self._saved(COMPARED_STEP).state_dict()
         expected = {name: weight + ours[name] - theirs[name] for name, weight in unbroken.items()}
-        error, name = _worst_tensor(_saved_student(resumed, COMPARED_STEP), expected, self._saved(1).state_dict())
+        error, name = _worst_tensor(_saved_student(resumed, COMPARED_STEP), expected, self._saved(1).state_dict(), 2)
         if misplaced := self._misplaced(resumed, [COMPARED_STEP]):
             yield self._check("resume", math.inf, f"{misplaced:.0%} of its prompts are not those that come next")
         else:
@@ -163,12 +163,13 @@ def _worst(errors: Iterable[float]) -> float:
     return float(torch.tensor(list(errors)).max())  # unlike Python's, it keeps a NaN
 
 
-def _worst_tensor(saved: Any, expected: Weights, before: Weights) -> tuple[float, str]:
-    """Each error is a share of that tensor's change, beyond the rounding of its stored weights."""
+def _worst_tensor(saved: Any, expected: Weights, before: Weights, roundings: int = 1) -> tuple[float, str]:
+    """Each error is a share of that tensor's change, beyond half a step of the stored dtype for each rounding."""
     errors = []
     for name, weight in saved.state_dict().items():
         right = expected[name]
-        beyond_rounding = ((weight - right).abs() - saved.rounding * right.abs()).clamp(min=0).norm()
+        step = saved.rounding * torch.maximum(weight.abs(), right.abs()).log2().floor().exp2()
+        beyond_rounding = ((weight - right).abs() - roundings * step / 2).clamp(min=0).norm()
         error = beyond_rounding / (right - before[name]).norm() if beyond_rounding != 0 else beyond_rounding
         errors.append((float(error.nan_to_num(math.inf)), name))
     return max(errors)

@@ -14,18 +14,23 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import psutil
 from omegaconf import DictConfig, OmegaConf
 
+from verl_opd.config.changes import settings_of
 from verl_opd.config.wording import as_literal, both_ends
 from verl_opd.errors import UserError, printable
+from verl_opd.secrecy import hide_in_text
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_NOTICES = 0.25, 60
 _SECONDS_FOR_A_CLUSTER = 5  # to end the workers of a job whose driver is gone
 _SHOWN_LINES = 60
-_CACHES = ("TMPDIR", "RAY_TMPDIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
+_TEMPORARY = ("TMPDIR", "RAY_TMPDIR")
+# Libraries are loaded from these, which a machine may forbid in /tmp.
+_CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT")
 
 
 class LaunchFailed(UserError):
@@ -56,7 +61,8 @@ def temporary_folders(run_folder: Path, keep: bool) -> Iterator[Folders]:
             ) from None
         if not keep:
             stack.callback(shutil.rmtree, shared, ignore_errors=True)
-        local = tempfile.TemporaryDirectory(prefix="opd", dir=os.environ.get("RAY_TMPDIR", "/tmp"))
+        os.makedirs(for_ray := os.environ.get("RAY_TMPDIR", "/tmp"), exist_ok=True)
+        local = tempfile.TemporaryDirectory(prefix="opd", dir=for_ray)
         yield Folders(shared, Path(stack.enter_context(local)))
 
 
@@ -74,15 +80,17 @@ def launch(name: str, config: DictConfig, folders: Folders, starts_ray: bool) ->
         f"--config-name={name}",
         f"hydra.run.dir='{as_literal(str(folders.local))}'",
     ]
-    variables = dict.fromkeys(_CACHES if starts_ray else (), str(folders.local))
-    variables |= {"HF_DATASETS_CACHE": str(folders.shared / "datasets"), "PYTHONUNBUFFERED": "1"}
+    variables = {"HF_DATASETS_CACHE": str(folders.shared / "datasets"), "PYTHONUNBUFFERED": "1"}
+    if starts_ray:
+        variables |= dict.fromkeys(_TEMPORARY, str(folders.local))
+        variables |= dict.fromkeys(_CACHES, str(folders.shared / "compiled"))
     log = folders.shared / f"{name}.log"
     with _child([sys.executable, "-m", "verl.trainer.main_ppo", *hydra], variables, log, starts_ray) as watch:
         for seconds in watch:
-            last = both_ends(next(reversed(_lines_of(log)), "nothing"), 150)
+            last = both_ends(next(reversed(_lines_of(log, config)), "nothing"), 150)
             print(f"The {name} run is still going after {seconds:.0f} s. It last said: {last}", file=sys.stderr)
     if watch.status:
-        end = "\n".join(_lines_of(log)[-_SHOWN_LINES:])
+        end = "\n".join(_lines_of(log, config)[-_SHOWN_LINES:])
         raise LaunchFailed(f"The {name} run ended with status {watch.status}. Its log ends:\n{end}")
 
 
@@ -138,6 +146,8 @@ def _child(command: list[str], variables: Mapping[str, str], log: Path, starts_r
             time.sleep(_SECONDS_FOR_A_CLUSTER)
 
 
-def _lines_of(log: Path) -> list[str]:
+def _lines_of(log: Path, config: DictConfig) -> list[str]:
     plain = re.sub(r"\x1b\[[\d;]*[A-Za-z]", "", log.read_text(errors="replace"))
+    tree: Any = OmegaConf.to_container(config, resolve=True)
+    plain = hide_in_text(plain, dict(settings_of(tree)))  # verl prints its config
     return [printable(line.expandtabs()) for line in plain.splitlines() if line.strip()]

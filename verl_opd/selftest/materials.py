@@ -14,6 +14,7 @@ from verl_opd.models.skeleton import quietly
 from verl_opd.selftest import tiny_models
 
 _HEAD_WIDTH = 64  # every attention kernel has it
+_NORM_WEIGHT = 0.46875  # in place of 1, at which bf16 would round a whole update away
 _ROWS_A_DEVICE, _FEWEST_ROWS = 4, 16
 
 
@@ -27,20 +28,30 @@ class Materials:
     prompts: list[list[int]]  # in the order of the data
 
 
-def make_materials(folder: Path, config: DictConfig, adapter_rank: int, steps: int) -> Materials:
+def make_materials(folder: Path, config: DictConfig, steps: int, adapter_rank: int, is_tied: bool) -> Materials:
     shape = shape_for(config)
     with quietly():
-        student = tiny_models.save_gentle_model(folder / "student", 1, **shape)
-        teacher = tiny_models.save_gentle_model(folder / "teacher", 2, **shape)
-        lora = {"r": adapter_rank, "lora_alpha": math.ceil(8 * math.sqrt(adapter_rank))}
+        student = _save_model(folder / "student", 1, shape | {"tie_word_embeddings": is_tied})
+        teacher = _save_model(folder / "teacher", 2, shape)
+        lora = {"r": adapter_rank, "lora_alpha": math.ceil(16 * math.sqrt(adapter_rank))}
         adapter = tiny_models.save_adapter(folder / "adapter", student, **lora) if adapter_rank else None
-    batch_size = max(_FEWEST_ROWS, _ROWS_A_DEVICE * config.trainer.nnodes * config.trainer.n_gpus_per_node)
+    multiple = _ROWS_A_DEVICE * config.trainer.nnodes * config.trainer.n_gpus_per_node
+    batch_size = math.ceil(_FEWEST_ROWS / multiple) * multiple
     # An async run takes some prompts early. The last two words differ between the vocabularies.
     texts = tiny_models.make_prompts(batch_size * (steps + 2), words=tiny_models.WORDS[8:-2])
     chats = [tiny_models.chat(text) for text in texts]
     prompts = tiny_models.make_tokenizer().apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     data = tiny_models.save_prompts(folder / "prompts.parquet", texts)
     return Materials(student, adapter, teacher, data, batch_size, prompts)
+
+
+def _save_model(folder: Path, seed: int, shape: dict[str, Any]) -> str:
+    model = tiny_models.load_model(tiny_models.save_model(folder, seed, **shape))
+    for weight in model.parameters():
+        if weight.dim() == 1:
+            weight.data.fill_(_NORM_WEIGHT)
+    model.bfloat16().float().save_pretrained(folder)  # so that every dtype starts from the same weights
+    return str(folder)
 
 
 def servers_of(config: DictConfig) -> list[str]:
@@ -71,7 +82,7 @@ def shape_for(config: DictConfig) -> dict[str, Any]:
         "intermediate_size": width,
         "num_hidden_layers": stages * chunks,
         "vocab_size": math.ceil(tiny_models.VOCAB_SIZE / slices) * slices,
-        "initializer_range": 0.64 / math.sqrt(width),
+        "initializer_range": 0.64 / _NORM_WEIGHT / math.sqrt(width),
     }
     if experts == 1:
         return shape

@@ -15,8 +15,8 @@ from verl_opd.selftest.tiny_models import load_adapted, load_model
 TOPK = 64
 # With an epsilon as large as the gradients, an update follows their size and not only their sign. So the saved weights
 # show each tensor's gradient, on any engine. The rate moves them by far more than bf16 rounds.
-LEARNING_RATE, ADAM_EPSILON = 0.02, 0.01
-CLIP = 1.0  # less than the gradient's norm, so that clipping is tried too
+LEARNING_RATE, ADAM_EPSILON = 0.03, 0.004
+CLIP = 0.4  # less than the gradient's norm, so that clipping is tried too
 
 Weights = dict[str, Tensor]
 

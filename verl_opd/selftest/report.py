@@ -17,8 +17,9 @@ HEADING = f"{'':8}{'check':18}{'error':>8}{'tolerance':>11}"
 def lines_of_setup(setup: Setup) -> Iterator[str]:
     config = setup.config
     section, devices = config.actor_rollout_ref, f"{config.trainer.nnodes} × {config.trainer.n_gpus_per_node}"
-    lora = " with LoRA" if setup.adapter_rank else ""
-    yield f"verl-opd selftest: {section.actor.strategy}{lora} on {devices} devices, and {section.rollout.name} rollouts"
+    student = f"{'a tied' if setup.is_tied else 'an untied'} student{' with LoRA' if setup.adapter_rank else ''}"
+    engines = f"{section.actor.strategy} on {devices} devices, and {section.rollout.name} rollouts"
+    yield f"verl-opd selftest: {student}, {engines}"
     if setup.taken:
         yield _wrapped("Taken", [f"{key}={shown(value)}" for key, value in hide_secrets(setup.taken).items()])
     if setup.left_out:

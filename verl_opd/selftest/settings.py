@@ -1,16 +1,19 @@
 """The config of the selftest's runs: how the user's launch runs, and the selftest's own choice of what it trains."""
 
 import copy
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
+from transformers import PretrainedConfig
 
 from verl_opd.config.changes import keys_under, settings_of
 from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT
 from verl_opd.config.lookups import adapter_rank, is_megatron, uses_lora
-from verl_opd.config.teachers import DEFAULT_NAME, teachers_of
+from verl_opd.config.teachers import DEFAULT_NAME, replica_width, teachers_of
 from verl_opd.selftest.materials import Materials, servers_of
 from verl_opd.selftest.recomputation import ADAM_EPSILON, CLIP, LEARNING_RATE, TOPK
 
@@ -19,8 +22,7 @@ COMPARED_STEP = 2  # the resumed run repeats it
 
 _OF_A_SERVER = (
     r"name|dtype|\w+_parallel_size|gpu_memory_utilization|enforce_eager|cudagraph_capture_sizes|free_cache_engine"
-    r"|enable_(sleep_mode|chunked_prefill|prefix_caching)|load_format|max_num_(seqs|batched_tokens)|engine_kwargs"
-    r"|disaggregation"
+    r"|enable_(sleep_mode|chunked_prefill|prefix_caching)|load_format|engine_kwargs|disaggregation"
 )
 _HOW_IT_RUNS = keys_under(
     r"ray_kwargs\.ray_init|transfer_queue|actor_rollout_ref\.(nccl_timeout|hybrid_engine)",
@@ -41,6 +43,7 @@ _OF_THE_MODEL = keys_under(
     r".*\.override_transformer_config\.(num_layers\w*|pipeline_model_parallel_layout|account_for_\w+)",
     r".*\.override_transformer_config\.(\w*dropout|fp[48]\w*|mtp_\w+)",
     r".*\.engine_kwargs\.\w+\.(hf_overrides|speculative_config|logits_processors|preferred_sampling_params)",
+    r".*\.engine_kwargs\.\w+\.(max_(model_len|logprobs|num_\w+)|context_length|quantization|kv_cache_dtype)",
 )
 _MICRO_BATCH_SIZES = (
     f"{ACTOR}.ppo_micro_batch_size_per_gpu",
@@ -57,6 +60,7 @@ class Setup:
     taken: dict[str, Any]
     left_out: list[str]  # the other keys that the user has typed
     adapter_rank: int
+    is_tied: bool  # the student's head is its embedding
 
     @property
     def is_async(self) -> bool:
@@ -81,7 +85,8 @@ class Setup:
 
 def setup_of(launch: DictConfig, default: DictConfig) -> Setup:
     """`default` is algorithm=opd on the launch's engine and hardware."""
-    pooled = next((teacher.name for teacher in teachers_of(launch) if teacher.placement.in_pool), None)
+    teacher = next((each for each in teachers_of(launch) if each.placement.in_pool), None)
+    pooled = teacher and teacher.name
     typed, defaults = set(launch.verl_opd.typed), _flat(default)
     taken: dict[str, Any] = {f"{TEACHER}.placement": "pool"} if pooled else {}
     used = {f"distillation.teacher_models.{pooled}.placement", "trainer.default_local_dir", "model_engine"}
@@ -94,11 +99,23 @@ def setup_of(launch: DictConfig, default: DictConfig) -> Setup:
             if key in typed or value != defaults.get(ours):
                 is_a_link = "${" in str(value) and "${oc.env:" not in str(value)  # perhaps to a key that stays behind
                 taken[ours] = OmegaConf.select(launch, key) if is_a_link else value
+    if teacher:  # the other teachers' devices may not make up a whole server
+        width = replica_width(launch.distillation.teacher_models[teacher.name].inference)
+        if (spare := launch.distillation.n_gpus_per_node % width) and launch.distillation.n_gpus_per_node > width:
+            taken["distillation.n_gpus_per_node"] = launch.distillation.n_gpus_per_node - spare
     # Megatron's adapters span fused layers, which peft cannot recompute.
     rank = (adapter_rank(launch.actor_rollout_ref.model) or 8) if uses_lora(launch) and not is_megatron(launch) else 0
     used |= {f"{MODEL}.lora_rank"} if rank else set()
     left_out = sorted(key for key in typed if not any(f"{each}.".startswith(f"{key}.") for each in used))
-    return Setup(_with(default, taken), taken, left_out, rank)
+    return Setup(_with(default, taken), taken, left_out, rank, _is_tied(launch.actor_rollout_ref.model.path))
+
+
+def _is_tied(model_path: str | None) -> bool:
+    """As the user's student is, if it is on this machine. Tying takes paths of its own in every engine."""
+    with suppress(OSError, ValueError):
+        found, _ = PretrainedConfig.get_config_dict(os.path.expanduser(model_path or ""), local_files_only=True)
+        return bool(found.get("tie_word_embeddings", True))
+    return True
 
 
 def unbroken_config(setup: Setup, materials: Materials, folder: Path) -> DictConfig:

@@ -56,14 +56,6 @@ def save_model(
     return str(folder)
 
 
-def save_gentle_model(folder: Path, seed: int, **shape: Any) -> str:
-    """For bf16, whose rounding large weights would amplify to a tenth of the gradient."""
-    shape.setdefault("initializer_range", 0.08)
-    model = load_model(save_model(folder, seed, **shape))
-    model.bfloat16().float().save_pretrained(folder)
-    return str(folder)
-
-
 def load_model(folder: Path | str) -> Any:
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
 

@@ -53,7 +53,7 @@ def read_launch(arguments: Sequence[str]) -> tuple[DictConfig, Setup]:
 
 
 def _checks(setup: Setup, folders: Folders, unbroken: Evidence) -> Iterator[Check]:
-    materials = make_materials(folders.shared, setup.config, setup.adapter_rank, setup.steps)
+    materials = make_materials(folders.shared, setup.config, setup.steps, setup.adapter_rank, setup.is_tied)
     config, is_own_ray = unbroken_config(setup, materials, unbroken.folder), starts_own_ray(setup.config)
     # The workers of a running cluster do not inherit this process's variables.
     cache = "ray_kwargs.ray_init.runtime_env.env_vars.HF_DATASETS_CACHE"

@@ -23,7 +23,7 @@ pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 @pytest.fixture
 def cluster(monkeypatch, tmp_path):
     require_isolation()
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(SUPPORT), *filter(None, [os.environ.get("PYTHONPATH")])]))
+    monkeypatch.setenv("PYTHONPATH", f"{SUPPORT}{os.pathsep}{SUPPORT.parents[1]}", prepend=os.pathsep)
     monkeypatch.setenv("SPY_FOLDER", str(tmp_path))
     monkeypatch.setenv("RAY_enable_worker_prestart", "0")
     started = Cluster()
@@ -97,10 +97,10 @@ def test_each_command_refuses_too_small_a_cluster_and_generate_runs_on_the_least
 
 def test_an_actor_that_waits_is_named_and_a_scripts_own_ray_gets_the_hooks(cluster):
     cluster.add_node(num_cpus=1, include_dashboard=False)
-    ray.init(cluster.address, runtime_env={"env_vars": {"PYTHONPATH": str(SUPPORT.parents[1])}})
+    ray.init(cluster.address)
     with hooked_in_a_running_ray(config_with("algorithm=opd"), Bystander):
         runner = Bystander.options(num_cpus=1).remote()
-    assert ray.get(runner.variable.remote(PRESET_ENV)) == "1"
+    assert ray.get(runner.variable.remote(PRESET_ENV), timeout=600) == "1"
 
     waiting, waits = Bystander.remote(), Waits()
     while not waits._pending_actors():  # Ray registers it in the background
@@ -109,4 +109,4 @@ def test_an_actor_that_waits_is_named_and_a_scripts_own_ray_gets_the_hooks(clust
     assert first is None and again is None and "600 s" in much_later
     assert "200 s for 1 × Bystander to get a process. Free in the Ray cluster: 1 node with 0 GPUs and 0 CPUs" in later
     ray.kill(runner)
-    assert ray.get(waiting.variable.remote(PRESET_ENV)) is None
+    assert ray.get(waiting.variable.remote(PRESET_ENV), timeout=600) is None

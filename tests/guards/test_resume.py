@@ -153,6 +153,11 @@ def test_a_change_is_applied_or_refused(launch, save, files, change, effect, sha
     assert resumed.config.verl_opd.resume == {"step": 2, "data_is_new": effect == NEW_DATA}
 
 
+def test_the_cpus_that_a_launch_counted_for_its_ray_are_no_change(launch, save):
+    save("GPU", "ray_kwargs.ray_init.num_cpus=17")
+    assert "no setting has changed" in launch("GPU").plan
+
+
 def test_the_plan_names_the_step_and_a_fresh_folder_has_no_such_line(launch, save, tmp_path):
     assert "resumes" not in launch().plan and list(tmp_path.iterdir()) == []
     assert f"  resumes    from step 2, in {save()}; no setting has changed" in launch().plan

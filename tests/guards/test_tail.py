@@ -174,6 +174,11 @@ def test_stale_answers_get_the_samplers_log_probs_and_no_old_pass(launch, stale)
         assert not other.config.actor_rollout_ref.rollout.calculate_log_probs
 
 
+def test_a_quantized_samplers_answers_are_corrected_like_stale_ones(guard):
+    run = guard(f"{ROLLOUT}.quantization=fp8", hardware=None, launching=False)
+    assert spec_of(run.config).tail_reads_sampler
+
+
 def test_a_stored_config_is_decided_anew(launch, inspector):
     config = launch("").asked
     for top_p, tail in ((0.9, "bucket"), (1, "sampled")):

@@ -105,7 +105,8 @@ def samples_are_stale(config: DictConfig, dropout: bool) -> bool:
     """Whether an update may see answers that another policy than its own has sampled."""
     is_async = config.trainer.v1.trainer_mode.removeprefix(TRAINER_PREFIX) != "sync"
     is_bypassed = config.algorithm.rollout_correction.bypass_mode
-    return bool(is_async or is_bypassed or reasons_ratio_is_not_one(config, dropout))
+    is_quantized = config.actor_rollout_ref.rollout.quantization
+    return bool(is_async or is_bypassed or is_quantized or reasons_ratio_is_not_one(config, dropout))
 
 
 def tail_reads_sampler(config: DictConfig, objective: Objective, dropout: bool) -> bool:

@@ -114,7 +114,7 @@ def test_a_wrong_tile_fails_the_kernels(selftest, interpreted_triton):
 
 @pytest.mark.slow
 def test_a_run_on_the_interpreted_kernels_passes(selftest, interpreted_triton):
-    run = selftest("distillation.distillation_loss.head_kernel=triton", cold=True, env=interpreted_triton).wait()
+    run = selftest("actor_rollout_ref.model.external_lib=interpreter_as_gpu", cold=True, env=interpreted_triton).wait()
     assert run.checks("ok") == OTHERS | KERNELS
 
 

@@ -3,6 +3,7 @@
 import importlib.metadata
 import shlex
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from packaging.specifiers import SpecifierSet
@@ -43,6 +44,11 @@ class Package:
         command = [sys.executable, "-m", "pip", "install"] if has_pip else [*_UV_INSTALL, sys.executable]
         wanted = self.name + (f"=={self.pinned}" if self.pinned else self.bounds)
         return f"On each machine, run: {shlex.join([*command, *['--no-deps'] * self.installs_alone, wanted])}"
+
+
+def installed_versions(names: Iterable[str]) -> dict[str, str]:
+    """Of those that are installed. Where the path has two, it is the one that is imported."""
+    return {name: version for name in names if (version := Package(name, "").installed)}
 
 
 def _release_of(version: str | None) -> Version | None:

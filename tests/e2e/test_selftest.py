@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.runs import ACTOR, TEACHER
+from tests.support.runs import ACTOR, TEACHER, processes_in
 from tests.support.selftests import Selftest
 
 pytestmark = pytest.mark.e2e
@@ -123,7 +123,7 @@ def test_a_run_on_the_interpreted_kernels_passes(selftest, interpreted_triton):
 def test_a_signal_leaves_nothing(selftest, stop):
     run = selftest(cold=True)
     sought = "*/unbroken/launches.jsonl" if stop is signal.SIGINT else "*/unbroken/config.yaml"
-    while not any(run.folder.glob(sought)) or len(run.processes()) < 4:
+    while not any(run.folder.glob(sought)) or len(processes_in(run.folder)) < 4:
         assert run.process.poll() is None, run.output
         time.sleep(0.2)
     os.killpg(run.process.pid, stop)

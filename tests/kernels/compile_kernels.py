@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.head_counts import PASSES, Step, without_data
-from verl_opd.core.heads import kernel_choice, triton_passes
+from verl_opd.core.heads import kernel_trial, triton_passes
 
 
 def usage(kernel):
@@ -40,8 +40,8 @@ def main(capability):
         compiled[result.hash] = result
 
     with without_data(compile_only):
-        for dtype, divergence in product(kernel_choice._DTYPES, kernel_choice._DIVERGENCES):
-            kernel_choice._results(triton_passes, torch.device("meta"), dtype, divergence)
+        for dtype, divergence in product(kernel_trial._DTYPES, kernel_trial._DIVERGENCES):
+            kernel_trial._results(triton_passes, torch.device("meta"), kernel_trial.TWO_BLOCKS, dtype, divergence)
         by_the_check = len(compiled)
         for (positions, vocab), run in product(
             [(1, 50_257), (16, 151_936), (1283, 151_669), (16_385, 32_001)], PASSES.values()

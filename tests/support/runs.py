@@ -57,6 +57,16 @@ def warm_python(folder, variables=None):
         yield [sys.executable, "-S", script, address]
 
 
+def processes_in(folder):
+    """Those of a run, which alone work in its folder."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process.status() != psutil.STATUS_ZOMBIE and Path(process.cwd()) == folder:
+                found.append(process)
+    return found
+
+
 class Run:
     def __init__(self, folder, overrides, python=None, env=None, simulate=None, config=None, names_its_folder=True):
         """`simulate` holds the flags for scripts/simulate.py, to launch through it. `config` is a stored file."""
@@ -113,13 +123,7 @@ class Run:
             time.sleep(0.1)
 
     def processes(self):
-        """Those of this run, which alone work in its folder."""
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.status() != psutil.STATUS_ZOMBIE and Path(process.cwd()) == self.folder:
-                    found.append(process)
-        return found
+        return processes_in(self.folder)
 
     def kill(self):
         for process in self.processes():

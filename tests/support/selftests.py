@@ -6,12 +6,11 @@ import shlex
 import signal
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
-from tests.support.runs import SIMULATE, SUPPORT, require_isolation
+from tests.support.runs import SIMULATE, SUPPORT, processes_in, require_isolation
 
 _LINE = re.compile(r"^(ok|FAILED|skipped) +(\w+(?: [\w-]+)?) {2,}", re.MULTILINE)
 
@@ -55,15 +54,7 @@ class Selftest:
     def checks(self, verdict):
         return {name for its, name in _LINE.findall(self.output) if its == verdict}
 
-    def processes(self):
-        found = []
-        for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.status() != psutil.STATUS_ZOMBIE and Path(process.cwd()) == self.folder:
-                    found.append(process)
-        return found
-
     def assert_nothing_is_left(self):
-        _, alive = psutil.wait_procs(self.processes(), timeout=5)
+        _, alive = psutil.wait_procs(processes_in(self.folder), timeout=5)
         assert not [process.cmdline() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
         assert [*self.folder.iterdir(), *self.temporary.iterdir()] == []

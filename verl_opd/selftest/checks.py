@@ -122,7 +122,7 @@ class Comparison:
         return misplaced / (size * len(steps))
 
     def _staleness(self, answers: Sequence[tuple[int, Answer]]) -> float:
-        """0 if each answer has the log-probs of the weights that were due, and about 1 if of those before them."""
+        """0 if each answer has the log-probs of the weights that were due, and 1 or more if of those before them."""
         gaps, changes = [], []
         for step, answer in answers:
             due = answer.versions if self._setup.is_async else [step - 1]

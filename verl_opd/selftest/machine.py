@@ -3,12 +3,12 @@
 import math
 import platform
 import socket
-from importlib import metadata
 
 import torch
 
 from verl_opd.core.heads import kernel_choice, kernel_trial
 from verl_opd.errors import first_line
+from verl_opd.releases import installed_versions
 from verl_opd.selftest.evidence import Rank
 
 _PACKAGES = (
@@ -18,10 +18,7 @@ _PACKAGES = (
 
 
 def versions() -> dict[str, str]:
-    found = {"Python": platform.python_version()}
-    for name in _PACKAGES:
-        if first := next(iter(metadata.distributions(name=name)), None):  # the one that is imported
-            found[name] = first.version
+    found = {"Python": platform.python_version()} | installed_versions(_PACKAGES)
     if torch.cuda.is_available():
         found["CUDA"] = str(torch.version.cuda or torch.version.hip)
         found["NCCL"] = ".".join(map(str, torch.cuda.nccl.version()))

@@ -2,7 +2,6 @@
 
 import numbers
 import sys
-from importlib import metadata
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
@@ -10,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl_opd.errors import printable
 from verl_opd.integration.prompt_filter import data_sets_of_whole_prompts
 from verl_opd.integration.worker_warnings import WorkerWarnings
+from verl_opd.releases import installed_versions
 from verl_opd.runs.folder import PositionKL, RunFolder, Sample, Step
 from verl_opd.runs.notices import WARNING
 from verl_opd.runs.versioned import write_whole
@@ -40,7 +40,7 @@ class RecordKeeping(_VerlTrainer):
         is_own = resume and resume.checkpoint.path.parent.resolve() == self._records.path.resolve()
         self._records.settle_held_step(self.global_steps if is_own else None)
         resolved: Any = OmegaConf.to_container(self.config, resolve=True)
-        self._records.add_launch(self.global_steps, _versions(), hide_secrets(resolved))
+        self._records.add_launch(self.global_steps, installed_versions(_PACKAGES), hide_secrets(resolved))
         for text in self._data_warnings:
             self.warn(text)
 
@@ -77,7 +77,3 @@ class RecordKeeping(_VerlTrainer):
 
 def _numeric(metrics: dict[str, Any]) -> dict[str, float]:
     return {name: float(value) for name, value in metrics.items() if isinstance(value, numbers.Real)}
-
-
-def _versions() -> dict[str, str]:
-    return {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -280,6 +281,7 @@ def install() -> None:
     torch.UntypedStorage.resize_ = _resize  # type: ignore[method-assign,assignment]
     torch.cpu.synchronize = torch.cpu.Event.synchronize = synchronize  # type: ignore[method-assign]
     torch.distributed.barrier = _waiting_first(torch.distributed.barrier)  # as NCCL's does
+    TensorDictBase._sync_all = synchronize  # as it does where there is CUDA
     _leaving("tolist", allowed=True)
     _leaving("numpy", allowed=False)
     _leaving("__reduce_ex__", allowed=False)

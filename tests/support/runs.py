@@ -57,6 +57,22 @@ def warm_python(folder, variables=None):
         yield [sys.executable, "-S", script, address]
 
 
+def spawn(command, variables, folder, log):
+    """In a process group of its own, as from a terminal."""
+    with open(log, "w") as output:
+        return subprocess.Popen(
+            command,
+            env=os.environ | variables,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+            # A shell's background jobs, and so their children, ignore Ctrl-C.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+
+
 def processes_in(folder):
     """Those of a run, which alone work in its folder."""
     found = []
@@ -89,18 +105,7 @@ class Run:
             settings.append(f"ray_kwargs.ray_init.runtime_env.py_executable='{shlex.join(python)}'")
         path = os.pathsep.join([str(SUPPORT), *filter(None, [os.environ.get("PYTHONPATH")])])
         variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": path, "SPY_FOLDER": str(self.folder)}
-        with open(self._log, "w") as log:
-            self.process = subprocess.Popen(
-                [*command, *settings, *overrides],
-                env=os.environ | variables | (env or {}),
-                cwd=self.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                # A shell's background jobs, and so their children, ignore Ctrl-C.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-            )
+        self.process = spawn([*command, *settings, *overrides], variables | (env or {}), self.folder, self._log)
 
     def wait(self, expect_success=True, timeout=900):
         try:

@@ -3,14 +3,12 @@
 import os
 import re
 import shlex
-import signal
-import subprocess
 import sys
 from pathlib import Path
 
 import psutil
 
-from tests.support.runs import SIMULATE, SUPPORT, processes_in, require_isolation
+from tests.support.runs import SIMULATE, SUPPORT, processes_in, require_isolation, spawn
 
 _LINE = re.compile(r"^(ok|FAILED|skipped) +(\w+(?: [\w-]+)?) {2,}", re.MULTILINE)
 
@@ -30,17 +28,7 @@ class Selftest:
         variables |= env or {}
         paths = (SUPPORT, SUPPORT.parents[1], variables.get("PYTHONPATH"), os.environ.get("PYTHONPATH"))
         variables["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
-        with open(self._log, "w") as log:
-            self.process = subprocess.Popen(
-                [*command, *overrides],
-                env=os.environ | variables,
-                cwd=self.folder,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-            )
+        self.process = spawn([*command, *overrides], variables, self.folder, self._log)
 
     def wait(self, status=0):
         assert self.process.wait(1500) == status, self.output

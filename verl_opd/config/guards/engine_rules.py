@@ -40,7 +40,7 @@ def adapted_experts_are_merged(config: DictConfig, facts: Facts) -> Findings:
 
 def engines_can_run(config: DictConfig, facts: Facts) -> Findings:
     rollout, judge = config.actor_rollout_ref.rollout, config.reward.reward_model
-    for key, engine in ({ROLLOUT: rollout} | _pool_engines(config, facts)).items():
+    for key, engine in facts.engines(config).items():
         yield from _transformers_can_serve(key, engine)
         if missing := why_missing(key, engine.name):
             yield facts.refusal_at_launch(missing)
@@ -54,9 +54,7 @@ def engines_can_run(config: DictConfig, facts: Facts) -> Findings:
 
 def writers_can_run(config: DictConfig, facts: Facts) -> Findings:
     """`generate` starts only the engines that its teachers need, and none once all prompts are answered."""
-    if any(teacher.placement.in_trainer for teacher in facts.teachers):
-        yield from _transformers_can_serve(ROLLOUT, config.actor_rollout_ref.rollout)
-    for key, engine in _pool_engines(config, facts).items():
+    for key, engine in facts.engines(config).items():
         yield from _transformers_can_serve(key, engine)
 
 
@@ -67,11 +65,6 @@ def why_missing(key: str, engine: str) -> str | None:
         f"{key}.name={engine} is not installed here. Use verl's image for that engine, or install it by verl's "
         f"installation guide; or set {key}.name={TRANSFORMERS_ROLLOUT}, which is slower; or add hardware=cpu."
     )
-
-
-def _pool_engines(config: DictConfig, facts: Facts) -> dict[str, DictConfig]:
-    pooled = [teacher for teacher in facts.teachers if teacher.placement.in_pool]
-    return {each.setting("inference"): config.distillation.teacher_models[each.name].inference for each in pooled}
 
 
 def _transformers_can_serve(key: str, engine: DictConfig) -> Findings:

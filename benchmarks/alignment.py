@@ -87,11 +87,11 @@ def scored_text(student: Model, teacher: Model) -> tuple[list[list[int]], list[l
     """Answers, their tokens for the teacher, its scores of them all, and the student's head at the first."""
     pair, text = VocabularyPair(student.tokens, teacher.tokens), student.tokens.encode(mixed_text())[:TOKENS]
     answers = [text[start : start + SHORT] for start in range(0, TOKENS, SHORT)]
-    retold = [pair.retokenize(answer) for answer in answers]
-    joined = [token for tokens in retold for token in tokens]
+    retokenized = [pair.retokenize(answer) for answer in answers]
+    joined = [token for tokens in retokenized for token in tokens]
     vocabulary = SharedVocabulary(teacher.tokens.vocab_size, tuple(teacher.tokens.stop_ids), merge_stops=True)
     scores = top_symbols(teacher.head(joined), K, torch.tensor(joined), vocabulary)
-    return answers, retold, scores, student.head(answers[0])
+    return answers, retokenized, scores, student.head(answers[0])
 
 
 def on_the_device(head: Any, answer: list[int], found: Projection, folding: Folding, vocab_size: int) -> None:
@@ -104,11 +104,11 @@ def on_the_device(head: Any, answer: list[int], found: Projection, folding: Fold
 
 
 def measure(name: str, student: Model, teacher: Model, rounds: int) -> None:
-    answers, retold, scores, head = scored_text(student, teacher)
-    ends = torch.tensor([0, *map(len, retold)]).cumsum(0).tolist()
+    answers, retokenized, scores, head = scored_text(student, teacher)
+    ends = torch.tensor([0, *map(len, retokenized)]).cumsum(0).tolist()
 
     def joined(first: int, last: int) -> tuple[list[int], list[int], SymbolScores]:
-        ours, theirs = ([token for each in side[first:last] for token in each] for side in (answers, retold))
+        ours, theirs = ([token for each in side[first:last] for token in each] for side in (answers, retokenized))
         return ours, theirs, pieces(scores, ends[first], ends[last])
 
     # Splits are remembered, so each case says what text has gone before it.

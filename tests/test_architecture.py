@@ -19,6 +19,7 @@ LAYERS = [
     {"teachers", "environments", "runs", "rewards"},
     {"config", "report", "demo", "generation"},
     {"selftest"},
+    {"training"},
     {"integration"},
     {"cli"},
     {"__main__"},
@@ -76,5 +77,10 @@ def test_an_untyped_config_is_taken_only_where_verl_dictates_the_signature():
     def is_untyped_config(node):
         return isinstance(node, ast.arg) and node.arg == "config" and ast.unparse(node.annotation) == "Any"
 
-    called_by_verl = ("estimators", "loss_modes", "transformers_rollout.replica", "transformers_rollout.server")
+    called_by_verl = (
+        "registries.estimators",
+        "registries.loss_modes",
+        "transformers_rollout.replica",
+        "transformers_rollout.server",
+    )
     assert modules_with(is_untyped_config) == {f"integration.{name}" for name in called_by_verl}

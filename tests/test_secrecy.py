@@ -11,8 +11,8 @@ from omegaconf import OmegaConf
 from ray._private import ray_constants, services
 
 from tests.support.configs import config_with
+from verl_opd.integration.driver.tracking import keep_secrets_from_loggers
 from verl_opd.integration.launch.loopback import on_loopback_if_alone
-from verl_opd.integration.tracking import keep_secrets_from_loggers
 from verl_opd.secrecy import HIDDEN, hide_secrets
 
 SWITCH = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR

@@ -121,10 +121,10 @@ def test_on_any_bytes_the_bounds_leave_room_for_a_distribution(tables, projector
     student, teacher, generator = tables[ours], tables[theirs], torch.Generator().manual_seed(0)
     pair = VocabularyPair(student, teacher)
     answer = [*mixed_answer(student, random.Random(ours + theirs)), *student.stop_ids]
-    retold = pair.retokenize(answer)
-    assert spelt(teacher, retold[:-1]) == spelt(student, answer[:-1]) and retold[-1] == teacher.stop_ids[0]
+    retokenized = pair.retokenize(answer)
+    assert spelt(teacher, retokenized[:-1]) == spelt(student, answer[:-1]) and retokenized[-1] == teacher.stop_ids[0]
 
-    theirs_head = random_head(len(retold), teacher.vocab_size, retold, generator)
+    theirs_head = random_head(len(retokenized), teacher.vocab_size, retokenized, generator)
     scorer = SimpleNamespace(tokens=teacher, logits=lambda _: theirs_head.hidden @ theirs_head.weight.T)
     answers = Answers([answer], student, scorer, K, projector_of(ours, theirs))
     floors, bounds = answers.floors.with_tail(), answers.bounds
@@ -146,20 +146,20 @@ def test_on_any_bytes_the_bounds_leave_room_for_a_distribution(tables, projector
     torch.testing.assert_close(cells.sampled, expected, rtol=1e-5, atol=1e-5)
 
 
-def random_scores(teacher, retold, k, generator):
+def random_scores(teacher, retokenized, k, generator):
     vocabulary = SharedVocabulary(teacher.vocab_size, tuple(teacher.stop_ids), merge_stops=True)
-    head = random_head(len(retold), teacher.vocab_size, retold, generator)
-    return top_symbols(head, k, torch.tensor(retold), vocabulary)
+    head = random_head(len(retokenized), teacher.vocab_size, retokenized, generator)
+    return top_symbols(head, k, torch.tensor(retokenized), vocabulary)
 
 
 def test_the_logits_are_never_built(tables, projector_of):
     student, teacher, generator = tables["gpt2"], tables["smol"], torch.Generator().manual_seed(0)
     answer, projector = student.encode(TEXTS[0].encode() * 120), projector_of("gpt2", "smol")
-    retold = VocabularyPair(student, teacher).retokenize(answer)
+    retokenized = VocabularyPair(student, teacher).retokenize(answer)
     head = random_head(len(answer), student.vocab_size, answer, generator)
     head.hidden.requires_grad_()
     with Recorder() as recorder:
-        found = projector.project(answer, retold, random_scores(teacher, retold, K, generator))
+        found = projector.project(answer, retokenized, random_scores(teacher, retokenized, K, generator))
         cells, sampling = (found.floors.ids.long(), found.bounds.folds), SamplingSpec(1, student.vocab_size)
         score_cells(head, torch.tensor(answer), *cells, sampling, projector.folding)["student_dist"].sum().backward()
     assert head.hidden.grad.any() and recorder.peak < len(answer) * student.vocab_size * 4 / 4
@@ -170,10 +170,10 @@ def test_the_longest_white_space_takes_memory_that_is_linear_in_its_bytes(tables
     student, teacher, projector, peaks = tables[ours], tables[theirs], projector_of(ours, theirs), []
     longest = max(tables["smol"].text.values(), key=lambda piece: len(piece) * piece.isspace())
     for answer in (student.encode(longest * times), student.encode(longest * (times // 2))):
-        retold = VocabularyPair(student, teacher).retokenize(answer)
-        scores = random_scores(teacher, retold, 64, torch.Generator().manual_seed(0))
+        retokenized = VocabularyPair(student, teacher).retokenize(answer)
+        scores = random_scores(teacher, retokenized, 64, torch.Generator().manual_seed(0))
         tracemalloc.start()
-        projector.project(answer, retold, scores)
+        projector.project(answer, retokenized, scores)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert len(longest) == 81 and peaks[0] < min(2.2 * peaks[1], 20 * 2**20)
@@ -183,8 +183,8 @@ def test_the_longest_white_space_takes_memory_that_is_linear_in_its_bytes(tables
 def test_with_equal_tokenizers_the_teacher_reads_the_students_very_tokens(tables, name):
     table, rng = tables[name], random.Random(0)
     for answer in (mixed_answer(table, rng), rng.choices(sorted(table.text), k=300)):
-        retold = VocabularyPair(table, table).retokenize(answer)
-        assert [table.text[token] for token in retold] == [table.text[token] for token in answer]
+        retokenized = VocabularyPair(table, table).retokenize(answer)
+        assert [table.text[token] for token in retokenized] == [table.text[token] for token in answer]
 
 
 @pytest.mark.parametrize("name", HUB)
@@ -203,9 +203,9 @@ def test_sentencepiece_splits_as_its_library_does_without_the_space_in_front(tab
 
 def test_an_odd_spelling_is_cut_for_the_teacher_too(tables, tokenizers):
     answer = tokenizers["gpt2"].convert_tokens_to_ids(["Ġst", "amps", "Ġ8", "06"])
-    retold = VocabularyPair(tables["gpt2"], tables["smol"]).retokenize(answer)
+    retokenized = VocabularyPair(tables["gpt2"], tables["smol"]).retokenize(answer)
     assert tokenizers["smol"].tokenize(" stamps") == ["Ġstamps"]
-    assert tokenizers["smol"].convert_ids_to_tokens(retold) == ["Ġst", "amps", "Ġ", "8", "0", "6"]
+    assert tokenizers["smol"].convert_ids_to_tokens(retokenized) == ["Ġst", "amps", "Ġ", "8", "0", "6"]
 
 
 def test_a_byte_that_the_teacher_would_drop_is_named(tables, tokenizers):
@@ -219,8 +219,8 @@ def test_tags_are_text_and_control_tokens_go_by_name(tables, tokenizers):
     special = [AddedToken(name, special=True) for name in ("<think>", "<|im_start|>", "<|vision|>")]
     tokenizer.add_tokens([*special, AddedToken("<tool_call>", rstrip=True)])
     answer, text = tokenizer.encode("<|im_start|><think>a<|vision|> b<tool_call>"), "<think>a b<tool_call>"
-    retold = VocabularyPair(token_bytes(tokenizer), tables["smol"]).retokenize([*answer, len(tokenizer)])
-    assert retold == smol.encode(f"<|im_start|>{text}")
+    retokenized = VocabularyPair(token_bytes(tokenizer), tables["smol"]).retokenize([*answer, len(tokenizer)])
+    assert retokenized == smol.encode(f"<|im_start|>{text}")
     back = VocabularyPair(tables["smol"], token_bytes(tokenizer)).retokenize(smol.encode(f"{text} \n<|im_end|>"))
     expected = ["<think>", "a", "Ġb", "<tool_call>", "Ġ", "Ċ", "<|endoftext|>"]
     assert tokenizer.convert_ids_to_tokens(back) == expected

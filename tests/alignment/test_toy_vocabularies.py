@@ -106,13 +106,13 @@ def test_values_and_gradients_match_the_reference(seed):
     logits = student.logits(student.ids(answer)).requires_grad_()
     cells, target = Answers([student.ids(answer)], student.tokens, teacher, k).compared(logits)
 
-    retold = byte_reference.retell(answer, student.split, teacher.split, teacher.words)
-    p = teacher.logits(teacher.ids(retold)).softmax(dim=1).tolist()
+    retokenized = byte_reference.retell(answer, student.split, teacher.split, teacher.words)
+    p = teacher.logits(teacher.ids(retokenized)).softmax(dim=1).tolist()
     tops = [sorted(zip(teacher.words, row, strict=False), key=lambda entry: -entry[1])[:k] for row in p]
-    own = [row[token] for row, token in zip(p, teacher.ids(retold), strict=True)]
-    rests = [1 - sum((dict(top) | {word: its}).values()) for top, word, its in zip(tops, retold, own, strict=True)]
+    own = [row[token] for row, token in zip(p, teacher.ids(retokenized), strict=True)]
+    rests = [1 - sum((dict(top) | {word: its}).values()) for top, word, its in zip(tops, retokenized, own, strict=True)]
     pair = Pair(set(student.words), student.split, set(teacher.words), teacher.split)
-    bounds = Bounds(pair, answer, byte_reference.odd_tokens(answer, student.split), retold, tops, own, rests)
+    bounds = Bounds(pair, answer, byte_reference.odd_tokens(answer, student.split), retokenized, tops, own, rests)
     tokens = byte_reference.compared(bounds, logits.softmax(dim=1), dict(enumerate(student.words)), k)
     found, expected = direct(reverse_kl)(cells, target), torch.stack([reference.kl(*each[:2]) for each in tokens])
     assert target.sampled.tolist() == pytest.approx([each[3] for each in tokens], abs=1e-5)

@@ -41,9 +41,9 @@ class Answers:
         projector, found = projector or Projector(pair), []
         vocabulary = SharedVocabulary(its.vocab_size, tuple(its.stop_ids), merge_stops=True)
         for answer in map(list, answers):
-            retold = pair.retokenize(answer)
-            scores = top_symbols(LogitsHead(teacher.logits(retold)), k, torch.tensor(retold), vocabulary)
-            found.append(projector.project(answer, retold, scores))
+            retokenized = pair.retokenize(answer)
+            scores = top_symbols(LogitsHead(teacher.logits(retokenized)), k, torch.tensor(retokenized), vocabulary)
+            found.append(projector.project(answer, retokenized, scores))
         parts = ([getattr(each.floors, field.name) for each in found] for field in fields(SymbolScores)[:-1])
         floors = SymbolScores(*map(torch.cat, parts))
         self.floors, self.bounds = replace(floors, ids=floors.ids.long()), Bounds.joined([its.bounds for its in found])

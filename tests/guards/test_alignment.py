@@ -10,7 +10,7 @@ from tests.support.tiny_models import save_prompts
 from verl_opd.chat.template import ChatTemplate
 from verl_opd.config.guards.findings import Refused
 from verl_opd.config.spec import spec_of
-from verl_opd.teachers.prompts import Reading
+from verl_opd.teachers.prompts import TeacherPromptSpec
 
 MODEL, PROMPTS = "actor_rollout_ref.model", texts(8, seed=0)
 THINKS = TEMPLATE + "{% if enable_thinking is not false %}<think>\n{% endif %}"
@@ -110,9 +110,9 @@ def test_stop_tokens_go_by_name_and_never_by_the_teachers_id(by_bytes):
 
 def test_in_the_students_template_a_teacher_begins_as_its_own_tokenizer_does(paths):
     pieces = AutoTokenizer.from_pretrained(paths["pieces"], add_bos_token=True)
-    plain, reading = AutoTokenizer.from_pretrained(paths["student"]), Reading(has_own_tokens=True)
+    plain, prompt_spec = AutoTokenizer.from_pretrained(paths["student"]), TeacherPromptSpec(has_own_tokens=True)
     assert (
-        reading.ids(pieces, ChatTemplate(plain, {}), "ab") == pieces.encode("ab")
+        prompt_spec.ids(pieces, ChatTemplate(plain, {}), "ab") == pieces.encode("ab")
         and pieces.encode("ab")[0] == pieces.bos_token_id
     )
-    assert reading.ids(plain, ChatTemplate(pieces, {}), "<s>ab") == plain.encode("ab")
+    assert prompt_spec.ids(plain, ChatTemplate(pieces, {}), "<s>ab") == plain.encode("ab")

@@ -62,7 +62,7 @@ def test_the_student_trains_as_it_samples_unless_a_rate_is_set(guard, tmp_path, 
 
 
 def reading_of(guarded):
-    return spec_of(guarded.config).teachers[0].reading
+    return spec_of(guarded.config).teachers[0].prompt_spec
 
 
 def test_a_teacher_reads_its_own_template_where_that_gives_other_text(guard, tmp_path):

@@ -86,7 +86,7 @@ def compared(case, folders):
         row, view = reference.Episode(student.prompt(text), answer, [1] * len(answer)), None
         if case.teachers.split()[route % len(teachers)] != "sibling":
             view = Comparison(student, teachers[route % len(teachers)], text, answer, more_stops=["<eos>"])
-            row.mask, row.teacher_response = view.mask, view.retold
+            row.mask, row.teacher_response = view.mask, view.retokenized
             row.teacher_prompt = teachers[route % len(teachers)].prompt(text)
         rows.append(row)
         views.append(view)

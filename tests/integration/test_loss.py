@@ -11,7 +11,7 @@ from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_
 from tests.support.batches import STOP, TOPK, DenseBatch, run_loss, training_loss
 from tests.support.dense_objectives import OBJECTIVES, dense_loss
 from tests.support.runs import ACTOR
-from verl_opd.integration import batch_layout
+from verl_opd.integration.batch import batch_layout
 
 AGGREGATIONS = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 WITH_PASS = "algorithm.force_on_policy_ratio=false"

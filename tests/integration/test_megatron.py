@@ -11,7 +11,7 @@ import torch.distributed as dist
 from tests.support.batches import VOCAB, DenseBatch, training_loss
 from tests.support.dense_objectives import OBJECTIVES, dense_loss
 from tests.support.ranks import on_two_ranks
-from verl_opd.integration.batch_layout import nested
+from verl_opd.integration.batch.batch_layout import nested
 
 NAMES = (
     "reverse_kl",

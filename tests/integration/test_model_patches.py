@@ -4,7 +4,7 @@ from types import ModuleType
 from verl.models.transformers import monkey_patch
 
 from tests.support.tiny_models import load_model
-from verl_opd.integration.model_patches import apply_verls_patches
+from verl_opd.integration.repairs.model_patches import apply_verls_patches
 
 
 def test_an_installed_trl_without_a_value_head_does_not_stop_the_student(tiny, monkeypatch):

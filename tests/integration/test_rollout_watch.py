@@ -7,7 +7,7 @@ import pytest
 
 from verl_opd.errors import UserError
 from verl_opd.integration.driver.rollout_watch import VALIDATION_FAILURES, RolloutWatch
-from verl_opd.integration.rollout.reports import REWARD_FAILURES, ROLLOUT_FAILURES, TEACHER_FAILURES, AgentReport
+from verl_opd.training.reports import REWARD_FAILURES, ROLLOUT_FAILURES, TEACHER_FAILURES, AgentReport
 
 SPEC = SimpleNamespace(
     max_failed_share=0.1,

@@ -10,8 +10,8 @@ from tests.support import reference
 from tests.support.batches import LONGEST, TOPK, DenseBatch, run_loss, training_loss
 from tests.support.configs import config_with
 from tests.support.runs import ACTOR, LOSS, SUPPORT, TEACHER
-from verl_opd.integration import batch_layout
-from verl_opd.integration.batch_layout import ResponseLayout, nested
+from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.batch.batch_layout import ResponseIndex, nested
 from verl_opd.integration.driver.reward_advantages import advantage_fields
 from verl_opd.integration.worker.held_states import HeldStates
 
@@ -67,7 +67,7 @@ def test_sdpo_matches_trl():
     data = batch.as_nested(loss.spec, [])
     data[batch_layout.OLD_SYMBOL_LOG_PROBS] = batch.as_sequences(old)
     # With the identity for a head, the teacher's hidden states are its logits.
-    loss._teacher_states[0] = HeldStates(torch.eye(6), ResponseLayout(data).split_live(teacher.detach()[mask.bool()]))
+    loss._teacher_states[0] = HeldStates(torch.eye(6), ResponseIndex(data).split_live(teacher.detach()[mask.bool()]))
     value, gradient, _ = run_loss(loss, batch, data, micro_batch_size=1)
     assert float(value) == pytest.approx(SDPO["loss"], abs=1e-6)
     torch.testing.assert_close(gradient[:, :3], torch.tensor(SDPO["gradient"]), atol=1e-6, rtol=0)

@@ -8,8 +8,8 @@ from verl.utils import tensordict_utils
 from tests.support import reference
 from tests.support.batches import TOPK, VOCAB, DenseBatch, run_loss, training_loss
 from tests.support.runs import ACTOR, LOSS, ROLLOUT
-from verl_opd.integration import batch_layout
-from verl_opd.integration.loss_modes import per_token_divergence
+from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.registries.loss_modes import per_token_divergence
 
 SAMPLED = (f"{LOSS}.tail=sampled", f"{ACTOR}.loss_agg_mode=token-sum")
 CORRECTION = "algorithm.rollout_correction"

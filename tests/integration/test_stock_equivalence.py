@@ -14,7 +14,7 @@ from verl.workers.config import DistillationLossConfig
 from tests.support.batches import TOPK, DenseBatch, run_loss, training_loss
 from tests.support.configs import config_with
 from tests.support.runs import ACTOR, LOSS
-from verl_opd.integration.batch_layout import nested
+from verl_opd.integration.batch.batch_layout import nested
 from verl_opd.integration.driver.reward_advantages import advantage_fields
 
 

@@ -12,7 +12,7 @@ from tests.support.workers import guarded_config
 from verl_opd.config.spec import spec_of
 from verl_opd.errors import UserError
 from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
-from verl_opd.integration.vocabularies import vocabulary_pairs
+from verl_opd.integration.rollout.vocabularies import vocabulary_pairs
 from verl_opd.teachers.reply import TeacherError
 
 

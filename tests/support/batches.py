@@ -21,9 +21,9 @@ from verl_opd.config.spec import ModelSummary, spec_of
 from verl_opd.config.teachers import describe_teachers
 from verl_opd.core.heads.logits import LogitsHead
 from verl_opd.core.symbols import top_symbols
-from verl_opd.integration import batch_layout
-from verl_opd.integration.batch_layout import ResponseLayout, nested
-from verl_opd.integration.registries import added_losses
+from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.batch.batch_layout import ResponseIndex, nested
+from verl_opd.integration.registries.user_libraries import added_losses
 from verl_opd.integration.worker.loss import TrainingLoss, UpdateInfo
 
 VOCAB, TOPK, LONGEST, STOP = 12, 4, 7, 0
@@ -134,7 +134,7 @@ class DenseBatch:
 
 
 def micro_batch_loss(loss, batch, data):
-    layout = ResponseLayout(data)
+    layout = ResponseIndex(data)
     live_logits = batch.student_logits[data[batch_layout.ROW][layout.rows, 0], layout.columns]
     outputs = loss.at_tokens(LogitsHead(live_logits), layout, torch.arange(len(live_logits)))
     slots = layout.slots()

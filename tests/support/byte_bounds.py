@@ -83,12 +83,12 @@ class Pair:
 class Bounds:
     """Of one answer. `tops[j]` has the teacher's top k as (word or None, probability), and `own[j]` is of its word."""
 
-    def __init__(self, pair, answer, is_odd, retold, tops, own, rests):
-        self.pair, self.answer, self.is_odd, self.retold = pair, answer, is_odd, retold
+    def __init__(self, pair, answer, is_odd, retokenized, tops, own, rests):
+        self.pair, self.answer, self.is_odd, self.retokenized = pair, answer, is_odd, retokenized
         self.text, self.edges, self.count = sum(answer, ()), edges(answer), len(answer)
-        self.is_inside = [edge not in edges(retold) for edge in self.edges]
+        self.is_inside = [edge not in edges(retokenized) for edge in self.edges]
         self.leaves, self.unseen, reach = [], {}, 1.0
-        for j, place in enumerate(edges(retold)[:-1]):
+        for j, place in enumerate(edges(retokenized)[:-1]):
             self.leaves += [(reach * mass, exits) for mass, exits in self._step(j, place, tops[j], own[j], rests[j])]
             if place in self.edges:
                 self.unseen[self.edges.index(place)] = reach * tops[j][-1][1], reach * rests[j]
@@ -112,7 +112,7 @@ class Bounds:
 
     def _step(self, j, place, top, own, rest):
         """Each leaf's probability and exits, the likeliest first. An exit is a token, a cell, and what folds to it."""
-        pair, read, t = self.pair, self.retold[j], max(t for t, edge in enumerate(self.edges) if edge <= place)
+        pair, read, t = self.pair, self.retokenized[j], max(t for t, edge in enumerate(self.edges) if edge <= place)
         is_within = place not in self.edges
         before, window = self.text[place - 1] if is_within else self._letter_before(t), max(0, t - (not is_within))
         first = self.answer[window][0]

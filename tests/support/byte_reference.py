@@ -62,11 +62,11 @@ def by_longest_match(letters, among):
 
 
 def retell(answer, students_split, teachers_split, teachers_words):
-    retold = []
+    retokenized = []
     for is_text, run in groupby(answer, lambda word: len(word[0]) == 1):
         run = list(run)
         if not is_text:
-            retold += run
+            retokenized += run
             continue
         letters = sum(run, ())
         odd = [span for span in spans(run) if span not in spans(students_split(letters))]
@@ -77,8 +77,8 @@ def retell(answer, students_split, teachers_split, teachers_words):
             if any(place in span for span in odd) or (place in edges(own) and not any(a < place < b for a, b in odd))
         ]
         for start, end in pairwise(cuts):
-            retold += by_longest_match(letters[start:end], teachers_words)
-    return retold
+            retokenized += by_longest_match(letters[start:end], teachers_words)
+    return retokenized
 
 
 def odd_tokens(answer, split):
@@ -129,22 +129,25 @@ class Comparison:
         ours, theirs = ({i: w for i, w in side.items() if len(w[0]) == 1 or w in both} for side in (ours, theirs))
         has_word = [token in ours for token in response]
         self.mask, their_words = list(map(int, has_word)), frozenset(theirs.values())
-        answer, retold = [], []
+        answer, retokenized = [], []
         for is_kept, run in groupby(response, ours.__contains__):
             words = [ours[token] for token in run] if is_kept else []
-            answer, retold = answer + words, retold + retell(words, student.split, teacher.split, their_words)
+            answer, retokenized = answer + words, retokenized + retell(words, student.split, teacher.split, their_words)
         id_of = {word: token for token, word in theirs.items()}
         if "<end>" in stops:  # which ends a turn in every template here
             id_of[STOP] = teacher.tokenizer.convert_tokens_to_ids("<end>")
-        self.retold, self.one_to_one = [id_of[word] for word in retold], len(set(spans(answer)) & set(spans(retold)))
+        self.retokenized, self.one_to_one = (
+            [id_of[word] for word in retokenized],
+            len(set(spans(answer)) & set(spans(retokenized))),
+        )
         self.tokens = []
         if not answer:
             return
 
         with torch.no_grad():
-            p = reference.response_logits(teacher.model, teacher.prompt(text), self.retold).double().softmax(-1)
+            p = reference.response_logits(teacher.model, teacher.prompt(text), self.retokenized).double().softmax(-1)
         tops, own, rests = [], [], []
-        for row, word, token in zip(p.tolist(), retold, self.retold, strict=True):
+        for row, word, token in zip(p.tolist(), retokenized, self.retokenized, strict=True):
             stop = STOP, sum(mass for its, mass in enumerate(row) if theirs.get(its) == STOP)
             entries = [stop, *((theirs.get(its), mass) for its, mass in enumerate(row) if theirs.get(its) != STOP)]
             tops.append(sorted(entries, key=lambda entry: -entry[1])[:k])
@@ -152,7 +155,7 @@ class Comparison:
             own.append(sum(mass for its, mass in seen if its == word))
             rests.append(max(0, 1 - sum(mass for _, mass in seen)))
         pair = _pair(student, teacher, frozenset(ours.values()), their_words)
-        self.bounds = Bounds(pair, answer, odd_tokens(answer, student.split), retold, tops, own, rests)
+        self.bounds = Bounds(pair, answer, odd_tokens(answer, student.split), retokenized, tops, own, rests)
         q = reference.response_logits(student.model, student.prompt(text), response).double().softmax(-1)[has_word]
         self.tokens = compared(self.bounds, q, ours, k)
         self.log_policy = q[range(len(answer)), torch.tensor(response)[has_word]].log()

@@ -84,7 +84,7 @@ def share_of(worker, rows, routes=None, advantages=None):
     """A new batch with this data-parallel rank's rows, and the reference model's scores if the run needs them."""
     from verl.utils.tensordict_utils import get_tensordict
 
-    from verl_opd.integration import batch_layout
+    from verl_opd.integration.batch import batch_layout
     from verl_opd.objectives.needs import Input
 
     engine = worker.actor.engine
@@ -110,7 +110,7 @@ def _with_reference_scores(worker, batch):
     """As verl's trainer gets them: from a second engine, or from the student with its adapter off."""
     from verl.utils.tensordict_utils import assign_non_tensor
 
-    from verl_opd.integration.batch_layout import REF_SYMBOL_LOG_PROBS, nested
+    from verl_opd.integration.batch.batch_layout import REF_SYMBOL_LOG_PROBS, nested
 
     asked = batch.copy()
     assign_non_tensor(asked, no_lora_adapter=not worker.ref)

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.runs import SUPPORT
 from verl_opd.integration.rollout.teacher_prompts import Groups
-from verl_opd.teachers.prompts import Reading
+from verl_opd.teachers.prompts import TeacherPromptSpec
 
 SYSTEM, QUESTION = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}
 HINT = "Here is a correct answer:\n\nSo.\n\nNow answer the question yourself."
@@ -17,7 +17,7 @@ def answers(*rewards):
 
 @pytest.mark.parametrize("prompt", [[QUESTION], [SYSTEM, QUESTION]])
 def test_the_system_prompt_replaces_the_rows(prompt):
-    assert Reading(system_prompt="Think.").messages({"raw_prompt": prompt}) == [
+    assert TeacherPromptSpec(system_prompt="Think.").messages({"raw_prompt": prompt}) == [
         SYSTEM | {"content": "Think."},
         QUESTION,
     ]
@@ -32,22 +32,24 @@ def test_the_system_prompt_replaces_the_rows(prompt):
     ],
 )
 def test_successful_sibling_appends_the_best_right_answer(last, ending):
-    reading, row = Reading(prompt_fn="successful_sibling"), {"raw_prompt": [SYSTEM, last]}
-    assert reading.messages(row, group=answers(1, 2, 0)) == [SYSTEM, *ending]
-    assert reading.messages(row, group=answers(0.5, -1)) is None and reading.messages(row) is None
+    prompt_spec, row = TeacherPromptSpec(prompt_fn="successful_sibling"), {"raw_prompt": [SYSTEM, last]}
+    assert prompt_spec.messages(row, group=answers(1, 2, 0)) == [SYSTEM, *ending]
+    assert prompt_spec.messages(row, group=answers(0.5, -1)) is None and prompt_spec.messages(row) is None
 
 
-@pytest.mark.parametrize("reading", [Reading(prompt_fn="successful_sibling"), Reading(prompt_key="hint")])
-def test_the_students_first_words_stay_last(reading):
+@pytest.mark.parametrize(
+    "prompt_spec", [TeacherPromptSpec(prompt_fn="successful_sibling"), TeacherPromptSpec(prompt_key="hint")]
+)
+def test_the_students_first_words_stay_last(prompt_spec):
     begun = {"role": "assistant", "content": "Well,"}
     row = {"raw_prompt": [QUESTION, begun], "hint": f"Why?\n\n{HINT}"}
-    assert reading.messages(row, group=answers(1)) == [QUESTION | {"content": row["hint"]}, begun]
+    assert prompt_spec.messages(row, group=answers(1)) == [QUESTION | {"content": row["hint"]}, begun]
 
 
 def test_a_function_that_works_in_place_leaves_the_row_alone():
     row = {"raw_prompt": [dict(QUESTION)], "hint": "Hm."}
-    before, reading = copy.deepcopy(row), Reading(prompt_fn=f"{SUPPORT}/own_prompts.py:with_first_other")
-    assert reading.messages(row, group=answers(1))[0]["content"] == "Why? Hm. So. 2" and row == before
+    before, prompt_spec = copy.deepcopy(row), TeacherPromptSpec(prompt_fn=f"{SUPPORT}/own_prompts.py:with_first_other")
+    assert prompt_spec.messages(row, group=answers(1))[0]["content"] == "Why? Hm. So. 2" and row == before
 
 
 def test_a_group_holds_the_other_answers_in_order_without_those_that_failed():

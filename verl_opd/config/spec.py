@@ -129,7 +129,7 @@ class RunSpec:
 
     @property
     def has_prompt_fn(self) -> bool:
-        return any(teacher.reading.prompt_fn for teacher in self.teachers)
+        return any(teacher.prompt_spec.prompt_fn for teacher in self.teachers)
 
     @property
     def keeps_untaught_rows(self) -> bool:

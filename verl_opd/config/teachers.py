@@ -9,7 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl_opd.config.lookups import attention_of, uses_lora
 from verl_opd.teachers.connection import API_KEY_VARIABLE, ApiKey
 from verl_opd.teachers.placements import Placement, choose_placement
-from verl_opd.teachers.prompts import Reading
+from verl_opd.teachers.prompts import TeacherPromptSpec
 
 DEFAULT_NAME = "teacher_model"
 # A pass that keeps neither activations nor logits has room for this many of the update's micro-batches at once.
@@ -27,7 +27,7 @@ class Teacher:
     url: str | None
     served_model_name: str | None
     api_key: ApiKey
-    reading: Reading
+    prompt_spec: TeacherPromptSpec
     ema: float | None
     max_token_len_per_gpu: int | None
     pool_engine: str
@@ -43,11 +43,11 @@ class Teacher:
 
     @property
     def by_bytes(self) -> bool:
-        return self.reading.has_own_tokens
+        return self.prompt_spec.has_own_tokens
 
     @property
     def keys_in_use(self) -> str:
-        return " and ".join(map(self.setting, self.reading.keys_in_use))
+        return " and ".join(map(self.setting, self.prompt_spec.keys_in_use))
 
     @property
     def unset_adapter_key(self) -> str | None:
@@ -100,7 +100,7 @@ def describe_teachers(config: DictConfig, summaries: Mapping[str, Mapping[str, A
                 url=entry.url,
                 served_model_name=entry.served_model_name,
                 api_key=_api_key_of(name, entries),
-                reading=_reading_of(entry, placement, summaries.get(name) or {}),
+                prompt_spec=_prompt_spec_of(entry, placement, summaries.get(name) or {}),
                 ema=entry.ema,
                 max_token_len_per_gpu=entry.max_token_len_per_gpu,
                 pool_engine=entry.inference.name,
@@ -126,11 +126,11 @@ def _api_key_of(name: str, entries: dict[str, Any]) -> ApiKey:
     return ApiKey(None if is_taken else API_KEY_VARIABLE, setting=setting)
 
 
-def _reading_of(entry: Any, placement: Placement, summary: Mapping[str, Any]) -> Reading:
+def _prompt_spec_of(entry: Any, placement: Placement, summary: Mapping[str, Any]) -> TeacherPromptSpec:
     given = entry.chat_template_kwargs
     options: Any = OmegaConf.to_container(given, resolve=True) if given else {}
     is_own = entry.chat_template == "own" or (entry.chat_template == "auto" and summary.get("reads_own_template"))
-    return Reading(
+    return TeacherPromptSpec(
         prompt_key=entry.prompt_key,
         system_prompt=entry.system_prompt,
         prompt_fn=entry.prompt_fn,
@@ -160,7 +160,7 @@ def token_budget(teacher: Teacher, section: Any, streams_without_logits: bool, i
         return teacher.max_token_len_per_gpu
     actor, model, references = section.actor, section.model, section.ref.log_prob_max_token_len_per_gpu
     # In bf16, only equal micro-batches make a copy of the student agree with it exactly.
-    has_room = streams_without_logits and bool(not teacher.placement.is_student or teacher.reading.keys_in_use)
+    has_room = streams_without_logits and bool(not teacher.placement.is_student or teacher.prompt_spec.keys_in_use)
     if actor.use_dynamic_bsz:
         if not has_room or references != actor.ppo_max_token_len_per_gpu:
             return int(references)

@@ -19,10 +19,10 @@ def read_parquet(path: Path, columns: Columns) -> Iterator[Record]:
     try:
         # By default pyarrow fetches whole row groups, and one may be the whole file.
         with pq.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
-            layout = columns.table_layout(file.schema_arrow.names, str(path))
-            batches = file.iter_batches(BATCH_ROWS, columns=layout.names(), use_threads=False)
+            column_map = columns.table_column_map(file.schema_arrow.names, str(path))
+            batches = file.iter_batches(BATCH_ROWS, columns=column_map.names(), use_threads=False)
             for record in read_batches(batches, columns, str(path)):
-                yield record._replace(left_out=layout.left_out) if layout.left_out else record
+                yield record._replace(left_out=column_map.left_out) if column_map.left_out else record
     except (pa.ArrowException, OSError) as error:
         raise _unreadable_error(path, "Parquet", error) from error
 
@@ -43,14 +43,14 @@ def read_arrow(path: Path, columns: Columns) -> Iterator[Record]:
 def read_batches(batches: Iterable[pa.RecordBatch | pa.Table], columns: Columns, source: str) -> Iterator[Record]:
     number = 0
     for batch in batches:
-        layout = columns.table_layout(batch.schema.names, source)
-        wanted = batch.select(layout.names())
+        column_map = columns.table_column_map(batch.schema.names, source)
+        wanted = batch.select(column_map.names())
         encoded = [field for field in wanted.schema if "arrow.json" in str(field.type)]
         for start in range(0, len(wanted), BATCH_ROWS):
             for row in wanted.slice(start, BATCH_ROWS).to_pylist():
                 number += 1
                 row.update((field.name, _decoded(row[field.name], field.type)) for field in encoded)
-                yield layout.record(f"{source}, row {number}", row)
+                yield column_map.record(f"{source}, row {number}", row)
 
 
 def _decoded(value: Any, kind: pa.DataType) -> Any:

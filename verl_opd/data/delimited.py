@@ -29,7 +29,7 @@ def read_delimited(path: Path, columns: Columns) -> Iterator[Record]:
     if not any(line.strip() for line in top):
         return
     header = _find_header(top, columns, path)
-    layout = columns.table_layout(header.names, f"{path}, line {header.line}")
+    column_map = columns.table_column_map(header.names, f"{path}, line {header.line}")
     width = len(header.names)
     for where, cells in _rows(chain(top[header.line :], lines), header, path):
         # Files joined with `cat` repeat their header.
@@ -40,7 +40,7 @@ def read_delimited(path: Path, columns: Columns) -> Iterator[Record]:
                 f"{where} has {len(cells)} field(s), but the header on line {header.line} has {width}. Give each row "
                 f"every field, and put double quotes around a value that contains {header.separator!r} or a line break."
             )
-        record = layout.record(where, dict(zip(header.names, cells, strict=False)))
+        record = column_map.record(where, dict(zip(header.names, cells, strict=False)))
         if _may_be_several_rows(cells, header):
             if header.separator == "\t":  # a value seldom holds a tab, and most TSV files never quote
                 raise UserError(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from verl_opd.data.records import MAX_RECORD_SIZE, Columns, Layout, Record, too_large_error
+from verl_opd.data.records import MAX_RECORD_SIZE, ColumnMap, Columns, Record, too_large_error
 from verl_opd.data.text_file import check_decoded, open_text
 from verl_opd.errors import UserError
 
@@ -24,7 +24,7 @@ _DECODER = json.JSONDecoder(parse_int=WrittenNumber, parse_float=WrittenNumber)
 
 
 def read_json(path: Path, columns: Columns) -> Iterator[Record]:
-    layouts: dict[tuple[str, ...], Layout] = {}
+    column_maps: dict[tuple[str, ...], ColumnMap] = {}
     keys_seen: dict[str, None] = {}
     for where, value in _records(path, columns):
         if value is None or value == {}:
@@ -39,12 +39,14 @@ def read_json(path: Path, columns: Columns) -> Iterator[Record]:
                 "Write each row as an object."
             )
         keys = tuple(value)
-        if keys not in layouts:
-            if len(layouts) >= _MAX_REMEMBERED_KEYS:
-                layouts.clear()
-            layouts[keys] = columns.layout(keys, where)
-            keys_seen.update(dict.fromkeys(keys if len(keys_seen) < _MAX_REMEMBERED_KEYS else layouts[keys].names()))
-        yield layouts[keys].record(where, value)
+        if keys not in column_maps:
+            if len(column_maps) >= _MAX_REMEMBERED_KEYS:
+                column_maps.clear()
+            column_maps[keys] = columns.column_map(keys, where)
+            keys_seen.update(
+                dict.fromkeys(keys if len(keys_seen) < _MAX_REMEMBERED_KEYS else column_maps[keys].names())
+            )
+        yield column_maps[keys].record(where, value)
     if keys_seen:
         columns.require_named(list(keys_seen), str(path))
 

@@ -49,7 +49,7 @@ class Record(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ColumnMap:
     """The columns to read, spelled as the input spells them."""
 
     prompt: str
@@ -92,7 +92,7 @@ class Columns:
         wanted = (*self._prompt_names(present), *self._answer_names(), *self.keep, *filter(None, [self.response]))
         return sum(bool(_matches(name, present)) for name in wanted)
 
-    def layout(self, present: Sequence[str], where: str) -> Layout:
+    def column_map(self, present: Sequence[str], where: str) -> ColumnMap:
         """Find the columns. Only the prompt must be there, since a JSON record may leave other keys out."""
         prompts = [found for name in self._prompt_names(present) if (found := _find(name, present, where)) is not None]
         if not prompts:
@@ -118,13 +118,13 @@ class Columns:
                 notes.append(f"row(s) carry the column {column!r} by --keep, so it is no part of their conversation")
         left_out = tuple(column for column in free if column not in (*kept.values(), *parts.values()))
         response = response if is_response_apart else None
-        return Layout(prompt, answer, kept, response, is_response_apart, parts, left_out, tuple(notes))
+        return ColumnMap(prompt, answer, kept, response, is_response_apart, parts, left_out, tuple(notes))
 
-    def table_layout(self, present: Sequence[str], where: str) -> Layout:
+    def table_column_map(self, present: Sequence[str], where: str) -> ColumnMap:
         """Find the columns of an input whose rows all have the same ones."""
-        layout = self.layout(present, where)
+        column_map = self.column_map(present, where)
         self.require_named(present, where)
-        return layout
+        return column_map
 
     def require_named(self, present: Sequence[str], where: str) -> None:
         for flag, name in [

@@ -19,7 +19,7 @@ from verl_opd.errors import UserError, first_line
 from verl_opd.generation.keys import Key, code_fingerprint, digest
 from verl_opd.generation.prompt_files import PromptFiles, Row
 from verl_opd.generation.store import AnswerStore
-from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING, Messages, Reading
+from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING, Messages, TeacherPromptSpec
 from verl_opd.teachers.writing import Written
 
 # Some templates write today's date, which is no reason to answer again tomorrow.
@@ -32,7 +32,7 @@ class Author:
     """A teacher, as far as writing goes."""
 
     name: str
-    reading: Reading
+    prompt_spec: TeacherPromptSpec
     tokenizer: Any
     template: ChatTemplate
     stop_ids: list[int]
@@ -40,7 +40,7 @@ class Author:
     @property
     def custom_prompt_fn(self) -> str | None:
         """With no group, the built-in one adds nothing."""
-        return None if self.reading.prompt_fn == SUCCESSFUL_SIBLING else self.reading.prompt_fn
+        return None if self.prompt_spec.prompt_fn == SUCCESSFUL_SIBLING else self.prompt_spec.prompt_fn
 
     @cached_property
     def undated_template(self) -> ChatTemplate:
@@ -48,7 +48,7 @@ class Author:
 
     @cached_property
     def prompt_fn_code(self) -> str | None:
-        return code_fingerprint(str(self.reading.prompt_fn))
+        return code_fingerprint(str(self.prompt_spec.prompt_fn))
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,9 @@ class Questions:
             drawn = [found for found, written_to in answers if written_to and written_to.source == key.source]
             return drawn[0] if drawn and self._is_random(row) else None
         # The first stores knew an answer by these columns, which decide the prompt unless a `prompt_fn` has a say.
-        columns = digest(author.name, row.values.get(self.prompt_key), row.values.get(author.reading.prompt_key or ""))
+        columns = digest(
+            author.name, row.values.get(self.prompt_key), row.values.get(author.prompt_spec.prompt_key or "")
+        )
         if (columns, None) not in answers:
             return None
         store.note_key(columns, key)
@@ -138,11 +140,11 @@ class Questions:
             return self._rendered(row) if self._fits(row) else None
 
     def _fits(self, row: Row) -> bool:
-        student, reading = self.students_template, self.author_of(row).reading
+        student, prompt_spec = self.students_template, self.author_of(row).prompt_spec
         if not ((messages := row.values.get(self.prompt_key)) and isinstance(messages, list)):
             raise ValueError(f"its column data.prompt_key={self.prompt_key} holds no chat messages")
-        if reading.prompt_key and not row.values.get(reading.prompt_key):
-            raise ValueError(f"its column {reading.prompt_key}, the teacher's prompt_key, is empty")
+        if prompt_spec.prompt_key and not row.values.get(prompt_spec.prompt_key):
+            raise ValueError(f"its column {prompt_spec.prompt_key}, the teacher's prompt_key, is empty")
         if not self.longest_prompt:
             return True
         return (
@@ -152,11 +154,11 @@ class Questions:
 
     def _messages(self, row: Row) -> Messages:
         added = {"raw_prompt": row.values[self.prompt_key], "extra_info": row.values.get("extra_info") or {}}
-        return self.author_of(row).reading.messages_without_group(row.values | added)
+        return self.author_of(row).prompt_spec.messages_without_group(row.values | added)
 
     def _rendered(self, row: Row) -> Question:
         author, messages, tools = self.author_of(row), self._messages(row), tools_of(row.values)
-        template, to_ids = author.template, partial(author.reading.ids, author.tokenizer, author.template)
+        template, to_ids = author.template, partial(author.prompt_spec.ids, author.tokenizer, author.template)
         if tools or len(messages) > 1:
             Rendering(template, messages, tools, is_unfinished=True).require_whole()
         if tools and author.name not in self._can_call:

@@ -13,17 +13,17 @@ _HOOKS = {
     "verl.utils.config": "launch.hooks:wrap_validate_config",
     "verl.trainer.main_ppo": "launch.hooks:wrap_run_ppo",
     "verl.trainer.ppo.v1": "launch.hooks:wrap_get_trainer_cls",
-    "verl.trainer.ppo.core_algos": "estimators:register",
-    "verl.trainer.distillation.losses": "loss_modes:register",
+    "verl.trainer.ppo.core_algos": "registries.estimators:register",
+    "verl.trainer.distillation.losses": "registries.loss_modes:register",
     "verl.workers.rollout": "transformers_rollout.registration:register_rollout",
     "verl.checkpoint_engine": "transformers_rollout.registration:register_weight_transport",
     "verl.workers.config.distillation": "transformers_rollout.registration:allow_transformers_teachers",
 }
 # Only in the processes of a run with a preset.
 _PRESET_HOOKS = {
-    "transfer_queue.interface": "reservations:give_the_job_its_own_queue",
-    "verl.utils.tracking": "tracking:keep_secrets_from_loggers",
-    "verl.single_controller.ray.base": "master_port:reserve_master_ports",
+    "transfer_queue.interface": "cluster.reservations:give_the_job_its_own_queue",
+    "verl.utils.tracking": "driver.tracking:keep_secrets_from_loggers",
+    "verl.single_controller.ray.base": "repairs.master_port:reserve_master_ports",
     "verl.workers.rollout.vllm_rollout.utils": "rollout.pool_replies:keep_sampled_tokens_vllm",
     "verl.workers.rollout.sglang_rollout.async_sglang_server": "rollout.pool_replies:keep_sampled_tokens_sglang",
 }

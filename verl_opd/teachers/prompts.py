@@ -31,7 +31,7 @@ def successful_sibling(messages: Messages, row: Mapping[str, Any], group: list[d
 
 
 @dataclass(frozen=True)
-class Reading:
+class TeacherPromptSpec:
     """How a teacher's prompt differs from the student's. The fields are the teacher's keys, in the order applied."""
 
     prompt_key: str | None = None

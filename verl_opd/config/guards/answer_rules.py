@@ -100,7 +100,7 @@ def _conflict(
         return f"has several turns, which {teacher.named} cannot follow by bytes", as_text
     if has_images and conversation.prompt[: len(prompt)] != read_prompt(prompt):
         return "is a whole conversation, which takes the place of the prompt and of its images", as_text
-    if len(conversation.prompt) != len(prompt) and teacher and teacher.reading.prompt_key:
+    if len(conversation.prompt) != len(prompt) and teacher and teacher.prompt_spec.prompt_key:
         return f"begins within the prompt, which {teacher.setting('prompt_key')} replaces", as_text
     return None
 

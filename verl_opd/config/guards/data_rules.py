@@ -49,7 +49,7 @@ def every_prompt_has_a_teacher(config: DictConfig, facts: Facts) -> Findings:
                     f"Add one with {override('+distillation.teacher_models.NAME.key', untaught[0])} and its model_path."
                 )
         for teacher in teachers:
-            if not (own := teacher.reading.prompt_key):
+            if not (own := teacher.prompt_spec.prompt_key):
                 continue
             rows = zip(routes, table[own] if own in table.column_names else [None] * len(table), strict=True)
             if lacking := sum(

@@ -29,8 +29,8 @@ def teachers_can_write(config: DictConfig, facts: Facts) -> Findings:
                 f"with vLLM and set {teacher.setting('url')}, or merge it into {teacher.setting('model_path')}."
             )
         try:
-            if teacher.reading.prompt_fn:
-                teacher.reading.load_prompt_fn()
+            if teacher.prompt_spec.prompt_fn:
+                teacher.prompt_spec.load_prompt_fn()
         except Exception as error:
             yield Refusal(f"{teacher.setting('prompt_fn')} cannot be loaded ({first_line(error)}). Correct it.")
 

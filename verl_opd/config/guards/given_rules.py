@@ -27,7 +27,7 @@ def share_has_an_effect(config: DictConfig, facts: Facts) -> Findings:
             f"{share} has no effect: a given answer stays out of the policy loss, and this run has no other. "
             f"Set {_KEYS}.nll_coef=1" + (f", or {LOSS}.loss_mode=forward_kl." if teachers else ".")
         )
-    elif not given.learn_untaught and all(each.reading.prompt_fn == SUCCESSFUL_SIBLING for each in teachers):
+    elif not given.learn_untaught and all(each.prompt_spec.prompt_fn == SUCCESSFUL_SIBLING for each in teachers):
         yield Refusal(
             f"{share} has no effect: a given answer has no group, so prompt_fn={SUCCESSFUL_SIBLING} leaves it "
             f"without a teacher. Set {_KEYS}.nll_coef=1."

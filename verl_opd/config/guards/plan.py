@@ -173,12 +173,12 @@ def _teacher(config: DictConfig, spec: RunSpec, teacher: Teacher, model: ModelSu
         text += f"; {_head(spec.teachers_are_logit_free, model)}{_micro_batches(model)}"
     if need := spec.objective.need_of(Input.TEACHER_ENTROPY):
         text += f"; computes its entropy, for {need.by}"
-    if teacher.reading.has_own_template:
+    if teacher.prompt_spec.has_own_template:
         text += "; reads its own chat template"
-    if teacher.reading.prompt_key:
-        text += f"; reads the column {teacher.reading.prompt_key}"
-    if teacher.reading.prompt_fn:
-        text += f"; its prompt comes from {teacher.reading.prompt_fn}"
+    if teacher.prompt_spec.prompt_key:
+        text += f"; reads the column {teacher.prompt_spec.prompt_key}"
+    if teacher.prompt_spec.prompt_fn:
+        text += f"; its prompt comes from {teacher.prompt_spec.prompt_fn}"
     if teacher.url and proxy_for(teacher.url):
         text += "; through a proxy"
     return text + (f"; for {distillation.teacher_key}={teacher.key}" if len(spec.teachers) > 1 else "")

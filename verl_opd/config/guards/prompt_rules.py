@@ -17,7 +17,7 @@ from verl_opd.config.teachers import Teacher
 from verl_opd.config.wording import both_ends
 from verl_opd.data.given_answers import read_prompt, tools_of
 from verl_opd.errors import first_line, nearest
-from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING, Reading, text_before_answer
+from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING, TeacherPromptSpec, text_before_answer
 
 _ROWS_TRIED = 32
 _SHOWN_AT_EACH_END = 400  # characters
@@ -27,11 +27,11 @@ _MADE_UP_ANSWER = "[another answer]"
 def prompt_functions_can_work(config: DictConfig, facts: Facts) -> Findings:
     judge = config.reward.reward_model
     for teacher in facts.teachers:
-        if not (name := teacher.reading.prompt_fn):
+        if not (name := teacher.prompt_spec.prompt_fn):
             continue
         named = f"{teacher.setting('prompt_fn')}={name}"
         try:
-            teacher.reading.load_prompt_fn()
+            teacher.prompt_spec.load_prompt_fn()
         except Exception as error:
             yield Refusal(
                 f"{named} cannot be loaded ({first_line(error)}). Set it to file.py:function or module:function."
@@ -48,9 +48,13 @@ def prompt_functions_can_work(config: DictConfig, facts: Facts) -> Findings:
 
 def own_prompts_can_be_made(config: DictConfig, facts: Facts) -> Findings:
     for teacher, its, student in facts.teachers_with_files():
-        reading = teacher.reading
-        files = its if reading.has_own_template else student
-        if not reading.keys_in_use or not student.chat_template or reading.prompt_fn in facts.unloadable_prompt_fns:
+        prompt_spec = teacher.prompt_spec
+        files = its if prompt_spec.has_own_template else student
+        if (
+            not prompt_spec.keys_in_use
+            or not student.chat_template
+            or prompt_spec.prompt_fn in facts.unloadable_prompt_fns
+        ):
             continue
         if not files.chat_template:
             key = teacher.setting("chat_template")
@@ -63,8 +67,10 @@ def own_prompts_can_be_made(config: DictConfig, facts: Facts) -> Findings:
         try:
             yield from _tried(teacher, its.tokenizer, student, config, facts)
         except Exception as error:
-            group = ", and made-up answers for its group" if reading.prompt_fn else ""
-            undone = f"set {teacher.setting('chat_template')}=student" if reading.has_own_template else "do not set it"
+            group = ", and made-up answers for its group" if prompt_spec.prompt_fn else ""
+            undone = (
+                f"set {teacher.setting('chat_template')}=student" if prompt_spec.has_own_template else "do not set it"
+            )
             yield Refusal(
                 f"With a row of the data{group}, no prompt can be made from {teacher.keys_in_use} "
                 f"({type(error).__name__}: {first_line(error)}). Correct that, or {undone}."
@@ -73,11 +79,11 @@ def own_prompts_can_be_made(config: DictConfig, facts: Facts) -> Findings:
 
 def _options_have_an_effect(teacher: Teacher, files: ModelFiles) -> Findings:
     key, words = teacher.setting("chat_template_kwargs"), set(re.findall(r"\w+", str(files.chat_template)))
-    for option in teacher.reading.chat_template_kwargs.keys() - words - {"chat_template"}:
+    for option in teacher.prompt_spec.chat_template_kwargs.keys() - words - {"chat_template"}:
         if meant := nearest(option, words, cutoff=0.85):
             yield Refusal(f"{key}.{option} is no option of the chat template. Did you mean {key}.{meant}?")
         else:
-            whose = "its own" if teacher.reading.has_own_template else "the student's"
+            whose = "its own" if teacher.prompt_spec.has_own_template else "the student's"
             yield Caution(
                 f"{key}.{option} has no effect: the teacher reads {whose} chat template, which never uses it. "
                 f"Correct its name, or {teacher.setting('chat_template')}."
@@ -85,10 +91,10 @@ def _options_have_an_effect(teacher: Teacher, files: ModelFiles) -> Findings:
 
 
 def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictConfig, facts: Facts) -> Findings:
-    reading, rollout = teacher.reading, config.actor_rollout_ref.rollout
+    prompt_spec, rollout = teacher.prompt_spec, config.actor_rollout_ref.rollout
     students = student.template(config)
     group = [{"text": _MADE_UP_ANSWER, "reward": float(number == 0)} for number in range(rollout.n - 1)]
-    template = reading.template(tokenizer, students)
+    template = prompt_spec.template(tokenizer, students)
     if students.dialect.answer_header not in ("", template.dialect.answer_header):
         yield Refusal(
             f"The student begins an answer with {students.dialect.answer_header!r}, which {teacher.model_path} would "
@@ -96,31 +102,36 @@ def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictCo
         )
     growth, quoted, first, lost = 0, 0, None, None
     for row in first_rows_of(teacher, config, facts):
-        if (messages := reading.messages(row, group=group)) is None:
+        if (messages := prompt_spec.messages(row, group=group)) is None:
             continue
         tools = tools_of(row) if agent_loop_of(row, config) == SINGLE_TURN else []
         text = text_before_answer(template, students, messages, tools)
-        source = prompt_text(students, Reading(reading.prompt_key).messages(row) or [], tools)
-        growth = max(growth, len(reading.ids(tokenizer, template, text)) - len(students.encode(source)))
+        source = prompt_text(students, TeacherPromptSpec(prompt_spec.prompt_key).messages(row) or [], tools)
+        growth = max(growth, len(prompt_spec.ids(tokenizer, template, text)) - len(students.encode(source)))
         quoted = max(quoted, text.count(_MADE_UP_ANSWER))
-        others = [message for message in messages if not (reading.system_prompt and message["role"] == "system")]
+        others = [message for message in messages if not (prompt_spec.system_prompt and message["role"] == "system")]
         if not uses_openenv(config):  # whose prompts are whole only with their first observation
             lost = lost or _left_out(template, others, tools)
         if not first:
             without_system = text_before_answer(template, students, others, tools)
             first = text, prompt_text(students, read_prompt(row["raw_prompt"]), tools), without_system
-    if lost and reading.has_own_template:
+    if lost and prompt_spec.has_own_template:
         key = teacher.setting("chat_template")
         text = f"The chat template of {teacher.model_path} {lost}. To show it all, set {key}=student"
         if config.distillation.teacher_models[teacher.name].chat_template == "own":
             yield Caution(f"{text}.")
         else:
             yield Refusal(f"{text}. If it is meant to score without that, set {key}=own.")
-    longest = max(rollout.prompt_length, _longest_in_column(reading, students, facts)) + growth
+    longest = max(rollout.prompt_length, _longest_in_column(prompt_spec, students, facts)) + growth
     facts.teacher_prompt_lengths[teacher.name] = longest, longest + quoted * rollout.response_length
     if first and first[0] != first[1]:
         yield Note("reads", f"{teacher.name}: {both_ends(first[0], _SHOWN_AT_EACH_END)!r}")
-    if first and reading.system_prompt and not reading.prompt_fn and reading.system_prompt.strip() not in first[0]:
+    if (
+        first
+        and prompt_spec.system_prompt
+        and not prompt_spec.prompt_fn
+        and prompt_spec.system_prompt.strip() not in first[0]
+    ):
         key = teacher.setting("system_prompt")
         if first[0] == first[2]:
             yield Refusal(f"The chat template leaves out {key}. Set it to null, and add its text with a prompt_fn.")
@@ -146,14 +157,14 @@ def first_rows_of(teacher: Teacher, config: DictConfig, facts: Facts) -> Iterato
     if table is not None and not is_alone and column in table.column_names:
         numbers = (number for number, key in enumerate(table[column]) if str(key) == teacher.key)
     for row in map(dataset.__getitem__, islice(numbers, _ROWS_TRIED)):
-        prompt = row.get(teacher.reading.prompt_key or "raw_prompt")
+        prompt = row.get(teacher.prompt_spec.prompt_key or "raw_prompt")
         if (is_alone or str(row.get(column)) == teacher.key) and prompt and isinstance(prompt, str | list):
             yield row
 
 
-def _longest_in_column(reading: Reading, students: ChatTemplate, facts: Facts) -> int:
+def _longest_in_column(prompt_spec: TeacherPromptSpec, students: ChatTemplate, facts: Facts) -> int:
     """No filter bounds these, as one does the student's prompts."""
-    plain, column = Reading(reading.prompt_key), reading.prompt_key or ""
+    plain, column = TeacherPromptSpec(prompt_spec.prompt_key), prompt_spec.prompt_key or ""
     prompts = (prompt for table in facts.tables.values() if column in table.column_names for prompt in table[column])
     chats = (plain.messages({column: prompt}) or [] for prompt in prompts if prompt and isinstance(prompt, str | list))
     return max((len(students.encode(prompt_text(students, chat))) for chat in chats), default=0)

@@ -60,7 +60,7 @@ def rewards_can_be_computed(config: DictConfig, facts: Facts) -> Findings:
             if problem := facts.inspector.reward_call_problem(config, loaded):
                 yield Refusal(f"reward.custom_reward_function.path={path} cannot be called: {problem}")
         return
-    picks_by_reward = any(teacher.reading.prompt_fn == SUCCESSFUL_SIBLING for teacher in facts.teachers)
+    picks_by_reward = any(teacher.prompt_spec.prompt_fn == SUCCESSFUL_SIBLING for teacher in facts.teachers)
     if is_scored_elsewhere(config) or not (facts.objective.task_rewards or picks_by_reward):
         return
     given = given_answers_of(config, facts.objective)

@@ -113,7 +113,7 @@ def _pool_context(config: DictConfig, facts: Facts, teacher: Teacher, prompt: in
     if has_custom_loop(config, facts):
         return served_context(inference.name, files)
     answer = rollout.response_length * (_OWN_TOKENS_FACTOR if teacher.by_bytes else 1)
-    if teacher.reading.keys_in_use:
+    if teacher.prompt_spec.keys_in_use:
         prompt = _OWN_PROMPT_FACTOR * prompt + _OWN_PROMPT_SLACK
     verl_demands = inference.prompt_length + inference.response_length
     return context_for(max(prompt + answer, verl_demands), inference.name, files)

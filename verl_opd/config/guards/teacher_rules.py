@@ -41,7 +41,7 @@ def placement_is_complete(config: DictConfig, facts: Facts) -> Findings:
 
 def self_teachers_know_more(config: DictConfig, facts: Facts) -> Findings:
     for teacher in facts.teachers:
-        if teacher.placement.is_student and not teacher.reading.keys_in_use and not facts.objective.task_rewards:
+        if teacher.placement.is_student and not teacher.prompt_spec.keys_in_use and not facts.objective.task_rewards:
             yield Caution(
                 f"A self-teacher with no {teacher.setting('prompt_key')}, system_prompt or prompt_fn has nothing to "
                 "teach: the loss starts at 0."
@@ -130,7 +130,7 @@ def images_look_the_same(config: DictConfig, facts: Facts) -> Findings:
                 f"Images cannot be sent to {teacher.setting('url')}. "
                 f"Set {teacher.setting('placement')}=colocated or pool."
             )
-        for key in teacher.reading.keys_in_use if has_images else ():
+        for key in teacher.prompt_spec.keys_in_use if has_images else ():
             unset = "student" if key == "chat_template" else "null"
             yield Refusal(f"{teacher.setting(key)} cannot carry the images of the student's prompt. Set it to {unset}.")
         ours, theirs = _processor_settings(student), _processor_settings(its)

@@ -18,7 +18,7 @@ from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import entries_in_use, setting_of
 from verl_opd.config.wording import shown
 from verl_opd.data.records import TOOLS_COLUMN
-from verl_opd.teachers.prompts import Messages, Reading
+from verl_opd.teachers.prompts import Messages, TeacherPromptSpec
 
 _QUESTION: Messages = [{"role": "user", "content": "Why?"}]
 _ANSWER = "Because."
@@ -108,11 +108,13 @@ class _Templates:
     def render(self, chat: Messages, tools: Any = (), with_teachers_options: bool = True) -> list[str | None]:
         """In the student's template, and in the teacher's. None where a template takes no such chat."""
         options = self._teachers if with_teachers_options else {}
-        readings = [Reading(has_own_template=is_own, chat_template_kwargs=options) for is_own in (False, True)]
+        prompt_specs = [
+            TeacherPromptSpec(has_own_template=is_own, chat_template_kwargs=options) for is_own in (False, True)
+        ]
         texts: list[str | None] = [None, None]
-        for side, reading in enumerate(readings):
+        for side, prompt_spec in enumerate(prompt_specs):
             with suppress(Exception):
-                texts[side] = prompt_text(reading.template(self._tokenizer, self._students), chat, tools)
+                texts[side] = prompt_text(prompt_spec.template(self._tokenizer, self._students), chat, tools)
         return texts
 
     def are_alike(self, with_tools: bool) -> bool:

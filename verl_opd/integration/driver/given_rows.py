@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 from transfer_queue import KVBatchMeta
 
 from verl_opd.config.given import GivenAnswers
-from verl_opd.integration import batch_layout
+from verl_opd.integration.batch import batch_layout
 from verl_opd.integration.driver.checkpointing import queued
 from verl_opd.integration.driver.queue_order import keep_given_rows_in_place
 from verl_opd.integration.driver.rollout_engines import RolloutEngines

@@ -7,8 +7,8 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.errors import printable
-from verl_opd.integration.prompt_filter import data_sets_of_whole_prompts
-from verl_opd.integration.worker_warnings import WorkerWarnings
+from verl_opd.integration.cluster.worker_warnings import WorkerWarnings
+from verl_opd.integration.rollout.prompt_filter import data_sets_of_whole_prompts
 from verl_opd.releases import installed_versions
 from verl_opd.runs.folder import PositionKL, RunFolder, Sample, Step
 from verl_opd.runs.notices import WARNING

@@ -16,8 +16,8 @@ from verl.utils.debug.metrics import calculate_debug_metrics
 from verl.workers.utils.padding import response_to_nested
 
 from verl_opd.config.spec import RunSpec
-from verl_opd.integration import batch_layout
-from verl_opd.integration.estimators import grpo
+from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.registries.estimators import grpo
 
 INPUT_FIELDS = ["uid", "response_mask", "rm_scores", "rollout_log_probs", "old_log_probs", "ref_log_prob", "values"]
 INPUT_FIELDS += [batch_layout.GIVEN]

@@ -9,7 +9,8 @@ from typing import Any
 
 from verl_opd.config.spec import RunSpec
 from verl_opd.errors import UserError
-from verl_opd.integration.rollout.reports import (
+from verl_opd.services.outages import OutageWatch
+from verl_opd.training.reports import (
     ENVIRONMENT_FAILURES,
     ENVIRONMENT_TIMEOUTS,
     REWARD_FAILURES,
@@ -18,7 +19,6 @@ from verl_opd.integration.rollout.reports import (
     TEACHER_RETRIES,
     WITHOUT_TEACHER,
 )
-from verl_opd.services.outages import OutageWatch
 
 VALIDATION_FAILURES = "val-aux/failures"
 _SECONDS_BETWEEN_LOOKS = 1.0

@@ -12,7 +12,7 @@ from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_
 from verl.utils.debug.metrics import calculate_debug_metrics
 
 from verl_opd.config.spec import RunSpec
-from verl_opd.integration import batch_layout
+from verl_opd.integration.batch import batch_layout
 from verl_opd.integration.rollout.scoring import is_unscored
 from verl_opd.integration.worker.token_passes import RECORD
 from verl_opd.runs.folder import PositionKL, Sample

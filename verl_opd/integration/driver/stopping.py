@@ -8,7 +8,7 @@ import ray
 from omegaconf import DictConfig
 
 from verl_opd.errors import UserError, first_line, original_error
-from verl_opd.integration import stop_request
+from verl_opd.integration.cluster import stop_request
 from verl_opd.runs.learning import LearningWatch, RuinedWeights, Updates
 
 _DIVERGED = "training/weights_diverged"

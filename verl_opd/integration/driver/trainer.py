@@ -18,7 +18,8 @@ from verl_opd.config.devices import cpus_per_device
 from verl_opd.config.lookups import TEACHER_KL_METRIC, TRAINER_MODES, TRAINER_PREFIX
 from verl_opd.config.spec import EnvironmentSpec, spec_of
 from verl_opd.errors import UserError
-from verl_opd.integration.driver import reward_advantages, scored_batch
+from verl_opd.integration.cluster.reservations import devices_reserved
+from verl_opd.integration.driver import ranks, reward_advantages
 from verl_opd.integration.driver.checkpointing import Checkpointing
 from verl_opd.integration.driver.given_rows import OF_ROLLOUTS, GivenRows
 from verl_opd.integration.driver.records import RecordKeeping
@@ -27,10 +28,9 @@ from verl_opd.integration.driver.rollout_watch import RolloutWatch
 from verl_opd.integration.driver.scored_batch import ScoredBatch
 from verl_opd.integration.driver.stopping import Stopping
 from verl_opd.integration.plugin import require_hooks
-from verl_opd.integration.registries import import_user_libraries
+from verl_opd.integration.registries.user_libraries import import_user_libraries
 from verl_opd.integration.replacing import replaced
-from verl_opd.integration.reservations import devices_reserved
-from verl_opd.integration.worker.actor import ONLY_COMPARED, UPDATE_INFO, ActorWorker
+from verl_opd.integration.worker.actor import UPDATE_INFO, ActorWorker
 from verl_opd.integration.worker.diagnostics import settle_kinds
 from verl_opd.integration.worker.loss import UpdateInfo
 from verl_opd.objectives.needs import Input
@@ -209,16 +209,14 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
         if self.global_steps == 1:
             evidence.add_ranks(self.actor_rollout_wg.examine_rank())
 
-    def _score_with_teachers(self, batch: Any) -> None:
+    def _score_with_teachers(self, batch: Any, is_trained_on: bool = True) -> None:
         self.show_activity("the teacher is scoring")
-        self.actor_rollout_wg.score_with_teachers(batch)
-        for report in self._reports():
-            for index, symptom in report.broken_teachers.items():
-                teacher = self.spec.teachers[index]
-                raise UserError(
-                    f"The output of the teacher {teacher.name} ({teacher.url or teacher.model_path}) is {symptom}. "
-                    "Its weights are lost or broken: check its files, or restart its server."
-                )
+        for index, symptom in ranks.score_with_teachers(self.actor_rollout_wg, batch, is_trained_on).items():
+            teacher = self.spec.teachers[index]
+            raise UserError(
+                f"The output of the teacher {teacher.name} ({teacher.url or teacher.model_path}) is {symptom}. "
+                "Its weights are lost or broken: check its files, or restart its server."
+            )
 
     def _save_checkpoint(self) -> None:
         self.show_activity("saving a checkpoint")
@@ -227,11 +225,10 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
         super()._save_checkpoint()
 
     def _reports(self) -> list[Any]:
-        return [report for report in self.actor_rollout_wg.take_report() if report]
+        return ranks.take_reports(self.actor_rollout_wg)
 
     def _scored(self, batch: Any, reports: list[Any]) -> ScoredBatch:
-        padding = [row for row, tag in enumerate(batch.tags) if tag.get("is_padding")]
-        return ScoredBatch(_fetch(batch, scored_batch.INPUT_FIELDS), reports, self.spec, padding)
+        return ranks.scored(batch, reports, self.spec)
 
     def _compute_metrics(self, batch: Any, metrics: dict[str, Any], *arguments: Any, **options: Any) -> None:
         super()._compute_metrics(batch, metrics, *arguments, **options)
@@ -261,9 +258,8 @@ class DistillationTrainerMixin(Stopping, RecordKeeping, Checkpointing, GivenRows
             return
         padded = upsample_batch_to_divisible_size(batch, self.spec.batching.rows_multiple, self.tokenizer.eos_token_id)
         with self.devices_for_training():
-            padded.extra_info[ONLY_COMPARED] = True
-            self._score_with_teachers(padded)
-            self.actor_rollout_wg.compare_with_teachers(padded)
+            self._score_with_teachers(padded, is_trained_on=False)
+            ranks.compare_with_teachers(self.actor_rollout_wg, padded)
         self._validation.append(self._scored(padded, self._reports()))
         if len(padded) > len(batch):
             tq.kv_clear(keys=padded.keys[len(batch) :], partition_id=batch.partition_id)

@@ -25,7 +25,7 @@ from verl_opd.integration.evaluate.validator import Validator
 from verl_opd.integration.launch.composing import compose_with_preset
 from verl_opd.integration.launch.console import quiet_ray
 from verl_opd.integration.launch.inspector import VerlInspector
-from verl_opd.integration.lone_engines import devices_of, start_engines, started_ray
+from verl_opd.integration.standalone.engines import devices_of, start_engines, started_ray
 from verl_opd.models.merging import save_merged
 from verl_opd.runs.scores import BASE, Evaluation, ModelScores, settings_of
 

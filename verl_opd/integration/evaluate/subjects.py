@@ -18,8 +18,8 @@ from verl_opd.config.teachers import Teacher
 from verl_opd.config.wording import as_literal
 from verl_opd.data.given_answers import tools_of
 from verl_opd.errors import UserError, first_line, printable
-from verl_opd.integration.authors import author_of
-from verl_opd.integration.lone_engines import engine_config, room_of
+from verl_opd.integration.standalone.authors import author_of
+from verl_opd.integration.standalone.engines import engine_config, room_of
 from verl_opd.models.adapters import CONFIG_FILE
 from verl_opd.runs.checkpoints import CheckpointLedger
 from verl_opd.runs.resume import Checkpoint, own_checkpoints
@@ -111,14 +111,14 @@ def teacher(config: DictConfig, facts: Facts, its: Teacher, base: Subject, overr
     """It answers the rows that are routed to it, and reads them as it does for `verl-opd generate`."""
     files, is_alone = facts.teacher_files[its.name], len(facts.teacher_files) == 1
     rows = [row for row in base.rows if is_alone or str(row.get(config.distillation.teacher_key)) == its.key]
-    if its.placement.is_student and not its.reading.keys_in_use:
+    if its.placement.is_student and not its.prompt_spec.keys_in_use:
         return replace(
             base, name=its.name, rows=rows, adapter=None if its.is_adapter_off else base.adapter, teacher=its
         )
     author = author_of(config, its, files, base.files)
     options = template_options(config)
     try:
-        rows = [row | {"raw_prompt": author.reading.messages_without_group(row)} for row in rows]
+        rows = [row | {"raw_prompt": author.prompt_spec.messages_without_group(row)} for row in rows]
         tools = (tools_of(row) if agent_loop_of(row, config) == SINGLE_TURN else [] for row in rows)
         texts = (prompt_text(author.template, row["raw_prompt"], its) for row, its in zip(rows, tools, strict=True))
         longest = max((len(files.tokenizer.encode(text)) for text in texts), default=0)
@@ -129,11 +129,11 @@ def teacher(config: DictConfig, facts: Facts, its: Teacher, base: Subject, overr
         ) from error
     room = _prompt_room(config, its, files, longest)
     own = engine_config(config, facts, None if its.placement.is_student else its, room, overrides)
-    if author.reading.has_own_template:
+    if author.prompt_spec.has_own_template:
         options.pop("chat_template", None)
     elif not its.placement.is_student:
         own.actor_rollout_ref.model.custom_chat_template = as_literal(str(base.files.chat_template))
-    own.data.apply_chat_template_kwargs = options | its.reading.chat_template_kwargs
+    own.data.apply_chat_template_kwargs = options | its.prompt_spec.chat_template_kwargs
     if its.placement.is_student:
         return Subject(its.name, own, files, base.stop_ids, rows, None if its.is_adapter_off else base.adapter, its)
     return Subject(its.name, own, files, author.stop_ids, rows, its.adapter_path, its)

@@ -20,11 +20,11 @@ from verl_opd.errors import UserError, first_line, original_error
 from verl_opd.integration.driver.rollout_watch import VALIDATION_FAILURES
 from verl_opd.integration.evaluate.repeats import source_of
 from verl_opd.integration.evaluate.served import ServedClient
-from verl_opd.integration.lone_engines import Engines, requests_in_flight
-from verl_opd.integration.registries import import_user_libraries
+from verl_opd.integration.registries.user_libraries import import_user_libraries
 from verl_opd.integration.rollout.prompting import Prompting
 from verl_opd.integration.rollout.reward_actor import RewardManager
 from verl_opd.integration.rollout.scoring import UNSCORED, Scoring, complete, mark_unscored, metrics_of_the_scored
+from verl_opd.integration.standalone.engines import Engines, requests_in_flight
 from verl_opd.rewards.failures import RewardFailed
 from verl_opd.runs.scores import SourceScores
 from verl_opd.services.outages import until_one_fails, watch_for_outages

@@ -23,12 +23,12 @@ from verl_opd.generation.prompt_files import PromptFiles
 from verl_opd.generation.questions import Author, Questions, Survey
 from verl_opd.generation.same_teacher import require_same_files, require_same_server
 from verl_opd.generation.store import AnswerStore, open_store, store_path
-from verl_opd.integration.authors import author_of
 from verl_opd.integration.generate import engines
 from verl_opd.integration.generate.reward import Reward
 from verl_opd.integration.launch.composing import compose_with_preset
 from verl_opd.integration.launch.inspector import VerlInspector
-from verl_opd.integration.lone_engines import engine_config, requests_in_flight, room_of
+from verl_opd.integration.standalone.authors import author_of
+from verl_opd.integration.standalone.engines import engine_config, requests_in_flight, room_of
 from verl_opd.teachers.writing import UrlWriter, Written
 
 _TEACHER_KEYS = ("model_path", "served_model_name", "prompt_key", "system_prompt", "prompt_fn", "chat_template_kwargs")
@@ -106,7 +106,7 @@ def _settings(config: DictConfig, questions: Questions) -> dict[str, Any]:
     keys += [teacher.setting(key) for teacher in teachers_of(config) for key in _TEACHER_KEYS]
     settings: Any = OmegaConf.to_container(OmegaConf.create({key: OmegaConf.select(config, key) for key in keys}))
     for teacher in teachers_of(config):
-        is_own = questions.authors[teacher.key].reading.has_own_template
+        is_own = questions.authors[teacher.key].prompt_spec.has_own_template
         settings[teacher.setting("model_path")] = teacher.model_path
         settings[teacher.setting("chat_template")] = "own" if is_own else "student"
     return dict(settings)

@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 
 from verl_opd.config.guards.engine_rules import why_missing
 from verl_opd.errors import UserError
-from verl_opd.integration.lone_engines import MOST_IN_FLIGHT, Engines, start_engines, started_ray
+from verl_opd.integration.standalone.engines import MOST_IN_FLIGHT, Engines, start_engines, started_ray
 
 
 class _Writer(Engines):

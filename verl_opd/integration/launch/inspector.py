@@ -23,8 +23,8 @@ from verl_opd.config.model_files import ModelFiles, describe_model
 from verl_opd.config.spec import CORRECTION_KEYS
 from verl_opd.errors import UserError
 from verl_opd.integration.launch.verls_defaults import verls_defaults
-from verl_opd.integration.prompt_filter import is_stock, whole_prompts_measured
-from verl_opd.integration.registries import added_losses, import_user_libraries
+from verl_opd.integration.registries.user_libraries import added_losses, import_user_libraries
+from verl_opd.integration.rollout.prompt_filter import is_stock, whole_prompts_measured
 from verl_opd.models.trial import PACKED, Trial, takes_boundaries, try_model, untried
 
 _FILTER_CHUNK = 1024
@@ -42,7 +42,7 @@ def _silenced() -> Iterator[None]:
 
 def _try_as_verl_runs_it(files: ModelFiles, conditions: tuple[str, int, int]) -> Trial:
     """verl replaces the code of a few vision models, and tells some of those where each packed sample ends."""
-    from verl_opd.integration.model_patches import apply_verls_patches
+    from verl_opd.integration.repairs.model_patches import apply_verls_patches
 
     try:
         trial = try_model(files.skeleton(), *conditions)

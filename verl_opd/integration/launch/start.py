@@ -22,6 +22,7 @@ from verl_opd.config.spec import resume_of
 from verl_opd.config.stored import store_asked
 from verl_opd.config.teachers import teachers_of
 from verl_opd.errors import UserError, original_error
+from verl_opd.integration.cluster.stop_request import ask_to_stop
 from verl_opd.integration.launch.cluster import count_enough_cpus, starts_own_ray
 from verl_opd.integration.launch.composing import compose_trials
 from verl_opd.integration.launch.console import quiet_console, quiet_ray
@@ -32,7 +33,6 @@ from verl_opd.integration.launch.sweep import as_a_trial, is_sweeping
 from verl_opd.integration.launch.waiting import room_awaited
 from verl_opd.integration.plugin import PRESET_ENV, require_hooks
 from verl_opd.integration.replacing import replaced
-from verl_opd.integration.stop_request import ask_to_stop
 from verl_opd.runs.history import open_evaluation, open_run
 from verl_opd.runs.lock import locked
 from verl_opd.runs.marker import marked

@@ -18,10 +18,18 @@ from verl_opd.config.spec import spec_of
 from verl_opd.data.given_answers import tools_of
 from verl_opd.environments.failures import EpisodeFailed
 from verl_opd.errors import UserError
-from verl_opd.integration import batch_layout
+from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.cluster.worker_warnings import forward_warnings
 from verl_opd.integration.rollout.given_loop import GivenAnswerLoop
 from verl_opd.integration.rollout.prompting import Prompting
-from verl_opd.integration.rollout.reports import (
+from verl_opd.integration.rollout.scoring import Scoring, complete, mark_unscored
+from verl_opd.integration.rollout.server_teachers import ServerTeachers
+from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
+from verl_opd.integration.rollout.teacher_prompts import Answer, Context, Groups, TeacherPrompts
+from verl_opd.integration.rollout.vocabularies import vocabulary_pairs
+from verl_opd.rewards.failures import RewardFailed
+from verl_opd.teachers.reply import TeacherError
+from verl_opd.training.reports import (
     ENVIRONMENT_FAILURES,
     ENVIRONMENT_RETRIES,
     EVENTS,
@@ -33,14 +41,6 @@ from verl_opd.integration.rollout.reports import (
     WITHOUT_TEACHER,
     AgentReport,
 )
-from verl_opd.integration.rollout.scoring import Scoring, complete, mark_unscored
-from verl_opd.integration.rollout.server_teachers import ServerTeachers
-from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
-from verl_opd.integration.rollout.teacher_prompts import Answer, Context, Groups, TeacherPrompts
-from verl_opd.integration.vocabularies import vocabulary_pairs
-from verl_opd.integration.worker_warnings import forward_warnings
-from verl_opd.rewards.failures import RewardFailed
-from verl_opd.teachers.reply import TeacherError
 
 # verl's logger, since ours forwards to the trainer, which reports these failures itself.
 _LOGGER = logging.getLogger(AgentLoopManagerTQ.__module__)
@@ -172,7 +172,7 @@ class AgentWorker(Prompting, Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
         elif self._spec.teachers and outputs:
             learns_untaught = given.learn_untaught if given else self._spec.objective.task_rewards
             keeps_untaught = learns_untaught and not validate
-            await self._meet_teacher(outputs, row, validate, keeps_untaught, has_failed)
+            await self._route_and_score(outputs, row, validate, keeps_untaught, has_failed)
         await super()._agent_loop_postprocess(outputs, validate, **row)
 
     async def _reward_fails(self, outputs: list[_OutputWithFields], row: dict[str, Any], validate: bool) -> bool:
@@ -190,7 +190,7 @@ class AgentWorker(Prompting, Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
     async def _compute_score(self, outputs: list[AgentLoopOutput], kwargs: dict[str, Any]) -> None:
         """Done by the time that verl asks: a `prompt_fn` needs the reward, and a failed row no teacher."""
 
-    async def _meet_teacher(
+    async def _route_and_score(
         self,
         outputs: list[_OutputWithFields],
         row: dict[str, Any],
@@ -200,14 +200,14 @@ class AgentWorker(Prompting, Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
     ) -> None:
         index = self._teacher_index(row)
         teacher, context = self._spec.teachers[index], self._contexts[row["uid"]]
-        if teacher.reading.keys_in_use and len(outputs) > 1:
+        if teacher.prompt_spec.keys_in_use and len(outputs) > 1:
             raise UserError(
-                f"{teacher.setting(teacher.reading.keys_in_use[0])} gives one prompt for each row, but this agent "
+                f"{teacher.setting(teacher.prompt_spec.keys_in_use[0])} gives one prompt for each row, but this agent "
                 f"loop returns {len(outputs)} outputs with prompts of their own. Do not set it."
             )
         group = (
             await self._groups.others(row, None if has_failed else self._answer(outputs[0]))
-            if teacher.reading.prompt_fn
+            if teacher.prompt_spec.prompt_fn
             else []
         )
         try:
@@ -234,13 +234,13 @@ class AgentWorker(Prompting, Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
         if is_masked:
             output.response_mask = [0] * len(output.response_mask)
 
-    def _routing_fields(self, index: int, prompt_ids: list[int], retold: list[int]) -> dict[str, Tensor]:
+    def _routing_fields(self, index: int, prompt_ids: list[int], retokenized: list[int]) -> dict[str, Tensor]:
         """Every row of a batch must have every field, whichever teacher it goes to."""
         teachers, fields = self._spec.teachers, {batch_layout.TEACHER: torch.tensor([index])}
-        if any(teacher.placement.in_trainer and teacher.reading.keys_in_use for teacher in teachers):
+        if any(teacher.placement.in_trainer and teacher.prompt_spec.keys_in_use for teacher in teachers):
             fields[batch_layout.TEACHER_PROMPT] = torch.tensor(prompt_ids)
         if self._spec.byte_teachers:
-            fields[batch_layout.TEACHER_RESPONSE] = torch.tensor(retold or [0])
+            fields[batch_layout.TEACHER_RESPONSE] = torch.tensor(retokenized or [0])
         if not all(teacher.placement.in_trainer for teacher in teachers):
             fields |= batch_layout.unscored_fields(self._spec.objective.topk)
         return fields

@@ -14,7 +14,7 @@ from verl_opd.config.spec import RunSpec
 from verl_opd.data.given_answers import Conversation, conversation_of
 from verl_opd.data.messages import BadConversation
 from verl_opd.errors import UserError
-from verl_opd.integration.rollout.reports import SEAM
+from verl_opd.training.reports import SEAM
 
 
 class GivenAnswerLoop(AgentLoopBase):

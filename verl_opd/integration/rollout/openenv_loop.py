@@ -19,8 +19,8 @@ from verl_opd.environments.failures import ActionRejected, EpisodeFailed, Episod
 from verl_opd.environments.health import Address
 from verl_opd.environments.session import Session, Turn
 from verl_opd.environments.text import observation_to_text
-from verl_opd.integration.rollout.reports import ADDED_MESSAGES, ENVIRONMENT_TIMEOUTS, EVENTS
 from verl_opd.integration.rollout.scoring import mark_unscored
+from verl_opd.training.reports import ADDED_MESSAGES, ENVIRONMENT_TIMEOUTS, EVENTS
 from verl_opd.user_functions import load_function
 
 _MALFORMED = "openenv/malformed_actions"

@@ -16,9 +16,9 @@ from omegaconf import DictConfig, OmegaConf
 from ray.experimental import internal_kv
 from verl.experimental.reward_loop.reward_loop import RewardLoopManager
 
+from verl_opd.integration.cluster.worker_warnings import forward_warnings
 from verl_opd.integration.replacing import replaced
 from verl_opd.integration.rollout.reward_worker import RewardWorker
-from verl_opd.integration.worker_warnings import forward_warnings
 from verl_opd.rewards.failures import RewardFailed
 
 _NAMESPACE = "verl_opd_rewards"

@@ -14,7 +14,7 @@ from torch import Tensor
 from verl_opd.config.spec import RunSpec
 from verl_opd.core.symbols import SharedVocabulary, from_server
 from verl_opd.errors import first_line, original_error
-from verl_opd.integration import batch_layout
+from verl_opd.integration.batch import batch_layout
 from verl_opd.integration.rollout.pool_replies import SAMPLED_LOG_PROBS
 from verl_opd.services.service import Service, Transient
 from verl_opd.teachers.client import Limits, ScoringClient, UrlClient, off_the_event_loop

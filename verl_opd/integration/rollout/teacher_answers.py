@@ -20,7 +20,7 @@ class TeacherAnswers:
         ids = list(output.response_ids)
         if teacher.by_bytes:
             ids = await self._retold(index, output) if any(output.response_mask) else []
-        if teacher.reading.keys_in_use and limit and (length := prompt_length + len(ids)) > limit:
+        if teacher.prompt_spec.keys_in_use and limit and (length := prompt_length + len(ids)) > limit:
             key = teacher.setting("inference.max_model_len")
             way_out = f"Raise {key}, shorten" if teacher.placement.in_pool else "Shorten"
             raise TeacherError(

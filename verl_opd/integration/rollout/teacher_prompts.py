@@ -13,10 +13,10 @@ from verl_opd.chat.tokens import Seam
 from verl_opd.config.spec import RunSpec
 from verl_opd.data.given_answers import Conversation
 from verl_opd.errors import first_line
-from verl_opd.integration.rollout.reports import ADDED_MESSAGES
-from verl_opd.integration.vocabularies import load_tokenizer
+from verl_opd.integration.rollout.vocabularies import load_tokenizer
 from verl_opd.teachers.prompts import text_before_answer
 from verl_opd.teachers.reply import TeacherError
+from verl_opd.training.reports import ADDED_MESSAGES
 
 Answer = dict[str, Any]
 
@@ -63,12 +63,12 @@ class TeacherPrompts:
         trusted = config.actor_rollout_ref.model.trust_remote_code
         self._tokenizers = [
             load_tokenizer(teacher.model_path, trusted)
-            if teacher.reading.has_own_template or teacher.by_bytes
+            if teacher.prompt_spec.has_own_template or teacher.by_bytes
             else None
             for teacher in spec.teachers
         ]
         pairs = zip(spec.teachers, self._tokenizers, strict=True)
-        self._templates = [teacher.reading.template(tokenizer, students) for teacher, tokenizer in pairs]
+        self._templates = [teacher.prompt_spec.template(tokenizer, students) for teacher, tokenizer in pairs]
 
     async def ids(
         self, index: int, output: Any, row: dict[str, Any], group: list[Answer], context: Context
@@ -89,8 +89,8 @@ class TeacherPrompts:
     def _rendered(
         self, index: int, output: Any, row: dict[str, Any], group: list[Answer], context: Context
     ) -> list[int] | None:
-        reading, template = self._spec.teachers[index].reading, self._templates[index]
-        if (messages := reading.messages(row, output.extra_fields.get(ADDED_MESSAGES, []), group)) is None:
+        prompt_spec, template = self._spec.teachers[index].prompt_spec, self._templates[index]
+        if (messages := prompt_spec.messages(row, output.extra_fields.get(ADDED_MESSAGES, []), group)) is None:
             return None
         text = text_before_answer(template, self._students, messages, context.tools, context.given)
-        return reading.ids(self._tokenizers[index], template, text)
+        return prompt_spec.ids(self._tokenizers[index], template, text)

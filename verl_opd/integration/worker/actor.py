@@ -19,10 +19,11 @@ from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.engine_workers import ActorRolloutRefWorker, TrainingWorker
 
 from verl_opd.config.spec import RunSpec
-from verl_opd.integration import batch_layout
-from verl_opd.integration.batch_layout import ResponseLayout
+from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.batch.batch_layout import ResponseIndex
+from verl_opd.integration.cluster.worker_warnings import forward_warnings
 from verl_opd.integration.plugin import require_hooks
-from verl_opd.integration.vocabularies import vocabulary_pairs
+from verl_opd.integration.rollout.vocabularies import vocabulary_pairs
 from verl_opd.integration.worker.byte_teachers import ByteTeachers, HeldCells
 from verl_opd.integration.worker.engine_repairs import building_engines, set_adapters_dropout, settle_trainable_dtypes
 from verl_opd.integration.worker.head_access import HeadAccess, check_kernels, head_access_for
@@ -36,7 +37,6 @@ from verl_opd.integration.worker.token_counts import count_every_token
 from verl_opd.integration.worker.token_passes import ComparisonPass, LogProbPass, TokenPass
 from verl_opd.integration.worker.updates import UpdateChecks
 from verl_opd.integration.worker.whole_weights import send_merged_weights_whole
-from verl_opd.integration.worker_warnings import forward_warnings
 from verl_opd.models.inspection import require_sound_files
 from verl_opd.objectives.needs import Input
 from verl_opd.runs.learning import Updates
@@ -145,7 +145,7 @@ class ActorWorker(ActorRolloutRefWorker):
     def score_with_teachers(self, data: TensorDict) -> TensorDict:
         tensordict_utils.maybe_fix_3d_position_ids(data)
         teacher_of_row = batch_layout.row_values(data, batch_layout.TEACHER)
-        is_live = ResponseLayout(data).live.any(dim=1).tolist()
+        is_live = ResponseIndex(data).live.any(dim=1).tolist()
         scored: dict[str, dict[int, Tensor]] = {}
         objective, states = self.spec.objective, {}
         is_trained_on = not tensordict_utils.get(data, ONLY_COMPARED, default=False)
@@ -166,7 +166,7 @@ class ActorWorker(ActorRolloutRefWorker):
         return TensorDict()
 
     def _broken_teachers(self, data: TensorDict, teacher_of_row: list[int]) -> dict[int, str]:
-        layout, broken = ResponseLayout(data), {}
+        layout, broken = ResponseIndex(data), {}
         values = {name: layout.at_live(field) for name, field in batch_layout.TEACHER_SCORES.items()}
         has_nan = values["log_probs"].isnan().any(dim=1) | values["sampled"].isnan() | values["tail"].isnan()
         flat = [-math.log(self.spec.vocabulary_of(index).size) for index in teacher_of_row]

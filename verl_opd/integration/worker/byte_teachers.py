@@ -13,8 +13,8 @@ from verl_opd.core.comparison import DivergenceChoice, SamplingSpec, TruncatedFo
 from verl_opd.core.heads.protocol import Head
 from verl_opd.core.sampled_tail import SAMPLED_TAIL, reverse_kl_share, tail_term
 from verl_opd.core.symbols import SymbolScores
-from verl_opd.integration import batch_layout
-from verl_opd.integration.batch_layout import OLD_SYMBOL_LOG_PROBS, TEACHER_ENTROPY, TEACHER_SCORES, ResponseLayout
+from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.batch.batch_layout import OLD_SYMBOL_LOG_PROBS, TEACHER_ENTROPY, TEACHER_SCORES, ResponseIndex
 from verl_opd.teachers.alignment.pair import VocabularyPair
 from verl_opd.teachers.alignment.projection import Projector, Tally
 
@@ -29,7 +29,7 @@ class HeldCells:
     by_row: dict[int, Bounds] = field(default_factory=dict)
     tallies: list[Tally] = field(default_factory=list)
 
-    def score(self, head: Head, layout: ResponseLayout, slots: Tensor, sampling: SamplingSpec) -> dict[str, Tensor]:
+    def score(self, head: Head, layout: ResponseIndex, slots: Tensor, sampling: SamplingSpec) -> dict[str, Tensor]:
         """The student's side, at live tokens of this teacher's rows."""
         own_slots, parts = self._of(layout)
         folds = torch.cat([part.folds for part in parts]).to(slots.device)[torch.searchsorted(own_slots, slots)]
@@ -37,7 +37,7 @@ class HeldCells:
         return score_cells(head, sampled, cells, folds, sampling, self.folding)
 
     def compare(
-        self, layout: ResponseLayout, outputs: dict[str, Tensor], choice: DivergenceChoice | TruncatedForwardKL | None
+        self, layout: ResponseIndex, outputs: dict[str, Tensor], choice: DivergenceChoice | TruncatedForwardKL | None
     ) -> None:
         """Gives the layout this teacher's target, and adds to the model's `outputs` what `comparison.compare` gives."""
         slots, parts = self._of(layout)
@@ -60,7 +60,7 @@ class HeldCells:
         for name, values in found.items():
             outputs[name] = layout.with_outputs_at(outputs.get(name), slots, values)
 
-    def _of(self, layout: ResponseLayout) -> tuple[Tensor, list[Bounds]]:
+    def _of(self, layout: ResponseIndex) -> tuple[Tensor, list[Bounds]]:
         """The slots of this teacher's rows, and the bounds of each row."""
         rows = batch_layout.row_values(layout.data, batch_layout.ROW)
         is_held = torch.tensor([row in self.by_row for row in rows], device=layout.rows.device)
@@ -81,7 +81,7 @@ class ByteTeachers:
         if not held:
             return held
         names = ("responses", "loss_mask", batch_layout.TEACHER_RESPONSE)
-        answers, masks, retold = (data[name].unbind() for name in names)
+        answers, masks, retokenized = (data[name].unbind() for name in names)
         arrived = {name: dict(enumerate(data[name].unbind())) for name in TEACHER_SCORES.values() if name in data}
         for row, index in enumerate(batch_layout.row_values(data, batch_layout.TEACHER)):
             if index not in held or not (live := masks[row].bool()).any():
@@ -92,7 +92,7 @@ class ByteTeachers:
             scores = {name: source[its][row] for name, its in TEACHER_SCORES.items()}
             at_its_tokens = SymbolScores(**scores, entropy=source.get(TEACHER_ENTROPY, {}).get(row))
             projection = self._projectors[index].project(
-                answers[row][live].tolist(), retold[row].tolist(), at_its_tokens
+                answers[row][live].tolist(), retokenized[row].tolist(), at_its_tokens
             )
             held[index].by_row[row] = projection.bounds
             held[index].tallies.append(projection.tally)

@@ -10,14 +10,14 @@ from verl.utils.metric import AggregationType, Metric
 from verl.utils.tensordict_utils import get_non_tensor_data
 
 from verl_opd.core.symbols import SharedVocabulary
-from verl_opd.integration.batch_layout import TEACHER_SCORES, ResponseLayout
+from verl_opd.integration.batch.batch_layout import TEACHER_SCORES, ResponseIndex
 
 # The kinds of tokens that a mean is taken over.
 LIVE, TAUGHT, OWN, OWN_TAUGHT, GIVEN, GIVEN_TAUGHT = "live", "taught", "own", "own_taught", "given", "given_taught"
 _OUTSIDE_ACTOR = ("on_policy/", "off_policy/")
 
 
-def _tokens_by_kind(layout: ResponseLayout) -> dict[str, Tensor]:
+def _tokens_by_kind(layout: ResponseIndex) -> dict[str, Tensor]:
     live, taught, own = layout.live, layout.taught, layout.own
     kinds = {LIVE: live, TAUGHT: taught, OWN: own, OWN_TAUGHT: own & taught}
     return kinds | {GIVEN: live & ~own, GIVEN_TAUGHT: taught & ~own}
@@ -28,7 +28,7 @@ def count_keys(kind: str) -> tuple[str, str]:
     return f"opd_{kind}_rows", f"opd_{kind}_tokens"
 
 
-def counts_by_kind(layout: ResponseLayout) -> dict[str, Tensor]:
+def counts_by_kind(layout: ResponseIndex) -> dict[str, Tensor]:
     return {
         key: counted.sum()
         for kind, tokens in _tokens_by_kind(layout).items()
@@ -61,7 +61,7 @@ class _Kind:
 class Diagnostics:
     """Which keys come out depends on the run alone, never on the data: ranks must agree on them."""
 
-    def __init__(self, layout: ResponseLayout, totals: dict[str, Any], has_given_answers: bool) -> None:
+    def __init__(self, layout: ResponseIndex, totals: dict[str, Any], has_given_answers: bool) -> None:
         self._layout, self._has_given_answers = layout, has_given_answers
         self._kinds: dict[str, _Kind] = {}
         for kind, tokens in _tokens_by_kind(layout).items():

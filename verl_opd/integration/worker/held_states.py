@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from verl_opd.integration.batch_layout import ResponseLayout
+from verl_opd.integration.batch.batch_layout import ResponseIndex
 
 
 @dataclass
@@ -15,11 +15,11 @@ class HeldStates:
     head_weight: Tensor  # on the device
     by_row: dict[int, Tensor] = field(default_factory=dict)  # of each row's live tokens, on the CPU
 
-    def add(self, layout: ResponseLayout, hidden: Tensor) -> None:
+    def add(self, layout: ResponseIndex, hidden: Tensor) -> None:
         """`hidden` is the output of a pass over one micro-batch."""
         self.by_row |= layout.split_live(layout.live_outputs(hidden).cpu())
 
-    def at(self, layout: ResponseLayout, slots: Tensor) -> Tensor:
+    def at(self, layout: ResponseIndex, slots: Tensor) -> Tensor:
         """[n, H] on the device, for live tokens of this teacher's rows."""
         hidden = self.head_weight.new_empty((len(layout.rows), self.head_weight.shape[1]))
         for row, place in layout.split_live(hidden).items():

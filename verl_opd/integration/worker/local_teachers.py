@@ -20,7 +20,7 @@ from verl_opd.config.passes import micro_batch_group, sequence_shards
 from verl_opd.config.spec import ModelSummary, RunSpec
 from verl_opd.config.teachers import Teacher, token_budget
 from verl_opd.errors import UserError
-from verl_opd.integration import batch_layout
+from verl_opd.integration.batch import batch_layout
 from verl_opd.integration.worker.head_access import HeadAccess, head_access_for
 from verl_opd.integration.worker.token_passes import TeacherOutput, TeacherPass
 from verl_opd.models.inspection import require_sound_files
@@ -70,8 +70,8 @@ class LocalTeacher:
         size = math.ceil(most / multiple) * multiple
         readable = self._spec.vocabulary_of(self._index).readable
         if self.teacher.by_bytes:
-            data = batch_layout.retold(data, self._spec.teacher_models[self._index].position_rows)
-        batch = batch_layout.teacher_batch(data, rows, size, bool(self.teacher.reading.keys_in_use), readable)
+            data = batch_layout.retokenized(data, self._spec.teacher_models[self._index].position_rows)
+        batch = batch_layout.teacher_batch(data, rows, size, bool(self.teacher.prompt_spec.keys_in_use), readable)
         # The teacher's own prompts may be longer than any that the configured budget allows for.
         longest = _largest_of_all_ranks(int(batch["input_ids"].offsets().diff().max()))
         is_packed = self._engine.model_config.use_remove_padding

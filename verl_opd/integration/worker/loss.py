@@ -15,8 +15,8 @@ from verl_opd.config.spec import RunSpec
 from verl_opd.core.comparison import DivergenceChoice
 from verl_opd.core.divergences import as_kl_blend
 from verl_opd.core.log_probs import bound_impossible
-from verl_opd.integration import batch_layout
-from verl_opd.integration.loss_modes import per_token_divergence
+from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.registries.loss_modes import per_token_divergence
 from verl_opd.integration.worker.byte_teachers import HeldCells
 from verl_opd.integration.worker.diagnostics import LIVE, OWN, OWN_TAUGHT, TAUGHT
 from verl_opd.integration.worker.held_states import HeldStates

@@ -8,14 +8,14 @@ from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_
 
 from verl_opd.config.spec import RunSpec
 from verl_opd.core.sampled_tail import staleness_ratio
-from verl_opd.integration import batch_layout
-from verl_opd.integration.batch_layout import ResponseLayout
+from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.batch.batch_layout import ResponseIndex
 from verl_opd.integration.worker.diagnostics import OWN, Diagnostics
 
 
 class MicroBatch:
     def __init__(
-        self, spec: RunSpec, actor_config: Any, model_output: dict[str, Tensor], layout: ResponseLayout
+        self, spec: RunSpec, actor_config: Any, model_output: dict[str, Tensor], layout: ResponseIndex
     ) -> None:
         self._spec, self._aggregation, self.layout = spec, actor_config.loss_agg_mode, layout
         self.data = data = layout.data

@@ -8,7 +8,7 @@ from verl.utils import model as verl_model
 from verl.utils.transformers_compat import unpack_visual_output
 from verl.workers.engine.fsdp import transformer_impl
 
-from verl_opd.integration.model_patches import apply_verls_patches
+from verl_opd.integration.repairs.model_patches import apply_verls_patches
 from verl_opd.models.adapters import adapted_layers
 from verl_opd.models.quantization import dequantize_on_load
 from verl_opd.models.skeleton import auto_class_of

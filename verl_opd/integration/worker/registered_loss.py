@@ -9,7 +9,7 @@ from verl.utils.metric import AggregationType, Metric
 from verl_opd.config.objective import Objective
 from verl_opd.core.comparison import truncated_forward_kl
 from verl_opd.core.log_probs import bound_impossible
-from verl_opd.integration.batch_layout import TEACHER_SCORES, nested
+from verl_opd.integration.batch.batch_layout import TEACHER_SCORES, nested
 from verl_opd.integration.worker.micro_batch import MicroBatch
 
 

@@ -10,7 +10,7 @@ from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id
 from verl.workers.engine_workers import TrainingWorker
 
-from verl_opd.integration.batch_layout import ResponseLayout
+from verl_opd.integration.batch.batch_layout import ResponseIndex
 from verl_opd.integration.worker.diagnostics import LIVE, count_keys, counts_by_kind
 
 # If set, masked rows are dropped, down to a multiple of this many on each rank.
@@ -19,7 +19,7 @@ ROWS_MULTIPLE = "opd_rows_multiple"
 
 class StudentWorker(TrainingWorker):
     def train_batch(self, data: TensorDict) -> TensorDict:
-        layout = ResponseLayout(data)
+        layout = ResponseIndex(data)
         is_live = layout.live.any(dim=1)
         counts = counts_by_kind(layout)
         summed = self._over_ranks(torch.stack(list(counts.values())), dist.ReduceOp.SUM)

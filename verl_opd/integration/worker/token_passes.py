@@ -24,8 +24,8 @@ from verl_opd.core.heads.protocol import Head
 from verl_opd.core.heads.shards import ShardedHead
 from verl_opd.core.symbols import top_symbols
 from verl_opd.errors import UserError
-from verl_opd.integration import batch_layout
-from verl_opd.integration.batch_layout import NO_TEACHER, ResponseLayout
+from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.batch.batch_layout import NO_TEACHER, ResponseIndex
 from verl_opd.integration.worker.byte_teachers import HeldCells
 from verl_opd.integration.worker.held_states import HeldStates
 from verl_opd.objectives.needs import Input
@@ -37,15 +37,15 @@ _HIDDEN = "hidden"
 
 class TokenPass(ABC):
     reads_whole_rows = False  # of logits, which no shard of the vocabulary has
-    last_layout: ResponseLayout | None = None
+    last_layout: ResponseIndex | None = None
 
-    def layout_of(self, data: Any) -> ResponseLayout:
+    def layout_of(self, data: Any) -> ResponseIndex:
         """Making one waits for the device, so the loss takes over the head's."""
         last, self.last_layout = self.last_layout, None
-        return last if last and last.data is data else ResponseLayout(data)
+        return last if last and last.data is data else ResponseIndex(data)
 
     @abstractmethod
-    def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
+    def at_tokens(self, head: Head, layout: ResponseIndex, slots: Tensor) -> dict[str, Tensor]:
         """Outputs [n, ...] for the n live tokens numbered `slots`, which are those that this rank holds."""
 
     def __call__(self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None) -> tuple[Tensor, dict]:
@@ -62,7 +62,7 @@ class LogProbPass(TokenPass):
         objective = spec.objective
         self._is_compared = objective.reads("ref_log_prob") if is_reference else objective.need_of(Input.OLD_LOG_PROBS)
 
-    def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
+    def at_tokens(self, head: Head, layout: ResponseIndex, slots: Tensor) -> dict[str, Tensor]:
         if not self._is_compared:
             return score_policy(head, layout.at_live("responses")[slots], self._spec.sampling)
         if self._foldings:
@@ -72,7 +72,7 @@ class LogProbPass(TokenPass):
         outputs[self._field] = outputs.pop("symbol_log_probs")
         return outputs
 
-    def _score(self, head: Head, layout: ResponseLayout, slots: Tensor, index: int) -> dict[str, Tensor]:
+    def _score(self, head: Head, layout: ResponseIndex, slots: Tensor, index: int) -> dict[str, Tensor]:
         spec, sampled = self._spec, layout.at_live("responses")[slots]
         if folding := self._foldings.get(index):
             return score_spelling(head, sampled, spec.sampling, folding)
@@ -92,7 +92,7 @@ class TeacherPass(TokenPass):
         self._spec, self._vocabulary, self._keeps_states = spec, spec.vocabulary_of(teacher), keeps_states
         self.output = TeacherOutput()
 
-    def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
+    def at_tokens(self, head: Head, layout: ResponseIndex, slots: Tensor) -> dict[str, Tensor]:
         sampled = layout.at_live("responses")[slots]
         objective = self._spec.objective
         with_entropy = objective.need_of(Input.TEACHER_ENTROPY) is not None
@@ -139,10 +139,10 @@ class ComparisonPass(TokenPass):
         self._cells, self.reads_whole_rows = cells or {}, bool(teacher_states)
         self.records: dict[int, Tensor] = {}  # [response length, RECORD]
 
-    def at_tokens(self, head: Head, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
+    def at_tokens(self, head: Head, layout: ResponseIndex, slots: Tensor) -> dict[str, Tensor]:
         return _by_teacher(self.spec, self._compare, head, layout, slots, self._teacher_states)
 
-    def _compare(self, head: Head, layout: ResponseLayout, slots: Tensor, index: int) -> dict[str, Tensor]:
+    def _compare(self, head: Head, layout: ResponseIndex, slots: Tensor, index: int) -> dict[str, Tensor]:
         spec, choice, states, sampled = self.spec, self._choice, None, layout.at_live("responses")[slots]
         if index == NO_TEACHER:
             return score_student(head, sampled, spec.sampling, spec.vocabulary)
@@ -157,7 +157,7 @@ class ComparisonPass(TokenPass):
         teacher = layout.teacher_scores(slots)
         return compare(head, sampled, teacher, spec.sampling, spec.vocabulary, choice, states, self._with_distribution)
 
-    def settled(self, model_output: dict[str, Tensor], data: Any) -> ResponseLayout:
+    def settled(self, model_output: dict[str, Tensor], data: Any) -> ResponseIndex:
         """Completes the comparison by bytes, which needs whole answers, in `model_output` and in the layout."""
         layout = self.layout_of(data)
         for cells in self._cells.values():
@@ -166,7 +166,7 @@ class ComparisonPass(TokenPass):
             model_output.pop("student_dist", None)
         return layout
 
-    def keep_records(self, layout: ResponseLayout, outputs: dict[str, Tensor]) -> None:
+    def keep_records(self, layout: ResponseIndex, outputs: dict[str, Tensor]) -> None:
         columns = dict(outputs)
         if self.spec.teachers:
             columns["disagreement"] = outputs["symbol_log_probs"] - layout.teacher_log_probs()
@@ -183,9 +183,9 @@ class ComparisonPass(TokenPass):
 
 def _by_teacher(
     spec: RunSpec,
-    score: Callable[[Head, ResponseLayout, Tensor, int], dict[str, Tensor]],
+    score: Callable[[Head, ResponseIndex, Tensor, int], dict[str, Tensor]],
     head: Head,
-    layout: ResponseLayout,
+    layout: ResponseIndex,
     slots: Tensor,
     with_states: Iterable[int] = (),
 ) -> dict[str, Tensor]:

@@ -94,11 +94,11 @@ class LeafFinder:
         joins = tables.joins[before, tables.first_bytes[tokens]]
         is_joined = joins | ~overlaps.is_shared_edge[steps]
         # One that agrees with the answer for a while weighs against the answer's own token, however unlikely that is.
-        is_alike = tables.teachers_order.one_begins_the_other(tokens, overlaps.retold[steps])
+        is_alike = tables.teachers_order.one_begins_the_other(tokens, overlaps.retokenized[steps])
         is_alike &= ~overlaps.is_one_to_one[overlaps.students_token[steps]] | tables.may_go_on[tokens]
         is_chosen = is_alike | ((values > _LOG_UNLIKELY) & (is_joined | tables.has_open_end[tokens]))
         is_chosen &= tables.first_pieces[tokens] != NO_ID
-        differs_at_once = tables.first_bytes[tokens] != tables.first_bytes[overlaps.retold[steps]]
+        differs_at_once = tables.first_bytes[tokens] != tables.first_bytes[overlaps.retokenized[steps]]
         is_uncertain = joins & differs_at_once & (values < _LOG_LIKELY) & (before > ord(" "))
         # All that end the student's token early leave alike, so the stop stands for them and one split is remembered.
         tokens = np.where(is_joined & ~joins & ~is_alike, tables.pair.teacher.tokens.stop_ids[0], tokens)

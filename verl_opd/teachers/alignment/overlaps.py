@@ -12,13 +12,13 @@ _UNFINISHED = 3  # the most tokens that a character has before its last
 class Overlaps:
     """Arrays are by the student's T tokens, or by the teacher's J."""
 
-    def __init__(self, tables: Tables, answer: list[int], retold: list[int]) -> None:
+    def __init__(self, tables: Tables, answer: list[int], retokenized: list[int]) -> None:
         pair = tables.pair
-        ours, theirs = [pair.student.of[token] for token in answer], [pair.teacher.of[token] for token in retold]
+        ours, theirs = [pair.student.of[token] for token in answer], [pair.teacher.of[token] for token in retokenized]
         self.text = "".join(ours)
         if self.text != "".join(theirs) or not all(ours):
             raise RuntimeError("A teacher has scored another text than the student's. The nodes' tokenizers differ.")
-        self.count, self.retold = len(answer), np.array(retold)
+        self.count, self.retokenized = len(answer), np.array(retokenized)
         self.symbols = np.append(tables.students_symbols[answer], _PAST_THE_END).astype(np.int32)  # [T + 1]
         self.is_odd = np.zeros(len(answer), bool) if pair.has_same_tokens else np.array(pair.odd_tokens(answer))
         if pair.student.is_text(answer[-1]):  # it was cut off, perhaps within a character or a run of spaces

@@ -45,10 +45,10 @@ class Projector:
         self.folding = self._tables.folding
 
     @np.errstate(divide="ignore", invalid="ignore")  # no mass is −inf, and a broken teacher's NaN is reported later
-    def project(self, answer: list[int], retold: list[int], scores: SymbolScores) -> Projection:
-        """`answer` is the student's tokens that have a spelling, and `scores` are at the teacher's, `retold`."""
-        tables, overlaps = self._tables, Overlaps(self._tables, answer, retold)
-        ids, log_probs, own, is_in_top = self._candidates(scores, overlaps.retold)
+    def project(self, answer: list[int], retokenized: list[int], scores: SymbolScores) -> Projection:
+        """`answer` is the student's tokens that have a spelling, and `scores` are at the teacher's, `retokenized`."""
+        tables, overlaps = self._tables, Overlaps(self._tables, answer, retokenized)
+        ids, log_probs, own, is_in_top = self._candidates(scores, overlaps.retokenized)
         log_reach = np.append(0, own.cumsum())
         leaves = LeafFinder(tables, overlaps).find(ids, log_probs, own, log_reach[:-1])
 
@@ -80,22 +80,22 @@ class Projector:
             Tally(int(overlaps.is_one_to_one.sum()), int(overlaps.is_inside.sum()), named_mass, uncertain_mass),
         )
 
-    def _candidates(self, scores: SymbolScores, retold: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _candidates(self, scores: SymbolScores, retokenized: np.ndarray) -> tuple[np.ndarray, ...]:
         """Ids and log-probs [J, k + 1] of the others, with the rest last; x_j's own; and if it is in the top k."""
         top_ids, symbols = scores.ids.numpy(), self._tables.teachers_symbols
-        ids = np.column_stack([top_ids, np.full(len(retold), NO_ID)])
+        ids = np.column_stack([top_ids, np.full(len(retokenized), NO_ID)])
         log_probs, sampled = (
             bound_impossible(each).clamp(min=_LEAST_LOG_PROB).double().numpy()
             for each in (scores.with_tail(), scores.sampled)
         )
-        steps, places = np.nonzero(symbols[ids[:, :-1]] == symbols[retold, None])
-        is_twin, own = top_ids[steps, places] != retold[steps], sampled.copy()
+        steps, places = np.nonzero(symbols[ids[:, :-1]] == symbols[retokenized, None])
+        is_twin, own = top_ids[steps, places] != retokenized[steps], sampled.copy()
         np.logaddexp.at(own, steps[is_twin], log_probs[steps, places][is_twin])
         outside = np.exp(sampled)
         outside[steps[~is_twin]] = 0
         log_probs[ids == NO_ID], log_probs[steps, places] = -np.inf, -np.inf
         log_probs[:, -1] = np.log((scores.tail.double().exp().numpy() - outside).clip(min=0))
-        return ids, log_probs, own, np.bincount(steps, minlength=len(retold)) > 0
+        return ids, log_probs, own, np.bincount(steps, minlength=len(retokenized)) > 0
 
     def _masses_of_prefixes(self, overlaps: Overlaps, leaves: Leaves, log_whole: float) -> list[np.ndarray]:
         """[T + 1] each: the log of the least, the likeliest and the most mass that is with the answer at each token."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from verl.utils import tensordict_utils
 
 from verl_opd.core.heads.protocol import Head
-from verl_opd.integration.batch_layout import ResponseLayout
+from verl_opd.integration.batch.batch_layout import ResponseIndex
 from verl_opd.integration.worker.token_passes import TokenPass
 
 
@@ -32,7 +32,7 @@ def is_plain(layer: Any, kind: type[torch.nn.Module]) -> bool:
 class LivePositions:
     """Those of a rank's positions [b, s] whose `slots` name a live token. Finding them waits for the device."""
 
-    def __init__(self, layout: ResponseLayout, slots: Tensor) -> None:
+    def __init__(self, layout: ResponseIndex, slots: Tensor) -> None:
         self._layout, self._slots, self._live = layout, slots, (slots >= 0).nonzero(as_tuple=True)
 
     def run(self, token_pass: TokenPass, values: Tensor, as_head: Callable[[Tensor], Head]) -> dict[str, Tensor]:

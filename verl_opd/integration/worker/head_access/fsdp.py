@@ -13,7 +13,7 @@ from verl_opd.config.lookups import attention_of
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.logits import LogitsHead
 from verl_opd.errors import UserError
-from verl_opd.integration.batch_layout import ResponseLayout
+from verl_opd.integration.batch.batch_layout import ResponseIndex
 from verl_opd.integration.worker.head_access.base import HeadAccess, LivePositions, is_plain
 from verl_opd.integration.worker.padded_batches import LAYOUT
 from verl_opd.integration.worker.token_passes import TokenPass
@@ -50,7 +50,7 @@ class FsdpHeadAccess(HeadAccess):
 
     def _inputs(self, micro_batch: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         inputs, output_args = self._prepare_inputs(micro_batch=micro_batch)
-        self._layout = ResponseLayout(micro_batch)
+        self._layout = ResponseIndex(micro_batch)
         slots = self._layout.slots()
         if "pad_size" in output_args:  # packed into one row, padded, and sliced over the Ulysses ranks
             slots = torch.nn.functional.pad(slots, (0, output_args["pad_size"]), value=-1)[None]

@@ -13,7 +13,7 @@ from verl_opd.core.heads.logits import LogitsHead
 from verl_opd.core.heads.protocol import Head
 from verl_opd.core.heads.shards import ShardedHead
 from verl_opd.errors import UserError
-from verl_opd.integration.batch_layout import ResponseLayout
+from verl_opd.integration.batch.batch_layout import ResponseIndex
 from verl_opd.integration.worker.head_access.base import HeadAccess, LivePositions, is_plain
 from verl_opd.integration.worker.token_passes import TokenPass
 
@@ -46,7 +46,7 @@ class MegatronHeadAccess(HeadAccess):
         ) -> Any:
             if student_logits is None:
                 return token_pass(data=data, **loss_arguments)
-            layout = ResponseLayout(data)
+            layout = ResponseIndex(data)
             slots = self._local_slots(layout, data_format)
             if self._layer is None:
                 return LivePositions(layout, slots).run(token_pass, student_logits, lambda x: _joined(LogitsHead(x)))
@@ -78,7 +78,7 @@ class MegatronHeadAccess(HeadAccess):
             )
         self._marker_came_back = True
 
-    def _from_hidden(self, token_pass: TokenPass, layout: ResponseLayout, slots: Tensor) -> dict[str, Tensor]:
+    def _from_hidden(self, token_pass: TokenPass, layout: ResponseIndex, slots: Tensor) -> dict[str, Tensor]:
         from megatron.core import tensor_parallel
 
         (hidden, weight), group = self._layer_inputs.pop(), _tensor_parallel_group()
@@ -96,7 +96,7 @@ class MegatronHeadAccess(HeadAccess):
             return outputs
         return {name: tensor_parallel.reduce_from_tensor_model_parallel_region(own) for name, own in outputs.items()}
 
-    def _local_slots(self, layout: ResponseLayout, data_format: str) -> Tensor:
+    def _local_slots(self, layout: ResponseIndex, data_format: str) -> Tensor:
         """Sends the slots through the padding and splitting that the model's inputs went through."""
         from verl.models.mcore.util import preprocess_bshd_engine, preprocess_thd_engine
 

@@ -58,7 +58,7 @@ def _fields_without_teacher(length: int, topk: int) -> dict[str, Tensor]:
     return teacher_fields(scores) | {TEACHER_ENTROPY: zeros}
 
 
-class ResponseLayout:
+class ResponseIndex:
     def __init__(self, data: TensorDict) -> None:
         self.data = data
         self._offsets = data["input_ids"].offsets()
@@ -175,7 +175,7 @@ def is_given(data: TensorDict) -> Tensor:
     return torch.tensor(row_values(data, GIVEN) if GIVEN in data else [0] * len(data)).bool()
 
 
-def retold(data: TensorDict, position_rows: int) -> TensorDict:
+def retokenized(data: TensorDict, position_rows: int) -> TensorDict:
     """The rows in the tokens of a teacher with another tokenizer, as far as `teacher_batch` reads them."""
     responses = data[TEACHER_RESPONSE]
     positions = torch.zeros(len(data), position_rows, 1, dtype=torch.long).squeeze(1)

@@ -25,13 +25,13 @@ from verl_opd.config.memory.widths import tensor_parallel_size
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher, replica_width
 from verl_opd.errors import UserError, first_line, original_error, printable
+from verl_opd.integration.cluster.reservations import devices_reserved
 from verl_opd.integration.launch.cluster import count_enough_cpus
 from verl_opd.integration.launch.loopback import on_loopback_if_alone
 from verl_opd.integration.launch.start import fit_ray_to_cpu
 from verl_opd.integration.launch.waiting import room_awaited
-from verl_opd.integration.master_port import reserve_master_ports
-from verl_opd.integration.registries import import_user_libraries
-from verl_opd.integration.reservations import devices_reserved
+from verl_opd.integration.registries.user_libraries import import_user_libraries
+from verl_opd.integration.repairs.master_port import reserve_master_ports
 
 MOST_IN_FLIGHT = 8192
 _MEMORY_SHARE_ALONE = 0.85

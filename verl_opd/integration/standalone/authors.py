@@ -16,6 +16,10 @@ def author_of(config: DictConfig, teacher: Teacher, its: ModelFiles, student: Mo
     if borrows:
         names = student.tokenizer.convert_ids_to_tokens(student.summary.stop_ids)
         stop_ids |= {number for number, token in its.tokenizer.added_tokens_decoder.items() if token.content in names}
-    reading = replace(teacher.reading, has_own_template=not (borrows or is_student), has_own_tokens=not is_student)
+    prompt_spec = replace(
+        teacher.prompt_spec, has_own_template=not (borrows or is_student), has_own_tokens=not is_student
+    )
     students = student.template(config)
-    return Author(teacher.name, reading, its.tokenizer, reading.template(its.tokenizer, students), sorted(stop_ids))
+    return Author(
+        teacher.name, prompt_spec, its.tokenizer, prompt_spec.template(its.tokenizer, students), sorted(stop_ids)
+    )

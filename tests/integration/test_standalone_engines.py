@@ -10,7 +10,7 @@ from tests.support.runs import ROLLOUT, TEACHER
 from verl_opd.config.guards import guard_generation
 from verl_opd.config.guards.findings import Refused
 from verl_opd.integration.launch.inspector import VerlInspector
-from verl_opd.integration.lone_engines import engine_config
+from verl_opd.integration.standalone.engines import engine_config
 
 WIDTH = "tensor_model_parallel_size"
 QWEN3_32B = {"num_hidden_layers": 64, "hidden_size": 5120, "intermediate_size": 25600, "vocab_size": 151936}

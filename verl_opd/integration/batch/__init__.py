@@ -1,0 +1,1 @@
+"""How verl lays out a batch, which every process reads."""

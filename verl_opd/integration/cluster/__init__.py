@@ -1,0 +1,1 @@
+"""What the processes of a run ask of Ray, and tell each other through it."""

@@ -1,0 +1,1 @@
+"""Our entries in verl's registries, and those of users."""

@@ -6,7 +6,7 @@ import pytest
 from torch.distributed.fsdp import FSDPModule
 
 from tests.contract.test_verl_names import verl_file
-from verl_opd.integration.worker.host_copies import OFFLOADS
+from verl_opd.integration.repairs.host_copies import OFFLOADS
 
 SOURCE = {
     "workers/engine/fsdp/transformer_impl.py": [

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from verl_opd.integration.worker.padded_batches import group_by_length, split_to
+from verl_opd.integration.repairs.padded_batches import group_by_length, split_to
 from verl_opd.models.trial import padding_mask_for
 
 

@@ -23,20 +23,18 @@ from verl_opd.integration.batch import batch_layout
 from verl_opd.integration.batch.batch_layout import ResponseIndex
 from verl_opd.integration.cluster.worker_warnings import forward_warnings
 from verl_opd.integration.plugin import require_hooks
+from verl_opd.integration.repairs.engines import building_engines, repair_student
+from verl_opd.integration.repairs.optimizer_settings import keeping_optimizer_settings
+from verl_opd.integration.repairs.saved_student import finish_saved_student
 from verl_opd.integration.rollout.vocabularies import vocabulary_pairs
 from verl_opd.integration.worker.byte_teachers import ByteTeachers, HeldCells
-from verl_opd.integration.worker.engine_repairs import building_engines, set_adapters_dropout, settle_trainable_dtypes
 from verl_opd.integration.worker.head_access import HeadAccess, check_kernels, head_access_for
 from verl_opd.integration.worker.held_states import HeldStates
 from verl_opd.integration.worker.local_teachers import LocalTeacher
 from verl_opd.integration.worker.loss import TrainingLoss, UpdateInfo
-from verl_opd.integration.worker.optimizer_settings import keeping_optimizer_settings
-from verl_opd.integration.worker.saved_student import export_in_place_of_verl, finish_saved_student
 from verl_opd.integration.worker.student import ROWS_MULTIPLE, StudentWorker
-from verl_opd.integration.worker.token_counts import count_every_token
 from verl_opd.integration.worker.token_passes import ComparisonPass, LogProbPass, TokenPass
 from verl_opd.integration.worker.updates import UpdateChecks
-from verl_opd.integration.worker.whole_weights import send_merged_weights_whole
 from verl_opd.models.inspection import require_sound_files
 from verl_opd.objectives.needs import Input
 from verl_opd.runs.learning import Updates
@@ -107,16 +105,7 @@ class ActorWorker(ActorRolloutRefWorker):
         if not self.actor:
             return
         self._access = head_access_for(self.actor.engine, logit_free, spec.student.layout, spec.head_kernel)
-        if is_fsdp:
-            export_in_place_of_verl(self.actor.engine)
-            send_merged_weights_whole(self.actor.engine)
-            set_adapters_dropout(self.actor.engine, config.model.lora.dropout)
-            if "pad_token_id" not in config.model.override_config:
-                _restore_padding_index(self.actor.engine)
-        else:
-            count_every_token(self.actor.engine)
-        if spec.student_has_adapter:
-            settle_trainable_dtypes(self.actor.engine)
+        repair_student(self.actor.engine, config.model, spec.student_has_adapter)
         self._actor_config = omega_conf_to_dataclass(config.actor)
         self._distillation_config = omega_conf_to_dataclass(self.distillation_config)
         self._teachers = {
@@ -251,17 +240,6 @@ class ActorWorker(ActorRolloutRefWorker):
             local.load(local_path)
         with keeping_optimizer_settings(self.actor.engine):
             super().load_checkpoint(local_path, *arguments, **options)
-
-
-def _restore_padding_index(engine: Any) -> None:
-    """verl writes the tokenizer's pad token into the model's config, which freezes that token's input embedding."""
-    from transformers import AutoConfig
-
-    model, embedding = engine.model_config, engine.module.get_input_embeddings()
-    own = AutoConfig.from_pretrained(model.local_hf_config_path, trust_remote_code=model.trust_remote_code)
-    for table in embedding.modules():  # FSDP and peft may have wrapped it
-        if isinstance(table, torch.nn.Embedding) and table.padding_idx == model.tokenizer.pad_token_id:
-            table.padding_idx = getattr(own.get_text_config(), "pad_token_id", None)
 
 
 def _select_pass(worker: TrainingWorker, access: HeadAccess, token_pass: TokenPass, data: TensorDict) -> None:

@@ -14,8 +14,8 @@ from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.logits import LogitsHead
 from verl_opd.errors import UserError
 from verl_opd.integration.batch.batch_layout import ResponseIndex
+from verl_opd.integration.repairs.padded_batches import LAYOUT
 from verl_opd.integration.worker.head_access.base import HeadAccess, LivePositions, is_plain
-from verl_opd.integration.worker.padded_batches import LAYOUT
 from verl_opd.integration.worker.token_passes import TokenPass
 from verl_opd.models.trial import padding_mask_for
 

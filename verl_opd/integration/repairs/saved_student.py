@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from verl_opd.integration.worker.whole_weights import skeleton_of, whole_weights
+from verl_opd.integration.repairs.whole_weights import skeleton_of, whole_weights
 from verl_opd.models.skeleton import quietly
 from verl_opd.models.weights import read_headers
 from verl_opd.whole_file import replace_when_whole

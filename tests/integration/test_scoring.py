@@ -16,7 +16,7 @@ from verl_opd.errors import UserError
 from verl_opd.integration.generate.reward import Reward
 from verl_opd.integration.rollout.openenv_loop import _Episode
 from verl_opd.integration.rollout.reward_worker import RewardWorker
-from verl_opd.integration.rollout.scoring import UNSCORED, Scoring, is_unscored, metrics_of_the_scored
+from verl_opd.integration.rollout.scoring import UNSCORED, EpisodeScorer, is_unscored, metrics_of_the_scored
 from verl_opd.rewards.failures import RewardFailed
 from verl_opd.teachers.writing import Written
 
@@ -24,9 +24,9 @@ FICKLE = (f"reward.custom_reward_function.path={SUPPORT}/run_extras.py", "reward
 MATH = "reward.custom_reward_function.path=pkg://verl_opd.rewards.math"
 
 
-class Scorer(Scoring, AgentLoopWorker):
-    def __init__(self, config, trains_on_rewards):
-        self.config, self.trains_on_rewards, self.processor = config, trains_on_rewards, None
+class Worker(AgentLoopWorker):
+    def __init__(self, config):
+        self.config, self.processor = config, None
         self.mm_processor_kwargs = {}
         remote = SimpleNamespace(remote=RewardWorker(config).compute_score)
         self.reward_loop_worker_handles = [SimpleNamespace(compute_score=remote)]
@@ -39,7 +39,7 @@ def score(tiny):
             "algorithm=opd", "hardware=cpu", f"actor_rollout_ref.model.path={tiny.student}", *overrides
         )
         output = AgentLoopOutput(prompt_ids=[5], response_ids=[6], response_mask=[1], reward_score=own, metrics={})
-        await Scorer(config, trains)._compute_score([output], {"agent_name": "mine", "extra_info": {}} | row)
+        await EpisodeScorer(Worker(config), trains).score([output], {"agent_name": "mine", "extra_info": {}} | row)
         return output
 
     return lambda *overrides, **options: asyncio.run(scored(*overrides, **options))
@@ -67,7 +67,7 @@ def test_the_math_reward_knows_of_a_thought_that_the_prompt_opens_and_special_to
     async def scored(prompt, response):
         prompt_ids, ids = tokenizer.encode(prompt), tokenizer.encode(response)
         output = AgentLoopOutput(prompt_ids=prompt_ids, response_ids=ids, response_mask=[1] * len(ids), metrics={})
-        await Scorer(config, True)._compute_score([output], {"reward_model": {"ground_truth": "15"}})
+        await EpisodeScorer(Worker(config), True).score([output], {"reward_model": {"ground_truth": "15"}})
         assert output.extra_fields.keys() == {"reward_extra_info"}  # these are stored with the row
         return output.reward_score
 

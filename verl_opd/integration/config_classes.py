@@ -35,14 +35,16 @@ class TeacherConfig(_with_our_keys(stock.DistillationTeacherModelConfig, keys.Te
 class DistillationConfig(_with_our_keys(stock.DistillationConfig, keys.Distillation)):  # type: ignore[misc]
     """verl's code sees only the teachers in its pool, by name."""
 
-    def _resolve_teacher_models(self) -> dict[str, TeacherConfig]:
-        pool = {
-            name: teacher
-            for name, teacher in configured_teachers(self).items()
-            if placement_of(teacher, self.nnodes).in_pool
-        }
+    def __post_init__(self) -> None:
+        if not self.enabled:
+            return
+        teachers, devices = configured_teachers(self), self.nnodes * self.n_gpus_per_node
+        pool = {name: teacher for name, teacher in teachers.items() if placement_of(teacher, self.nnodes).in_pool}
         for name, teacher in pool.items():
             teacher.key = name
             if len(pool) == 1:
-                teacher.num_replicas = self.nnodes * self.n_gpus_per_node // teacher.per_replica_world_size
-        return pool
+                teacher.num_replicas = devices // teacher.per_replica_world_size
+            teacher.validate_and_prepare_for_distillation(use_topk=True, topk=self.distillation_loss.topk)
+        if (taken := sum(teacher.world_size for teacher in pool.values())) != devices:
+            raise ValueError(f"The teachers' replicas take {taken} devices, and their pool has {devices}")
+        self.teacher_models = pool

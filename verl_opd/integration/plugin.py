@@ -16,6 +16,8 @@ _HOOKS = {
     "verl.trainer.ppo.core_algos": "registries.estimators:register",
     "verl.trainer.distillation.losses": "registries.loss_modes:register",
     "verl.workers.rollout": "transformers_rollout.registration:register_rollout",
+    "verl.workers.engine_workers": "transformers_rollout.registration:offer_weight_sender",
+    "verl.checkpoint_engine.base": "transformers_rollout.registration:offer_weight_sender",
     "verl.checkpoint_engine": "transformers_rollout.registration:register_weight_transport",
     "verl.workers.config.distillation": "transformers_rollout.registration:allow_transformers_teachers",
 }

@@ -18,15 +18,22 @@ def devices_reserved(cpus_per_device: int) -> Iterator[None]:
     """Around verl's making of pools. It takes 2 or 3 CPUs for a device, and fails unless all devices are free now."""
     from verl.single_controller.ray import base
 
-    reserve = base.placement_group
+    reserve, create = base.placement_group, base.ResourcePoolManager.create_resource_pool
 
     def reserve_fewer_cpus(bundles: list[dict[str, float]], **options: Any) -> Any:
         return reserve([bundle | {"CPU": min(bundle["CPU"], cpus_per_device)} for bundle in bundles], **options)
 
-    # The launch has refused a cluster that is too small, and an autoscaler adds nodes only for groups that wait.
+    def create_even_if_busy(manager: Any, *arguments: Any, **options: Any) -> None:
+        """The launch has refused a cluster that is too small, and an autoscaler adds nodes only for waiting groups."""
+        try:
+            create(manager, *arguments, **options)
+        except ValueError:  # verl counts the free devices once it has made every pool
+            if manager.resource_pool_dict.keys() != manager.resource_pool_spec.keys():
+                raise
+
     with (
         replaced(base, "placement_group", reserve_fewer_cpus),
-        replaced(base.ResourcePoolManager, "_check_resource_available", lambda manager: None),
+        replaced(base.ResourcePoolManager, "create_resource_pool", create_even_if_busy),
     ):
         yield
 

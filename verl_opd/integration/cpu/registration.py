@@ -3,6 +3,7 @@
 import functools
 import importlib
 from types import ModuleType
+from typing import Any
 
 
 def register_platform(platforms: ModuleType) -> None:
@@ -18,7 +19,7 @@ def use_gloo(distributed: ModuleType) -> None:
     initialize = distributed.initialize_global_process_group_ray
 
     @functools.wraps(initialize)
-    def initialize_with_gloo(timeout_second: int | None = None, backend: str | None = None) -> None:
-        initialize(timeout_second, backend or "gloo")
+    def initialize_with_gloo(timeout_second: int | None = None, backend: str | None = None, **options: Any) -> None:
+        initialize(timeout_second, backend or "gloo", **options)
 
     distributed.initialize_global_process_group_ray = initialize_with_gloo  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import inspect
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,9 +22,9 @@ from verl_opd.integration.driver.rollout_watch import VALIDATION_FAILURES
 from verl_opd.integration.evaluate.repeats import source_of
 from verl_opd.integration.evaluate.served import ServedClient
 from verl_opd.integration.registries.user_libraries import import_user_libraries
-from verl_opd.integration.rollout.prompting import Prompting
+from verl_opd.integration.rollout.prompting import row_for_its_loop, student_template
 from verl_opd.integration.rollout.reward_actor import RewardManager
-from verl_opd.integration.rollout.scoring import UNSCORED, Scoring, complete, mark_unscored, metrics_of_the_scored
+from verl_opd.integration.rollout.scoring import UNSCORED, EpisodeScorer, complete, mark_unscored, metrics_of_the_scored
 from verl_opd.integration.standalone.engines import Engines, requests_in_flight
 from verl_opd.rewards.failures import RewardFailed
 from verl_opd.runs.scores import SourceScores
@@ -42,12 +43,11 @@ class _Episode:
     failure: str | None  # of its reward
 
 
-class _Worker(Prompting, Scoring, AgentLoopWorker):
-    trains_on_rewards = False
-
+class _Worker(AgentLoopWorker):
     def __init__(self, config: DictConfig, client: Any, stop_ids: list[int], reward_workers: list[Any]) -> None:
         super().__init__(config, client, {}, reward_workers)
-        self._stop_ids = stop_ids
+        self._stop_ids, self._template = stop_ids, student_template(self)
+        self._scorer = EpisodeScorer(self, trains_on_rewards=False)
 
     async def play(self, row: dict[str, Any], session: int) -> _Episode:
         settings = self.rollout_config.val_kwargs
@@ -58,6 +58,7 @@ class _Worker(Prompting, Scoring, AgentLoopWorker):
         trajectory = {"step": 0, "sample_index": row.get("index", 0), "rollout_n": session, "validate": True}
         # A prompt's answers must not share what an agent loop or a reward may write into, such as `extra_info`.
         row = {"agent_name": self.rollout_config.agent.default_agent_loop, "global_steps": 0} | copy.deepcopy(row)
+        row = row_for_its_loop(row, self._template)
         episode: _Episode = await self._run_agent_loop(sampling, trajectory, trace=False, session_id=session, **row)
         return episode
 
@@ -67,7 +68,7 @@ class _Worker(Prompting, Scoring, AgentLoopWorker):
             complete(each, self._stop_ids, has_log_probs=False)
         last, failure = outputs[-1], None
         try:
-            await self._compute_score(outputs, row)
+            await self._scorer.score(outputs, row)
         except RewardFailed as error:
             mark_unscored(last)
             failure = str(error)
@@ -171,19 +172,19 @@ async def _ended(actor: Any) -> None:
 def _by_source(episodes: list[_Episode], answers_per_row: int) -> dict[str, SourceScores]:
     found = {}
     for source in dict.fromkeys(episode.source for episode in episodes):
-        its = [episode for episode in episodes if episode.source == source]
+        of_source = [episode for episode in episodes if episode.source == source]
         scores: dict[str, list[float]] = defaultdict(list)
-        for episode in its:
+        for episode in of_source:
             if UNSCORED not in episode.values:  # as in verl's val-core, an accuracy goes before the reward
                 scores[episode.uid].append(float(episode.values.get("acc", episode.values["reward"])))
         every_score = [score for values in scores.values() for score in values]
         found[source] = SourceScores(
             by_prompt={uid: fmean(values) for uid, values in scores.items()},
             answers=len(every_score),
-            mean_length=fmean(episode.length for episode in its),
-            truncated_share=fmean(episode.is_truncated for episode in its),
+            mean_length=fmean(episode.length for episode in of_source),
+            truncated_share=fmean(episode.is_truncated for episode in of_source),
             extremes=[min(every_score), max(every_score)] if every_score else [],
-            failed=dict(Counter(episode.uid for episode in its if episode.failure)),
+            failed=dict(Counter(episode.uid for episode in of_source if episode.failure)),
             answers_per_row=answers_per_row,
         )
     return found
@@ -192,6 +193,10 @@ def _by_source(episodes: list[_Episode], answers_per_row: int) -> dict[str, Sour
 def _verls_metrics(episodes: list[_Episode]) -> dict[str, float]:
     from verl.trainer.ppo.v1.trainer_base import PPOTrainer
 
+    options = {}
+    # verl 0.9.0 and the main of August 2026 take no counts.
+    if "expected_acc_counts" in inspect.signature(PPOTrainer._val_metrics_update).parameters:
+        options["expected_acc_counts"] = Counter((episode.source, episode.uid) for episode in episodes)
     names = dict.fromkeys(name for episode in episodes for name in episode.values)
     metrics = metrics_of_the_scored(
         partial(PPOTrainer._val_metrics_update, None),  # it reads nothing of the trainer
@@ -199,6 +204,6 @@ def _verls_metrics(episodes: list[_Episode]) -> dict[str, float]:
         [episode.uid for episode in episodes],
         {name: [episode.values.get(name) for episode in episodes] for name in names},
         [episode.turns for episode in episodes],
-        expected_acc_counts=Counter((episode.source, episode.uid) for episode in episodes),
+        **options,
     )
     return {name: float(value) for name, value in metrics.items()}

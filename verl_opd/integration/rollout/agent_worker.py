@@ -1,6 +1,8 @@
 """verl's agent workers, with every stop token, given answers, server teachers, and a report of their failures."""
 
+import asyncio
 import logging
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -21,8 +23,8 @@ from verl_opd.errors import UserError
 from verl_opd.integration.batch import batch_layout
 from verl_opd.integration.cluster.worker_warnings import forward_warnings
 from verl_opd.integration.rollout.given_loop import GivenAnswerLoop
-from verl_opd.integration.rollout.prompting import Prompting
-from verl_opd.integration.rollout.scoring import Scoring, complete, mark_unscored
+from verl_opd.integration.rollout.prompting import row_for_its_loop, student_template
+from verl_opd.integration.rollout.scoring import EpisodeScorer, complete, mark_unscored
 from verl_opd.integration.rollout.server_teachers import ServerTeachers
 from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
 from verl_opd.integration.rollout.teacher_prompts import Answer, Context, Groups, TeacherPrompts
@@ -53,23 +55,32 @@ class _OutputWithFields(AgentLoopOutput):
         return super().as_dict() | self._tensors
 
 
+@dataclass
+class _OpenPrompt:
+    """A prompt whose episodes are under way."""
+
+    playing: int = 0
+    not_failed: int = 0
+
+
 # verl offers only the finished Ray actor, which cannot be subclassed.
-class AgentWorker(Prompting, Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
-    def __init__(self, config: DictConfig, llm_client: Any, teacher_client: Any, reward_workers: Any) -> None:
-        super().__init__(config, llm_client, teacher_client or {}, reward_workers)
+class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
+    def __init__(self, config: DictConfig, llm_client: Any, teacher_client: Any, *others: Any, **options: Any) -> None:
+        super().__init__(config, llm_client, teacher_client or {}, *others, **options)
         self.distillation_enabled = False  # verl would score only an episode's last output
         self._spec = spec_of(config)
-        self.trains_on_rewards = self._spec.objective.task_rewards
+        self._template = student_template(self)
+        self._scorer = EpisodeScorer(self, self._spec.objective.task_rewards)
         self._servers = ServerTeachers(self._spec, teacher_client or {})
-        self._prompts, self._groups = TeacherPrompts(self._spec, config, self.template), Groups()
+        self._prompts, self._groups = TeacherPrompts(self._spec, config, self._template), Groups()
         self._tool_schemas = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in self.tools]
         pairs = vocabulary_pairs(self._spec, self.tokenizer, config.actor_rollout_ref.model.trust_remote_code)
         self._answers = TeacherAnswers(self._spec, pairs)
         forward_warnings(self._spec.launch_marker)
         filters_groups = (config.algorithm.get("filter_groups") or {}).get("enable")
-        self._rewards_decide = self.trains_on_rewards or filters_groups  # else they are only logged
+        self._rewards_decide = self._spec.objective.task_rewards or filters_groups  # else they are only logged
         self._reports = {False: AgentReport(), True: AgentReport()}  # by whether they are of validation
-        self._not_failed: dict[str, int] = {}  # by uid, of a prompt's episodes
+        self._open_prompts: dict[str, _OpenPrompt] = {}  # by uid
         self._contexts: dict[str, Context] = {}  # by uid
         self._services = [(service, TEACHER_RETRIES) for service in self._servers.services]
         if self._spec.environment:
@@ -85,29 +96,22 @@ class AgentWorker(Prompting, Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
             service.retried = 0
         return report
 
-    async def _run_prompt(self, prompt: dict[str, Any], sampling_params: Any, trajectory: Any, **options: Any) -> None:
-        if prompt.get(batch_layout.GIVEN):
-            prompt["__rollout_n__"] = 1
-        batching = self._spec.batching
-        samples = batching.validation_samples if trajectory["validate"] else batching.training_samples
-        self._not_failed[prompt["uid"]] = int(prompt.get("__rollout_n__", samples))
-        try:
-            await super()._run_prompt(prompt, sampling_params, trajectory, **options)
-        finally:
-            self._not_failed.pop(prompt["uid"], None)
-            self._contexts.pop(prompt["uid"], None)
-
     async def _run_agent_loop(self, sampling_params: dict[str, Any], trajectory: Any, **row: Any) -> None:
-        validate = bool(trajectory["validate"])
+        if row.get(batch_layout.GIVEN) and row["session_id"]:  # a row gives one answer, whatever `rollout.n` is
+            return
+        validate, prompt = bool(trajectory["validate"]), self._open_prompts.setdefault(row["uid"], _OpenPrompt())
+        prompt.playing += 1
+        prompt.not_failed += 1
         if not self.rollout_config.ignore_eos:
             sampling_params = sampling_params | {"stop_token_ids": list(self._spec.vocabulary.own_stop_ids)}
         try:
             with self._groups.playing(row):
+                await asyncio.sleep(0)  # so that the prompt's other episodes are counted before this one can fail
                 if row.get(batch_layout.GIVEN):
                     await self._take_given_answer(**row)
                 else:
                     self._contexts[row["uid"]] = Context(self._tools_of(row))
-                    await super()._run_agent_loop(sampling_params, trajectory, **row)
+                    await super()._run_agent_loop(sampling_params, trajectory, **row_for_its_loop(row, self._template))
         except Exception as error:
             # verl logs the error and trains on what is left, or asks for more rollouts for ever.
             kind = REWARD_FAILURES if isinstance(error, RewardFailed) else ROLLOUT_FAILURES
@@ -117,12 +121,16 @@ class AgentWorker(Prompting, Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
             elif isinstance(error, UserError | ray.exceptions.RayActorError) and kind != REWARD_FAILURES:
                 report.fatal = report.last_failure
             # The async modes throw away a whole group for one error, so verl hears only of a group with nothing left.
-            self._not_failed[row["uid"]] -= 1
-            if not self._not_failed[row["uid"]]:
+            prompt.not_failed -= 1
+            if not prompt.not_failed:
                 raise
             _LOGGER.exception("An episode failed, and the others of its group go on without it.")
         finally:
             self._reports[validate].episodes += 1
+            prompt.playing -= 1
+            if not prompt.playing:
+                del self._open_prompts[row["uid"]]
+                self._contexts.pop(row["uid"], None)
 
     def _tools_of(self, row: dict[str, Any]) -> list[Any]:
         """Those that the student sees, and so its teacher."""
@@ -141,14 +149,14 @@ class AgentWorker(Prompting, Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
     def _given_loop(self) -> GivenAnswerLoop:
         return GivenAnswerLoop(
             self._spec,
-            self.template,
+            self._template,
             trainer_config=DictConfigWrap(self.config),
             server_manager=None,
             tokenizer=self.tokenizer,
             processor=self.processor,
             dataset_cls=self.dataset_cls,
             data_config=DictConfigWrap(self.config.data),
-            hf_model_type=self.hf_model_type,
+            hf_model_type=getattr(self, "hf_model_type", None),  # verl 0.9.0 has none
         )
 
     def _note_failure(self, metric: str, error: Exception, validate: bool) -> AgentReport:
@@ -165,6 +173,7 @@ class AgentWorker(Prompting, Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
                 f"The agent loop returns no response_logprobs, which {LOSS}.tail=sampled needs to correct stale "
                 f"answers. Have it return them, or set {LOSS}.tail=bucket."
             )
+        # Before verl would score it: a `prompt_fn` needs the reward, and a failed row no teacher.
         has_failed = bool(outputs) and await self._reward_fails(outputs, row, validate)
         given = self._spec.given if row.get(batch_layout.GIVEN) else None
         if self._spec.teachers and given and not given.are_taught:
@@ -178,7 +187,7 @@ class AgentWorker(Prompting, Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
     async def _reward_fails(self, outputs: list[_OutputWithFields], row: dict[str, Any], validate: bool) -> bool:
         """Raises where the episode is of no use without a reward. Otherwise the teacher still sees it."""
         try:
-            await super()._compute_score(outputs, row)
+            await self._scorer.score(outputs, row)
         except RewardFailed as error:
             if self._rewards_decide and not validate:
                 raise
@@ -186,9 +195,6 @@ class AgentWorker(Prompting, Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
             mark_unscored(outputs[-1])
             return True
         return False
-
-    async def _compute_score(self, outputs: list[AgentLoopOutput], kwargs: dict[str, Any]) -> None:
-        """Done by the time that verl asks: a `prompt_fn` needs the reward, and a failed row no teacher."""
 
     async def _route_and_score(
         self,
@@ -246,7 +252,8 @@ class AgentWorker(Prompting, Scoring, AgentLoopWorkerTQ.__ray_actor_class__):
         return fields
 
     def _completed(self, output: AgentLoopOutput, validate: bool) -> _OutputWithFields:
-        output = _OutputWithFields.model_construct(output.model_fields_set, **dict(output))
+        # verl 0.9.0 stores `extra_fields` only if the loop has set them.
+        output = _OutputWithFields.model_construct(output.model_fields_set | {"extra_fields"}, **dict(output))
         complete(output, self._spec.vocabulary.own_stop_ids, self.rollout_config.calculate_log_probs)
         self._reports[validate].counts.update(output.extra_fields.pop(EVENTS, {}))
         return output

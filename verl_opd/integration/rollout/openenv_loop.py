@@ -12,6 +12,7 @@ from uuid import uuid4
 
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, register
 
+from verl_opd.chat.turns import prompt_text
 from verl_opd.config.lookups import OPENENV_LOOP
 from verl_opd.config.spec import EnvironmentSpec, environment_of
 from verl_opd.environments.environment import Environment
@@ -19,6 +20,7 @@ from verl_opd.environments.failures import ActionRejected, EpisodeFailed, Episod
 from verl_opd.environments.health import Address
 from verl_opd.environments.session import Session, Turn
 from verl_opd.environments.text import observation_to_text
+from verl_opd.integration.rollout.prompting import student_template
 from verl_opd.integration.rollout.scoring import mark_unscored
 from verl_opd.training.reports import ADDED_MESSAGES, ENVIRONMENT_TIMEOUTS, EVENTS
 from verl_opd.user_functions import load_function
@@ -92,8 +94,7 @@ class OpenEnvLoop(AgentLoopBase):
         self, messages: list[dict[str, Any]], sampling_params: dict[str, Any], session: Session, first: Turn
     ) -> _Episode:
         added = [{"role": "user", "content": await self._as_text(first.observation)}]
-        # verl's `ct_build_initial_tokens` would cut the start off a long prompt.
-        prompt_ids = await asyncio.to_thread(self.continuous_token_builder.build_initial_tokens, messages + added)
+        prompt_ids = await asyncio.to_thread(self._whole_prompt, messages + added)
         if len(prompt_ids) > (limit := self.rollout_config.prompt_length):
             raise EpisodeFailed(
                 f"A prompt and its first observation have {len(prompt_ids):,} tokens, and "
@@ -106,6 +107,13 @@ class OpenEnvLoop(AgentLoopBase):
         except EpisodeTimeout:
             episode.events[ENVIRONMENT_TIMEOUTS] += 1
         return episode
+
+    def _whole_prompt(self, messages: list[dict[str, Any]]) -> list[int]:
+        """The loop's own methods would cut the start off a long prompt."""
+        if self.continuous_token_builder:
+            return list(self.continuous_token_builder.build_initial_tokens(messages))
+        template = student_template(self)  # verl 0.9.0 has no builder unless it is asked for one
+        return template.encode(prompt_text(template, messages, []))
 
     async def _play(self, session: Session, episode: _Episode, sampling_params: dict[str, Any]) -> None:
         budget, request_id = self.rollout_config.response_length, uuid4().hex

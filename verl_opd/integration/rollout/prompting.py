@@ -1,9 +1,10 @@
 """Gives the agent loops a row's prompt in the form that its template takes, with its tools and its first words."""
 
-from functools import cached_property
+import logging
+from collections.abc import Awaitable, Callable
 from typing import Any
 
-from verl.experimental.agent_loop.agent_loop import AgentLoopOutput, register
+from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, AgentLoopWorker, register
 from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentLoop
 
 from verl_opd.chat.template import ChatTemplate
@@ -12,6 +13,8 @@ from verl_opd.config.lookups import SINGLE_TURN, template_options
 from verl_opd.data.given_answers import is_begun, read_prompt, tools_of
 
 _WHOLE_PROMPT = "opd_single_turn"
+# verl's logger, since ours would forward a warning to the trainer for each row.
+_LOGGER = logging.getLogger(SingleTurnAgentLoop.__module__)
 
 
 @register(_WHOLE_PROMPT)
@@ -23,29 +26,38 @@ class WholePromptLoop(SingleTurnAgentLoop):
         return await super().run(sampling_params, **row)
 
     async def ct_build_initial_tokens(self, messages: list[Any], **media: Any) -> list[int]:
-        template = ChatTemplate(self.tokenizer, template_options(self.config), self.processor)
-        prompt = read_prompt(messages)
+        return await self._prompt_ids(super().ct_build_initial_tokens, messages, media)
+
+    async def apply_chat_template(self, messages: list[Any], **media: Any) -> list[int]:
+        """verl 0.9.0 asks here instead."""
+        return await self._prompt_ids(super().apply_chat_template, messages, media)
+
+    async def _prompt_ids(
+        self, render: Callable[..., Awaitable[list[int]]], messages: list[Any], media: dict[str, Any]
+    ) -> list[int]:
+        template, prompt = student_template(self), read_prompt(messages)
         if is_begun(prompt):
-            return list(self._cap_text_prompt_length(template.encode(prompt_text(template, prompt, self._tools))))
-        return list(await super().ct_build_initial_tokens(template.for_others(prompt), self._tools or None, **media))
+            return cut_to_fit(template.encode(prompt_text(template, prompt, self._tools)), self)
+        return list(await render(template.for_others(prompt), self._tools or None, **media))
 
 
-class Prompting:
-    """For verl's agent workers."""
+def student_template(owner: AgentLoopBase | AgentLoopWorker) -> ChatTemplate:
+    return ChatTemplate(owner.tokenizer, template_options(owner.config), owner.processor)
 
-    config: Any
-    tokenizer: Any
-    processor: Any
 
-    @cached_property
-    def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, template_options(self.config), self.processor)
+def cut_to_fit(prompt_ids: list[int], loop: AgentLoopBase) -> list[int]:
+    """A prompt that no filter has dropped loses its start, as in verl's own loops."""
+    limit = loop.rollout_config.prompt_length
+    if len(prompt_ids) > limit:
+        _LOGGER.warning("A prompt of %d tokens loses its start, to fit prompt_length=%d.", len(prompt_ids), limit)
+    return list(prompt_ids[-limit:])
 
-    async def _run_agent_loop(self, sampling_params: Any, trajectory: Any, *, agent_name: str, **row: Any) -> Any:
-        prompt = list(row.get("raw_prompt", ()))
-        if agent_name == SINGLE_TURN:
-            if is_begun(prompt) or tools_of(row) or self.template.for_others(read_prompt(prompt)) != prompt:
-                agent_name = _WHOLE_PROMPT
-        elif any(isinstance(message, dict) and "tool_calls" in message for message in prompt):
-            row["raw_prompt"] = self.template.for_others(read_prompt(prompt))  # a file holds their arguments as text
-        return await super()._run_agent_loop(sampling_params, trajectory, agent_name=agent_name, **row)  # type: ignore[misc]
+
+def row_for_its_loop(row: dict[str, Any], template: ChatTemplate) -> dict[str, Any]:
+    prompt = list(row.get("raw_prompt", ()))
+    if row["agent_name"] == SINGLE_TURN:
+        if is_begun(prompt) or tools_of(row) or template.for_others(read_prompt(prompt)) != prompt:
+            return row | {"agent_name": _WHOLE_PROMPT}
+    elif any(isinstance(message, dict) and "tool_calls" in message for message in prompt):
+        return row | {"raw_prompt": template.for_others(read_prompt(prompt))}  # a file holds their arguments as text
+    return row

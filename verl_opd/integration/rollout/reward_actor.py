@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import ray
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from ray.experimental import internal_kv
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from verl.experimental.reward_loop.reward_loop import RewardLoopManager
 
 from verl_opd.integration.cluster.worker_warnings import forward_warnings
@@ -33,7 +34,7 @@ class RewardActor(RewardWorker):
 
     config: DictConfig
 
-    def __init__(self, _: Any, reward_router_address: str | None = None) -> None:
+    def __init__(self, reward_router_address: str | None = None) -> None:
         forward_warnings(self.config.verl_opd.launch_marker)
         super().__init__(self.config, reward_router_address)
         self._alone = asyncio.Lock()
@@ -95,11 +96,20 @@ class RewardActor(RewardWorker):
 class RewardManager(RewardLoopManager):
     failures: list[str]  # for each row of the last batch that a colocated reward model scored; empty if it is sound
 
-    def _init_reward_loop_workers(self) -> None:
-        actor = type("RewardActor", (RewardActor,), {"config": self.config})
-        self.reward_loop_workers_class = ray.remote(max_restarts=-1, max_task_retries=-1)(actor)
-        with replaced(self, "config", OmegaConf.create({"reward": {"num_workers": self.config.reward.num_workers}})):
-            super()._init_reward_loop_workers()
+    def __init__(self, config: DictConfig, *arguments: Any, **options: Any) -> None:
+        with replaced(config.reward, "num_workers", 0):  # verl has no way to name another class for them
+            super().__init__(config, *arguments, **options)
+        actor = ray.remote(max_restarts=-1, max_task_retries=-1)(
+            type("RewardActor", (RewardActor,), {"config": config})
+        )
+        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) > 0]
+        self.reward_loop_workers = [
+            actor.options(
+                name=f"reward_loop_worker_{number}",
+                scheduling_strategy=NodeAffinitySchedulingStrategy(nodes[number % len(nodes)], soft=True),
+            ).remote(self.reward_router_address)
+            for number in range(config.reward.num_workers)
+        ]
 
     def compute_rm_score(self, data: Any) -> Any:
         scored = super().compute_rm_score(data)

@@ -1,6 +1,6 @@
 """How an episode gets its reward, and how rewards become verl's validation metrics. Training and `eval` share it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from numbers import Real
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import ray
-from verl.experimental.agent_loop.agent_loop import AgentLoopOutput
+from verl.experimental.agent_loop.agent_loop import AgentLoopOutput, AgentLoopWorker
 
 from verl_opd.config.lookups import OPENENV_LOOP
 from verl_opd.integration.rollout.reward_worker import reward_source
@@ -18,51 +18,50 @@ from verl_opd.rewards.failures import RewardSource
 # In an episode's `reward_extra_info`: its reward of 0 is only a placeholder.
 UNSCORED = "opd_unscored"
 
-_VerlWorker: Any = object
 
+class EpisodeScorer:
+    """Asks through one of verl's agent workers, which then finds the episode scored and asks no more."""
 
-class Scoring(_VerlWorker):
-    """A mixin over verl's agent workers."""
+    def __init__(self, worker: AgentLoopWorker, trains_on_rewards: bool) -> None:
+        self._worker, self._config, self._trains_on_rewards = worker, worker.config, trains_on_rewards
 
-    trains_on_rewards: bool
-
-    async def _compute_score(self, outputs: list[AgentLoopOutput], kwargs: dict[str, Any]) -> None:
+    async def score(self, outputs: Sequence[AgentLoopOutput], row: dict[str, Any]) -> None:
         """Gives the last output a finite reward, or marks it as having nothing to score it, or raises RewardFailed."""
-        last, source = outputs[-1], self._loop_as_source(kwargs.get("agent_name"))
+        last, source = outputs[-1], self._loop_as_source(row.get("agent_name"))
         if last.reward_score is None:
-            if self.reward_loop_worker_handles is None:  # a colocated reward model scores the whole batch later
+            if self._worker.reward_loop_worker_handles is None:  # a colocated reward model scores the whole batch later
                 return
-            if await self._ask_reward_workers(outputs, kwargs):
-                source = reward_source(self.config)
+            if await self._ask_reward_workers(outputs, row):
+                source = reward_source(self._config)
             else:
                 mark_unscored(last)
-        if self.trains_on_rewards and is_unscored(last.extra_fields):
+        if self._trains_on_rewards and is_unscored(last.extra_fields):
             raise source.failure("returned no reward, and this run trains on rewards")
         last.reward_score = source.number(last.reward_score)
         values = last.extra_fields.get("reward_extra_info") or {}
         if "acc" in values:  # validation ranks by it
             values["acc"] = source.number(values["acc"], "acc")
 
-    async def _ask_reward_workers(self, outputs: list[AgentLoopOutput], row: dict[str, Any]) -> bool:
+    async def _ask_reward_workers(self, outputs: Sequence[AgentLoopOutput], row: dict[str, Any]) -> bool:
         """False for a prompt that nothing can score. The guards refuse those if rewards are trained on."""
-        reward, source = self.config.reward, reward_source(self.config)
+        reward, source = self._config.reward, reward_source(self._config)
         answer = {"ground_truth": None} | (row.get("reward_model") or {})
         is_custom = reward.custom_reward_function.path or reward.reward_model.enable
-        if not (reward.num_workers and (is_custom or self.trains_on_rewards or answer["ground_truth"] is not None)):
+        if not (reward.num_workers and (is_custom or self._trains_on_rewards or answer["ground_truth"] is not None)):
             return False
         # A worker that stays dead ends the run. A data_source that verl has no reward for is only a fault if needed.
-        passing = (ray.exceptions.RayActorError, *(() if self.trains_on_rewards else source.lets_through))
+        passing = (ray.exceptions.RayActorError, *(() if self._trains_on_rewards else source.lets_through))
         try:
             with replace(source, lets_through=passing).blamed():
                 row = row | {"data_source": row.get("data_source"), "reward_model": answer}
-                await super()._compute_score(outputs, row)
+                await self._worker._compute_score(outputs, row)
         except NotImplementedError:
             return False
         return True
 
     def _loop_as_source(self, loop: str | None) -> RewardSource:
-        name = f"The environment at {self.config.openenv.url}" if loop == OPENENV_LOOP else f"The agent loop {loop}"
-        return RewardSource(name, self.config.trainer.max_reward_seconds)
+        name = f"The environment at {self._config.openenv.url}" if loop == OPENENV_LOOP else f"The agent loop {loop}"
+        return RewardSource(name, self._config.trainer.max_reward_seconds)
 
 
 def mark_unscored(output: AgentLoopOutput) -> None:
@@ -100,12 +99,27 @@ def metrics_of_the_scored(
         prompts[str(sources[index]), str(uids[index])].append({name: each[index] for name, each in columns.items()})
     if expected := options.get("expected_acc_counts"):
         options["expected_acc_counts"] = {prompt: count for prompt, count in expected.items() if prompt in prompts}
-        for prompt, answers in prompts.items():
-            # verl would take a missing answer for a wrong one in `acc`, and rename the prompt's other metrics.
-            answers += [_average(answers)] * (expected.get(prompt, 0) - len(answers))
-    rows = [(prompt, answer) for prompt, answers in prompts.items() for answer in answers]
-    kept = {name: [answer[name] for _, answer in rows] for name in columns}
-    return verls_metrics([source for (source, _), _ in rows], [uid for (_, uid), _ in rows], kept, turns, **options)
+    counts = expected or _fullest_of_its_source(sources, uids)
+    for prompt, answers in prompts.items():
+        # verl would take a missing answer for a wrong one in `acc`, and rename the prompt's other metrics.
+        answers += [_average(answers)] * (counts.get(prompt, 0) - len(answers))
+    metrics = verls_metrics([], [], {}, turns, **options)
+    for source in dict.fromkeys(source for source, _ in prompts):
+        rows = [(uid, answer) for (each, uid), answers in prompts.items() if each == source for answer in answers]
+        # verl 0.9.0 and the main of August 2026 fail on a value that only another source's reward gives.
+        names = [name for name in columns if any(answer[name] is not None for _, answer in rows)]
+        kept = {name: [answer[name] for _, answer in rows] for name in names}
+        metrics |= verls_metrics([source] * len(rows), [uid for uid, _ in rows], kept, turns, **options)
+    return metrics
+
+
+def _fullest_of_its_source(sources: list[Any], uids: list[str]) -> dict[tuple[str, str], int]:
+    """verl 0.9.0 and the main of August 2026 do not say how many answers they asked for."""
+    counts = Counter(zip(map(str, sources), map(str, uids), strict=True))
+    most: dict[str, int] = defaultdict(int)
+    for (source, _), count in counts.items():
+        most[source] = max(most[source], count)
+    return {(source, uid): most[source] for source, uid in counts}
 
 
 def _average(answers: list[dict[str, Any]]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ ISOLATED := scripts/isolated
 PYTEST := -m pytest -n 2 --dist loadgroup
 TOKENIZERS := openai-community/gpt2 HuggingFaceTB/SmolLM2-360M-Instruct EleutherAI/pythia-160m
 
-.PHONY: install demo demo-openenv demo-cross-tokenizer demo-models tokenizers keys test lint patches test-kernels test-slow test-stack test-lowest test-gpu
+.PHONY: install demo demo-openenv demo-cross-tokenizer demo-models tokenizers keys test lint patches test-kernels test-slow test-trees test-stack test-lowest test-gpu
 
 install: $(VENV)/.installed
 
@@ -64,6 +64,21 @@ test-slow: demo-models
 	$(BIN)/python scripts/download_models.py openai-community/gpt2 EleutherAI/pythia-160m
 	$(BIN)/pip download --no-deps --dest $(VENV)/wheels trl
 	$(ISOLATED) env OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m slow
+
+# The trees of verl_opd/integration/contract/trees.py. VERL_REPOSITORY may be a local clone or mirror.
+VERL_REPOSITORY ?= https://github.com/verl-project/verl
+VERL_TREES ?= 0.9.0 0.9.1 1dda039b9c6311889a9c9a26040677e1254814f9
+TREES ?= $(VENV)/trees
+
+$(TREES)/%/verl: | install
+	PYTHON=$(BIN)/python scripts/install-verl.sh $* "$(VERL_REPOSITORY)" $(@D)
+
+test-trees: $(VERL_TREES:%=$(TREES)/%/verl)
+	set -e; for tree in $(abspath $(^D)); do \
+		echo "== verl in $$tree"; export PYTHONPATH=$$tree OMP_NUM_THREADS=1; \
+		$(ISOLATED) $(BIN)/python -m verl_opd selftest hardware=cpu trainer.n_gpus_per_node=2; \
+		$(ISOLATED) $(BIN)/python -m pytest -q tests/contract/test_on_each_tree.py; \
+	done
 
 test-stack:
 	scripts/install-stack.sh $(STACK_VENV)

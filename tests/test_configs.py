@@ -1,7 +1,5 @@
 """The shipped configs, and verl's own beside them."""
 
-import logging
-
 import hydra
 import pytest
 from hydra.core.plugins import Plugins
@@ -192,12 +190,13 @@ def test_other_hydra_applications_are_left_alone(tmp_path):
         assert hydra.compose("ppo_trainer", ["recipe=demo"]) == {"recipe": "demo"}
 
 
-def test_a_hook_that_fails_says_so_loudly_and_stops_a_presets_launch(caplog, monkeypatch):
-    monkeypatch.setattr(plugin, "_failures", [])
+def test_a_hook_that_fails_says_nothing_until_it_stops_a_presets_launch(caplog, capsys, monkeypatch):
+    monkeypatch.setattr(plugin, "_failures", {})
     plugin._on_import("json", "no_such_module:install")
-    assert [record.levelno for record in caplog.records] == [logging.ERROR] and "failed to load" in caplog.text
+    assert not caplog.records and capsys.readouterr() == ("", "")
     with pytest.raises(SystemExit, match=r"could not hook into verl \(no_such_module:install: No module"):
         guard_launch(config_with("algorithm=opd"))
+    assert "Traceback" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

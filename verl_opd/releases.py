@@ -18,6 +18,7 @@ class Package:
     pinned: str | None = None  # the release to suggest, where the newest would not suit verl
     # Its dependencies include torch's, and pip would undo the NCCL that verl's images choose.
     installs_alone: bool = False
+    reinstalls: bool = False
     needed_by: str = "verl-opd"
 
     @property
@@ -43,12 +44,15 @@ class Package:
         has_pip = Package("pip", "").installed
         command = [sys.executable, "-m", "pip", "install"] if has_pip else [*_UV_INSTALL, sys.executable]
         wanted = self.name + (f"=={self.pinned}" if self.pinned else self.bounds)
-        return f"On each machine, run: {shlex.join([*command, *['--no-deps'] * self.installs_alone, wanted])}"
+        flags = ["--no-deps"] * self.installs_alone + ["--force-reinstall"] * self.reinstalls
+        return f"On each machine, run: {shlex.join([*command, *flags, wanted])}"
 
 
 def installed_versions(names: Iterable[str]) -> dict[str, str]:
     """Of those that are installed. Where the path has two, it is the one that is imported."""
-    return {name: version for name in names if (version := Package(name, "").installed)}
+    # A checkout of verl on the path has no metadata of its own.
+    imported = {VERL.name: getattr(sys.modules.get(VERL.name), "__version__", None)}
+    return {name: version for name in names if (version := imported.get(name) or Package(name, "").installed)}
 
 
 def _release_of(version: str | None) -> Version | None:
@@ -61,7 +65,9 @@ def _release_of(version: str | None) -> Version | None:
 
 _UV_INSTALL = ("uv", "pip", "install", "--no-config", "--python")  # verl's own config would override the release
 
-VERL = Package("verl", "==0.9.1", installs_alone=True)
+# No bound, or pip would replace a checkout. `integration.contract` asks what the installed one can do.
+VERL = Package("verl", "", installs_alone=True)
+VERL_RELEASES = ("0.9.0", "0.9.1")  # those that we test, oldest first
 TORCH = Package("torch", ">=2.11", newest_tried="2.13.0", pinned="2.11.0")
 # verl rules out 5.6.0.
 TRANSFORMERS = Package("transformers", ">=5.3,!=5.6.0", newest_tried="5.10.4", pinned="5.9.0")

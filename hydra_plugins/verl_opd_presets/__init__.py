@@ -13,20 +13,23 @@ from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.plugins.config_source import ConfigResult
 from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import OmegaConf
 
 from verl_opd.paths import CONFIGS
 
 _PRIMARY = "ppo_trainer.yaml"
 _PLACE = re.compile(r"(?:pkg|file)://[^\s,\]'\"]+")
+_PRESET = re.compile(r"^verl_opd:", re.MULTILINE)
+_OF_HARDWARE = ("hardware/", "opd_parts/engine/")  # these serve a launch with no preset too
 # Later slots win, and a recipe may select an algorithm and hardware.
-_SLOTS = [
-    {"algorithm": None},
-    {"hardware": None},
+_SLOTS: dict[str, str | None] = {
+    "algorithm": None,
+    "hardware": None,
     # Keys that only one engine has. Hydra resolves `model_engine` in this list, and in no list below it.
-    {"optional opd_parts/engine@_global_": "${hardware}_${model_engine}"},
-    {"optional opd_parts/taught@_global_": "${algorithm}_${model_engine}"},
-    {"recipe": None},
-]
+    "optional opd_parts/engine@_global_": "${hardware}_${model_engine}",
+    "optional opd_parts/taught@_global_": "${algorithm}_${model_engine}",
+    "recipe": None,
+}
 
 
 def _verl_configs() -> Path | None:
@@ -46,8 +49,45 @@ class PrimaryWithPresetSlots(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         result = super().load_config(config_path)
-        result.config["defaults"].extend(_SLOTS)
+        defaults = (OmegaConf.to_container(result.config) or {}).get("defaults") or []  # type: ignore[union-attr]
+        groups = {name for entry in defaults if isinstance(entry, dict) for name in entry}
+        # Another verl may have a group of the same name, or no `model_engine`, and must still run without a preset.
+        slots = [
+            {name: choice}
+            for name, choice in _SLOTS.items()
+            if name not in groups and (choice is None or "model_engine" in groups)
+        ]
+        result.config["defaults"] = [*(defaults or ["_self_"]), *slots]
         return result
+
+
+class Presets(FileConfigSource):
+    """Our own configs. On a verl that they do not fit, the refusal comes before any error of Hydra's."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "verl-opd-presets"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        _exit_unless_contract_holds(has_preset=not config_path.startswith(_OF_HARDWARE))
+        return super().load_config(config_path)
+
+
+def _exit_unless_contract_holds(has_preset: bool) -> None:
+    """Here, since a verl before 0.9 loads no plugin. A program that has not imported verl is launching nothing."""
+    if "verl" in sys.modules:
+        from verl_opd.integration.contract import exit_unless_contract_holds
+
+        exit_unless_contract_holds(has_preset)
+
+
+def _is_run_folder(main: str) -> bool:
+    stored = Path(main.removeprefix("file://")) / "config.yaml"
+    return (
+        os.path.isfile(stored)
+        and os.access(stored, os.R_OK)
+        and bool(_PRESET.search(stored.read_text(errors="replace")))
+    )
 
 
 def _is_verls(place: str, verl_configs: Path) -> bool:
@@ -70,6 +110,8 @@ class PresetSearchPath(SearchPathPlugin):
         verl_configs = _verl_configs()
         if main is None or verl_configs is None:
             return
+        if "verl" in sys.modules and _is_run_folder(main):
+            _exit_unless_contract_holds(has_preset=True)
         source = f"{PrimaryWithPresetSlots.scheme()}://{verl_configs}"
         if _is_verls(main, verl_configs):
             search_path.prepend("verl-opd", source, anchor=SearchPathQuery(provider="main"))
@@ -77,4 +119,4 @@ class PresetSearchPath(SearchPathPlugin):
             search_path.append("verl-opd", source)
         else:
             return
-        search_path.append("verl-opd", f"file://{CONFIGS}")
+        search_path.append("verl-opd", f"{Presets.scheme()}://{CONFIGS}")

@@ -32,7 +32,7 @@ def install(monkeypatch):
 def test_pyproject_has_the_tables_bounds():
     listed = re.search(r"^dependencies = \[(.*?)^]", (ROOT / "pyproject.toml").read_text(), re.S | re.M)[1]
     declared = {each.name: each.specifier for each in map(Requirement, re.findall(r'"(.+)"', listed)) if each.specifier}
-    table = (releases.VERL, releases.CHARDET, releases.PEFT, *releases.FOR_EVERY_LAUNCH)
+    table = (releases.CHARDET, releases.PEFT, *releases.FOR_EVERY_LAUNCH)
     assert declared == {package.name: SpecifierSet(package.bounds) for package in table}
 
 
@@ -54,15 +54,13 @@ def test_a_script_installs_the_lowest_release(package, script):
     assert package.problem(package.pinned) is None and not package.is_newer_than_tried(package.pinned)
 
 
-def test_every_release_that_cannot_work_is_refused_with_its_command(guard, inspector, install, monkeypatch):
+def test_every_release_that_cannot_work_is_refused_with_its_command(guard, install):
     """As in a uv image that was built from verl's main branch, but for transformers."""
     install({"TransferQueue": "0.1.9.dev0", "filelock": "3.29.4", "transformers": "5.6.0", "pip": None})
-    monkeypatch.setattr(inspector, "verl_version", "0.10.0.dev")
     with pytest.raises(Refused) as refused:
         guard()
     uv = ["uv", "pip", "install", "--no-config", "--python", sys.executable]
     assert [shlex.split(text.split("run: ")[1]) for text in refused.value.refusals] == [
-        [*uv, "--no-deps", "verl==0.9.1"],
         [*uv, "transformers==5.9.0"],
         [*uv, "--no-deps", "TransferQueue==0.1.11"],
         [*uv, "filelock>=3.30"],

@@ -23,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("the following arguments are required: OVERRIDE")
     arguments.overrides = rest
     try:
+        if getattr(arguments, "takes_a_launch", False):
+            _require_contract()
         arguments.run(arguments)
     except UserError as error:
         print(error, file=sys.stderr)
@@ -30,3 +32,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _require_contract() -> None:
+    """Before a subcommand imports what may be missing. This imports verl, which takes seconds."""
+    from verl_opd.integration.contract import require_contract
+
+    require_contract()

@@ -78,6 +78,8 @@ def _as_path(text: str) -> str:
 def _is_filled_in(key: str, before: Any, config: DictConfig) -> bool:
     if key == "data.gen_batch_size":
         return before == 1 and config.data.gen_batch_size is None
+    if key == "algorithm.filter_groups.metric":  # its default is not the same in every verl
+        return not OmegaConf.select(config, "algorithm.filter_groups.enable")
     if key == "openenv.url":
         return bool(config.openenv.app)
     if key in ("reward.reward_model.nnodes", "reward.reward_model.n_gpus_per_node"):

@@ -21,8 +21,8 @@ def has_preset(config: DictConfig) -> bool:
 
 
 def is_on_cpu(config: DictConfig) -> bool:
-    runtime_env = (config.get("ray_kwargs") or {}).get("ray_init", {}).get("runtime_env") or {}
-    return (runtime_env.get("env_vars") or {}).get("VERL_PLATFORM") == "cpu"
+    key = "ray_kwargs.ray_init.runtime_env.env_vars.VERL_PLATFORM"
+    return bool(OmegaConf.select(config, key, throw_on_resolution_failure=False) == "cpu")
 
 
 def frees_its_memory(rollout: Any) -> bool:

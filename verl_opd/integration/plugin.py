@@ -1,11 +1,14 @@
 """The `verl.plugins` entry point. It runs inside `import verl` in every process, so it only sets up lazy hooks."""
 
 import importlib
-import logging
 import os
+import traceback
+from dataclasses import replace
 from types import ModuleType
 
 from verl_opd.errors import UserError, first_line
+from verl_opd.integration.launch import accelerator_warnings
+from verl_opd.releases import VERL, VERL_RELEASES
 
 # Once a module of verl or Hydra has been imported, it is handed to the function of ours that is named beside it.
 _HOOKS = {
@@ -38,22 +41,19 @@ _CPU_HOOKS = {
 PRESET_ENV = "VERL_OPD_PRESET"
 
 
-_failures: list[str] = []
+_failures: dict[str, Exception] = {}  # kept quiet, since a run with no preset needs none of the hooks
 
 
 def require_hooks() -> None:
-    """A run with no preset needs none of them, and goes on."""
     if _failures:
+        for error in _failures.values():
+            traceback.print_exception(error)
+        causes = "; ".join(f"{what}: {first_line(error)}" for what, error in _failures.items())
+        remedy = replace(VERL, pinned=VERL_RELEASES[-1], reinstalls=True).remedy
         raise UserError(
-            f"verl-opd could not hook into verl ({'; '.join(_failures)}), so its presets would go wrong. "
-            "The log above has the traceback. Reinstall verl==0.9.1 and verl-opd."
+            f"verl-opd could not hook into verl ({causes}), so its presets would go wrong. "
+            f"The log above has the traceback. {remedy}"
         )
-
-
-def _report_failure(what: str, error: Exception) -> None:
-    _failures.append(f"{what}: {first_line(error)}")
-    # verl logs a plugin's failure at DEBUG, where nobody sees it.
-    logging.getLogger("verl_opd").exception("verl-opd failed to load (%s), so its presets will not work.", what)
 
 
 def _on_import(module_name: str, target: str) -> None:
@@ -64,7 +64,8 @@ def _on_import(module_name: str, target: str) -> None:
             ours, function = target.split(":")
             getattr(importlib.import_module(f"verl_opd.integration.{ours}"), function)(module)
         except Exception as error:
-            _report_failure(target, error)
+            _failures[target] = error
+            accelerator_warnings.release()  # the hook that would let them out may be this one
 
     wrapt.register_post_import_hook(hook, module_name)
 
@@ -72,7 +73,6 @@ def _on_import(module_name: str, target: str) -> None:
 def _install() -> None:
     from omegaconf import OmegaConf
 
-    from verl_opd.integration.launch import accelerator_warnings
     from verl_opd.paths import PACKAGE
 
     accelerator_warnings.hold()
@@ -85,4 +85,5 @@ def _install() -> None:
 try:
     _install()
 except Exception as error:
-    _report_failure("entry point", error)
+    _failures["entry point"] = error
+    accelerator_warnings.release()

@@ -1,10 +1,10 @@
 """A config in; the config to run and its plan out, or a refusal with every problem. `phases` lists the rules."""
 
 import copy
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 from omegaconf import DictConfig, OmegaConf, open_dict
-from omegaconf.errors import InterpolationResolutionError
+from omegaconf.errors import ConfigAttributeError, InterpolationResolutionError
 
 from verl_opd.config.comparable_scores import MATH_REWARD_VERSION
 from verl_opd.config.guards import memory_rules
@@ -16,6 +16,7 @@ from verl_opd.config.spec import spec_from
 from verl_opd.config.stored import as_asked
 from verl_opd.errors import first_line
 from verl_opd.objectives.needs import Input
+from verl_opd.releases import VERL, VERL_RELEASES
 
 _ABSENT = object()
 
@@ -113,6 +114,11 @@ def _follow(phases: Phases, config: DictConfig, inspector: Inspector, launching:
         outcome.follow(phases.refuse, may_rewrite=False)
     except InterpolationResolutionError as error:
         outcome.refusals.append(f"{error.full_key} cannot be resolved ({first_line(error)}). Correct its ${{...}}.")
+    except ConfigAttributeError as error:
+        outcome.refusals.append(
+            f"The config has no key {error.full_key}, which verl-opd reads. If an override removes it, leave that out. "
+            f"Otherwise this verl has dropped it. {replace(VERL, pinned=VERL_RELEASES[-1]).remedy}"
+        )
     if outcome.refusals:
         raise Refused(outcome.refusals)
     return outcome

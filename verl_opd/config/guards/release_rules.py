@@ -7,13 +7,14 @@ from omegaconf import DictConfig
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import Findings, Refusal, Untested
 from verl_opd.config.lookups import uses_lora
-from verl_opd.releases import FOR_EVERY_LAUNCH, PEFT, TORCH, TRANSFER_QUEUE, TRANSFORMERS_FOR_VLLM, VERL, VLLM, Package
+from verl_opd.releases import FOR_EVERY_LAUNCH, PEFT, TORCH, TRANSFER_QUEUE, TRANSFORMERS_FOR_VLLM, VLLM, Package
 
 
 def releases_fit(config: DictConfig, facts: Facts) -> Findings:
-    # verl is often a checkout, whose release is not that of the installed metadata.
-    if problem := VERL.problem(facts.inspector.verl_version):
-        yield Refusal(problem)
+    if refusal := facts.inspector.breach_of_contract(config):
+        yield Refusal(refusal)
+    if untested := facts.inspector.untested_verl():
+        yield Untested(untested)
     if not importlib.util.find_spec("transfer_queue"):  # verl first imports it inside the cluster
         yield facts.refusal_at_launch(f"{TRANSFER_QUEUE.name} is not installed here. {TRANSFER_QUEUE.remedy}")
     for package in FOR_EVERY_LAUNCH:

@@ -18,6 +18,7 @@ from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, Caution, Finding
 from verl_opd.config.guards.resume_effects import NEW_DATA, SAME_FILES, SAME_ORDER, Effect, Effects
 from verl_opd.config.lookups import is_megatron, loaded_contents, uses_critic
 from verl_opd.config.objective import tail_trained_with
+from verl_opd.config.other_verl import keys_of_only_one_verl
 from verl_opd.config.teachers import entries_in_use
 from verl_opd.config.wording import brief
 from verl_opd.errors import UserError
@@ -103,6 +104,9 @@ def _changes(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> list[t
     )
     if facts.tail in (None, tail_trained_with(origin.config)):  # whichever way it is typed
         found = [change for change in found if change.key != f"{LOSS}.tail"]
+    if checkpoint.strategy == config.actor_rollout_ref.actor.strategy:
+        of_verl = keys_of_only_one_verl(origin.config, config, facts.inspector.verls_defaults(is_megatron(config)))
+        found = [change for change in found if change.key not in of_verl]
     found = [change for change in found if not _follows_the_lengths(change, facts)]
     return [(change, effects.of(change)) for change in found + effects.replaced_files(found)]
 

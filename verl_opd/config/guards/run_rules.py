@@ -14,7 +14,7 @@ _LOGGER_PACKAGES = ("wandb", "mlflow", "swanlab", "tensorboard", "clearml", "tra
 
 
 def verl_is_supported(config: DictConfig, facts: Facts) -> Findings:
-    if not config.trainer.use_v1:
+    if not config.trainer.get("use_v1", True):  # a later main has only that trainer
         yield Refusal(
             "trainer.use_v1=false selects verl's deprecated trainer, which has no plugin. Set trainer.use_v1=true."
         )

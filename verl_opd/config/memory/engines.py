@@ -99,7 +99,8 @@ class OnFsdp:
         in_body = saved + head_gradient + load.tokens * shape.passing_through_layer(self.size)
         # The embeddings' gradient is reduced in fp32, beside its own copy.
         at_the_end = is_whole * shape.in_embeddings * (self.size + FP32 * (1 + 1 / self._shards))
-        unsharded = self.settings.use_no_sync_for_gradient_accumulation * self.trained * FP32
+        # verl 0.9.0 and the main of August 2026 have no such key, and always put off the reduction.
+        unsharded = self.settings.get("use_no_sync_for_gradient_accumulation", True) * self.trained * FP32
         in_backward = self._gathered + unsharded + max(in_head, in_body, at_the_end)
         if self._streams:
             return in_backward

@@ -11,7 +11,6 @@ from typing import Any
 
 import hydra
 import torch
-import verl
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo import core_algos
 from verl.trainer.ppo.utils import create_rl_dataset, need_critic
@@ -22,6 +21,7 @@ from verl_opd.config.guards.facts import PromptCount, Registries
 from verl_opd.config.model_files import ModelFiles, describe_model
 from verl_opd.config.spec import CORRECTION_KEYS
 from verl_opd.errors import UserError
+from verl_opd.integration.contract import installed_contract
 from verl_opd.integration.launch.verls_defaults import verls_defaults
 from verl_opd.integration.registries.user_libraries import added_losses, import_user_libraries
 from verl_opd.integration.rollout.prompt_filter import is_stock, whole_prompts_measured
@@ -64,10 +64,15 @@ class VerlInspector:
     """Implements `guards.facts.Inspector`."""
 
     def __init__(self) -> None:
-        self.verl_version = verl.__version__
         self._trials: dict[Any, Trial] = {}
 
     verls_defaults = staticmethod(verls_defaults)
+
+    def breach_of_contract(self, config: DictConfig) -> str | None:
+        return installed_contract().refusal_of(config)
+
+    def untested_verl(self) -> str | None:
+        return installed_contract().untested
 
     def fields_of(self, target: str) -> frozenset[str] | None:
         """None if it is no dataclass. verl's own check then says what is wrong with it."""

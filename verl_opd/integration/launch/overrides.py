@@ -20,6 +20,7 @@ def wrap_overrides(config_loader: ModuleType) -> None:
     def apply_and_note(overrides: list[Any], config: DictConfig) -> None:
         if not has_preset(config):
             return apply(overrides, config)
+        _exit_unless_contract_holds()
         if config.verl_opd.get("facts"):
             _open_stored(config)
         mistakes = []
@@ -40,8 +41,14 @@ def wrap_overrides(config_loader: ModuleType) -> None:
     loader._apply_overrides_to_config = staticmethod(apply_and_note)
 
 
-def _open_stored(config: DictConfig) -> None:
+def _exit_unless_contract_holds() -> None:
     # Imported late, here and below: this module is loaded inside `import verl`, in every process.
+    from verl_opd.integration.contract import exit_unless_contract_holds
+
+    exit_unless_contract_holds()
+
+
+def _open_stored(config: DictConfig) -> None:
     from verl_opd.config.stored import open_stored
     from verl_opd.integration.launch.verls_defaults import verls_defaults
 

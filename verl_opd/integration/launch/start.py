@@ -84,6 +84,8 @@ def launched(config: DictConfig) -> Iterator[Any]:
     config = guarded.config if guarded else copy.deepcopy(config)
     if is_on_cpu(config):
         fit_ray_to_cpu(config)
+    if config.transfer_queue.enable:
+        _set_worker_env(config, "TRANSFER_QUEUE_ENABLE", "1")  # verl 0.9.0 fails to add it beside other variables
     demand = demand_of_training(config) if guarded else None  # before the mode gets our prefix
     if demand:
         count_enough_cpus(config, demand.cpus)

@@ -1,16 +1,13 @@
-"""The private names of verl, TransferQueue and Ray behind a launch's reservations and its waiting."""
+"""The private names and habits of TransferQueue, Ray and torch that we rely on. Those of verl are in the contract."""
 
 import importlib.util
+import inspect
+import pkgutil
 from pathlib import Path
 
 import pytest
 
 SOURCE = {
-    "verl/single_controller/ray/base.py": [
-        'bundle = {"CPU": self.max_colocate_count}',
-        "placement_group(bundles=bundles, strategy=strategy",
-        "self._check_resource_available()",
-    ],
     "transfer_queue/interface.py": [
         "if _TQ_CONTROLLER is None:\n            _TQ_CONTROLLER = ray.get_actor(",
         "def _init_from_existing() -> bool:",
@@ -30,6 +27,27 @@ def test_source(file):
     package, inner = file.split("/", 1)
     source = (Path(importlib.util.find_spec(package).origin).parent / inner).read_text()
     assert [text for text in SOURCE[file] if text not in source] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("put", "key value overwrite namespace"), ("get", "key namespace"), ("exists", "key namespace")],
+)
+def test_rays_key_value_store(name, parameters):
+    function = pkgutil.resolve_name(f"ray.experimental.internal_kv:_internal_kv_{name}")
+    assert list(inspect.signature(function).parameters) == parameters.split()
+
+
+def test_ray_starts_its_processes_through_one_class():
+    from ray._private import services
+
+    assert "process = ConsolePopen(" in inspect.getsource(services.start_ray_process)
+
+
+def test_fsdp2_pads_its_shards_inside_apply():
+    from torch.distributed.fsdp import FSDPModule
+
+    assert "reset_sharded_param()" in inspect.getsource(FSDPModule._apply)
 
 
 def test_a_placement_groups_id_ends_with_its_jobs():

@@ -6,19 +6,21 @@ import ray
 from learning_clock import mark, paused
 
 # The workers load it too, and have no trainer.
-if trainers := sys.modules.get("verl_opd.integration.driver.trainer"):
-    _trainer = trainers.DistillationTrainerMixin
-    _begin, _save = _trainer.on_train_begin, _trainer._save_checkpoint
+if runs := sys.modules.get("verl_opd.training.run"):
+    from verl_opd.integration.driver.host import VerlLoop
 
-    def _on_train_begin(self: object) -> None:
-        # These actors start in the background.
-        workers = [*self.agent_loop_manager.agent_loop_workers, *self.reward_loop_manager.reward_loop_workers]
+    _listen, _save = VerlLoop.listen_for_signals, runs.TrainingRun.save
+
+    def _listen_and_mark(loop: VerlLoop) -> None:
+        """Training begins. These actors start in the background."""
+        trainer = loop._trainer
+        workers = [*trainer.agent_loop_manager.agent_loop_workers, *trainer.reward_loop_manager.reward_loop_workers]
         ray.get([worker.__ray_ready__.remote() for worker in workers])
         mark("start")
-        _begin(self)
+        _listen(loop)
 
-    def _save_checkpoint(self: object) -> None:
-        with paused(self.global_steps):
-            _save(self)
+    def _save_in_a_pause(run: object) -> None:
+        with paused(run._host.loop.step):
+            _save(run)
 
-    _trainer.on_train_begin, _trainer._save_checkpoint = _on_train_begin, _save_checkpoint
+    VerlLoop.listen_for_signals, runs.TrainingRun.save = _listen_and_mark, _save_in_a_pause

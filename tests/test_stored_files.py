@@ -9,8 +9,9 @@ import pytest
 from verl_opd.data.convert import prepare
 from verl_opd.data.records import Columns
 from verl_opd.errors import UserError
-from verl_opd.runs.checkpoints import CheckpointLedger, Entry, Progress
+from verl_opd.runs.checkpoints import CheckpointLedger, Entry
 from verl_opd.runs.folder import PositionKL, RunFolder, Sample, Step
+from verl_opd.runs.states import Progress, RunState
 
 
 def test_version_1_opens(tmp_path):
@@ -28,7 +29,8 @@ def test_version_1_opens(tmp_path):
     assert RunFolder(tmp_path).steps() == [Step(1, {"loss": 0.5, "norm": math.inf}, [sample], PositionKL([0], [1.0]))]
     assert RunFolder(tmp_path).launches()[0].config == {"a": 1}
     assert CheckpointLedger(tmp_path).entries == [Entry(4, {"acc": 0.5})]
-    assert Progress.load(tmp_path) == Progress(4, 90)
+    (state := RunState()).load(tmp_path)
+    assert state == RunState(Progress(4, 90))
 
 
 def test_prepared_data_of_version_1_comes_through_prepare_unchanged_and_stays_held_out(tmp_path):

@@ -19,10 +19,11 @@ from verl_opd.config.guards import apply_guards
 from verl_opd.config.guards.findings import Refused
 from verl_opd.config.spec import spec_of
 from verl_opd.integration.launch.composing import compose
-from verl_opd.runs.checkpoints import CheckpointLedger, Progress
+from verl_opd.runs.checkpoints import CheckpointLedger
 from verl_opd.runs.history import open_run
 from verl_opd.runs.lock import locked
 from verl_opd.runs.resume import Checkpoint, Origin
+from verl_opd.runs.states import RunState
 
 MODEL = "actor_rollout_ref.model"
 APPLIED, NEW_DATA, UNKNOWN = "applied", "the data starts at its beginning", "not checked against the checkpoint"
@@ -105,7 +106,7 @@ def saved_by(config, step=2):
     folder, strategy = Path(trainer.default_local_dir), config.actor_rollout_ref.actor.strategy
     path = write_checkpoint(folder, step, strategy, trainer.n_gpus_per_node)
     Origin(tree).save(path)
-    Progress().save(path)
+    RunState().save(path)
     write_engine(path / "critic", strategy, trainer.n_gpus_per_node)
     write_queue(path)
     if config.distillation.teacher_models.teacher_model.ema:

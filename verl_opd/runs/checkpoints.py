@@ -15,24 +15,6 @@ TRACKER_FILE = "latest_checkpointed_iteration.txt"  # verl's
 
 
 @dataclass
-class Progress:
-    """The cumulative counts, which are part of each checkpoint."""
-
-    gradient_steps: int = 0
-    tokens: int = 0
-    skipped_updates: int = 0
-
-    def save(self, checkpoint: Path) -> None:
-        write_versioned(checkpoint / "opd_progress.json", asdict(self))
-
-    @classmethod
-    def load(cls, checkpoint: Path) -> "Progress":
-        """A checkpoint of stock verl has none, and counts from 0."""
-        cost = "the counts of tokens and gradient steps then start from 0"
-        return read_versioned(checkpoint / "opd_progress.json", cls, cost) or cls()
-
-
-@dataclass
 class Entry:
     step: int
     metrics: dict[str, float] = field(default_factory=dict)  # the finite ones of its validation

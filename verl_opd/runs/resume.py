@@ -9,11 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from verl_opd.runs.checkpoints import CheckpointLedger, Progress
+from verl_opd.runs.checkpoints import CheckpointLedger
 from verl_opd.runs.damage import first_damaged, megatron_files, queue_files
 from verl_opd.runs.folder import Launch, RunFolder
 from verl_opd.runs.pickles import class_unknown_to_torch
 from verl_opd.runs.scores import select
+from verl_opd.runs.states import RunState
 from verl_opd.runs.versioned import Damaged, read_versioned, write_versioned
 
 _NAME = re.compile(r".*global_step_(\d+)")
@@ -114,7 +115,7 @@ class Checkpoint:
         if not self._engine.manifest:
             return "was not written to its end"
         try:
-            Progress.load(self.path)
+            RunState().load(self.path)
             origin = self.origin()
         except Damaged as error:
             return f"cannot be read: {str(error).removesuffix('.')}"

@@ -1,7 +1,8 @@
 """Our small JSON files, which are replaced whole and carry a version."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,16 @@ def write_versioned(path: Path, content: Mapping[str, Any]) -> None:
 
 def read_versioned(path: Path, shape: Any, if_deleted: str) -> Any:
     """The file as the dataclass `shape`, or None if there is none. `if_deleted` says what deleting it would cost."""
-    try:
+    with suppress(FileNotFoundError, NotADirectoryError), blamed_for_damage(path, if_deleted):
         content = json.loads(path.read_bytes())
         check_format_version(content["version"], path)
         return msgspec.convert(content, shape)
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+    return None
+
+
+@contextmanager
+def blamed_for_damage(path: Path, if_deleted: str) -> Iterator[None]:
+    try:
+        yield
     except (ValueError, KeyError, TypeError) as error:
         raise Damaged(f"{path} is damaged ({first_line(error)}). Restore it, or delete it: {if_deleted}.") from None

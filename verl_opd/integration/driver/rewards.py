@@ -1,72 +1,69 @@
-"""The trainer's part in rewards: its own reward workers, a colocated reward model's failures, and the metrics."""
+"""The rows that have no reward: those that nothing can score, and those on which a colocated reward model fails."""
 
-from collections.abc import Sequence
-from statistics import fmean
-from typing import Any
-
-import torch
 import transfer_queue as tq
 from transfer_queue import KVBatchMeta
-from verl.trainer.ppo.v1 import trainer_base
+from verl.protocol import DataProto
 from verl.utils import tensordict_utils
 
-from verl_opd.integration.replacing import replaced
+from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.driver.stored_rows import fetch
 from verl_opd.integration.rollout.reward_actor import RewardManager
-from verl_opd.integration.rollout.scoring import UNSCORED, is_unscored, metrics_of_the_scored
+from verl_opd.integration.rollout.scoring import UNSCORED, is_unscored
+from verl_opd.training.run import TrainingRun
 
 _METRICS = {"critic/score": "rm_scores", "critic/rewards": "token_level_rewards"}
-_STATISTICS: dict[str, Any] = {"mean": fmean, "max": max, "min": min}
-
-_VerlTrainer: Any = object
 
 
-class Rewards(_VerlTrainer):
-    """A mixin over verl's trainers."""
+def of_scored_rows(batch: KVBatchMeta) -> dict[str, list[float]]:
+    data = fetch(batch, ["extra_fields", batch_layout.GIVEN, *_METRICS.values()])
+    rows = zip(data["extra_fields"], batch.tags, batch_layout.is_given(data).tolist(), strict=True)
+    counts = [not (is_unscored(extra) or tag.get("is_padding") or is_given) for extra, tag, is_given in rows]
+    fields = {prefix: data[field if field in data else "rm_scores"] for prefix, field in _METRICS.items()}
+    return {
+        prefix: [float(row.sum()) for row, is_scored in zip(field.unbind(), counts, strict=True) if is_scored]
+        for prefix, field in fields.items()
+    }
 
-    def _setup(self) -> None:
-        with replaced(trainer_base, "RewardLoopManager", RewardManager):
-            super()._setup()
 
-    def _compute_reward_colocate(self, batch: Any, metrics: dict[str, Any] | None = None) -> Any:
-        """Does for the whole batch what an agent worker does for one episode whose reward fails."""
-        batch = super()._compute_reward_colocate(batch, metrics)
-        failures = zip(map(_episode, batch.keys), self.reward_loop_manager.failures, strict=True)
-        failed = {episode: failure for episode, failure in failures if failure}
+class BatchRewards:
+    """Does for a colocated reward model's whole batch what an agent worker does for one episode whose reward fails."""
+
+    def __init__(self, run: TrainingRun[KVBatchMeta]) -> None:
+        self._run = run
+        self.batch: KVBatchMeta = None  # the last one sampled, which verl scores next
+        self._dropped: set[str] = set()
+
+    def watch(self, manager: RewardManager) -> None:
+        score = manager.compute_rm_score
+
+        def score_and_settle(data: DataProto) -> DataProto:
+            scored = score(data)
+            self._settle(scored, manager.failures)
+            return scored
+
+        manager.compute_rm_score = score_and_settle  # type: ignore[method-assign]
+
+    def _settle(self, scored: DataProto, failures: list[str]) -> None:
+        keys, partition = self.batch.keys, self.batch.partition_id
+        failed = {_episode(key): failure for key, failure in zip(keys, failures, strict=True) if failure}
         if not failed:
+            return
+        rows = {key: row for row, key in enumerate(keys) if _episode(key) in failed}
+        if self._run.rewards_failed(list(failed.values())):
+            scored.batch["rm_scores"][list(rows.values())] = 0
+            _mark_unscored(list(rows), partition)
+        else:
+            self._dropped = set(rows)
+
+    def without_failed_rows(self, batch: KVBatchMeta) -> KVBatchMeta:
+        dropped, self._dropped = self._dropped, set()
+        if not dropped:
             return batch
-        self._watch.add_reward_failures(list(failed.values()))
-        keys = [key for key in batch.keys if _episode(key) in failed]
-        if batch.partition_id == "val" or not self.spec.objective.task_rewards:
-            _mark_unscored(keys, batch.partition_id)
-            return batch
-        tq.kv_clear(keys=keys, partition_id=batch.partition_id)
-        kept = {key: tag for key, tag in zip(batch.keys, batch.tags, strict=True) if _episode(key) not in failed}
-        self._watch.require_some(kept)
+        tq.kv_clear(keys=list(dropped), partition_id=batch.partition_id)
+        kept = {key: tag for key, tag in zip(batch.keys, batch.tags, strict=True) if key not in dropped}
         return KVBatchMeta(
             keys=list(kept), tags=list(kept.values()), partition_id=batch.partition_id, extra_info=batch.extra_info
         )
-
-    def _val_metrics_update(self, *arguments: Any, **options: Any) -> dict[str, float]:
-        return metrics_of_the_scored(super()._val_metrics_update, *arguments, **options)
-
-    def _compute_metrics(self, batch: Any, metrics: dict[str, Any], *arguments: Any, **options: Any) -> None:
-        """verl averages the placeholders of unscored rows too. A run that trains on rewards has no such rows."""
-        super()._compute_metrics(batch, metrics, *arguments, **options)
-        if self.spec.objective.task_rewards:
-            return
-        fields = ["extra_fields", *_METRICS.values()]
-        data = tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=fields)
-        rows = zip(data["extra_fields"], batch.tags, strict=True)
-        is_scored = [
-            not (is_unscored(extra) or tag.get("is_padding")) for extra, tag in rows
-        ]  # given rows have that tag
-        for prefix, field in _METRICS.items():
-            by_row = zip(data[field if field in data else "rm_scores"].unbind(), is_scored, strict=True)
-            rewards = [float(row.sum()) for row, counts in by_row if counts]
-            for name, statistic in _STATISTICS.items():
-                metrics.pop(f"{prefix}/{name}", None)
-                if rewards:
-                    metrics[f"{prefix}/{name}"] = statistic(rewards)
 
 
 def _episode(key: str) -> str:
@@ -74,11 +71,7 @@ def _episode(key: str) -> str:
     return key.rsplit("_", 1)[0]
 
 
-def _mark_unscored(keys: Sequence[str], partition: str) -> None:
-    data = tq.kv_batch_get(keys=keys, partition_id=partition, select_fields=["extra_fields", "rm_scores"])
-    zeros = [torch.zeros_like(row) for row in data["rm_scores"].unbind()]
-    fields = {
-        "extra_fields": [extra | {"reward_extra_info": {UNSCORED: 1.0}} for extra in data["extra_fields"]],
-        "rm_scores": torch.nested.as_nested_tensor(zeros, layout=torch.jagged),
-    }
+def _mark_unscored(keys: list[str], partition: str) -> None:
+    data = tq.kv_batch_get(keys=keys, partition_id=partition, select_fields=["extra_fields"])
+    fields = {"extra_fields": [extra | {"reward_extra_info": {UNSCORED: 1.0}} for extra in data["extra_fields"]]}
     tq.kv_batch_put(keys=keys, partition_id=partition, fields=tensordict_utils.get_tensordict(fields))

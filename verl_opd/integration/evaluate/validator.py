@@ -18,7 +18,6 @@ from verl_opd.config.lookups import uses_openenv
 from verl_opd.config.spec import environment_of
 from verl_opd.config.teachers import Teacher
 from verl_opd.errors import UserError, first_line, original_error
-from verl_opd.integration.driver.rollout_watch import VALIDATION_FAILURES
 from verl_opd.integration.evaluate.repeats import source_of
 from verl_opd.integration.evaluate.served import ServedClient
 from verl_opd.integration.registries.user_libraries import import_user_libraries
@@ -30,6 +29,7 @@ from verl_opd.rewards.failures import RewardFailed
 from verl_opd.runs.scores import SourceScores
 from verl_opd.services.outages import until_one_fails, watch_for_outages
 from verl_opd.teachers.writing import UrlWriter
+from verl_opd.training.rollout_watch import VALIDATION_FAILURES
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The training loss of every preset, on one micro-batch. It is the same for every engine."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -27,18 +26,9 @@ from verl_opd.objectives.fields import zero_outside
 from verl_opd.objectives.needs import Input
 from verl_opd.objectives.slots import DIVERGENCE, TOKEN_ADVANTAGE, NamedFunction, Slot
 from verl_opd.objectives.watched import WatchedFunction
+from verl_opd.training.host import UpdateInfo
 
 _K3_CLAMP = 10  # built into verl's k3
-
-
-@dataclass(frozen=True)
-class UpdateInfo:
-    """Where in the run an update is, which only the trainer knows."""
-
-    teacher_coef: float = 1.0
-    progress: float = 0.0
-    ends_batch: bool = True  # `separate_async` sends each mini-batch by itself
-    is_all_given: bool = False  # the passes that only the student's own answers need have not run
 
 
 class TrainingLoss(ComparisonPass):

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from verl_opd.errors import UserError
-from verl_opd.integration.driver.rollout_watch import VALIDATION_FAILURES, RolloutWatch
 from verl_opd.training.reports import REWARD_FAILURES, ROLLOUT_FAILURES, TEACHER_FAILURES, AgentReport
+from verl_opd.training.rollout_watch import VALIDATION_FAILURES, RolloutWatch
 
 SPEC = SimpleNamespace(
     max_failed_share=0.1,
@@ -20,7 +20,7 @@ SPEC = SimpleNamespace(
 
 def agents_with(*failures, in_validation=False):
     report = AgentReport(len(failures), Counter(failures), "The judge returned nan.")
-    return SimpleNamespace(take_reports=lambda validate: [report if validate == in_validation else AgentReport()])
+    return SimpleNamespace(take_agent_reports=lambda asked: [report if asked == in_validation else AgentReport()])
 
 
 def test_every_kind_of_failure_counts_towards_one_share_of_the_whole_step():

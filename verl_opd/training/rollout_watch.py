@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 from verl_opd.config.spec import RunSpec
 from verl_opd.errors import UserError
 from verl_opd.services.outages import OutageWatch
+from verl_opd.training.host import Agents, Metrics
 from verl_opd.training.reports import (
     ENVIRONMENT_FAILURES,
     ENVIRONMENT_TIMEOUTS,
@@ -65,7 +65,7 @@ class RolloutWatch:
         self._warned: set[tuple[bool, str]] = set()
 
     @contextmanager
-    def step(self, expected_episodes: int, metrics: dict[str, Any]) -> Iterator[None]:
+    def step(self, expected_episodes: int, metrics: Metrics) -> Iterator[None]:
         self._tally.expected = expected_episodes
         yield
         metrics.update(dict.fromkeys(self._always_logged, 0) | self._tally.counts)
@@ -73,7 +73,7 @@ class RolloutWatch:
         self._tally = _Tally(expected=expected_episodes)
 
     @contextmanager
-    def validation(self, expected_episodes: int, metrics: dict[str, Any]) -> Iterator[None]:
+    def validation(self, expected_episodes: int, metrics: Metrics) -> Iterator[None]:
         """Async rollouts for training go on meanwhile. Their reports wait for the next step."""
         of_step, self._tally = self._tally, _Tally(is_validation=True, expected=expected_episodes)
         try:
@@ -89,13 +89,13 @@ class RolloutWatch:
         what = "validating" if tally.is_validation else "sampling"
         return f"{what}, {min(tally.episodes, tally.expected):,} of {tally.expected:,} answers"
 
-    def glance(self, agents: Any) -> None:
+    def glance(self, agents: Agents) -> None:
         if time.monotonic() - self._last_look > _SECONDS_BETWEEN_LOOKS:
             self.look(agents)
 
-    def look(self, agents: Any) -> None:
+    def look(self, agents: Agents) -> None:
         self._last_look, tally = time.monotonic(), self._tally
-        reports = agents.take_reports(tally.is_validation)
+        reports = agents.take_agent_reports(tally.is_validation)
         for report in reports:
             if report.fatal:
                 raise UserError(report.fatal)

@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import re
+import subprocess
 import sys
 
 import pytest
@@ -84,3 +86,37 @@ def test_an_untyped_config_is_taken_only_where_verl_dictates_the_signature():
         "transformers_rollout.server",
     )
     assert modules_with(is_untyped_config) == {f"integration.{name}" for name in called_by_verl}
+
+
+def test_no_class_joins_two_that_hold_state():
+    """Protocols and generics hold none, and exceptions only their message."""
+
+    def stateful(bases):
+        return [name for name in map(ast.unparse, bases) if not re.match(r"(Protocol|Generic|ABC)\b|\w*Error$", name)]
+
+    def joins_two(node):
+        is_made_by_type = isinstance(node, ast.Call) and ast.unparse(node.func) == "type" and len(node.args) == 3
+        if is_made_by_type:
+            return not isinstance(node.args[1], ast.Tuple) or len(node.args[1].elts) > 1
+        return isinstance(node, ast.ClassDef) and len(stateful(node.bases)) > 1
+
+    assert modules_with(joins_two) == set()
+
+
+@pytest.mark.slow
+def test_mypy_catches_each_misspelt_attribute_in_training(tmp_path):
+    """The last name of every chain such as `self._loop.step` is misspelt at once."""
+    arguments, planted = [], set()
+    for path in sorted((PACKAGE / "training").glob("[!_]*.py")):
+        tree = ast.parse(path.read_text())
+        reads = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)]
+        inner = {part for node in reads for part in ast.walk(node.value)}
+        for node in (node for node in reads if node not in inner):
+            node.attr += f"_{path.stem}_{node.lineno}_{node.end_col_offset}"
+            planted.add(node.attr)
+        (tmp_path / path.name).write_text(ast.unparse(tree))
+        arguments += ["--shadow-file", str(path.relative_to(PACKAGE.parent)), str(tmp_path / path.name)]
+    command = [sys.executable, "-m", "mypy", f"--cache-dir={tmp_path}/cache", *arguments, "verl_opd/training"]
+    report = subprocess.run(command, cwd=PACKAGE.parent, capture_output=True, text=True).stdout
+    print(len(planted), "misspellings")
+    assert len(planted) > 300 and {name for name in planted if f'attribute "{name}"' not in report} == set()

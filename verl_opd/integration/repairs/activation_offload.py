@@ -1,7 +1,11 @@
 """`enable_activation_offload` on FSDP: what a model's body saves for its backward pass waits on the host.
 
-verl's own takes two views of one tensor for each other, and fails unless every FSDP unit runs exactly once, returns a
-tensor and reads back all that it saved. This one counts nothing. Its copies are on the model's stream, and so in order.
+verl's takes two views of one tensor for each other (patch 0043), and fails unless every FSDP unit runs exactly once,
+returns a tensor and reads back all that it saved. This one counts nothing. Its copies are on the model's stream, and so
+in order.
+
+It stays on: a failed try of verl's would leave its autograd hooks in the process. It uses none of verl's code, so it is
+right on any verl.
 """
 
 import functools

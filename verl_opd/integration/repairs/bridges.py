@@ -1,4 +1,4 @@
-"""Faults of Megatron's two bridges to transformers, with tied heads."""
+"""Faults of Megatron's two bridges to transformers, with tied heads. On a fixed bridge, these change nothing."""
 
 import functools
 from typing import Any
@@ -19,13 +19,13 @@ def _give_each_mbridge_its_names(module: Any) -> None:
     initialize = module.Bridge.__init__
 
     @functools.wraps(initialize)
-    def initialize_with_own_table(bridge: Any, *arguments: Any, **options: Any) -> None:
+    def initialize_with_a_copy(bridge: Any, *arguments: Any, **options: Any) -> None:
         names = bridge._DIRECT_MAPPING = dict(bridge._DIRECT_MAPPING)
         initialize(bridge, *arguments, **options)
         if getattr(bridge.hf_config, "tie_word_embeddings", False) and {_HEAD, _EMBEDDING} <= names.keys():
             names[_HEAD] = names[_EMBEDDING]
 
-    module.Bridge.__init__ = initialize_with_own_table
+    module.Bridge.__init__ = initialize_with_a_copy
 
 
 def _tie_across_virtual_stages(module: Any) -> None:

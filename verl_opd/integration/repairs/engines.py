@@ -9,11 +9,12 @@ from omegaconf import DictConfig
 from verl.workers.engine.fsdp import transformer_impl
 
 from verl_opd.integration.repairs.activation_offload import offload_activations
-from verl_opd.integration.repairs.adapters import set_adapters_dropout, settle_trainable_dtypes
+from verl_opd.integration.repairs.adapters import set_adapters_dropout, settle_trainable_dtypes, shard_around_adapters
 from verl_opd.integration.repairs.bridges import repair_bridges
 from verl_opd.integration.repairs.fp32_buffers import keeping_fp32_buffers
 from verl_opd.integration.repairs.host_copies import wait_for_host_copies
-from verl_opd.integration.repairs.model_loading import load_any_causal_model
+from verl_opd.integration.repairs.model_class import load_any_causal_model
+from verl_opd.integration.repairs.model_patches import apply_verls_patches
 from verl_opd.integration.repairs.padded_batches import sort_padded_micro_batches
 from verl_opd.integration.repairs.padding_index import restore_padding_index
 from verl_opd.integration.repairs.saved_student import export_in_place_of_verl
@@ -29,7 +30,9 @@ def building_engines() -> Iterator[None]:
     repair_snapshots()
     wait_for_host_copies()
     load_any_causal_model()
+    shard_around_adapters()
     sort_padded_micro_batches()
+    transformer_impl.apply_monkey_patch = apply_verls_patches
     transformer_impl.enable_activation_offloading = offload_activations
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would compile sdpa anew for each micro-batch's shape
     with keeping_fp32_buffers():

@@ -6,16 +6,23 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.nn import Module
+from verl.workers.engine.fsdp import transformer_impl
+
+from verl_opd.integration.repairs.faults import found
+from verl_opd.integration.replacing import replaced
 
 
 @contextmanager
 def keeping_fp32_buffers() -> Iterator[None]:
+    """Notes what a cast rounds, and puts back what is still rounded when verl is about to shard the model."""
     from transformers import PreTrainedModel
 
-    cast = PreTrainedModel.to
+    cast, choose_policy = PreTrainedModel.to, transformer_impl.get_fsdp_wrap_policy
+    originals: list[tuple[Module, str, torch.Tensor]] = []
 
     @functools.wraps(cast)
-    def cast_all_but_fp32_buffers(model: Any, *arguments: Any, **options: Any) -> Any:
+    def cast_and_note(model: Any, *arguments: Any, **options: Any) -> Any:
         exact = [
             (module, name, buffer)
             for module in model.modules()
@@ -23,13 +30,23 @@ def keeping_fp32_buffers() -> Iterator[None]:
             if buffer.dtype == torch.float32
         ]
         cast(model, *arguments, **options)
-        for module, name, buffer in exact:
-            if (rounded := getattr(module, name)).dtype != buffer.dtype:
-                setattr(module, name, buffer.to(rounded.device))
+        originals.extend(each for each in exact if each[0].get_buffer(each[1]).dtype != torch.float32)
         return model
 
-    PreTrainedModel.to = cast_all_but_fp32_buffers
-    try:
+    def restore() -> None:
+        while originals:
+            module, name, exact = originals.pop()
+            buffer = module.get_buffer(name)
+            if found("rounded fp32 buffers", buffer.dtype != exact.dtype):
+                setattr(module, name, exact.to(buffer.device))
+
+    def restore_and_choose_policy(*arguments: Any, **options: Any) -> Any:
+        restore()
+        return choose_policy(*arguments, **options)
+
+    with (
+        replaced(PreTrainedModel, "to", cast_and_note),
+        replaced(transformer_impl, "get_fsdp_wrap_policy", restore_and_choose_policy),
+    ):
         yield
-    finally:
-        PreTrainedModel.to = cast
+    restore()  # of a model that was not sharded that way

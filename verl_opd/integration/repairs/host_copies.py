@@ -1,4 +1,7 @@
-"""verl moves weights and optimizer states to the host with `non_blocking`. Nothing may read them until they arrive."""
+"""verl moves weights and optimizer states to the host with `non_blocking`. Nothing may read them until they arrive.
+
+Where verl has waited, or has made a blocking copy, nothing is under way and these waits return at once.
+"""
 
 import functools
 from collections.abc import Callable

@@ -1,30 +1,38 @@
-"""Keeps the port of a group of ranks free while they start. verl lets go of it, and another process may get it."""
+"""verl lets go of the ranks' master port before they open it, so another process may get it. Patch 0042."""
 
 import functools
+import socket
 from types import ModuleType
-from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from verl_opd.integration.repairs.faults import found
 from verl_opd.services.ports import reserve_port
 
 
-@ray.remote
-def _reserve_on_this_node() -> tuple[str, str]:
-    address = ray.util.get_node_ip_address().strip("[]")
-    return address, str(reserve_port(address))
-
-
+@functools.cache
 def reserve_master_ports(groups: ModuleType) -> None:
-    choose = groups.RayWorkerGroup._get_master_addr_port
+    choose = groups.get_master_addr_port._function  # the body of verl's task, which runs on the first rank's node
 
-    @functools.wraps(choose)
-    def reserve_unless_given(group: Any, pg: Any, bundle_index: int = 0, master_port_range: Any = None) -> None:
-        if group._master_addr is None and group._master_port is None and master_port_range is None:
-            at_first_rank = PlacementGroupSchedulingStrategy(pg, bundle_index)
-            reserved = _reserve_on_this_node.options(scheduling_strategy=at_first_rank).remote()
-            group._master_addr, group._master_port = ray.get(reserved)
-        choose(group, pg, bundle_index, master_port_range)
+    def choose_and_reserve(master_port_range: list[int] | None = None) -> tuple[str, str]:
+        address, port = choose(master_port_range)
+        if master_port_range is None and found("unreserved master port", not _is_reserved(address, int(port))):
+            port = str(reserve_port(address))
+        return address, port
 
-    groups.RayWorkerGroup._get_master_addr_port = reserve_unless_given
+    vars(groups)["get_master_addr_port"] = ray.remote(choose_and_reserve)
+
+
+def _is_reserved(address: str, port: int) -> bool:
+    """Whether only a server with SO_REUSEADDR, such as torch's store, can have it."""
+
+    def can_bind(reuses_address: bool) -> bool:
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as server:
+            server.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, reuses_address)
+            try:
+                server.bind(("", port))
+            except OSError:
+                return False
+        return True
+
+    return not can_bind(reuses_address=False) and can_bind(reuses_address=True)

@@ -1,9 +1,13 @@
-"""Keeps the config's optimizer settings through a resume. verl would take the checkpoint's, and say nothing."""
+"""Keeps the config's optimizer settings through a resume. verl would take the checkpoint's, and say nothing.
+
+Patch 0033 fixes that on FSDP. On Megatron, verl also starts the schedule again, which patch 0034 fixes.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from verl_opd.integration.repairs.faults import found
 from verl_opd.integration.replacing import replaced
 
 # Not every key of a group: some optimizers keep their step count there.
@@ -21,17 +25,17 @@ def keeping_optimizer_settings(engine: Any) -> Iterator[None]:
     configured = [{key: group[key] for key in keys & group.keys()} for group in engine.optimizer.param_groups]
     is_megatron = engine.engine_config.strategy == "megatron"
     if is_megatron:
-        # Otherwise verl does not load the scheduler's step. The scheduler itself still keeps the config's settings.
+        # Otherwise verl does not load the scheduler's step, and afterwards it is too late to. A fixed verl loads just
+        # the same with this flag. The scheduler itself still keeps the config's settings.
         with replaced(engine.checkpoint_mananager, "use_checkpoint_opt_param_scheduler", True):
             yield
     else:
         yield
-    groups = engine.optimizer.param_groups
-    for group, settings in zip(groups, configured, strict=True):
-        group.update(settings)
+        scheduler.base_lrs = [settings["initial_lr"] for settings in configured]
+        for settings, rate in zip(configured, scheduler.lr_lambdas, strict=True):
+            settings["lr"] = settings["initial_lr"] * rate(scheduler.last_epoch)
+    for group, settings in zip(engine.optimizer.param_groups, configured, strict=True):
+        if found("the checkpoint's optimizer settings", any(group.get(key) != settings[key] for key in settings)):
+            group.update(settings)
     if is_megatron:
         scheduler.step(0)
-    else:
-        scheduler.base_lrs = [group["initial_lr"] for group in groups]
-        for group, rate in zip(groups, scheduler.lr_lambdas, strict=True):
-            group["lr"] = group["initial_lr"] * rate(scheduler.last_epoch)

@@ -1,7 +1,10 @@
-"""Micro-batches for a model whose samples are not packed. verl would mix long rows with short, and count no padding."""
+"""Micro-batches for a model whose samples are not packed. verl mixes long rows with short, and counts no padding.
+
+Patch 0032 fixes that for a budget of tokens. A fixed number of rows, and rows that must run alone, are always ours.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,9 +13,10 @@ from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id
 from verl.workers.engine.fsdp import transformer_impl
 
-from verl_opd.models.trial import ALONE, PACKED
+from verl_opd.integration.repairs.faults import fails, found
+from verl_opd.models.trial import ALONE, PACKED, PADDED
 
-LAYOUT = "opd_layout"
+PACKING = "opd_packing"
 
 
 def group_by_length(lengths: Sequence[int], most_tokens: float, most_rows: int) -> list[list[int]]:
@@ -36,19 +40,30 @@ def split_to(groups: list[list[int]], count: int) -> list[list[int]]:
     return groups
 
 
+def _counts_padding(split: Callable[..., Any]) -> bool:
+    """Two long rows fill the budget, and so do the short ones together."""
+    rows = [torch.zeros(length, dtype=torch.long) for length in ([1] * 8 + [8]) * 2]
+    data = tensordict_utils.get_tensordict({"input_ids": torch.nested.as_nested_tensor(rows, layout=torch.jagged)})
+    tensordict_utils.assign_non_tensor(data, use_dynamic_bsz=True, use_remove_padding=False, max_token_len_per_gpu=16)
+    _, groups = split(data=data, same_micro_num_in_dp=False)
+    return len(groups) == 2 and [8, 17] in map(sorted, groups)
+
+
 @functools.cache
 def sort_padded_micro_batches() -> None:
     split, join = transformer_impl.prepare_micro_batches, transformer_impl.postprocess_batch_func
+    is_faulty = found("uncounted padding", fails(lambda: _counts_padding(split)))
 
     def split_by_length(data: Any, dp_group: Any = None, **options: Any) -> Any:
         setting = functools.partial(tensordict_utils.get_non_tensor_data, data, default=None)
-        if setting(LAYOUT) in (None, PACKED):
+        has_padded_budget = setting("use_dynamic_bsz") and setting("use_remove_padding") is False
+        if setting(PACKING) in (None, PACKED) or (setting(PACKING) == PADDED and has_padded_budget and not is_faulty):
             return split(data=data, dp_group=dp_group, **options)
         tokens, rows = setting("max_token_len_per_gpu"), len(data)
         if not setting("use_dynamic_bsz"):
             tokens, rows = torch.inf, setting("micro_batch_size_per_gpu")
         lengths = data["input_ids"].offsets().diff().tolist()
-        groups = group_by_length(lengths, tokens, 1 if setting(LAYOUT) == ALONE else rows)
+        groups = group_by_length(lengths, tokens, 1 if setting(PACKING) == ALONE else rows)
         count = torch.tensor(len(groups), device=get_device_id())
         dist.all_reduce(count, op=dist.ReduceOp.MAX, group=dp_group)  # FSDP's collectives need every rank in each
         groups = split_to(groups, int(count))

@@ -1,4 +1,8 @@
-"""Writes the `huggingface` folder of a checkpoint, so that transformers loads the student as it was trained."""
+"""Writes the `huggingface` folder of a checkpoint, so that transformers loads the student as it was trained.
+
+Patches 0022, 0023, 0024 and 0027 fix parts of verl's export. Ours stays on, since only a whole save could show that
+verl's is right for this model. It uses none of verl's export, so it is right on any verl.
+"""
 
 import copy
 import json
@@ -9,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from verl_opd.integration.repairs.faults import found
 from verl_opd.integration.repairs.whole_weights import skeleton_of, whole_weights
 from verl_opd.models.skeleton import quietly
 from verl_opd.models.weights import read_headers
@@ -66,9 +71,11 @@ def _state_the_dtype(config_file: Path) -> None:
     if not dtypes:
         return
     name = str(dtypes.pop() if len(dtypes) == 1 else torch.float32).removeprefix("torch.")
-    config = json.loads(config_file.read_bytes()) | {"dtype": name}
+    stated = json.loads(config_file.read_bytes())
+    config = stated | {"dtype": name}
     config |= {
         key: part | {"dtype": name} for key, part in config.items() if isinstance(part, dict) and "dtype" in part
     }
-    with replace_when_whole(config_file) as draft:
-        draft.write_text(json.dumps(config, indent=2))
+    if found("a saved config with another dtype", config != stated):
+        with replace_when_whole(config_file) as draft:
+            draft.write_text(json.dumps(config, indent=2))

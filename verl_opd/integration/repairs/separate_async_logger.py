@@ -1,7 +1,19 @@
-"""With `hybrid_engine=false`, `separate_async` passes its logger an argument that raises at level INFO. Patch 0013."""
+"""With `hybrid_engine=false`, `separate_async` passes `flush` to its logger, which raises. Patch 0013."""
 
+import functools
 import logging
+from typing import Any
+
+from verl_opd.integration.repairs.faults import found
 
 
+@functools.cache
 def silence_faulty_log_call() -> None:
-    logging.getLogger("verl.trainer.ppo.v1.trainer_separate_async").setLevel(logging.WARNING)
+    logger = logging.getLogger("verl.trainer.ppo.v1.trainer_separate_async")
+    info = logger.info
+
+    def info_unless_faulty(*arguments: Any, stacklevel: int = 1, **options: Any) -> None:
+        if not found("flush in a log call", "flush" in options):
+            info(*arguments, stacklevel=stacklevel + 1, **options)
+
+    logger.info = info_unless_faulty  # type: ignore[method-assign]

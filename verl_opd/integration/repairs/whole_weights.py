@@ -32,8 +32,8 @@ def whole_weights(engine: Any) -> Iterator[tuple[str, Tensor]]:
     if hasattr(_unwrapped(engine), "peft_config"):
         shards = {name.removeprefix(_PEFT_PREFIX): shard for name, shard in shards.items()}
         for path, layer in _adapted_skeleton_layers(engine):
-            own = {name: _gathered(shards.pop(f"{path}.{name}")) for name in layer.state_dict()}
-            yield from ((f"{path}.{name}", weight) for name, weight in _merged(layer, own).items())
+            weights = {name: _gathered(shards.pop(f"{path}.{name}")) for name in layer.state_dict()}
+            yield from ((f"{path}.{name}", weight) for name, weight in _merged(layer, weights).items())
     yield from ((name, _gathered(shard)) for name, shard in shards.items())
 
 
@@ -61,7 +61,13 @@ def _merged(layer: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def send_merged_weights_whole(engine: Any) -> None:
-    """For `lora.merge`. verl merges shard by shard, skips what the root holds, and leaves the experts stacked."""
+    """For `lora.merge`. verl merges shard by shard, skips what the root holds, and leaves the experts stacked.
+
+    This stays on: verl merges into the weights in training, so a try could harm them. Ours is right on any verl.
+    """
+    if not (engine.model_config.lora.get("merge") and hasattr(_unwrapped(engine), "peft_config")):
+        return
+    verls_weights = engine.get_per_tensor_param
 
     def for_rollouts() -> Iterator[tuple[str, Tensor]]:
         model = _unwrapped(engine)
@@ -74,4 +80,8 @@ def send_merged_weights_whole(engine: Any) -> None:
             if engine.is_param_offload_enabled:
                 engine.to("cpu", model=True, optimizer=False, grad=False)
 
-    engine._merged_lora_per_tensor_param = for_rollouts
+    def merged_weights(*arguments: Any, **options: Any) -> tuple[Iterator[tuple[str, Tensor]], None]:
+        verls_weights(*arguments, **options)  # brings the model to the device; its own weights are lazy, and never read
+        return for_rollouts(), None
+
+    engine.get_per_tensor_param = merged_weights

@@ -15,10 +15,10 @@ from verl_opd.integration.worker.head_access.megatron import MegatronHeadAccess
 __all__ = ["HeadAccess", "check_kernels", "head_access_for"]
 
 
-def head_access_for(engine: Any, logit_free: bool, layout: str | None = None, kernel: str = "auto") -> HeadAccess:
+def head_access_for(engine: Any, logit_free: bool, packing: str | None = None, kernel: str = "auto") -> HeadAccess:
     if engine.engine_config.strategy == "megatron":
         return MegatronHeadAccess(engine, logit_free, kernel)
-    return FsdpHeadAccess(engine, logit_free, layout, kernel)
+    return FsdpHeadAccess(engine, logit_free, packing, kernel)
 
 
 def check_kernels(kernel: str) -> None:

@@ -32,15 +32,15 @@ def is_plain(layer: Any, kind: type[torch.nn.Module]) -> bool:
 class LivePositions:
     """Those of a rank's positions [b, s] whose `slots` name a live token. Finding them waits for the device."""
 
-    def __init__(self, layout: ResponseIndex, slots: Tensor) -> None:
-        self._layout, self._slots, self._live = layout, slots, (slots >= 0).nonzero(as_tuple=True)
+    def __init__(self, index: ResponseIndex, slots: Tensor) -> None:
+        self._index, self._slots, self._live = index, slots, (slots >= 0).nonzero(as_tuple=True)
 
     def run(self, token_pass: TokenPass, values: Tensor, as_head: Callable[[Tensor], Head]) -> dict[str, Tensor]:
         """Runs the pass on the live rows of `values` [b, s, width]. The outputs, [b, s, ...], are 0 elsewhere."""
-        live, token_pass.last_layout = self._live, self._layout
+        live, token_pass.last_layout = self._live, self._index
         # The engines run the loss under autocast, which would lower some of the maths to bf16.
         with torch.autocast(values.device.type, enabled=False):
-            outputs = token_pass.at_tokens(as_head(values[live]), self._layout, self._slots[live])
+            outputs = token_pass.at_tokens(as_head(values[live]), self._index, self._slots[live])
         return {
             name: output.new_zeros((*self._slots.shape, *output.shape[1:])).index_put(live, output)
             for name, output in outputs.items()

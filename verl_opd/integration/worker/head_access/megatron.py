@@ -46,12 +46,12 @@ class MegatronHeadAccess(HeadAccess):
         ) -> Any:
             if student_logits is None:
                 return token_pass(data=data, **loss_arguments)
-            layout = ResponseIndex(data)
-            slots = self._local_slots(layout, data_format)
+            index = ResponseIndex(data)
+            slots = self._local_slots(index, data_format)
             if self._layer is None:
-                return LivePositions(layout, slots).run(token_pass, student_logits, lambda x: _joined(LogitsHead(x)))
+                return LivePositions(index, slots).run(token_pass, student_logits, lambda x: _joined(LogitsHead(x)))
             self._require_marker(student_logits, slots)
-            return self._from_hidden(token_pass, layout, slots)
+            return self._from_hidden(token_pass, index, slots)
 
         return logits_processor_and_loss
 
@@ -78,7 +78,7 @@ class MegatronHeadAccess(HeadAccess):
             )
         self._marker_came_back = True
 
-    def _from_hidden(self, token_pass: TokenPass, layout: ResponseIndex, slots: Tensor) -> dict[str, Tensor]:
+    def _from_hidden(self, token_pass: TokenPass, index: ResponseIndex, slots: Tensor) -> dict[str, Tensor]:
         from megatron.core import tensor_parallel
 
         (hidden, weight), group = self._layer_inputs.pop(), _tensor_parallel_group()
@@ -91,20 +91,20 @@ class MegatronHeadAccess(HeadAccess):
             head = LinearHead(live.to(weight.dtype), weight, self._kernel)
             return head if shares_tokens else _joined(head)
 
-        outputs = LivePositions(layout, slots).run(token_pass, hidden, as_head)
+        outputs = LivePositions(index, slots).run(token_pass, hidden, as_head)
         if not shares_tokens:
             return outputs
-        return {name: tensor_parallel.reduce_from_tensor_model_parallel_region(own) for name, own in outputs.items()}
+        return {name: tensor_parallel.reduce_from_tensor_model_parallel_region(part) for name, part in outputs.items()}
 
-    def _local_slots(self, layout: ResponseIndex, data_format: str) -> Tensor:
+    def _local_slots(self, index: ResponseIndex, data_format: str) -> Tensor:
         """Sends the slots through the padding and splitting that the model's inputs went through."""
         from verl.models.mcore.util import preprocess_bshd_engine, preprocess_thd_engine
 
-        from_one = layout.as_sequences(layout.slots() + 1)  # verl pads with 0
+        from_one = index.as_sequences(index.slots() + 1)  # verl pads with 0
         if data_format == "thd":
             local = preprocess_thd_engine(from_one, use_fp8_padding=self._fp8_padding, cp_layout=self._cp_layout)
         else:
-            width = tensordict_utils.get_non_tensor_data(layout.data, "forced_max_seqlen", None)
+            width = tensordict_utils.get_non_tensor_data(index.data, "forced_max_seqlen", None)
             local = preprocess_bshd_engine(from_one, use_fp8_padding=self._fp8_padding, forced_max_seqlen=width)
         return local[0] - 1
 

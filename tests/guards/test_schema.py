@@ -19,7 +19,7 @@ from verl_opd.config import guards, teachers
 from verl_opd.config.guards import apply_guards
 from verl_opd.config.guards.findings import Refused
 from verl_opd.config.schema import keys
-from verl_opd.config.schema.kinds import Range, groups_of, own_keys_of
+from verl_opd.config.schema.kinds import Range, direct_keys_of, groups_of
 from verl_opd.config.schema.rendering import rendered_files
 from verl_opd.config.spec import spec_of
 from verl_opd.config.wording import override
@@ -30,7 +30,7 @@ from verl_opd.teachers.placements import PLACEMENTS
 FIELDS = {
     path.replace("NAME", "teacher_model") + name: field
     for path, group in groups_of(keys.Settings)
-    for name, field in own_keys_of(group).items()
+    for name, field in direct_keys_of(group).items()
 }
 SECOND = "distillation.teacher_models.second"
 

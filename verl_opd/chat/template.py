@@ -17,8 +17,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, options: Mapping[str, Any], processor: Any = None) -> None:
         self.tokenizer = tokenizer
         self.options = {name: value for name, value in options.items() if name != "continue_final_message"}
-        if isinstance(own := getattr(processor, "chat_template", None), str):
-            self.options.setdefault("chat_template", own)
+        if isinstance(processors_template := getattr(processor, "chat_template", None), str):
+            self.options.setdefault("chat_template", processors_template)
         self.dialect = Dialect(self._applied, tags_of(str(self.options.get("chat_template", tokenizer.chat_template))))
 
     def _applied(self, messages: list[Message], tools: Tools, as_prompt: bool) -> str:
@@ -47,31 +47,32 @@ class ChatTemplate:
         content = message["content"]
         if message["role"] != "assistant" or not isinstance(content, str):
             return None
-        inline, own = leading_thought(self.without_markup(content)), message.get("reasoning_content")
-        if own and inline and inline.was_opened and inline.answer is not None:  # some files hold it in both places
-            is_same = inline.text.strip() in ("", own.strip())
-            return spaced(own if is_same else f"{own}\n\n{inline.text.strip()}", inline.answer.lstrip("\n"))
-        return spaced(own, content) if own else inline
+        inline, reasoning = leading_thought(self.without_markup(content)), message.get("reasoning_content")
+        # Some files hold it in both places.
+        if reasoning and inline and inline.was_opened and inline.answer is not None:
+            is_same = inline.text.strip() in ("", reasoning.strip())
+            return spaced(reasoning if is_same else f"{reasoning}\n\n{inline.text.strip()}", inline.answer.lstrip("\n"))
+        return spaced(reasoning, content) if reasoning else inline
 
     def with_thoughts_placed(self, messages: Sequence[Message], is_unfinished: bool = False) -> list[Message]:
         """Each thought where this template looks for one. The last turn may end within its thought."""
         placed: list[Message] = []
         for number, message in enumerate(messages, start=1):
-            own = {key: value for key, value in message.items() if key != "loss"}
-            if own["role"] == "assistant" and isinstance(own["content"], str):
+            fields = {key: value for key, value in message.items() if key != "loss"}
+            if fields["role"] == "assistant" and isinstance(fields["content"], str):
                 is_last = number == len(messages)
-                own = self._placed(own, placed[-1] if placed else {}, is_last, is_last and is_unfinished)
-            placed.append(own)
+                fields = self._placed(fields, placed[-1] if placed else {}, is_last, is_last and is_unfinished)
+            placed.append(fields)
         return placed
 
     def _placed(self, message: Message, previous: Message, is_last: bool, is_unfinished: bool) -> Message:
-        dialect, thought, own_field = self.dialect, self.thought_in(message), message.pop("reasoning_content", None)
+        dialect, thought, reasoning = self.dialect, self.thought_in(message), message.pop("reasoning_content", None)
         content, closing = self.without_markup(message["content"]), dialect.tags[1]
         if key := dialect.thought_keys[bool(message.get("tool_calls"))]:
             if thought and (thought.answer is not None or is_last):
                 content = (thought.answer or "").lstrip("\n")
                 text = thought.text.lstrip("\n") if thought.answer is None else thought.text.strip("\n")
-                text = own_field if own_field and own_field.strip() == text.strip() else text
+                text = reasoning if reasoning and reasoning.strip() == text.strip() else text
                 message |= {key: text} if text.strip() or is_unfinished else {}
             # Without the key, such a template would take all before a closing tag for the thought.
             return ({key: ""} if closing in content else {}) | message | {"content": content}
@@ -80,8 +81,8 @@ class ChatTemplate:
             return message | {"content": closing + content if is_opened and not is_unfinished else content}
         if dialect.forbids_thoughts and thought.answer is not None:
             return message | {"content": thought.answer.lstrip()}
-        if own_field and is_unfinished and not content:
-            thought = spaced(own_field, None)
+        if reasoning and is_unfinished and not content:
+            thought = spaced(reasoning, None)
         if is_opened:
             text = thought.text.lstrip() if dialect.thought_opening[-1:].isspace() else thought.text
             content = tagged(replace(thought, text=text), dialect.tags).removeprefix(dialect.tags[0])

@@ -68,7 +68,7 @@ class ConversationTokenizer:
         self._stop_pattern = re.compile("|".join(map(re.escape, names)) or "(?!)")
         self._learnable = list(learnable_stop_ids or stop_ids)
         eos = self._tokenizer.eos_token_id
-        self._own_stop = eos if eos in self._learnable else self._learnable[0]
+        self._default_stop = eos if eos in self._learnable else self._learnable[0]
 
     @property
     def stop_id(self) -> int:
@@ -78,7 +78,7 @@ class ConversationTokenizer:
 
     def _stop_in(self, text: str) -> int:
         found = self._stop_pattern.search(text)
-        return self._stops[found[0]] if found and self._stops[found[0]] in self._learnable else self._own_stop
+        return self._stops[found[0]] if found and self._stops[found[0]] in self._learnable else self._default_stop
 
     def tokens(self, conversation: Conversation, limit: int) -> Tokens:
         rendering, first = rendering_of(self._template, conversation.without_endings(tuple(filter(None, self._stops))))
@@ -93,7 +93,7 @@ class ConversationTokenizer:
         while turn and token_at(turn.start) - start < limit:
             low, high = max(start, token_at(turn.start)), len(ids)
             if turn != last:  # its last character may take several tokens, or share one with what follows
-                high = max(token_at(its_end := self._end_of_earlier(text, turn)), token_at(its_end - 1) + 1)
+                high = max(token_at(turn_end := self._end_of_earlier(text, turn)), token_at(turn_end - 1) + 1)
             mask[low:high] = [1] * (high - low)
             if turn.skipped_thought is not None and token_at(turn.skipped_thought) < high:
                 mask[token_at(turn.skipped_thought)] = 0
@@ -128,7 +128,7 @@ class ConversationTokenizer:
         if not (found := self._closing_stop(text, turn)):
             # In some families it is the next speaker's token that ends a turn.
             return turn.end, [self._stop_in(self._template.dialect.before_next_turn[turn.has_calls])]
-        return (found.end(), []) if self._stops[found[0]] in self._learnable else (found.start(), [self._own_stop])
+        return (found.end(), []) if self._stops[found[0]] in self._learnable else (found.start(), [self._default_stop])
 
     def _end_of_earlier(self, text: str, turn: Turn) -> int:
         """A closing token at which no rollout would end is only read, since training it would teach not to stop."""

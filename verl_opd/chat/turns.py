@@ -71,7 +71,10 @@ class Rendering:
     def _faithfully_marked(self) -> tuple[list[Message], str]:
         marked, text = self._all_marked
         if _MARK.sub("", text) != self.text:  # a system prompt may be a switch, such as /no_think
-            marked = [own if own["role"] == "system" else its for own, its in zip(self._placed, marked, strict=True)]
+            marked = [
+                plain if plain["role"] == "system" else with_mark
+                for plain, with_mark in zip(self._placed, marked, strict=True)
+            ]
             text = self._render(marked, self._is_prompt)
         if _MARK.sub("", text) != self.text:
             raise CannotCarry(_NOT_FOUND)

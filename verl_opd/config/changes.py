@@ -59,8 +59,8 @@ def changes_since(stored: Mapping[str, Any], config: DictConfig, defaults: Mappi
     ]
     # A key that only repeats another one through `${...}` is no change of its own.
     copies = now.keys() - {key for key, value in settings_of(typed) if "${" not in str(value)}
-    own = [(change.before, change.now) for change in changes if change.key not in copies]
-    return [change for change in changes if change.key not in copies or (change.before, change.now) not in own]
+    direct = [(change.before, change.now) for change in changes if change.key not in copies]
+    return [change for change in changes if change.key not in copies or (change.before, change.now) not in direct]
 
 
 def is_same_value(before: Any, now: Any) -> bool:

@@ -80,8 +80,8 @@ def _how_teachers_are_compared(config: Mapping[str, Any]) -> Iterator[tuple[str,
         by_bytes, asked = summary.get("by_bytes"), entry.get("chat_template")
         # The releases that stored no `verl_opd.tail` had another method across tokenizers.
         yield f"{key}.alignment", "ids" if not by_bytes else "cells" if "tail" in internal else "chunks"
-        chose_own = summary.get("reads_own_template", by_bytes and summary.get("has_template"))
-        yield f"{key}.chat_template", "own" if asked == "own" or (asked == "auto" and chose_own) else "student"
+        chose_teachers = summary.get("reads_own_template", by_bytes and summary.get("has_template"))
+        yield f"{key}.chat_template", "own" if asked == "own" or (asked == "auto" and chose_teachers) else "student"
         if select(config, f"{_ROLLOUT}.temperature") not in (0, 1):  # a server's log-probs are not tempered
             placement = choose_placement(entry["placement"], bool(entry["url"]), config["distillation"]["nnodes"] > 0)
             yield f"{key}.placement", "in the trainer" if placement.in_trainer else "on a server"

@@ -121,10 +121,10 @@ def demand_of_training(config: DictConfig) -> Demand:
 def demand_of_engines(config: DictConfig, whose: str) -> Demand:
     """Of one model with no trainer, whose devices are in the rollout's section. They are the trainer's or a pool's."""
     rollout = config.actor_rollout_ref.rollout
-    own, pools, trainers = (
+    rollouts, pools, trainers = (
         (max(1, section.nnodes), section.n_gpus_per_node) for section in (rollout, config.distillation, config.trainer)
     )
-    pool = _pool(whose, "distillation" if own == pools != trainers else "trainer", rollout, replica_width(rollout))
+    pool = _pool(whose, "distillation" if rollouts == pools != trainers else "trainer", rollout, replica_width(rollout))
     return Demand((pool,), reward_cpus=_reward_cpus(config))
 
 

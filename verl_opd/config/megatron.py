@@ -29,21 +29,21 @@ def overrides_of(engine: Any) -> dict[str, Any]:
 
 def teacher_overrides(section: Any, teacher: ModelSummary, student: ModelSummary) -> dict[str, Any]:
     """`section` is `actor_rollout_ref`. Unless `ref` has overrides of its own, verl gives it the student's."""
-    layout, overrides = section.actor.megatron, overrides_of(section.ref.megatron)
-    if overrides == overrides_of(layout):
+    parallelism, overrides = section.actor.megatron, overrides_of(section.ref.megatron)
+    if overrides == overrides_of(parallelism):
         left_out = _FOR_TRAINING_ONLY + (() if teacher.layers == student.layers else UNEVEN_STAGES)
         overrides = {key: value for key, value in overrides.items() if not key.startswith(left_out)}
-    if teacher.vocab_size % layout.tensor_model_parallel_size and not section.ref.megatron.vanilla_mbridge:
+    if teacher.vocab_size % parallelism.tensor_model_parallel_size and not section.ref.megatron.vanilla_mbridge:
         overrides["should_pad_vocab"] = True  # the added ids are never compared, and a teacher is never exported
     return overrides
 
 
-def stages_divide(layers: int, layout: Any, overrides: Mapping[str, Any]) -> bool:
+def stages_divide(layers: int, parallelism: Any, overrides: Mapping[str, Any]) -> bool:
     if overrides.get(EXPLICIT_STAGES):
         return True  # Megatron has a grammar of its own for it
-    chunks = layout.virtual_pipeline_model_parallel_size or 1
+    chunks = parallelism.virtual_pipeline_model_parallel_size or 1
     ends = [overrides[key] for key in _END_STAGES if overrides.get(key)]
     left = layers + sum(bool(overrides.get(key)) for key in _COUNTED_AS_LAYERS) - sum(ends)
-    stages = layout.pipeline_model_parallel_size - len(ends)
+    stages = parallelism.pipeline_model_parallel_size - len(ends)
     middle_divides = left > 0 and left % (stages * chunks) == 0 if stages > 0 else left == stages == 0
     return middle_divides and not any(end % chunks for end in ends)

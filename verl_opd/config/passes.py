@@ -24,8 +24,12 @@ def model_parallel_size(config: DictConfig) -> int:
     """How many devices work on the same rows."""
     if not is_megatron(config):
         return sequence_parallel_size(config)
-    layout = config.actor_rollout_ref.actor.megatron
-    return int(layout.tensor_model_parallel_size * layout.pipeline_model_parallel_size * layout.context_parallel_size)
+    parallelism = config.actor_rollout_ref.actor.megatron
+    return int(
+        parallelism.tensor_model_parallel_size
+        * parallelism.pipeline_model_parallel_size
+        * parallelism.context_parallel_size
+    )
 
 
 def data_parallel_size(config: DictConfig) -> int:

@@ -113,10 +113,12 @@ class RunSpec:
     is_selftest: bool  # the run writes down its answers and devices, to be checked
 
     def vocabulary_of(self, teacher: int) -> SharedVocabulary:
-        its = self.teacher_models[teacher]
-        if its.by_bytes:
-            return SharedVocabulary(its.vocab_size, tuple(its.stop_ids), merge_stops=True, model_size=its.vocab_size)
-        return replace(self.vocabulary, model_size=its.vocab_size)
+        summary = self.teacher_models[teacher]
+        if summary.by_bytes:
+            return SharedVocabulary(
+                summary.vocab_size, tuple(summary.stop_ids), merge_stops=True, model_size=summary.vocab_size
+            )
+        return replace(self.vocabulary, model_size=summary.vocab_size)
 
     @property
     def byte_teachers(self) -> list[int]:
@@ -219,8 +221,8 @@ def resume_of(config: DictConfig) -> Resume | None:
     trainer, planned = config.trainer, config.verl_opd.get("resume")
     if not planned:
         return None
-    own = Path(trainer.default_local_dir) / f"global_step_{planned.step}"
-    path = Path(trainer.resume_from_path) if trainer.resume_mode == "resume_path" else own
+    in_run_folder = Path(trainer.default_local_dir) / f"global_step_{planned.step}"
+    path = Path(trainer.resume_from_path) if trainer.resume_mode == "resume_path" else in_run_folder
     return Resume(Checkpoint(path), planned.data_is_new)
 
 

@@ -25,7 +25,7 @@ def nearest_key(key: str, tree: Mapping[str, Any]) -> tuple[str | None, bool]:
         if name not in node:
             known = [str(each) for each in node if each != "_target_"]
             close = nearest(name, known, cutoff=0.75)
-            if not close and (moved := _by_its_last_name(names[-1], tree)):
+            if not close and (moved := _by_last_name(names[-1], tree)):
                 return moved, True
             if not (close := close or nearest(name, known)):
                 return None, False
@@ -35,6 +35,6 @@ def nearest_key(key: str, tree: Mapping[str, Any]) -> tuple[str | None, bool]:
     return ".".join(path), True
 
 
-def _by_its_last_name(name: str, tree: Mapping[str, Any]) -> str | None:
+def _by_last_name(name: str, tree: Mapping[str, Any]) -> str | None:
     found = [key for key, _ in settings_of(tree) if key.rpartition(".")[2] == name]
     return found[0] if len(found) == 1 else None

@@ -129,12 +129,14 @@ def _api_key_of(name: str, entries: dict[str, Any]) -> ApiKey:
 def _prompt_spec_of(entry: Any, placement: Placement, summary: Mapping[str, Any]) -> TeacherPromptSpec:
     given = entry.chat_template_kwargs
     options: Any = OmegaConf.to_container(given, resolve=True) if given else {}
-    is_own = entry.chat_template == "own" or (entry.chat_template == "auto" and summary.get("reads_own_template"))
+    reads_teachers = entry.chat_template == "own" or (
+        entry.chat_template == "auto" and summary.get("reads_own_template")
+    )
     return TeacherPromptSpec(
         prompt_key=entry.prompt_key,
         system_prompt=entry.system_prompt,
         prompt_fn=entry.prompt_fn,
-        has_own_template=bool(is_own) and not placement.is_student,
+        has_own_template=bool(reads_teachers) and not placement.is_student,
         chat_template_kwargs=options,
         has_own_tokens=bool(summary.get("by_bytes")),
     )

@@ -24,7 +24,7 @@ class Bounds:
 
     ceilings: Tensor  # [T, K + 1], with the tail last
     folds: Tensor  # [T, K], see `cells`
-    own: Tensor  # [T], the place of the answer's token among the cells, or K
+    answer_cell: Tensor  # [T], the place of the answer's token among the cells, or K
     least: Tensor  # [T], that is still with the answer after the token
     likeliest: Tensor  # [T], the same
     is_odd: Tensor  # [T], whether the student's encoder would not give the token
@@ -59,12 +59,12 @@ def nearest_target(
 
     cells, low, high = student.with_tail(), floors.with_tail() - before[:, None], bounds.ceilings - before[:, None]
     # The answer's own cell also holds the longer tokens that fold to it.
-    own = bounds.own[:, None]
-    folded = (cells.gather(1, own)[:, 0].exp() - student.sampled.exp()).clamp(min=0).log()
-    is_own = torch.arange(cells.shape[1], device=own.device) == own
-    is_own[:, -1] = False
+    answer_cell = bounds.answer_cell[:, None]
+    folded = (cells.gather(1, answer_cell)[:, 0].exp() - student.sampled.exp()).clamp(min=0).log()
+    is_answer = torch.arange(cells.shape[1], device=answer_cell.device) == answer_cell
+    is_answer[:, -1] = False
     settled = torch.logaddexp(sampled, folded)[:, None].clamp(low, high)
-    target = _scaled_into(cells, torch.where(is_own, settled, low), torch.where(is_own, settled, high))
+    target = _scaled_into(cells, torch.where(is_answer, settled, low), torch.where(is_answer, settled, high))
     return replace(floors, log_probs=target[:, :-1], tail=target[:, -1], sampled=sampled)
 
 

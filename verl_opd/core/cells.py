@@ -43,9 +43,9 @@ def score_cells(
 ) -> dict[str, Tensor]:
     """`score_spelling`, and `student_dist` [T, K + 1] on the `cells` [T, K], with its own top K folded into them."""
     k = cells.shape[1]
-    own_top = head.top(k, cells[:, :0], vocab_size=sampling.vocab_size).ids
-    outputs, scores = _score(head, torch.cat([cells, own_top], dim=1), sampled, sampling, folding)
-    top_symbols, places = folding.symbols[own_top], _places(folding.symbols[scores.ids], cells)
+    student_top = head.top(k, cells[:, :0], vocab_size=sampling.vocab_size).ids
+    outputs, scores = _score(head, torch.cat([cells, student_top], dim=1), sampled, sampling, folding)
+    top_symbols, places = folding.symbols[student_top], _places(folding.symbols[scores.ids], cells)
     places[:, k : 2 * k] = _folded_places(top_symbols, cells, folds, folding)
     masses = _summed_by_place(scores, places, k)
     # An unused slot then holds the same on both sides, and adds nothing to any divergence.

@@ -110,9 +110,9 @@ def compare(
     if not on_teachers_top:
         if states is None:
             raise ValueError(f"support={support} needs the teacher's hidden states.")
-        own_symbols = ids[:, teacher.ids.shape[1] :]
-        student = at_symbols(scores, own_symbols, sampled, vocabulary)
-        teacher = _teacher_at(states, own_symbols, sampled, states.vocabulary or vocabulary)
+        student_symbols = ids[:, teacher.ids.shape[1] :]
+        student = at_symbols(scores, student_symbols, sampled, vocabulary)
+        teacher = _teacher_at(states, student_symbols, sampled, states.vocabulary or vocabulary)
         outputs["divergence"] = _topk_divergence(student, teacher, choice)
     if choice.tail == SAMPLED_TAIL:
         log_ratio = scores.log_probs[:, -1] - outputs["log_probs"].detach()

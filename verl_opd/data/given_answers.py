@@ -17,12 +17,12 @@ def read_prompt(messages: Sequence[Message]) -> list[Message]:
     for number, message in enumerate(messages, start=1):
         if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
             raise BadConversation(f'has {message!r:.60} in its prompt, which is no message with a "role"')
-        own = {"content": ""} | {key: value for key, value in message.items() if value is not None}
-        is_begun_in_parts = number == len(messages) and not isinstance(own["content"], str)
-        if own["role"] == "assistant" and (_TURN_KEYS & own.keys() or is_begun_in_parts):
+        fields = {"content": ""} | {key: value for key, value in message.items() if value is not None}
+        is_begun_in_parts = number == len(messages) and not isinstance(fields["content"], str)
+        if fields["role"] == "assistant" and (_TURN_KEYS & fields.keys() or is_begun_in_parts):
             (turn,) = read_messages([message])
-            own = {key: value for key, value in own.items() if key not in _TURN_KEYS} | turn
-        prompt.append(own)
+            fields = {key: value for key, value in fields.items() if key not in _TURN_KEYS} | turn
+        prompt.append(fields)
     return prompt
 
 

@@ -57,7 +57,7 @@ class Address:
         return without_secrets(str(text), self.headers().values())
 
     def headers(self) -> dict[str, str]:
-        return {name: secret_in(its, f"{HEADERS_KEY}.{name}") for name, its in self.header_variables.items()}
+        return {name: secret_in(variable, f"{HEADERS_KEY}.{name}") for name, variable in self.header_variables.items()}
 
 
 async def _refuse_redirect(session: object, context: object, event: aiohttp.TraceRequestRedirectParams) -> None:

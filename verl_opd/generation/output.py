@@ -73,11 +73,11 @@ def write_output(
             found = {place: answer for place, row in enumerate(rows) if (answer := questions.answer_to(row, store))}
             scores = threads.map(score, (rows[place] for place in found), found.values())
             kept = {}
-            for (place, answer), its in zip(found.items(), scores, strict=True):
-                if selection.keeps(answer, its):
-                    kept[place] = dict(zip(added.names, (answer.text, answer.has_stopped, its), strict=True))
+            for (place, answer), reward in zip(found.items(), scores, strict=True):
+                if selection.keeps(answer, reward):
+                    kept[place] = dict(zip(added.names, (answer.text, answer.has_stopped, reward), strict=True))
                 kinds = {"all": True, "empty": not answer.text.strip(), "stopped": answer.has_stopped}
-                kinds |= {"scored": its is not None, "correct": _is_correct(its), "kept": place in kept}
+                kinds |= {"scored": reward is not None, "correct": _is_correct(reward), "kept": place in kept}
                 counts.update(kind for kind, applies in kinds.items() if applies)
             if kept:
                 prompts = table.select([field.name for field in carried]).take(list(kept))

@@ -102,7 +102,7 @@ def examine_adapter(skeleton: Any, lora_config: Any, file: str | None) -> Adapte
         and all(math.isclose(layer.scaling["default"], scale) for layer in layers),
     )
     if file:
-        _require_own_tensors(wrapper, trained, file)
+        _require_exact_tensors(wrapper, trained, file)
     return adapter
 
 
@@ -111,7 +111,7 @@ def lora_scale(lora_config: dict[str, Any]) -> float:
     return float(lora_config["lora_alpha"] / (math.sqrt(rank) if lora_config.get("use_rslora") else rank))
 
 
-def _require_own_tensors(wrapper: Any, trained: list[str], file: str) -> None:
+def _require_exact_tensors(wrapper: Any, trained: list[str], file: str) -> None:
     """peft only warns of a tensor that it does not find, and leaves that part of the adapter out."""
     from peft import set_peft_model_state_dict
 

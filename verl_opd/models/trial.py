@@ -44,7 +44,7 @@ def try_model(skeleton: Any, attention: str, longest: int, position_rows: int = 
     with quietly():
         try:
             passes = [_Passes(skeleton, longest, position_rows)]
-            if not _has_own_kernel(skeleton, chosen) and (dropped := passes[0].dropped_by(chosen)):
+            if not _has_custom_kernel(skeleton, chosen) and (dropped := passes[0].dropped_by(chosen)):
                 chosen, why = "eager", f"{chosen} drops its attention's {dropped}"
             if shrunk := with_lengths_changed(config, partial(_shrunk, longest=longest)):
                 with torch.device("meta"):
@@ -54,8 +54,8 @@ def try_model(skeleton: Any, attention: str, longest: int, position_rows: int = 
                 return Trial(chosen, why)
         except Exception as error:
             # These kernels need a GPU, and keep to the boundaries that they are given.
-            has_own_kernels = takes_boundaries(skeleton) and importlib.util.find_spec("fla")
-            return Trial(chosen, why) if has_own_kernels else untried(chosen, why, error)
+            has_custom_kernels = takes_boundaries(skeleton) and importlib.util.find_spec("fla")
+            return Trial(chosen, why) if has_custom_kernels else untried(chosen, why, error)
         with suppress(Exception):
             if not all(each.padding_is_exact(chosen) for each in passes):
                 return Trial(chosen, why, ALONE, "a sample depends on the others of its micro-batch")
@@ -85,7 +85,7 @@ def padding_mask_for(attention: str, mask: Tensor) -> Tensor:
     return torch.ones_like(mask) if attention == "sdpa" else mask
 
 
-def _has_own_kernel(skeleton: Any, attention: str) -> bool:
+def _has_custom_kernel(skeleton: Any, attention: str) -> bool:
     """transformers then fetches the flash attention that the model names, in place of the one that is asked for."""
     named = getattr(skeleton, "_compatible_flash_implementations", None)
     return bool(is_flash(attention) and named and importlib.util.find_spec("kernels"))

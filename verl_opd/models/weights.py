@@ -94,9 +94,9 @@ def read_headers(files: Iterable[str | Path]) -> dict[str, Tensor]:
 def fit_of(headers: dict[str, Tensor], skeleton: Any) -> Fit:
     from transformers.core_model_loading import revert_weight_conversion
 
-    own, tied = skeleton.state_dict(), skeleton.all_tied_weights_keys
-    expected = revert_weight_conversion(skeleton, own)
-    copies = revert_weight_conversion(skeleton, {name: own[name] for name in tied})
+    tensors, tied = skeleton.state_dict(), skeleton.all_tied_weights_keys
+    expected = revert_weight_conversion(skeleton, tensors)
+    copies = revert_weight_conversion(skeleton, {name: tensors[name] for name in tied})
     fit = Fit(
         missing=_without(expected.keys() - copies.keys() - headers.keys(), skeleton._keys_to_ignore_on_load_missing),
         misshapen=[

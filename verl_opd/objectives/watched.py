@@ -60,7 +60,7 @@ class WatchedFunction:
             return result.detach()
         self.gave_gradient |= result.requires_grad
         end = get_gradient_edge(result) if result.requires_grad else None
-        return _OwnBackward.apply(self, result.detach(), mask, end, starts, *(inputs[place] for place in trained))
+        return _WatchedBackward.apply(self, result.detach(), mask, end, starts, *(inputs[place] for place in trained))
 
     def _result(self, inputs: Sequence[Any], shape: torch.Size, device: torch.device) -> Tensor:
         # A bare torch.arange then lands beside the inputs.
@@ -83,7 +83,7 @@ class WatchedFunction:
         return torch.zeros(shape, device=device)
 
 
-class _OwnBackward(torch.autograd.Function):
+class _WatchedBackward(torch.autograd.Function):
     """Runs the backward pass of the function's graph by itself, under `_ZeroWins`."""
 
     @staticmethod

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from verl_opd.report.charts import Chart, Line, Style, draw
 from verl_opd.report.formatting import short_number
 from verl_opd.report.runs import (
+    CUSTOM_FUNCTIONS,
     ENTROPY,
     GIVEN_LOSS,
     GIVEN_NLL,
     LENGTH,
     LOSS,
-    OWN_FUNCTIONS,
-    OWN_LOSS,
+    ON_POLICY_LOSS,
     REWARD,
     TEACHER_KL,
     TEACHERS_KL,
@@ -52,10 +52,10 @@ def curve_panels(runs: Sequence[Run], axes: Mapping[str, XAxis]) -> list[Panel]:
     """A panel for each metric that some run has a finite value of."""
     titles = {
         LOSS: "Distillation loss",
-        OWN_LOSS: "Loss on its own answers",
+        ON_POLICY_LOSS: "Loss on its own answers",
         GIVEN_LOSS: "Loss on given answers",
         GIVEN_NLL: "NLL of given answers",
-        **{metric: f"Mean token {slot}" for metric, slot in OWN_FUNCTIONS.items()},
+        **{metric: f"Mean token {slot}" for metric, slot in CUSTOM_FUNCTIONS.items()},
         **{match[0]: f"KL to the teacher {match['name']}" for match in _matching(TEACHERS_KL, runs)},
         REWARD: "Training reward",
         **_validation_titles(runs),

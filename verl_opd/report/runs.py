@@ -27,11 +27,11 @@ ZERO_GRADIENT = "training/updates_zero_gradient"
 REWARD_FAILURES = "training/reward_failures"
 DIVERGED = "training/weights_diverged"
 SKIPPED_UPDATES = "training/skipped_updates"
-OWN_LOSS, GIVEN_LOSS, GIVEN_NLL = "on_policy/loss", "off_policy/loss", "off_policy/nll"
+ON_POLICY_LOSS, GIVEN_LOSS, GIVEN_NLL = "on_policy/loss", "off_policy/loss", "off_policy/nll"
 SCHEDULED_SHARE = "off_policy/scheduled_share"
 VALIDATION_SCORE = re.compile(r"val-core/(?P<source>.+)/(?P<kind>acc|reward)/mean@(?P<samples>\d+)")
 TEACHERS_KL = re.compile(r"teacher/(?P<name>.+)/topk_reverse_kl")
-OWN_FUNCTIONS = {f"actor/distillation/token_{slot}": slot for slot in ("advantage", "weight", "loss")}
+CUSTOM_FUNCTIONS = {f"actor/distillation/token_{slot}": slot for slot in ("advantage", "weight", "loss")}
 STEP_SECONDS, VALIDATION_SECONDS = "timing_s/step", "timing_s/testing"
 TIMED_PARTS = {
     "timing_s/gen": "rollouts",
@@ -45,8 +45,8 @@ TIMED_PARTS = {
 }
 # A step logs about a hundred metrics. Only these, the validation scores and each teacher's KL are kept in memory.
 _SHOWN = {LOSS, REWARD, TEACHER_KL, LENGTH, TRUNCATED, ENTROPY, GRADIENT_STEPS, TOKENS, GRADIENT_NORM}
-_SHOWN |= {ALL_MASKED, DIVERGED, SKIPPED_UPDATES, OWN_LOSS, GIVEN_LOSS, GIVEN_NLL, SCHEDULED_SHARE}
-_SHOWN |= {ZERO_GRADIENT, REWARD_FAILURES, *OWN_FUNCTIONS, *TIMED_PARTS, STEP_SECONDS}
+_SHOWN |= {ALL_MASKED, DIVERGED, SKIPPED_UPDATES, ON_POLICY_LOSS, GIVEN_LOSS, GIVEN_NLL, SCHEDULED_SHARE}
+_SHOWN |= {ZERO_GRADIENT, REWARD_FAILURES, *CUSTOM_FUNCTIONS, *TIMED_PARTS, STEP_SECONDS}
 
 
 @dataclass(frozen=True)

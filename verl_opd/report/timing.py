@@ -21,4 +21,4 @@ def time_by_part(run: Run) -> list[Part]:
     inside = sum(seconds.values()) - seconds[TIMED_PARTS[VALIDATION_SECONDS]]
     seconds["other"] = max(0.0, sum(steps) / len(steps) - inside)
     total = sum(seconds.values())
-    return [Part(name, index, its, its / total) for index, (name, its) in enumerate(seconds.items()) if its > 0]
+    return [Part(name, index, spent, spent / total) for index, (name, spent) in enumerate(seconds.items()) if spent > 0]

@@ -74,7 +74,7 @@ class RewardSource:
 
         def call(*arguments: Any, **options: Any) -> Any:
             with self.blamed():
-                return checked(self._in_own_thread(lambda: function(*arguments, **options)))
+                return checked(self._in_new_thread(lambda: function(*arguments, **options)))
 
         async def call_async(*arguments: Any, **options: Any) -> Any:
             return checked(await self.awaited(lambda: function(*arguments, **options)))
@@ -99,7 +99,7 @@ class RewardSource:
         finally:
             task.cancel()
 
-    def _in_own_thread(self, work: Callable[[], Any]) -> Any:
+    def _in_new_thread(self, work: Callable[[], Any]) -> Any:
         """A call that hangs must neither use up a pool's threads, nor keep its process from exiting."""
         outcome: Future[Any] = Future()
 

@@ -39,10 +39,12 @@ def equivalent(expected: str, answer: str) -> bool:
 
 def _in_the_case_of(expected: str, answer: str) -> str:
     """Letter case counts only where one of the two has a letter in both cases, as R/r has."""
-    theirs, its = ({token for token in _LETTER.findall(text) if len(token) == 1} for text in (expected, answer))
-    if any(letter.swapcase() in letters for letters in (theirs, its) for letter in letters):
+    in_expected, in_answer = (
+        {token for token in _LETTER.findall(text) if len(token) == 1} for text in (expected, answer)
+    )
+    if any(letter.swapcase() in letters for letters in (in_expected, in_answer) for letter in letters):
         return answer
-    return _LETTER.sub(lambda token: token[0].swapcase() if token[0].swapcase() in theirs else token[0], answer)
+    return _LETTER.sub(lambda token: token[0].swapcase() if token[0].swapcase() in in_expected else token[0], answer)
 
 
 def _same(gold: Shape, given: Shape) -> bool:

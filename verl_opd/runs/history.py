@@ -55,7 +55,7 @@ def _is_here(ledger: CheckpointLedger, checkpoint: Checkpoint) -> bool:
 
 
 def is_own(ledger: CheckpointLedger, checkpoint: Checkpoint) -> bool:
-    return _is_here(ledger, checkpoint) and checkpoint.step in [own.step for own in own_checkpoints(ledger)]
+    return _is_here(ledger, checkpoint) and checkpoint.step in [each.step for each in own_checkpoints(ledger)]
 
 
 def _go_back(ledger: CheckpointLedger, step: int, later: Sequence[Checkpoint]) -> None:
@@ -64,8 +64,8 @@ def _go_back(ledger: CheckpointLedger, step: int, later: Sequence[Checkpoint]) -
         ledger.go_on_from(step)
         return
     folder, steps = ledger.folder, [each.step for each in later]
-    has_own = any(own.step in steps for own in own_checkpoints(ledger))
-    earlier = _new_earlier(folder, copies=(*_RECORDS, LEDGER_FILE, CONFIG_FILE) if has_own else ())
+    has_runs_checkpoint = any(each.step in steps for each in own_checkpoints(ledger))
+    earlier = _new_earlier(folder, copies=(*_RECORDS, LEDGER_FILE, CONFIG_FILE) if has_runs_checkpoint else ())
     scores = [
         str(file.relative_to(folder))
         for file in (folder / SCORES_FOLDER).glob("*.json")

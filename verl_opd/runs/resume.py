@@ -152,8 +152,8 @@ class Checkpoint:
     def origin(self) -> Origin | None:
         """A checkpoint without a file for it goes by its run's launches. One of stock verl has neither."""
         cost = "a resume is then compared with the run's launches.jsonl"
-        if own := read_versioned(self.path / "opd_origin.json", Origin, cost):
-            return own
+        if origin := read_versioned(self.path / "opd_origin.json", Origin, cost):
+            return origin
         return Origin(launch.config) if (launch := self.launch()) else None
 
     def launch(self) -> Launch | None:
@@ -172,14 +172,14 @@ def own_checkpoints(ledger: CheckpointLedger) -> list[Checkpoint]:
     steps, tracked = ledger.steps, ledger.tracked
     if tracked is not None and tracked not in steps:  # verl notes a save just before the ledger does
         steps.append(tracked)
-    own = [Checkpoint(ledger.path(step)) for step in reversed(steps)]
+    finished = [Checkpoint(ledger.path(step)) for step in reversed(steps)]
     if not ledger.exists:  # stock verl's folder, or checkpoints that were copied in
-        own += [
+        finished += [
             each
             for each in checkpoints_in(ledger.folder)
             if (each.step < tracked if tracked is not None else (each.path / "data.pt").exists())
         ]
-    return [each for each in own if each.actor.exists()]
+    return [each for each in finished if each.actor.exists()]
 
 
 def newest_whole(folder: Path, parts: Parts) -> tuple[Checkpoint | None, list[str]]:

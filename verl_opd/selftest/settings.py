@@ -121,7 +121,7 @@ def _is_tied(model_path: str | None) -> bool:
 def unbroken_config(setup: Setup, materials: Materials, folder: Path) -> DictConfig:
     epsilon = "adam_eps" if is_megatron(setup.config) else "eps"
     is_megatron_in_fp16 = OmegaConf.select(setup.config, f"{ACTOR}.megatron.dtype") == "float16"
-    own = {
+    fixed = {
         "verl_opd.selftest": True,
         "data.train_files": materials.data,
         "data.train_batch_size": materials.batch_size,
@@ -147,7 +147,7 @@ def unbroken_config(setup: Setup, materials: Materials, folder: Path) -> DictCon
         "trainer.save_freq": 1,
         "trainer.val_before_train": False,
     }
-    return _with(setup.config, own | {"verl_opd.typed": sorted(setup.taken)})
+    return _with(setup.config, fixed | {"verl_opd.typed": sorted(setup.taken)})
 
 
 def resumed_config(unbroken: DictConfig, checkpoint: Path, folder: Path) -> DictConfig:

@@ -20,7 +20,7 @@ class ReplyTooLarge(Exception):
     pass
 
 
-def names_own_machine(url: str) -> bool:
+def names_this_machine(url: str) -> bool:
     try:
         host = urlsplit(url).hostname or ""
         return host.split(".")[-1] == "localhost" or (address := ip_address(host)).is_loopback or address.is_unspecified
@@ -32,7 +32,7 @@ def proxy_for(url: str) -> str | None:
     """aiohttp's own `trust_env` would also send the passwords of ~/.netrc, and take localhost to the proxy."""
     parts = urlsplit(url)
     proxy = getproxies_environment().get(parts.scheme)
-    if not proxy or names_own_machine(url) or proxy_bypass(parts.netloc):
+    if not proxy or names_this_machine(url) or proxy_bypass(parts.netloc):
         return None
     return proxy if "://" in proxy else f"http://{proxy}"
 

@@ -145,11 +145,11 @@ def _nested_top(scores: _SglangScores, rows: int, width: int) -> tuple[np.ndarra
 def _flat_top(scores: _SglangScores, rows: int, width: int) -> tuple[np.ndarray, np.ndarray]:
     ids, top = scores.input_top_logprobs_idx_flat_b64, scores.input_top_logprobs_val_flat_b64 or b""
     types = scores.input_top_logprobs_idx_flat_b64_dtype, scores.input_top_logprobs_val_flat_b64_dtype
-    layout = scores.input_top_logprobs_shape, scores.input_top_logprobs_null_prefix, types
-    if layout != ((rows, width), 1, ("int32", "float32")) or not len(ids) == len(top) == 4 * rows * width:
+    form = scores.input_top_logprobs_shape, scores.input_top_logprobs_null_prefix, types
+    if form != ((rows, width), 1, ("int32", "float32")) or not len(ids) == len(top) == 4 * rows * width:
         raise TeacherError(
             f"the reply's arrays are not those of {rows} tokens and the top {width}: they have {len(ids)} and "
-            f"{len(top)} bytes, and their shape, null prefix and types are {layout}"
+            f"{len(top)} bytes, and their shape, null prefix and types are {form}"
         )
     return np.frombuffer(ids, "<i4").reshape(rows, width), np.frombuffer(top, "<f4").reshape(rows, width)
 

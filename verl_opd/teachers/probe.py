@@ -116,10 +116,10 @@ async def _cheapest_route(
     connection: TeacherConnection, service: Service, kind: str, question: Question, timeout: float
 ) -> str:
     *cheaper, (name, fallback) = ROUTES[kind].items()
-    for its_name, route in cheaper:
+    for cheaper_name, route in cheaper:
         with suppress(Transient, RequestRefused, asyncio.TimeoutError):
             if await asyncio.wait_for(_is_offered(connection, route, question), timeout):
-                return its_name
+                return cheaper_name
     try:
         await service.call(lambda: _is_offered(connection, fallback, question))
     except RequestRefused as refusal:

@@ -74,7 +74,7 @@ def is_same_path(served: str, model_path: str) -> bool:
 
 def is_same_name(served: str, model_path: str) -> bool:
     """Whether they agree from the last folder with a name of its own to the end."""
-    return _own_name(served) == _own_name(model_path)
+    return _bare_name(served) == _bare_name(model_path)
 
 
 def _may_be_a_copy(served: str, model_path: str) -> bool:
@@ -93,7 +93,7 @@ def _hub_name(path: str) -> str:
     return os.path.normpath(path)
 
 
-def _own_name(path: str) -> list[str]:
+def _bare_name(path: str) -> list[str]:
     parts = _hub_name(path).split("/")
     start = max((place for place, part in enumerate(parts) if not _COMMON_FOLDER.fullmatch(part)), default=0)
     return parts[start:]

@@ -67,13 +67,13 @@ def students_adapter_is_examined(config: DictConfig, facts: Facts) -> Findings:
         yield Refusal(f"{named} changes the embedding or the head, and the rollouts keep those tied. {way_out}.")
 
 
-def frozen_head_keeps_its_stop_tokens(config: DictConfig, facts: Facts) -> Findings:
+def frozen_head_keeps_stop_tokens(config: DictConfig, facts: Facts) -> Findings:
     """A base model has never learnt the row of its teacher's stop token, and LoRA on the body cannot reach that row."""
     model, student = config.actor_rollout_ref.model, facts.student
     if student and uses_lora(config) and not (facts.students_adapter and facts.students_adapter.changes_head):
         stops, is_borrowed = student.summary.stop_ids, model.tokenizer_path not in (None, model.path)
-        own = [token for token in stops if token in student.trained_stop_ids]
-        student.learn(learnable_stop_ids=own if own and is_borrowed else stops)
+        trained_stops = [token for token in stops if token in student.trained_stop_ids]
+        student.learn(learnable_stop_ids=trained_stops if trained_stops and is_borrowed else stops)
     yield from ()
 
 

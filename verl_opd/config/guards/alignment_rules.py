@@ -22,31 +22,31 @@ _SAME_FAMILY = "to a model with the student's tokenizer"
 def alignments_are_chosen(config: DictConfig, facts: Facts) -> Findings:
     if not (student := facts.student):
         return
-    for name, its in facts.teacher_files.items():
+    for name, teacher_files in facts.teacher_files.items():
         key, entry = setting_of(name, "alignment"), config.distillation.teacher_models[name]
-        if its is student:
+        if teacher_files is student:
             if entry.alignment == "bytes":
                 yield Refusal(f"{key}=bytes, but this teacher is the student itself. Set {key}=auto.")
             continue
-        difference, one_sided = _compare_ids(student.tokenizer, its.tokenizer)
+        difference, one_sided = _compare_ids(student.tokenizer, teacher_files.tokenizer)
         if difference and entry.alignment == "ids":
             yield Refusal(
                 f"{setting_of(name, 'model_path')}={entry.model_path} and {MODEL}.path have different tokenizers: "
                 f"{difference}. {key}=ids compares tokens by id, so set {key}=auto."
             )
         elif difference or entry.alignment == "bytes":
-            _learn_for_bytes(its, student)
+            _learn_for_bytes(teacher_files, student)
             facts.tokenizer_differences[name] = difference
         elif one_sided:
             facts.one_sided_tokens[name] = one_sided
 
 
 def added_tokens_are_known_to_both(config: DictConfig, facts: Facts) -> Findings:
-    for teacher, its, student in facts.teachers_with_files():
+    for teacher, teacher_files, student in facts.teachers_with_files():
         if not (tokens := facts.one_sided_tokens.get(teacher.name)):
             continue
         key, known = teacher.setting("alignment"), student.tokenizer.get_added_vocab()
-        written = [token for token in tokens if token not in known and token in str(its.chat_template)]
+        written = [token for token in tokens if token not in known and token in str(teacher_files.chat_template)]
         is_chosen = config.distillation.teacher_models[teacher.name].alignment != "auto" or facts.checkpoint
         if written and not (is_chosen or config.trainer.val_only):
             yield Refusal(
@@ -69,23 +69,27 @@ def _compare_ids(students: Any, teachers: Any) -> tuple[str | None, list[str]]:
     return f"id {clash} is {theirs.get(clash)!r} for one and {ours.get(clash)!r} for the other", []
 
 
-def _learn_for_bytes(its: ModelFiles, student: ModelFiles) -> None:
+def _learn_for_bytes(teacher_files: ModelFiles, student: ModelFiles) -> None:
     """A token at which either model stops is a stop token of the other too, if that has one of the same name."""
-    names = {name for each in (its, student) for name in each.tokenizer.convert_ids_to_tokens(each.summary.stop_ids)}
+    names = {
+        name
+        for each in (teacher_files, student)
+        for name in each.tokenizer.convert_ids_to_tokens(each.summary.stop_ids)
+    }
 
     def stops(files: ModelFiles) -> set[int]:
         named = {number for number, token in files.tokenizer.added_tokens_decoder.items() if token.content in names}
         return {number for number in named if number < files.summary.vocab_size} | set(files.summary.stop_ids)
 
     def as_end_of_turn(number: int) -> tuple[bool, bool, int]:
-        name = str(its.tokenizer.convert_ids_to_tokens(number))
-        return name not in str(its.chat_template), number != its.tokenizer.eos_token_id, number
+        name = str(teacher_files.tokenizer.convert_ids_to_tokens(number))
+        return name not in str(teacher_files.chat_template), number != teacher_files.tokenizer.eos_token_id, number
 
-    its.learn(
+    teacher_files.learn(
         by_bytes=True,
-        stop_ids=sorted(stops(its), key=as_end_of_turn),
+        stop_ids=sorted(stops(teacher_files), key=as_end_of_turn),
         students_stop_ids=sorted(stops(student)),
-        position_rows=its.position_rows,
+        position_rows=teacher_files.position_rows,
     )
 
 
@@ -94,13 +98,13 @@ def _byte_teachers(facts: Facts) -> Iterator[tuple[Teacher, ModelFiles, ModelFil
 
 
 def bytes_are_known(config: DictConfig, facts: Facts) -> Findings:
-    for teacher, its, student in _byte_teachers(facts):
-        if not its.summary.stop_ids:
+    for teacher, teacher_files, student in _byte_teachers(facts):
+        if not teacher_files.summary.stop_ids:
             yield Refusal(f"{teacher.named} has no stop token. Give its tokenizer an eos_token.")
         sides = []
         for name, files, stop_ids in (
-            (f"{MODEL}.path", student, its.summary.students_stop_ids),
-            (teacher.setting("model_path"), its, its.summary.stop_ids),
+            (f"{MODEL}.path", student, teacher_files.summary.students_stop_ids),
+            (teacher.setting("model_path"), teacher_files, teacher_files.summary.stop_ids),
         ):
             try:
                 sides.append(read_token_bytes(files.tokenizer, files.summary.vocab_size, stop_ids))

@@ -77,8 +77,8 @@ def _surveyed(config: DictConfig, facts: Facts, given: GivenAnswers) -> _Survey:
         except BadConversation as error:
             fault: tuple[str, str] | None = str(error), "Correct or remove such rows"
         else:
-            its = [each for each in teachers if len(teachers) == 1 or each.key == str(row.get(routing))]
-            fault = _conflict(conversation, prompt, its[0] if its and given.are_taught else None, has_images)
+            routed = [each for each in teachers if len(teachers) == 1 or each.key == str(row.get(routing))]
+            fault = _conflict(conversation, prompt, routed[0] if routed and given.are_taught else None, has_images)
             thought = leading_thought(conversation.turns[-1]["content"])
             survey.unfinished += not conversation.has_stopped or bool(thought and thought.answer is None)
             if (conversation.most_tokens or limit + 1) > limit:

@@ -49,15 +49,18 @@ def every_prompt_has_a_teacher(config: DictConfig, facts: Facts) -> Findings:
                     f"Add one with {override('+distillation.teacher_models.NAME.key', untaught[0])} and its model_path."
                 )
         for teacher in teachers:
-            if not (own := teacher.prompt_spec.prompt_key):
+            if not (prompt_key := teacher.prompt_spec.prompt_key):
                 continue
-            rows = zip(routes, table[own] if own in table.column_names else [None] * len(table), strict=True)
+            rows = zip(
+                routes, table[prompt_key] if prompt_key in table.column_names else [None] * len(table), strict=True
+            )
             if lacking := sum(
                 route == teacher.key and not (prompt and isinstance(prompt, str | list)) for route, prompt in rows
             ):
                 yield Refusal(
-                    f"{teacher.setting('prompt_key')}={own}, but {lacking} rows of {key} have no text or chat in that "
-                    f"column. Fill it in (`verl-opd prepare --keep {shlex.quote(own)}`), or set the key to null."
+                    f"{teacher.setting('prompt_key')}={prompt_key}, but {lacking} rows of {key} have no text or "
+                    f"chat in that column. Fill it in (`verl-opd prepare --keep {shlex.quote(prompt_key)}`), "
+                    "or set the key to null."
                 )
 
 

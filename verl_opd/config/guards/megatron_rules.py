@@ -21,8 +21,8 @@ from verl_opd.config.megatron import (
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.objectives.needs import Input
 
-_LAYOUT = f"{ACTOR}.megatron"
-_OVERRIDES = f"{_LAYOUT}.override_transformer_config"
+_MEGATRON = f"{ACTOR}.megatron"
+_OVERRIDES = f"{_MEGATRON}.override_transformer_config"
 _REF_OVERRIDES = "actor_rollout_ref.ref.megatron.override_transformer_config"
 _PER_TOKEN_FAMILIES = ("qwen3_vl", "qwen3_5")
 # Of `model.override_config`: keys that have no bearing on what Megatron computes, and keys that surely have.
@@ -52,31 +52,31 @@ def model_overrides_are_read(config: DictConfig, facts: Facts) -> Findings:
 
 def engine_can_start(config: DictConfig, facts: Facts) -> Findings:
     actor, model = config.actor_rollout_ref.actor, config.actor_rollout_ref.model
-    layout = actor.megatron
-    bridge = "mbridge" if layout.vanilla_mbridge else "megatron.bridge"
+    megatron = actor.megatron
+    bridge = "mbridge" if megatron.vanilla_mbridge else "megatron.bridge"
     if not (importlib.util.find_spec(bridge.partition(".")[0]) and importlib.util.find_spec(bridge)):
         yield facts.refusal_at_launch(
             f"model_engine=megatron loads its models through {bridge}, which is not installed here. "
             "Use verl's image, or install it by verl's installation guide; or set model_engine=dp."
         )
-    if not layout.use_mbridge:
-        yield Refusal(f"{_LAYOUT}.use_mbridge=false leaves verl no way to load a model. Set it to true.")
-    if layout.vanilla_mbridge and model.lora.rank:
-        yield Refusal(f"{MODEL}.lora.rank needs Megatron-Bridge. Set {_LAYOUT}.vanilla_mbridge=false.")
-    has_own_buffers = layout.use_megatron_fsdp or actor.optim.use_layer_wise_distributed_optimizer
-    if not (layout.use_distributed_optimizer or has_own_buffers):
+    if not megatron.use_mbridge:
+        yield Refusal(f"{_MEGATRON}.use_mbridge=false leaves verl no way to load a model. Set it to true.")
+    if megatron.vanilla_mbridge and model.lora.rank:
+        yield Refusal(f"{MODEL}.lora.rank needs Megatron-Bridge. Set {_MEGATRON}.vanilla_mbridge=false.")
+    has_other_buffers = megatron.use_megatron_fsdp or actor.optim.use_layer_wise_distributed_optimizer
+    if not (megatron.use_distributed_optimizer or has_other_buffers):
         yield Refusal(
-            f"{_LAYOUT}.use_distributed_optimizer=false crashes verl when it sends the weights to the rollouts. "
+            f"{_MEGATRON}.use_distributed_optimizer=false crashes verl when it sends the weights to the rollouts. "
             "Set it to true."
         )
     family = facts.student.text_config.model_type if facts.student else ""
     turned_on_by_bridge = (
-        layout.context_parallel_size > 1 and family.startswith(_PER_TOKEN_FAMILIES) and not layout.vanilla_mbridge
+        megatron.context_parallel_size > 1 and family.startswith(_PER_TOKEN_FAMILIES) and not megatron.vanilla_mbridge
     )
-    if not model.use_remove_padding and overrides_of(layout).get("calculate_per_token_loss", turned_on_by_bridge):
+    if not model.use_remove_padding and overrides_of(megatron).get("calculate_per_token_loss", turned_on_by_bridge):
         yield Refusal(
             f"{MODEL}.use_remove_padding=false cannot be combined with {_OVERRIDES}.calculate_per_token_loss, which "
-            f"{_LAYOUT}.context_parallel_size>1 turns on for some models. Set {MODEL}.use_remove_padding=true."
+            f"{_MEGATRON}.context_parallel_size>1 turns on for some models. Set {MODEL}.use_remove_padding=true."
         )
 
 
@@ -85,39 +85,39 @@ def models_can_be_divided(config: DictConfig, facts: Facts) -> Findings:
     section, student = config.actor_rollout_ref, facts.student
     if not student:
         return
-    layout, own = section.actor.megatron, overrides_of(section.actor.megatron)
-    for key, problem in _misfits(student, layout, own, _OVERRIDES):
+    megatron, students = section.actor.megatron, overrides_of(section.actor.megatron)
+    for key, problem in _misfits(student, megatron, students, _OVERRIDES):
         yield Refusal(f"{key} cannot divide {MODEL}.path: {problem}. Change it.")
     ids = student.summary.vocab_size
-    if own.get("should_pad_vocab") and ids % (math.gcd(ids, 128) * layout.tensor_model_parallel_size):
+    if students.get("should_pad_vocab") and ids % (math.gcd(ids, 128) * megatron.tensor_model_parallel_size):
         yield Refusal(
             f"{_OVERRIDES}.should_pad_vocab adds rows to the student's {ids} ids, and transformers could not load its "
-            f"export. Remove it, with a {_LAYOUT}.tensor_model_parallel_size that divides them."
+            f"export. Remove it, with a {_MEGATRON}.tensor_model_parallel_size that divides them."
         )
-    if not student.summary.experts and layout.expert_model_parallel_size > 1:
-        yield Refusal(f"{_LAYOUT}.expert_model_parallel_size needs a student with experts. Set it to 1.")
+    if not student.summary.experts and megatron.expert_model_parallel_size > 1:
+        yield Refusal(f"{_MEGATRON}.expert_model_parallel_size needs a student with experts. Set it to 1.")
     references = overrides_of(section.ref.megatron)
     has_reference = facts.objective.need_of(Input.REFERENCE) and not uses_lora(config)
-    if has_reference and references != own and not stages_divide(student.summary.layers, layout, references):
+    if has_reference and references != students and not stages_divide(student.summary.layers, megatron, references):
         yield Refusal(
             f"{_REF_OVERRIDES} also splits the reference model, and does not fit its {student.summary.layers} layers. "
             "Give it the student's split, and run a teacher of another depth with placement=pool."
         )
     for teacher in facts.teachers:
         files = facts.teacher_files.get(teacher.name)
-        if not (files and teacher.placement.in_trainer) or (teacher.placement.is_student and references == own):
+        if not (files and teacher.placement.in_trainer) or (teacher.placement.is_student and references == students):
             continue
         overrides = teacher_overrides(section, files.summary, student.summary)
-        for key, problem in _misfits(files, layout, overrides, _REF_OVERRIDES):
+        for key, problem in _misfits(files, megatron, overrides, _REF_OVERRIDES):
             yield Refusal(
                 f"{key} splits the teacher {teacher.model_path} too, but {problem}. "
                 f"Change it, or set {teacher.setting('placement')}=pool."
             )
 
 
-def _misfits(files: ModelFiles, layout: Any, overrides: dict[str, Any], where: str) -> Iterator[tuple[str, str]]:
+def _misfits(files: ModelFiles, megatron: Any, overrides: dict[str, Any], where: str) -> Iterator[tuple[str, str]]:
     """The key at fault, and why. `where` is the key of `overrides`."""
-    model, summary, width = files.text_config, files.summary, layout.tensor_model_parallel_size
+    model, summary, width = files.text_config, files.summary, megatron.tensor_model_parallel_size
     kv_heads = getattr(model, "num_key_value_heads", None) or model.num_attention_heads
     counts = {"heads": model.num_attention_heads}
     if not overrides.get("should_pad_vocab"):
@@ -126,17 +126,17 @@ def _misfits(files: ModelFiles, layout: Any, overrides: dict[str, Any], where: s
         counts["KV heads"] = kv_heads
     for what, count in counts.items():
         if count % width:
-            yield f"{_LAYOUT}.tensor_model_parallel_size", f"{width} does not divide its {count} {what}"
-    if summary.experts % (parts := layout.expert_model_parallel_size):
-        yield f"{_LAYOUT}.expert_model_parallel_size", f"{parts} does not divide its {summary.experts} experts"
-    if stages_divide(summary.layers, layout, overrides):
+            yield f"{_MEGATRON}.tensor_model_parallel_size", f"{width} does not divide its {count} {what}"
+    if summary.experts % (parts := megatron.expert_model_parallel_size):
+        yield f"{_MEGATRON}.expert_model_parallel_size", f"{parts} does not divide its {summary.experts} experts"
+    if stages_divide(summary.layers, megatron, overrides):
         return
     if any(overrides.get(key) for key in UNEVEN_STAGES):
         yield where, f"its stages do not add up to {summary.layers} layers"
     else:
-        stages = layout.pipeline_model_parallel_size * (layout.virtual_pipeline_model_parallel_size or 1)
+        stages = megatron.pipeline_model_parallel_size * (megatron.virtual_pipeline_model_parallel_size or 1)
         yield (
-            f"{_LAYOUT}.pipeline_model_parallel_size",
+            f"{_MEGATRON}.pipeline_model_parallel_size",
             f"{stages} does not divide its {summary.layers} layers, and {where} has no uneven split for them",
         )
 

@@ -73,8 +73,8 @@ def gradient_follows_the_teacher(config: DictConfig, facts: Facts) -> Findings:
             f"Set {LOSS}.use_policy_gradient=true, or {LOSS}.loss_mode=reverse_kl."
         )
     # Beside a teacher term, use_policy_gradient is about that term, and our divergences stay direct.
-    has_own_advantage = objective.teacher_term or objective.token_advantage
-    as_advantage = objective.loss_as_advantage or (mode and loss.use_policy_gradient and not has_own_advantage)
+    has_token_advantage = objective.teacher_term or objective.token_advantage
+    as_advantage = objective.loss_as_advantage or (mode and loss.use_policy_gradient and not has_token_advantage)
     if as_advantage and mode not in SIGNED_ESTIMATORS and not objective.registered_loss:
         yield Refusal(
             f"{LOSS}.loss_mode={mode} is never negative, so with use_policy_gradient=true it would lower even the "

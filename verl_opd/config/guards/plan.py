@@ -114,10 +114,10 @@ def _advantage(config: DictConfig, objective: Objective) -> str:
     if term := objective.teacher_term:
         coef = f"{term.coef:g}" + ("" if term.final_coef is None else f" to {term.final_coef:g}")
         parts.append(f"the teacher term (coef {coef}, discount {term.discount:g}, clip {shown(term.clip)})")
-    if not (own := objective.token_advantage):
+    if not (custom_fn := objective.token_advantage):
         return " plus ".join(parts)
-    given = parts if "advantage" in own.fields else parts[:1] if "reward_advantage" in own.fields else []
-    return _with_options(own) + (f" of {' plus '.join(given)}" if given else "")
+    given = parts if "advantage" in custom_fn.fields else parts[:1] if "reward_advantage" in custom_fn.fields else []
+    return _with_options(custom_fn) + (f" of {' plus '.join(given)}" if given else "")
 
 
 def _direct_loss(mode: str, objective: Objective) -> str:

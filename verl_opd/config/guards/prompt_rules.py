@@ -46,10 +46,10 @@ def prompt_functions_can_work(config: DictConfig, facts: Facts) -> Findings:
             yield Refusal(f"{named} needs other answers to the same prompt. Set {ROLLOUT}.n=8.")
 
 
-def own_prompts_can_be_made(config: DictConfig, facts: Facts) -> Findings:
-    for teacher, its, student in facts.teachers_with_files():
+def teacher_prompts_can_be_made(config: DictConfig, facts: Facts) -> Findings:
+    for teacher, teacher_files, student in facts.teachers_with_files():
         prompt_spec = teacher.prompt_spec
-        files = its if prompt_spec.has_own_template else student
+        files = teacher_files if prompt_spec.has_own_template else student
         if (
             not prompt_spec.keys_in_use
             or not student.chat_template
@@ -65,7 +65,7 @@ def own_prompts_can_be_made(config: DictConfig, facts: Facts) -> Findings:
         if is_forced and (uses_openenv(config) or config.actor_rollout_ref.rollout.multi_turn.enable):
             yield Caution(f"{teacher.setting('chat_template')}=own covers the prompt; later turns are the student's.")
         try:
-            yield from _tried(teacher, its.tokenizer, student, config, facts)
+            yield from _tried(teacher, teacher_files.tokenizer, student, config, facts)
         except Exception as error:
             group = ", and made-up answers for its group" if prompt_spec.prompt_fn else ""
             undone = (

@@ -35,7 +35,7 @@ _OPTIMIZER_KIND = keys_under(f"{ACTOR}.optim.(optimizer|optimizer_impl)", f"{ACT
 _FSDP_SHARDS = keys_under(f"{ACTOR}.fsdp_config.fsdp_size")
 _FSDP1_UNITS = keys_under(f"{ACTOR}.fsdp_config.(use_orig_params|wrap_policy)")
 _MEGATRON_FORMAT = keys_under(f"{ACTOR}.megatron.use_dist_checkpointing")
-_MEGATRON_LAYOUT = keys_under(rf"{ACTOR}.megatron.\w+_parallel_size")
+_MEGATRON_PARALLELISM = keys_under(rf"{ACTOR}.megatron.\w+_parallel_size")
 _MEGATRON_SCHEDULE = keys_under(rf"{ACTOR}.optim.(lr|lr_\w+|min_lr|weight_decay\w*)")
 _CRITIC = keys_under("critic.model.path", "critic.optim.(optimizer|lr|betas|weight_decay)", "critic.strategy")
 _QUEUE = keys_under("transfer_queue.backend.(storage_backend|SimpleStorage.num_data_storage_units)")
@@ -116,7 +116,7 @@ class Effects:
             return "the checkpoint is sharded otherwise"
         if (_FSDP1_UNITS.fullmatch(key) and actor.strategy == "fsdp") or _MEGATRON_FORMAT.fullmatch(key):
             return "the checkpoint is laid out otherwise"
-        if _MEGATRON_LAYOUT.fullmatch(key):
+        if _MEGATRON_PARALLELISM.fullmatch(key):
             is_bound = "optimizer" in contents and not before.get(f"{ACTOR}.megatron.dist_ckpt_optim_fully_reshardable")
             if is_bound or "extra" in contents:
                 return f"only the weights fit another layout, and {ACTOR}.checkpoint.load_contents=[model] loads those"

@@ -22,8 +22,8 @@ HOW_TO_SCORE = (
 
 def is_scored_elsewhere(config: DictConfig) -> bool:
     reward, agent = config.reward, config.actor_rollout_ref.rollout.agent
-    has_own_code = reward.reward_manager.source != "register" or agent.agent_loop_config_path
-    return bool(reward.reward_model.enable or has_own_code or uses_openenv(config))
+    has_custom_code = reward.reward_manager.source != "register" or agent.agent_loop_config_path
+    return bool(reward.reward_model.enable or has_custom_code or uses_openenv(config))
 
 
 def sources_of_validation(config: DictConfig, facts: Facts) -> dict[str, bool] | None:

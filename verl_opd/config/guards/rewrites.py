@@ -183,9 +183,9 @@ FROM_THE_CONFIG_ALONE = (
 
 def no_idle_reward_workers(config: DictConfig, facts: Facts) -> Findings:
     reward = config.reward
-    own_scorer = reward.custom_reward_function.path or reward.reward_model.enable
+    custom_scorer = reward.custom_reward_function.path or reward.reward_model.enable
     unanswered = len(facts.tables) == 2 and not any(
         "reward_model" in table.column_names for table in facts.tables.values()
     )
-    if unanswered and not own_scorer and (uses_openenv(config) or not facts.objective.task_rewards):
+    if unanswered and not custom_scorer and (uses_openenv(config) or not facts.objective.task_rewards):
         yield Rewrite("reward.num_workers", 0, "there are no answers to check")

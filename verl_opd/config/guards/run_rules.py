@@ -8,7 +8,7 @@ from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, ROLLOUT, Findings, Refusal
 from verl_opd.config.lookups import AGENT_MANAGER, attention_of, is_megatron, is_on_cpu
 from verl_opd.config.passes import sequence_parallel_size
-from verl_opd.services.access import names_own_machine
+from verl_opd.services.access import names_this_machine
 
 _LOGGER_PACKAGES = ("wandb", "mlflow", "swanlab", "tensorboard", "clearml", "trackio")
 
@@ -84,7 +84,7 @@ def every_node_reaches_the_servers(config: DictConfig, facts: Facts) -> Findings
         )
     urls = {teacher.setting("url"): teacher.url for teacher in facts.teachers} | {"openenv.url": config.openenv.url}
     for key, url in urls.items():
-        if url and names_own_machine(url):
+        if url and names_this_machine(url):
             yield Refusal(
                 f"{key}={url} means another machine on each node of {spread}. "
                 f"Set {key} to a host name or address that all nodes reach."

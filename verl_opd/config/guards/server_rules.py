@@ -22,7 +22,7 @@ from verl_opd.teachers.served_models import is_same_path
 _PROBE_SECONDS = 60
 _SHORTEN = "Lower data.max_prompt_length or data.max_response_length."
 # A teacher's own prompts are measured on a few rows, and another tokenizer may need several tokens for one.
-_OWN_PROMPT_FACTOR, _OWN_PROMPT_SLACK, _OWN_TOKENS_FACTOR = 2, 8192, 4
+_TEACHER_PROMPT_FACTOR, _TEACHER_PROMPT_SLACK, _RETOKENIZED_FACTOR = 2, 8192, 4
 
 
 def server_keys_have_a_server(config: DictConfig, facts: Facts) -> Findings:
@@ -54,24 +54,26 @@ def contexts_are_long_enough(config: DictConfig, facts: Facts) -> Findings:
     if facts.student:
         yield from _students_context(rollout, facts.student)
     may_ask = facts.launching and len(_sharing_the_default_key(facts)) < 2
-    for teacher, its, _ in facts.teachers_with_files():
+    for teacher, teacher_files, _ in facts.teachers_with_files():
         prompt, with_answers = facts.teacher_prompt_lengths.get(teacher.name, (rollout.prompt_length,) * 2)
         needed, inference = prompt + rollout.response_length, config.distillation.teacher_models[teacher.name].inference
-        context, reserved, remedy = its.context_length, 0, _SHORTEN
+        context, reserved, remedy = teacher_files.context_length, 0, _SHORTEN
         if teacher.placement.in_pool:
             key, reserved = teacher.setting("inference.max_model_len"), reserved_tokens(inference.name)
-            yield from _within_the_model(key, inference, its)
+            yield from _within_the_model(key, inference, teacher_files)
             context = inference.max_model_len or _pool_context(config, facts, teacher, with_answers)
             remedy = f"Set {key}=null." if inference.max_model_len else _SHORTEN
         most_tokens = context and context - reserved
         if teacher.placement.is_external:
-            most_tokens = (yield from _probed(teacher, its, needed, config)) if may_ask and teacher.url else None
+            most_tokens = (
+                (yield from _probed(teacher, teacher_files, needed, config)) if may_ask and teacher.url else None
+            )
         elif most_tokens and needed > most_tokens:
             yield Refusal(
                 f"The context of {teacher.setting('model_path')} is {context} tokens, and it must read "
                 f"{needed + reserved}. {remedy}"
             )
-        its.learn(most_tokens=most_tokens)
+        teacher_files.learn(most_tokens=most_tokens)
         if most_tokens and needed <= most_tokens < with_answers + rollout.response_length:
             yield Caution(
                 f"With the answers that {teacher.setting('prompt_fn')} quotes, a sample may have "
@@ -112,9 +114,9 @@ def _pool_context(config: DictConfig, facts: Facts, teacher: Teacher, prompt: in
     files = facts.teacher_files[teacher.name]
     if has_custom_loop(config, facts):
         return served_context(inference.name, files)
-    answer = rollout.response_length * (_OWN_TOKENS_FACTOR if teacher.by_bytes else 1)
+    answer = rollout.response_length * (_RETOKENIZED_FACTOR if teacher.by_bytes else 1)
     if teacher.prompt_spec.keys_in_use:
-        prompt = _OWN_PROMPT_FACTOR * prompt + _OWN_PROMPT_SLACK
+        prompt = _TEACHER_PROMPT_FACTOR * prompt + _TEACHER_PROMPT_SLACK
     verl_demands = inference.prompt_length + inference.response_length
     return context_for(max(prompt + answer, verl_demands), inference.name, files)
 
@@ -125,18 +127,18 @@ def engines_are_started_for_the_runs_lengths(config: DictConfig, facts: Facts) -
     if facts.student and not rollout.max_model_len and not has_custom_loop(config, facts):
         context = context_for(rollout.prompt_length + rollout.response_length, rollout.name, facts.student)
         yield Rewrite(f"{ROLLOUT}.max_model_len", context, None)
-    for teacher, its, _ in facts.teachers_with_files():
-        if teacher.placement.in_pool and its.summary.most_tokens:
-            context = its.summary.most_tokens + reserved_tokens(teacher.pool_engine)
+    for teacher, teacher_files, _ in facts.teachers_with_files():
+        if teacher.placement.in_pool and teacher_files.summary.most_tokens:
+            context = teacher_files.summary.most_tokens + reserved_tokens(teacher.pool_engine)
             yield Rewrite(teacher.setting("inference.max_model_len"), context, None)
 
 
-def pool_has_room_for_own_prompts(config: DictConfig, facts: Facts) -> Findings:
+def pool_has_room_for_teacher_prompts(config: DictConfig, facts: Facts) -> Findings:
     rollout = config.actor_rollout_ref.rollout
-    for teacher, its, _ in facts.teachers_with_files():
+    for teacher, teacher_files, _ in facts.teachers_with_files():
         longest = facts.teacher_prompt_lengths.get(teacher.name, (rollout.prompt_length,) * 2)[1]
-        if its.summary.most_tokens:
-            longest = min(longest, its.summary.most_tokens - rollout.response_length)
+        if teacher_files.summary.most_tokens:
+            longest = min(longest, teacher_files.summary.most_tokens - rollout.response_length)
         if (
             teacher.placement.in_pool
             and config.distillation.teacher_models[teacher.name].inference.prompt_length < longest
@@ -144,7 +146,7 @@ def pool_has_room_for_own_prompts(config: DictConfig, facts: Facts) -> Findings:
             yield Rewrite(teacher.setting("inference.prompt_length"), longest, "the longest of its own prompts")
 
 
-def _probed(teacher: Teacher, its: ModelFiles, context_length: int, config: DictConfig) -> Any:
+def _probed(teacher: Teacher, teacher_files: ModelFiles, context_length: int, config: DictConfig) -> Any:
     """Yields findings, and returns the most tokens that the server can score."""
     distillation, model_path = config.distillation, str(teacher.model_path)
     try:
@@ -160,7 +162,7 @@ def _probed(teacher: Teacher, its: ModelFiles, context_length: int, config: Dict
     except UserError as error:
         yield Refusal(f"{teacher.setting('url')}: {error}")
         return None
-    its.learn(server=asdict(server))
+    teacher_files.learn(server=asdict(server))
     names = filter(None, (server.model, server.weights))
     if not (teacher.served_model_name or any(is_same_path(name, model_path) for name in names)):
         yield Caution(

@@ -80,8 +80,8 @@ def pool_is_filled(config: DictConfig, facts: Facts) -> Findings:
 
 
 def top_k_fits(config: DictConfig, facts: Facts) -> Findings:
-    for _, its, student in facts.teachers_with_files():
-        shared = min(its.summary.vocab_size, student.summary.vocab_size)
+    for _, teacher_files, student in facts.teachers_with_files():
+        shared = min(teacher_files.summary.vocab_size, student.summary.vocab_size)
         if config.distillation.distillation_loss.topk > shared:
             yield Refusal(f"{LOSS}.topk exceeds the vocabulary of {shared} tokens. Set {LOSS}.topk={shared} or less.")
 
@@ -93,11 +93,11 @@ def stop_tokens_agree(config: DictConfig, facts: Facts) -> Findings:
         seeks_modes = blend is not None and blend.weight == 1
     else:
         seeks_modes = not (objective.truncated_kl or objective.registered_loss)
-    for teacher, its, student in facts.teachers_with_files():
+    for teacher, teacher_files, student in facts.teachers_with_files():
         if teacher.by_bytes:
             continue
-        if its.summary.stop_ids != student.summary.stop_ids:
-            stops = f"The student stops at ids {student.summary.stop_ids} and its teacher at {its.summary.stop_ids}"
+        if (teachers_stops := teacher_files.summary.stop_ids) != student.summary.stop_ids:
+            stops = f"The student stops at ids {student.summary.stop_ids} and its teacher at {teachers_stops}"
             if not config.distillation.merge_stop_tokens:
                 yield Caution(
                     f"{stops}, so the student is punished for stopping. Set distillation.merge_stop_tokens=true."
@@ -106,8 +106,8 @@ def stop_tokens_agree(config: DictConfig, facts: Facts) -> Findings:
                 yield Caution(
                     f"{stops}. Pure reverse KL barely teaches a student to stop; {LOSS}.loss_mode=mixed_kl does."
                 )
-        shared = min(its.summary.vocab_size, student.summary.vocab_size)
-        last_stop = max([0, *its.summary.stop_ids, *student.summary.stop_ids])
+        shared = min(teacher_files.summary.vocab_size, student.summary.vocab_size)
+        last_stop = max([0, *teacher_files.summary.stop_ids, *student.summary.stop_ids])
         if last_stop >= shared and objective.divergence and objective.divergence.support == "full":
             yield Refusal(
                 f"{LOSS}.support=full compares the same ids on both sides, and only one of the student and "
@@ -122,7 +122,7 @@ def images_look_the_same(config: DictConfig, facts: Facts) -> Findings:
             f"The data holds images, but {MODEL}.path has no processor that verl can load. Set it to a vision model, "
             "and install torchvision."
         )
-    for teacher, its, student in facts.teachers_with_files():
+    for teacher, teacher_files, student in facts.teachers_with_files():
         if teacher.by_bytes:
             continue
         if has_images and teacher.placement.is_external:
@@ -133,7 +133,7 @@ def images_look_the_same(config: DictConfig, facts: Facts) -> Findings:
         for key in teacher.prompt_spec.keys_in_use if has_images else ():
             unset = "student" if key == "chat_template" else "null"
             yield Refusal(f"{teacher.setting(key)} cannot carry the images of the student's prompt. Set it to {unset}.")
-        ours, theirs = _processor_settings(student), _processor_settings(its)
+        ours, theirs = _processor_settings(student), _processor_settings(teacher_files)
         # In the trainer, a teacher is given the student's position ids even for text.
         compared = ours.keys() | theirs.keys() if has_images else {"class"} if teacher.placement.in_trainer else set()
         if differing := sorted(name for name in compared if ours.get(name) != theirs.get(name)):

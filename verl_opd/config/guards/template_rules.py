@@ -59,9 +59,9 @@ def student_has_a_template(config: DictConfig, facts: Facts) -> Findings:
 
 def _with_lenders_tokens(lender: ModelFiles, student: ModelFiles) -> str:
     """A template's `eos_token` and the like are those of whichever tokenizer renders it."""
-    template, own = str(lender.chat_template), student.tokenizer.special_tokens_map
-    theirs = dict.fromkeys(own, "") | lender.tokenizer.special_tokens_map
-    differing = {name: token for name, token in theirs.items() if name in template and token != own.get(name)}
+    template, students = str(lender.chat_template), student.tokenizer.special_tokens_map
+    lenders = dict.fromkeys(students, "") | lender.tokenizer.special_tokens_map
+    differing = {name: token for name, token in lenders.items() if name in template and token != students.get(name)}
     settings = (f"{{% set {name} = {json.dumps(token, ensure_ascii=False)} %}}" for name, token in differing.items())
     # Jinja drops a line break that follows a tag, and the template may begin with one.
     return "".join(f"{setting}\n" for setting in settings) + template
@@ -77,13 +77,13 @@ def teachers_templates_are_compared(config: DictConfig, facts: Facts) -> Finding
     """Under `chat_template=auto` a teacher reads its own, wherever that differs and the run can give it."""
     if not (student := facts.student):
         return
-    for name, its in facts.teacher_files.items():
+    for name, teacher_files in facts.teacher_files.items():
         entry, key = config.distillation.teacher_models[name], setting_of(name, "chat_template")
-        if its is student or entry.chat_template != "auto" or not its.chat_template:
+        if teacher_files is student or entry.chat_template != "auto" or not teacher_files.chat_template:
             continue
-        templates = _Templates(config, entry, student, its)
-        if its.summary.by_bytes:
-            its.learn(reads_own_template=True)
+        templates = _Templates(config, entry, student, teacher_files)
+        if teacher_files.summary.by_bytes:
+            teacher_files.learn(reads_own_template=True)
         elif not student.chat_template or templates.are_alike(with_tools=_has_tools(config, facts)):
             continue
         elif _was_trained_on_the_students(name, entry.model_path, facts):
@@ -92,10 +92,10 @@ def teachers_templates_are_compared(config: DictConfig, facts: Facts) -> Finding
                 f"Set {key}=own for its own, or {key}=student to keep that."
             )
             continue
-        elif why := _why_not_its_own(config, facts, templates):
+        elif why := _why_not_the_teachers(config, facts, templates):
             yield Caution(f"The chat templates differ, and {entry.model_path} must read the student's, since {why}.")
         else:
-            its.learn(reads_own_template=True)
+            teacher_files.learn(reads_own_template=True)
         yield from _both_think_or_neither(name, entry, templates)
 
 
@@ -109,7 +109,8 @@ class _Templates:
         """In the student's template, and in the teacher's. None where a template takes no such chat."""
         options = self._teachers if with_teachers_options else {}
         prompt_specs = [
-            TeacherPromptSpec(has_own_template=is_own, chat_template_kwargs=options) for is_own in (False, True)
+            TeacherPromptSpec(has_own_template=is_teachers, chat_template_kwargs=options)
+            for is_teachers in (False, True)
         ]
         texts: list[str | None] = [None, None]
         for side, prompt_spec in enumerate(prompt_specs):
@@ -146,7 +147,7 @@ def _was_trained_on_the_students(name: str, model_path: str, facts: Facts) -> bo
     return entry.get("chat_template") != "own" and is_same_value(entry["model_path"], model_path)
 
 
-def _why_not_its_own(config: DictConfig, facts: Facts, templates: _Templates) -> str | None:
+def _why_not_the_teachers(config: DictConfig, facts: Facts, templates: _Templates) -> str | None:
     hides_images = facts.student and facts.student.processor and len(facts.tables) < len(facts.datasets)
     if facts.has_media(config) or hides_images:
         return "its own could not carry the data's images"

@@ -13,7 +13,7 @@ from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, ROLLOUT, Finding
 from verl_opd.config.lookups import TRAINER_MODES
 from verl_opd.config.objective import SAMPLED_ESTIMATORS, VERL_LOSS_MODES
 from verl_opd.config.schema.keys import Settings
-from verl_opd.config.schema.kinds import ANY_NAME, Automatic, Range, Text, function_name, groups_of, own_keys_of
+from verl_opd.config.schema.kinds import ANY_NAME, Automatic, Range, Text, direct_keys_of, function_name, groups_of
 from verl_opd.config.wording import override, shown
 from verl_opd.core.divergences import DIVERGENCES
 from verl_opd.errors import nearest
@@ -38,7 +38,9 @@ def _one_of(*choices: str, or_null: bool = False) -> Range:
     return _range(kind | None if or_null else kind, choices[0])
 
 
-_OURS = {path + name: Range(field) for path, group in groups_of(Settings) for name, field in own_keys_of(group).items()}
+_OURS = {
+    path + name: Range(field) for path, group in groups_of(Settings) for name, field in direct_keys_of(group).items()
+}
 _VERLS = {
     "algorithm.kl_ctrl.kl_coef": _range(float, 0.001, ge=0),
     "algorithm.rollout_correction.rollout_is": _one_of("token", "sequence", or_null=True),

@@ -145,5 +145,5 @@ def groups_of(group: type[Group], path: str = "") -> Iterator[tuple[str, type[Gr
             yield from groups_of(inner, f"{path}{name}.{ANY_NAME}." if is_named else f"{path}{name}.")
 
 
-def own_keys_of(group: type[Group]) -> Mapping[str, FieldInfo]:
+def direct_keys_of(group: type[Group]) -> Mapping[str, FieldInfo]:
     return {name: field for name, field in group.model_fields.items() if not group_in(field)[0]}

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from verl_opd.config.schema.keys import Settings
-from verl_opd.config.schema.kinds import Group, Range, group_in, groups_of, own_keys_of
+from verl_opd.config.schema.kinds import Group, Range, direct_keys_of, group_in, groups_of
 from verl_opd.config.teachers import DEFAULT_NAME
 from verl_opd.config.wording import shown
 from verl_opd.paths import CONFIGS
@@ -42,7 +42,7 @@ def _row(name: str, field: FieldInfo) -> str:
 def _page() -> Iterator[str]:
     yield from ("# Keys", "", f"<!-- {_WRITTEN} -->", "", _INTRODUCTION)
     for path, group in groups_of(Settings):
-        if keys := own_keys_of(group):
+        if keys := direct_keys_of(group):
             yield from ("", f"## `{path.rstrip('.')}`", "", *([group.__doc__, ""] if group.__doc__ else []))
             yield from ("| Key | Default | Takes | Meaning |", "|---|---|---|---|")
             yield from (_row(name, field) for name, field in keys.items())

@@ -18,12 +18,18 @@ class Cells:
     """Those of all tokens in a row, each token's in sorted order. Masses are shares of the most that may reach it."""
 
     def __init__(
-        self, tables: Tables, overlaps: Overlaps, leaves: Leaves, own: np.ndarray, least: np.ndarray, most: np.ndarray
+        self,
+        tables: Tables,
+        overlaps: Overlaps,
+        leaves: Leaves,
+        answer_cells: np.ndarray,
+        least: np.ndarray,
+        most: np.ndarray,
     ) -> None:
-        """`own` [T] is the cell of each of the answer's tokens; `least` and `most` [T + 1] are logs of masses."""
-        self._tables, self._overlaps, self._own, self._most = tables, overlaps, own, most
+        """`answer_cells` [T] are those of the answer's tokens; `least` and `most` [T + 1] are logs of masses."""
+        self._tables, self._overlaps, self._answer_cells, self._most = tables, overlaps, answer_cells, most
         count = self._count = overlaps.count
-        answers = Exits(most[1:], np.arange(count), own, np.full(count, FOLDS_UNSHARED, np.int8))
+        answers = Exits(most[1:], np.arange(count), answer_cells, np.full(count, FOLDS_UNSHARED, np.int8))
         exits, possible = (
             Exits.joined(answers, leaves.possible, *leaves.sure),
             slice(count, count + len(leaves.possible.cell)),
@@ -51,7 +57,7 @@ class Cells:
 
         self._floors, self._ceilings = merged(np.add, floors), merged(np.add, ceilings)
         self._folds = merged(np.maximum, exits.folds)
-        self._is_own = self._cell == own[self._token]
+        self._is_answer = self._cell == answer_cells[self._token]
 
     def _sums(self, token: np.ndarray, masses: np.ndarray, is_counted: np.ndarray) -> np.ndarray:
         """[T]"""
@@ -63,7 +69,7 @@ class Cells:
         tables, cell, keys = self._tables, self._cell, self._keys
         ends = self._token << _RANK_BITS | tables.students_order.ends[cell]
         short = np.flatnonzero(keys[1:] < ends[:-1])
-        short = short[(self._folds[short] != FOLDS_NOTHING) & ~tables.is_space[cell[short]] & ~self._is_own[short]]
+        short = short[(self._folds[short] != FOLDS_NOTHING) & ~tables.is_space[cell[short]] & ~self._is_answer[short]]
         ends = np.searchsorted(keys, ends[short])
         owners, number = ranges(ends - short - 1)
         short, long = short[owners], short[owners] + 1 + number
@@ -78,7 +84,7 @@ class Cells:
         chosen = np.flatnonzero(counts)
         token, most = self._token[chosen], self._most
         shares = np.exp(unseen.log_most(token, counts[chosen]) - most[token])
-        self._ceilings[chosen] += shares * ~self._is_own[chosen]
+        self._ceilings[chosen] += shares * ~self._is_answer[chosen]
         self._tail_floor -= np.minimum(np.bincount(token, shares, self._count), np.exp(unseen.log_all - most[:-1]))
         self._loose += np.exp(unseen.with_the_answer - most)[:-1]
 
@@ -88,11 +94,11 @@ class Cells:
         # The bits of a float of at least 0 sort as its value does.
         levels = ~(self._floors + self._ceilings).astype(np.float32).view(np.uint32) >> (32 - _LEVEL_BITS)
         order = sorted_with_order(token << _LEVEL_BITS | levels)[1]
-        place, is_own = ranges(counts)[1], self._is_own[order]
+        place, is_answer = ranges(counts)[1], self._is_answer[order]
         # The answer's own token is kept however unlikely it is, since that is what the student most needs to hear.
-        own_places = np.full(count, k)
-        own_places[token[is_own]] = place[is_own].clip(max=k - 1)
-        is_kept = is_own | (place < (k - (own_places == k - 1))[token])
+        answer_places = np.full(count, k)
+        answer_places[token[is_answer]] = place[is_answer].clip(max=k - 1)
+        is_kept = is_answer | (place < (k - (answer_places == k - 1))[token])
         kept, dropped, is_used = order[is_kept], order[~is_kept], np.arange(k) < counts[:, None]
 
         # A cell that finds no room goes to the tail, unless the student's token then folds to another.
@@ -116,5 +122,5 @@ class Cells:
             with_tail(self._floors[kept], tail_floor),
             with_tail(self._ceilings[kept] + loose[self._token[kept]], tail_ceiling),
             padded(self._folds[kept], FOLDS_NOTHING),
-            own_places,
+            answer_places,
         )

@@ -65,10 +65,10 @@ class LeafFinder:
     def __init__(self, tables: Tables, overlaps: Overlaps) -> None:
         self._tables, self._overlaps = tables, overlaps
 
-    def find(self, ids: np.ndarray, log_probs: np.ndarray, own: np.ndarray, log_reach: np.ndarray) -> Leaves:
-        """`ids` and `log_probs` [J, k + 1] end with the rest. `own` and `log_reach` are of x_j and of all before it."""
+    def find(self, ids: np.ndarray, log_probs: np.ndarray, log_answer: np.ndarray, log_reach: np.ndarray) -> Leaves:
+        """`ids` and `log_probs` [J, k + 1] end with the rest. `log_answer` is of x_j, `log_reach` of all before it."""
         overlaps, log_mass = self._overlaps, log_probs + log_reach[:, None]
-        steps, places, tokens, is_joined, is_alike, is_uncertain = self._beyond_the_table(ids, log_probs, own)
+        steps, places, tokens, is_joined, is_alike, is_uncertain = self._beyond_the_table(ids, log_probs, log_answer)
         masses, log_mass[steps, places] = log_mass[steps, places], -np.inf
         unsplit = log_sums(steps[is_uncertain], masses[is_uncertain], len(ids))
         # Within a token of the student's, all the others show only that token's beginning.
@@ -86,10 +86,10 @@ class LeafFinder:
         found = _grouped(np.append(masses, unsplit[steps]), np.append(likeliest, last), exits)
         return Leaves([*found.sure, self._from_the_table(ids, log_mass)], found.possible, found.spans)
 
-    def _beyond_the_table(self, ids: np.ndarray, log_probs: np.ndarray, own: np.ndarray) -> list[np.ndarray]:
+    def _beyond_the_table(self, ids: np.ndarray, log_probs: np.ndarray, log_answer: np.ndarray) -> list[np.ndarray]:
         """The steps, places, ids and kinds of the candidates whose split depends on the text around them."""
         tables, overlaps = self._tables, self._overlaps
-        steps, places = np.nonzero(log_probs[:, :-1] > _LOG_UNLIKELY + own[:, None])
+        steps, places = np.nonzero(log_probs[:, :-1] > _LOG_UNLIKELY + log_answer[:, None])
         tokens, values, before = ids[steps, places], log_probs[steps, places], overlaps.byte_before[steps]
         joins = tables.joins[before, tables.first_bytes[tokens]]
         is_joined = joins | ~overlaps.is_shared_edge[steps]
@@ -131,15 +131,15 @@ class LeafFinder:
         # A leaf that ends with one of the answer's tokens may go on with any other, or within a longer one.
         has_ended = (cell == NO_ID) & (token > anchors[leaf])
         grows = has_ended & tables.can_grow[overlaps.symbols[token - 1]]
-        its, earlier = leaf[grows], token[grows] - 1
-        own = overlaps.symbols[earlier]
+        growing, earlier = leaf[grows], token[grows] - 1
+        answer_cells = overlaps.symbols[earlier]
         # And the teacher may spell the answer's next letters after it in another way.
         alike, edges = np.flatnonzero(is_alike), overlaps.edges.tolist()
         last = np.array([self._last_exit(spellings[ids[each]], places[each], edges) for each in alike.tolist()], int)
         stays = last > likeliest[alike]
         return likeliest, [
             (leaf, token, np.where(has_ended, ANY_TOKEN, cell), folds),
-            (its, earlier, own, self._folds(earlier, own, at_step[its])),
+            (growing, earlier, answer_cells, self._folds(earlier, answer_cells, at_step[growing])),
             _anywhere(alike[stays], likeliest[alike[stays]], last[stays]),
         ]
 

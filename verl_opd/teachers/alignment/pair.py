@@ -88,11 +88,11 @@ class VocabularyPair:
         Otherwise the teacher would rate the usual spelling, and an odd one would earn a large advantage.
         """
         data, teacher = b"".join(pieces), self.teacher.tokens
-        own, is_odd = teacher.encode(data), self._odd(pieces)
+        encoded, is_odd = teacher.encode(data), self._odd(pieces)
         if not any(is_odd):
-            return own
+            return encoded
         odd = list(compress(_spans(list(map(len, pieces))), is_odd))
-        at_span = dict(zip(_spans([len(teacher.text[token]) for token in own]), own, strict=True))
+        at_span = dict(zip(_spans([len(teacher.text[token]) for token in encoded]), encoded, strict=True))
         within_odd = {place for start, end in odd for place in range(start + 1, end)}
         cuts = sorted({edge for span in (*at_span, *odd) for edge in span} - within_odd)
         covers = ([at_span[a, b]] if (a, b) in at_span else teacher.cover(data[a:b]) for a, b in pairwise(cuts))

@@ -48,9 +48,9 @@ class Projector:
     def project(self, answer: list[int], retokenized: list[int], scores: SymbolScores) -> Projection:
         """`answer` is the student's tokens that have a spelling, and `scores` are at the teacher's, `retokenized`."""
         tables, overlaps = self._tables, Overlaps(self._tables, answer, retokenized)
-        ids, log_probs, own, is_in_top = self._candidates(scores, overlaps.retokenized)
-        log_reach = np.append(0, own.cumsum())
-        leaves = LeafFinder(tables, overlaps).find(ids, log_probs, own, log_reach[:-1])
+        ids, log_probs, log_answer, is_in_top = self._candidates(scores, overlaps.retokenized)
+        log_reach = np.append(0, log_answer.cumsum())
+        leaves = LeafFinder(tables, overlaps).find(ids, log_probs, log_answer, log_reach[:-1])
 
         last_places = (scores.ids != NO_ID).sum(dim=1, keepdim=True).clamp(min=1) - 1
         last_of_top = scores.log_probs.gather(1, last_places)[:, 0].numpy()
@@ -63,7 +63,7 @@ class Projector:
         cells = Cells(tables, overlaps, leaves, np.where(is_in_tail, NO_ID, overlaps.symbols[:-1]), least, most)
         cells.allow_for_longer_tokens()
         cells.allow_for(unseen)
-        top_ids, floors, ceilings, folds, own_places = map(torch.from_numpy, cells.likeliest(scores.ids.shape[1]))
+        top_ids, floors, ceilings, folds, answer_places = map(torch.from_numpy, cells.likeliest(scores.ids.shape[1]))
 
         sampled, least_share, likeliest_share = (
             torch.from_numpy((after - before).clip(min=_LEAST_LOG_PROB)).float()
@@ -76,7 +76,7 @@ class Projector:
         named_mass, uncertain_mass = float(sure[:, :-1].sum()), float((1 - sure.sum(dim=1)).clamp(min=0).sum())
         return Projection(
             SymbolScores(top_ids, floors[:, :-1], floors[:, -1], sampled, stop, peak, entropy),
-            Bounds(ceilings, folds, own_places, least_share, likeliest_share, torch.from_numpy(overlaps.is_odd)),
+            Bounds(ceilings, folds, answer_places, least_share, likeliest_share, torch.from_numpy(overlaps.is_odd)),
             Tally(int(overlaps.is_one_to_one.sum()), int(overlaps.is_inside.sum()), named_mass, uncertain_mass),
         )
 
@@ -89,13 +89,13 @@ class Projector:
             for each in (scores.with_tail(), scores.sampled)
         )
         steps, places = np.nonzero(symbols[ids[:, :-1]] == symbols[retokenized, None])
-        is_twin, own = top_ids[steps, places] != retokenized[steps], sampled.copy()
-        np.logaddexp.at(own, steps[is_twin], log_probs[steps, places][is_twin])
+        is_twin, log_answer = top_ids[steps, places] != retokenized[steps], sampled.copy()
+        np.logaddexp.at(log_answer, steps[is_twin], log_probs[steps, places][is_twin])
         outside = np.exp(sampled)
         outside[steps[~is_twin]] = 0
         log_probs[ids == NO_ID], log_probs[steps, places] = -np.inf, -np.inf
         log_probs[:, -1] = np.log((scores.tail.double().exp().numpy() - outside).clip(min=0))
-        return ids, log_probs, own, np.bincount(steps, minlength=len(retokenized)) > 0
+        return ids, log_probs, log_answer, np.bincount(steps, minlength=len(retokenized)) > 0
 
     def _masses_of_prefixes(self, overlaps: Overlaps, leaves: Leaves, log_whole: float) -> list[np.ndarray]:
         """[T + 1] each: the log of the least, the likeliest and the most mass that is with the answer at each token."""

@@ -56,9 +56,9 @@ class TokenBytes:
         tokens = []
         for number, run in enumerate(self._odd_runs.split(data.decode(errors="surrogateescape"))):
             piece = run.encode(errors="surrogateescape")
-            own = [] if number % 2 else self._own_tokens(run)
+            encoded = [] if number % 2 else self._encoded_by_tokenizer(run)
             # An encoder may drop a byte that it lacks, and say nothing.
-            tokens += own if b"".join(self.pieces(own)) == piece else self.cover(piece)
+            tokens += encoded if b"".join(self.pieces(encoded)) == piece else self.cover(piece)
         return tokens
 
     def cover(self, data: bytes) -> list[int]:
@@ -73,7 +73,7 @@ class TokenBytes:
             start = end
         return tokens
 
-    def _own_tokens(self, string: str) -> list[int]:
+    def _encoded_by_tokenizer(self, string: str) -> list[int]:
         tokens = []
         for each in self.split(string):
             if isinstance(each, int):

@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import runpy
 import socket
 import sys
 from pathlib import Path
@@ -12,7 +13,6 @@ from unittest.mock import MagicMock, patch
 import pytest
 import torch
 
-from scripts.check_patches import PATCH_FOLDER, copy_installed_verl, git_apply
 from tests.support import workers
 from tests.support.families import save_family
 from tests.support.ranks import on_ranks
@@ -156,8 +156,9 @@ def use_every_repair(gpt2, tiny, folder):
 
 
 def fixed_verl(tree):
-    copy_installed_verl(tree)
-    git_apply(tree, sorted(PATCH_FOLDER.glob("*.patch")), "--exclude=tests/*")
+    script = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "scripts" / "check_patches.py")))
+    script.copy_installed_verl(tree)
+    script.git_apply(tree, sorted(script.PATCH_FOLDER.glob("*.patch")), "--exclude=tests/*")
     for name, faulty, fixed in OTHER_FIXES:
         file = tree / "verl" / name
         assert faulty in file.read_text()

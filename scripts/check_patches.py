@@ -42,14 +42,20 @@ ENVIRONMENT = {
 SHARED_IMPORTS = (
     "torch",
     "torch.distributed.fsdp",
+    "torch.nested._internal.ops",
+    "torchdata.stateful_dataloader",
+    "transformers.models.auto.processing_auto",
     "transformers.models.llama.modeling_llama",
+    "aiohttp",
     "datasets",
     "fastapi",
-    "megatron.core",
+    "hydra",
+    "megatron.core.models.gpt.gpt_model",
     "peft",
-    "ray",
+    "ray.util.state",
     "tensordict",
     "transfer_queue",
+    "uvicorn",
 )
 
 
@@ -148,13 +154,14 @@ def report_passing(label: str, outcomes: list[Outcome]) -> bool:
 
 def import_shared_modules() -> None:
     os.environ.update(ENVIRONMENT)
-    # Imports make millions of objects and next to no garbage.
+    # Imports make millions of objects and next to no garbage, here and in the short-lived forks.
     gc.disable()
     for module in SHARED_IMPORTS:
         importlib.import_module(module)
-    # Otherwise each fork's collector would walk, and so copy, every object of those packages.
+    # verl lists the keys of this lazy table whenever it builds a model, which imports each of those configs.
+    importlib.import_module("transformers").MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.keys()
+    # Otherwise each of verl's own collections would walk, and so copy, every object of those packages.
     gc.freeze()
-    gc.enable()
 
 
 def check(scratch: Path, selected: Sequence[Path], patches: Sequence[Path], jobs: int) -> list[str]:

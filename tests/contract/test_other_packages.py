@@ -14,6 +14,7 @@ SOURCE = {
         'name="TransferQueueController", namespace="transfer_queue"\n        ).remote(',
     ],
     "transfer_queue/storage/simple_storage.py": ["@ray.remote(num_cpus=1)\nclass SimpleStorageUnit"],
+    "ray/remote_function.py": ["self._function = function"],
     "ray/actor.py": ["**self._default_options)", "self._default_options.copy()"],
     "ray/_private/state.py": ["def available_resources_per_node(", "actor_state_name", '"ActorClassName"', '"Pid"'],
     "ray/_private/utils.py": ["def get_num_cpus("],

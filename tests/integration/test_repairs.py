@@ -235,5 +235,16 @@ def test_a_saved_config_is_rewritten_only_if_it_misstates_the_dtype(tiny, tmp_pa
     assert (json.loads(file.read_text())["dtype"], file.read_text() != before) == ("float32", is_rewritten)
 
 
+@pytest.mark.parametrize("gathered_in", [torch.float32, torch.int32])
+def test_token_ids_are_still_integers_once_the_context_parallel_ranks_are_gathered(gathered_in):
+    from verl_opd.integration.repairs.gathered_dtypes import in_the_outputs_dtype
+
+    ids = torch.tensor([[0, 262_143, -1]], dtype=torch.int32)
+    gathered = torch.nested.as_nested_tensor(list(ids.to(gathered_in)), layout=torch.jagged)
+    result = in_the_outputs_dtype(lambda _: gathered, None, [ids], {})
+    torch.testing.assert_close(result.values(), ids[0])
+    assert (result is gathered) == (gathered_in == ids.dtype)
+
+
 def test_a_probe_that_raises_leaves_its_repair_on():
     assert [fails(probe) for probe in (lambda: 1 / 0, lambda: False, lambda: True, print)] == [True, True, False, False]

@@ -12,6 +12,7 @@ from verl_opd.integration.repairs.activation_offload import offload_activations
 from verl_opd.integration.repairs.adapters import set_adapters_dropout, settle_trainable_dtypes, shard_around_adapters
 from verl_opd.integration.repairs.bridges import repair_bridges
 from verl_opd.integration.repairs.fp32_buffers import keeping_fp32_buffers
+from verl_opd.integration.repairs.gathered_dtypes import keep_gathered_dtypes
 from verl_opd.integration.repairs.host_copies import wait_for_host_copies
 from verl_opd.integration.repairs.model_class import load_any_causal_model
 from verl_opd.integration.repairs.model_patches import apply_verls_patches
@@ -27,6 +28,7 @@ from verl_opd.integration.repairs.whole_weights import send_merged_weights_whole
 def building_engines() -> Iterator[None]:
     """Around the building of a worker's models, teachers included."""
     repair_bridges()
+    keep_gathered_dtypes()
     repair_snapshots()
     wait_for_host_copies()
     load_any_causal_model()

@@ -4,7 +4,7 @@ from verl_opd.integration.contract.clauses import ON_MEGATRON, Clause
 from verl_opd.integration.contract.kinds import Habit, Seam, habits, names
 
 _FSDP, _MEGATRON = "verl.workers.engine.fsdp.transformer_impl", "verl.workers.engine.megatron.transformer_impl"
-_GROUPS = "verl.single_controller.ray.base"
+_GROUPS, _FORWARD = "verl.single_controller.ray.base", "verl.models.mcore.model_forward"
 
 _OF_EVERY_RUN: list[Seam] = [
     *names(
@@ -60,6 +60,8 @@ _OF_MEGATRON: list[Seam] = [
         """offload_megatron_model_to_cpu offload_megatron_optimizer MegatronEngine.checkpoint_mananager
         MegatronEngineWithLMHead.postprocess_micro_batch_func(output, data, *, forward_only, loss_function)""",
     ),
+    *names(_FORWARD, "postprocess_thd_engine"),
+    Habit(_FORWARD, "postprocess_thd_engine(_)", "gathers the outputs of the context-parallel ranks"),
     Habit(_MEGATRON, "partial(self.postprocess_micro_batch_func)", "finishes a micro-batch"),
     Habit(
         "verl.utils.checkpoint.megatron_checkpoint_manager",

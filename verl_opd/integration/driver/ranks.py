@@ -8,7 +8,8 @@ from transfer_queue import KVBatchMeta
 
 from verl_opd.config.spec import RunSpec
 from verl_opd.integration.driver.scored_batch import INPUT_FIELDS, ScoredBatch
-from verl_opd.integration.worker.actor import ONLY_COMPARED, RankReport
+from verl_opd.integration.worker.actor import ONLY_COMPARED
+from verl_opd.integration.worker.report import RankReport
 
 
 def score_with_teachers(workers: Any, batch: KVBatchMeta, is_trained_on: bool) -> dict[int, str]:
@@ -30,4 +31,4 @@ def take_reports(workers: Any) -> list[RankReport]:
 def scored(batch: KVBatchMeta, reports: Sequence[RankReport], spec: RunSpec) -> ScoredBatch:
     padding = [row for row, tag in enumerate(batch.tags) if tag.get("is_padding")]
     data = tq.kv_batch_get(keys=batch.keys, partition_id=batch.partition_id, select_fields=INPUT_FIELDS)
-    return ScoredBatch(data, reports, spec, padding)
+    return ScoredBatch(data, batch.keys, reports, spec, padding)

@@ -1,22 +1,21 @@
 """A whole batch with the workers' token records: the metrics and samples that no micro-batch can give."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from verl.protocol import DataProto
-from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
-from verl.utils.debug.metrics import calculate_debug_metrics
 
 from verl_opd.config.spec import RunSpec
-from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.batch import batch_layout, sampler_mismatch
+from verl_opd.integration.batch.ragged import RaggedRows
 from verl_opd.integration.rollout.scoring import is_unscored
-from verl_opd.integration.worker.token_passes import RECORD
+from verl_opd.integration.worker.report import RECORD, RankReport
 from verl_opd.runs.folder import PositionKL, Sample
 from verl_opd.selftest.evidence import Answer
+from verl_opd.training.scores import RowId
 
 INPUT_FIELDS = ["prompts", "responses", "loss_mask", "rm_scores", "rollout_log_probs", "extra_fields"]
 INPUT_FIELDS += [batch_layout.TEACHER, batch_layout.GIVEN]
@@ -27,34 +26,41 @@ _CHARACTER_TOKENS = 4  # the most that one character can span
 
 
 class ScoredBatch:
-    def __init__(self, data: TensorDict, reports: Sequence[Any], spec: RunSpec, padding: Sequence[int] = ()) -> None:
-        """`padding` lists the rows that verl has made up."""
-        self._data, self._reports, self._spec, self._padding = data, reports, spec, set(padding)
-        self._live = self._padded("loss_mask").bool()
-        has_teacher = batch_layout.has_teacher(data)
-        self._taught = self._live & has_teacher[:, None]
-        self._is_given = batch_layout.is_given(data)
-        self._own = self._live & ~self._is_given[:, None]
-        self._is_answer = self._live.any(dim=1) | ~has_teacher
-        self._is_answer[list(padding)] = False
-        self._columns: dict[str, Tensor] = {}
-        records = {
-            report.dp_rank * len(data) // len(reports) + row: record
-            for report in reports
-            for row, record in report.records.items()
-        }
-        if records:
-            padded = torch.zeros(*self._live.shape, len(RECORD))  # a masked row may have no record
-            for row, record in records.items():
-                padded[row, : len(record)] = record
-            self._columns = dict(zip(RECORD, padded.unbind(dim=-1), strict=True))
+    """Its tensors are [N], at the live tokens."""
 
-    def _padded(self, field: str) -> Tensor:
-        return pad_sequence(self._data[field].unbind(), batch_first=True)
+    def __init__(
+        self,
+        data: TensorDict,
+        row_ids: Sequence[RowId],
+        reports: Sequence[RankReport],
+        spec: RunSpec,
+        padding: Sequence[int] = (),
+    ) -> None:
+        """`padding` lists the rows that verl has made up."""
+        self._data, self._row_ids, self._reports, self._spec = data, row_ids, reports, spec
+        self._padding = set(padding)
+        self._live = live = RaggedRows(data["loss_mask"])
+        self._teachers = torch.tensor(batch_layout.teacher_of_rows(data))
+        self._has_teacher, self._is_given = self._teachers != batch_layout.NO_TEACHER, batch_layout.is_given(data)
+        self._taught, self._on_policy = self._has_teacher[live.rows], ~self._is_given[live.rows]
+        self._is_answer = (live.row_tokens > 0) | ~self._has_teacher
+        self._is_answer[list(padding)] = False
+
+    @cached_property
+    def _columns(self) -> dict[str, Tensor]:
+        records = {row: record for report in self._reports for row, record in report.records.items()}
+        parts = [records[row] for row, count in zip(self._row_ids, self._live.counts, strict=True) if count]
+        return dict(zip(RECORD, torch.cat([torch.zeros(0, len(RECORD)), *parts]).unbind(dim=1), strict=True))
+
+    def _in_response(self, row: int, values: Tensor) -> Tensor:
+        """One row of `values`, with 0 at its tokens that are not live."""
+        start = sum(self._live.counts[:row])
+        slots = slice(start, start + self._live.counts[row])
+        return values.new_zeros(self._live.lengths[row]).index_put_((self._live.columns[slots],), values[slots])
 
     @property
     def tokens(self) -> int:
-        return int(self._live.sum())
+        return len(self._live.rows)
 
     @property
     def taught_tokens(self) -> int:
@@ -66,37 +72,33 @@ class ScoredBatch:
     def answers(self, tags: Sequence[dict[str, Any]]) -> Iterator[Answer]:
         """The rows that were learnt. `tags` are verl's."""
         fields = (self._data[name].unbind() for name in ("prompts", "responses", "rollout_log_probs"))
-        top_ids = [ids for report in sorted(self._reports, key=lambda each: each.dp_rank) for ids in report.top_ids]
-        for row, (prompt, response, sampler, top) in enumerate(zip(*fields, top_ids, strict=True)):
-            if self._live[row].any():
-                trainer, disagreement = (self._columns[name][row, : len(response)] for name in RECORD[:2])
+        top_ids = {row: ids for report in self._reports for row, ids in report.top_ids.items()}
+        for row, (prompt, response, sampler) in enumerate(zip(*fields, strict=True)):
+            if self._live.counts[row]:
+                trainer, disagreement = (self._in_response(row, self._columns[name]) for name in RECORD[:2])
                 versions = list(range(tags[row]["min_global_steps"], tags[row]["max_global_steps"] + 1))
                 log_probs = sampler.tolist(), trainer.tolist(), (trainer - disagreement).tolist()
-                yield Answer(prompt.tolist(), response.tolist(), *log_probs, versions, top.tolist())
+                top = top_ids[self._row_ids[row]].tolist()
+                yield Answer(prompt.tolist(), response.tolist(), *log_probs, versions, top)
 
     def sampler_mismatch_metrics(self) -> dict[str, float]:
         """What verl logs after the old-log-prob pass, from the log-probs of the update instead."""
-        if "rollout_log_probs" not in self._data or not self._own.any():
+        if "rollout_log_probs" not in self._data or not self._on_policy.any():
             return {}
-        trainer, sampler, mask = self._columns["log_probs"], self._padded("rollout_log_probs"), self._own.long()
-        fields = {"old_log_probs": trainer, "rollout_log_probs": sampler, "response_mask": mask, "responses": mask}
-        correction = self._spec.rollout_correction
-        return {
-            **calculate_debug_metrics(DataProto.from_dict(fields)),
-            **compute_rollout_correction_and_rejection_mask(trainer, sampler, mask, **correction)[2],
-        }
+        compared = self._columns["log_probs"], self._live.flat(self._data["rollout_log_probs"]), self._on_policy.long()
+        correction = sampler_mismatch.correction(self._live, *compared, self._spec.rollout_correction)
+        return sampler_mismatch.probability_gaps(*compared) | correction.metrics
 
     def metrics_by_teacher(self) -> dict[str, float]:
         metrics: dict[str, float] = {}
         if len(self._spec.teachers) < 2:
             return metrics
-        teacher_of_row = torch.tensor(batch_layout.row_values(self._data, batch_layout.TEACHER))
         for index, teacher in enumerate(self._spec.teachers):
-            its, prefix = self._live & (teacher_of_row == index)[:, None], f"teacher/{teacher.name}"
-            metrics[f"{prefix}/token_share"] = int(its.sum()) / max(1, self.tokens)
-            if (its := its & self._own).any():
-                metrics[f"{prefix}/topk_reverse_kl"] = float(self._columns["topk_reverse_kl"][its].mean())
-                metrics[f"{prefix}/sampled_reverse_kl"] = float(self._columns["disagreement"][its].mean())
+            tokens, prefix = (self._teachers == index)[self._live.rows], f"teacher/{teacher.name}"
+            metrics[f"{prefix}/token_share"] = int(tokens.sum()) / max(1, self.tokens)
+            if (tokens := tokens & self._on_policy).any():
+                metrics[f"{prefix}/topk_reverse_kl"] = float(self._columns["topk_reverse_kl"][tokens].mean())
+                metrics[f"{prefix}/sampled_reverse_kl"] = float(self._columns["disagreement"][tokens].mean())
         return metrics
 
     def alignment_metrics(self) -> dict[str, float]:
@@ -104,16 +106,18 @@ class ScoredBatch:
         if len(teachers) > 1:
             by_prefix |= {f"teacher/{teachers[index].name}": [index] for index in self._spec.byte_teachers}
         return {
-            f"{prefix}/{name}": value for prefix, its in by_prefix.items() for name, value in self._aligned(its).items()
+            f"{prefix}/{name}": value
+            for prefix, indices in by_prefix.items()
+            for name, value in self._aligned(indices).items()
         }
 
     def _aligned(self, teachers: list[int]) -> dict[str, float]:
-        routes = enumerate(batch_layout.row_values(self._data, batch_layout.TEACHER) if teachers else [])
+        routes = enumerate(self._teachers.tolist())
         if not (rows := [row for row, teacher in routes if teacher in teachers and row not in self._padding]):
             return {}
-        answers, live = self._data["responses"].unbind(), int(self._live[rows].sum())
-        tokens = sum(len(answers[row]) for row in rows)
-        tallies = [tally for report in self._reports for teacher in teachers for tally in report.aligned[teacher]]
+        tokens, live = (sum(sizes[row] for row in rows) for sizes in (self._live.lengths, self._live.counts))
+        reported = (entry for report in self._reports for entry in report.tallies.items())
+        tallies = [tally for (_, teacher), tally in reported if teacher in teachers]
         metrics = {
             "one_to_one_share": sum(tally.one_to_one for tally in tallies) / tokens,
             "inside_share": sum(tally.inside for tally in tallies) / tokens,
@@ -123,12 +127,14 @@ class ScoredBatch:
         return metrics | {name: sum(getattr(tally, name) for tally in tallies) / live for name in masses}
 
     def position_kl(self) -> PositionKL | None:
-        if not self._spec.teachers or (self._is_given.any() and not self._own.any()):
+        if not self._spec.teachers or (self._is_given.any() and not self._on_policy.any()):
             return None
         width = -(-self._spec.max_response_length // _POSITION_BINS)
-        compared = self._taught & self._own
-        bins = zip(self._columns["disagreement"].split(width, dim=1), compared.split(width, dim=1), strict=True)
-        means = {number * width: float(kl[live].mean()) for number, (kl, live) in enumerate(bins) if live.any()}
+        compared = self._taught & self._on_policy
+        bins = self._live.columns[compared] // width
+        sums = bins.bincount(self._columns["disagreement"][compared].double()).tolist()
+        totals = enumerate(zip(sums, bins.bincount().tolist(), strict=True))
+        means = {number * width: total / count for number, (total, count) in totals if count}
         return PositionKL(list(means), list(means.values()))
 
     def samples(self, split: str, count: int, tokenizer: Any) -> list[Sample]:
@@ -139,7 +145,7 @@ class ScoredBatch:
         prompts, responses = (self._data[name].unbind() for name in ("prompts", "responses"))
         # A colocated reward model scores a validation batch only after we have seen it.
         has_rewards = "rm_scores" in self._data and split != "given"
-        rewards = self._padded("rm_scores").sum(dim=1).tolist() if has_rewards else [None] * len(prompts)
+        rewards = self._data["rm_scores"].unbind() if has_rewards else None
         rows = {tuple(prompts[row].tolist()): row for row in is_wanted.nonzero()[:, 0].tolist()}
         samples = []
         for prompt in sorted(rows, key=hash)[:count]:
@@ -148,7 +154,9 @@ class ScoredBatch:
             disagreement: list[float | None] = [None] * len(ids)
             mean = None
             if self._spec.teachers:
-                values, is_live = self._columns["disagreement"][row, : len(ids)], self._taught[row, : len(ids)]
+                values, is_live = (
+                    self._in_response(row, each) for each in (self._columns["disagreement"], self._taught)
+                )
                 scored = zip(values.tolist(), is_live.tolist(), strict=True)
                 disagreement = [round(value, 3) if live else None for value, live in scored]
                 finite = values[is_live & values.isfinite()]
@@ -158,9 +166,8 @@ class ScoredBatch:
                 del disagreement[_HEAD_TOKENS:-_TAIL_TOKENS]
             tokens = _head_and_tail_texts(tokenizer, ids) if gap_at else _token_texts(tokenizer, ids)
             text = tokenizer.decode(prompt, skip_special_tokens=True)
-            reward = (
-                None if "extra_fields" in self._data and is_unscored(self._data["extra_fields"][row]) else rewards[row]
-            )
+            has_no_score = "extra_fields" in self._data and is_unscored(self._data["extra_fields"][row])
+            reward = None if rewards is None or has_no_score else float(rewards[row].sum())
             samples.append(Sample(split, text, tokens, disagreement, reward, len(ids), gap_at, mean))
         return samples
 

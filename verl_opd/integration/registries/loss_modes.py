@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from verl_opd.core.divergences import DIVERGENCES
-from verl_opd.integration.batch.batch_layout import ResponseIndex
+from verl_opd.integration.batch.response_index import ResponseIndex
 
 
 def register(losses: ModuleType) -> None:
@@ -21,4 +21,5 @@ def per_token_divergence(
     if "divergence" not in model_output:
         # verl's own pass over the logits gives forward KL, whatever the mode is called.
         raise ValueError(f"The loss modes {', '.join(DIVERGENCES)} need a preset. Launch with algorithm=opd.")
-    return ResponseIndex(data).from_sequences(model_output["divergence"]), {}
+    index = ResponseIndex(data)
+    return index.whole.pad(index.live_outputs(model_output["divergence"])), {}

@@ -21,6 +21,7 @@ from verl_opd.data.given_answers import tools_of
 from verl_opd.environments.failures import EpisodeFailed
 from verl_opd.errors import UserError
 from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.batch.score_fields import unscored_fields
 from verl_opd.integration.cluster.worker_warnings import forward_warnings
 from verl_opd.integration.rollout.given_loop import GivenAnswerLoop
 from verl_opd.integration.rollout.prompting import row_for_its_loop, student_template
@@ -248,7 +249,7 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         if self._spec.byte_teachers:
             fields[batch_layout.TEACHER_RESPONSE] = torch.tensor(retokenized or [0])
         if not all(teacher.placement.in_trainer for teacher in teachers):
-            fields |= batch_layout.unscored_fields(self._spec.objective.topk)
+            fields |= unscored_fields(self._spec.objective.topk)
         return fields
 
     def _completed(self, output: AgentLoopOutput, validate: bool) -> _OutputWithFields:

@@ -14,7 +14,7 @@ from torch import Tensor
 from verl_opd.config.spec import RunSpec
 from verl_opd.core.symbols import SharedVocabulary, from_server
 from verl_opd.errors import first_line, original_error
-from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.batch.score_fields import as_fields
 from verl_opd.integration.rollout.pool_replies import SAMPLED_LOG_PROBS
 from verl_opd.services.service import Service, Transient
 from verl_opd.teachers.client import Limits, ScoringClient, UrlClient, off_the_event_loop
@@ -62,8 +62,10 @@ class ServerTeachers:
         for index, (teacher, model) in enumerate(zip(spec.teachers, spec.teacher_models, strict=True)):
             name, size = teacher.name, model.vocab_size
             if teacher.placement.in_pool:
-                its_limits = replace(limits, requests=math.inf, tokens=limits.tokens * teacher.pool_replicas)
-                self._clients[index] = PoolClient(name, pool_servers[name], teacher.pool_engine, size, topk, its_limits)
+                pool_limits = replace(limits, requests=math.inf, tokens=limits.tokens * teacher.pool_replicas)
+                self._clients[index] = PoolClient(
+                    name, pool_servers[name], teacher.pool_engine, size, topk, pool_limits
+                )
             elif teacher.url and model.server:
                 info = ServerInfo(**model.server)
                 self._clients[index] = UrlClient(name, teacher.url, teacher.api_key, info, size, topk, limits)
@@ -94,4 +96,4 @@ def reply_fields(reply: TeacherReply, sampled: Tensor, vocabulary: SharedVocabul
         torch.from_numpy(reply.token_log_probs),
         vocabulary,
     )
-    return batch_layout.teacher_fields(scores)
+    return as_fields(scores)

@@ -6,21 +6,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from verl.utils.metric import AggregationType, Metric
 from verl.utils.tensordict_utils import get_non_tensor_data
 
 from verl_opd.core.symbols import SharedVocabulary
-from verl_opd.integration.batch.batch_layout import TEACHER_SCORES, ResponseIndex
+from verl_opd.integration.batch.response_index import ResponseIndex
 
 # The kinds of tokens that a mean is taken over.
-LIVE, TAUGHT, OWN, OWN_TAUGHT, GIVEN, GIVEN_TAUGHT = "live", "taught", "own", "own_taught", "given", "given_taught"
+LIVE, ON_POLICY, GIVEN = "live", "on_policy", "given"
+TAUGHT, ON_POLICY_TAUGHT, GIVEN_TAUGHT = "taught", "on_policy_taught", "given_taught"
 _OUTSIDE_ACTOR = ("on_policy/", "off_policy/")
 
 
-def _tokens_by_kind(layout: ResponseIndex) -> dict[str, Tensor]:
-    live, taught, own = layout.live, layout.taught, layout.own
-    kinds = {LIVE: live, TAUGHT: taught, OWN: own, OWN_TAUGHT: own & taught}
-    return kinds | {GIVEN: live & ~own, GIVEN_TAUGHT: taught & ~own}
+def _rows_by_kind(index: ResponseIndex) -> dict[str, Tensor]:
+    live = index.row_tokens > 0
+    taught, on_policy = live & index.taught_rows, live & index.on_policy_rows
+    kinds = {LIVE: live, TAUGHT: taught, ON_POLICY: on_policy, ON_POLICY_TAUGHT: on_policy & taught}
+    return kinds | {GIVEN: live & ~on_policy, GIVEN_TAUGHT: taught & ~on_policy}
 
 
 def count_keys(kind: str) -> tuple[str, str]:
@@ -28,11 +31,11 @@ def count_keys(kind: str) -> tuple[str, str]:
     return f"opd_{kind}_rows", f"opd_{kind}_tokens"
 
 
-def counts_by_kind(layout: ResponseIndex) -> dict[str, Tensor]:
+def counts_by_kind(index: ResponseIndex) -> dict[str, Tensor]:
     return {
         key: counted.sum()
-        for kind, tokens in _tokens_by_kind(layout).items()
-        for key, counted in zip(count_keys(kind), (tokens.any(dim=1), tokens), strict=True)
+        for kind, rows in _rows_by_kind(index).items()
+        for key, counted in zip(count_keys(kind), (rows, rows * index.row_tokens), strict=True)
     }
 
 
@@ -61,19 +64,17 @@ class _Kind:
 class Diagnostics:
     """Which keys come out depends on the run alone, never on the data: ranks must agree on them."""
 
-    def __init__(self, layout: ResponseIndex, totals: dict[str, Any], has_given_answers: bool) -> None:
-        self._layout, self._has_given_answers = layout, has_given_answers
+    def __init__(self, index: ResponseIndex, totals: dict[str, Any], has_given_answers: bool) -> None:
+        self._index, self._has_given_answers = index, has_given_answers
         self._kinds: dict[str, _Kind] = {}
-        for kind, tokens in _tokens_by_kind(layout).items():
+        for kind, rows in _rows_by_kind(index).items():
             keys = zip(count_keys(kind), ("global_batch_size", "batch_num_tokens"), strict=True)
-            counts = [get_non_tensor_data(layout.data, key, totals[otherwise]) for key, otherwise in keys]
+            counts = [get_non_tensor_data(index.data, key, totals[otherwise]) for key, otherwise in keys]
             per_row, per_token = (totals["dp_size"] / max(1, count) for count in counts)
-            self._kinds[kind] = _Kind(tokens, per_row, per_token, counts[0] > 0)
+            self._kinds[kind] = _Kind(rows[index.rows], per_row, per_token, counts[0] > 0)
         self._metrics: dict[str, tuple[str, Metric]] = {}
         self._on_device: list[tuple[Metric, Tensor]] = []
-        self._clamped = torch.zeros_like(layout.live)
-        live = layout.live
-        self._is_last = live & (live.cumsum(dim=1) == live.sum(dim=1, keepdim=True))
+        self._clamped = torch.zeros_like(self._kinds[LIVE].tokens)
 
     def add(self, name: str, metric: Metric, kind: str = LIVE) -> None:
         self._metrics[name] = kind, metric
@@ -94,13 +95,14 @@ class Diagnostics:
         self.add_share_of_total(name, self._sum(values, kind) * self._kinds[kind].per_row, kind)
 
     def add_mean_at_ends(self, name: str, values: Tensor, kind: str) -> None:
-        self.add_row_mean(name, values.masked_fill(~self._is_last, 0), kind)
+        self.add_row_mean(name, values.masked_fill(~self._index.is_last, 0), kind)
 
     def _sum(self, values: Tensor, kind: str) -> Tensor:
         return values.detach().masked_fill(~self._kinds[kind].tokens, 0).sum()
 
     def add_range(self, name: str, values: Tensor, kind: str) -> None:
-        values, idle = values.detach(), ~self._kinds[kind].tokens
+        # With one idle token more, since a micro-batch may have no live one.
+        values, idle = pad(values.detach(), (0, 1)), ~pad(self._kinds[kind].tokens, (0, 1))
         self._add_later(f"{name}_min", AggregationType.MIN, values.masked_fill(idle, math.inf).min(), kind)
         self._add_later(f"{name}_max", AggregationType.MAX, values.masked_fill(idle, -math.inf).max(), kind)
 
@@ -108,31 +110,30 @@ class Diagnostics:
         self._clamped |= touched
 
     def describe_student(self, outputs: dict[str, Tensor], vocabulary: SharedVocabulary) -> None:
-        self.add_token_mean("entropy", outputs["entropy"], OWN)
-        goes_on = ~vocabulary.is_stop(self._layout.padded("responses"))
-        self.add_mean_at_ends("distillation/truncated_share", goes_on, OWN)
+        self.add_token_mean("entropy", outputs["entropy"], ON_POLICY)
+        goes_on = ~vocabulary.is_stop(self._index.at_live("responses"))
+        self.add_mean_at_ends("distillation/truncated_share", goes_on, ON_POLICY)
         if self._has_given_answers:
             self.add_token_mean("off_policy/nll", -outputs["log_probs"], GIVEN)
             self.add_mean_at_ends("off_policy/truncated_share", goes_on, GIVEN)
-            self.add_row_mean("off_policy/response_length", self._layout.live, GIVEN)
+            self.add_row_mean("off_policy/response_length", self._kinds[LIVE].tokens, GIVEN)
 
-    def describe_comparison(self, outputs: dict[str, Tensor], log_ratio: Tensor) -> None:
+    def describe_comparison(self, outputs: dict[str, Tensor], log_ratio: Tensor, teachers_stop: Tensor) -> None:
         means = {name: outputs[name] for name in ("topk_reverse_kl", "student_mass", "teacher_mass", "overlap_ratio")}
         means["sampled_reverse_kl"] = means["loss"] = -log_ratio  # until a distillation loss replaces it
         means["sampled_k3"] = log_ratio.clamp(max=20).expm1() - log_ratio
         for name, values in means.items():
-            self.add_token_mean(f"distillation/{name}", values, OWN_TAUGHT)
+            self.add_token_mean(f"distillation/{name}", values, ON_POLICY_TAUGHT)
         for name in ("student_mass", "teacher_mass"):
-            self.add_range(f"distillation/{name}", outputs[name], OWN_TAUGHT)
-        stop_probs = self._layout.padded(TEACHER_SCORES["stop"]).exp()
-        self.add_mean_at_ends("distillation/teacher_stop_prob", stop_probs, OWN_TAUGHT)
+            self.add_range(f"distillation/{name}", outputs[name], ON_POLICY_TAUGHT)
+        self.add_mean_at_ends("distillation/teacher_stop_prob", teachers_stop.exp(), ON_POLICY_TAUGHT)
         self.note_clamped(outputs["clamped"] > 0)
 
     def describe_divergence(self, per_token: Tensor) -> None:
         self.add_range("distillation/loss", per_token, TAUGHT)
         self.add_token_mean("distillation/loss", per_token, TAUGHT)
         if self._has_given_answers:
-            self.add_token_mean("on_policy/loss", per_token, OWN_TAUGHT)
+            self.add_token_mean("on_policy/loss", per_token, ON_POLICY_TAUGHT)
             self.add_token_mean("off_policy/loss", per_token, GIVEN_TAUGHT)
 
     def metrics(self) -> dict[str, Metric]:
@@ -144,7 +145,7 @@ class Diagnostics:
         if not self._has_given_answers:
             return {name: metric for name, (_, metric) in self._metrics.items()}
         presence = {
-            f"@{kind}": Metric(AggregationType.MEAN, float(its.is_present)) for kind, its in self._kinds.items()
+            f"@{kind}": Metric(AggregationType.MEAN, float(each.is_present)) for kind, each in self._kinds.items()
         }
         named = self._metrics.items()
         return presence | {name if kind == LIVE else f"@{kind}:{name}": metric for name, (kind, metric) in named}

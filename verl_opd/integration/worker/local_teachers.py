@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from omegaconf import DictConfig, OmegaConf, open_dict
+from tensordict import TensorDict
 from torch import Tensor
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
@@ -20,7 +21,7 @@ from verl_opd.config.passes import micro_batch_group, sequence_shards
 from verl_opd.config.spec import ModelSummary, RunSpec
 from verl_opd.config.teachers import Teacher, token_budget
 from verl_opd.errors import UserError
-from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.batch.teacher_batch import retokenized, teacher_batch
 from verl_opd.integration.worker.head_access import HeadAccess, head_access_for
 from verl_opd.integration.worker.token_passes import TeacherOutput, TeacherPass
 from verl_opd.models.inspection import require_sound_files
@@ -31,7 +32,7 @@ from verl_opd.runs.folder import FORMAT_VERSION, check_format_version
 _SHARED_MODEL_KEYS = ("_target_", "trust_remote_code", "use_shm", "external_lib", "use_remove_padding", "use_liger")
 
 # Megatron's process groups are global, so every model in a process is laid out alike.
-_MEGATRON_LAYOUT = (
+_MEGATRON_PARALLELISM = (
     "tensor_model_parallel_size",
     "pipeline_model_parallel_size",
     "virtual_pipeline_model_parallel_size",
@@ -51,15 +52,15 @@ class LocalTeacher:
         if teacher.is_adapter_off:
             self._engine, self._access = student, student_access
             return
-        its = spec.teacher_models[index]
-        self._engine = _forward_only_engine(teacher, config, its, spec.student)
-        logit_free = spec.teachers_are_logit_free and not its.logit_free_blocker
+        summary = spec.teacher_models[index]
+        self._engine = _forward_only_engine(teacher, config, summary, spec.student)
+        logit_free = spec.teachers_are_logit_free and not summary.logit_free_blocker
         self._streams_without_logits = logit_free and config.actor.strategy != "megatron"
-        self._access = head_access_for(self._engine, logit_free, its.layout, spec.head_kernel)
+        self._access = head_access_for(self._engine, logit_free, summary.layout, spec.head_kernel)
         if teacher.ema is not None:
             self.follow_student(1.0)  # a new adapter starts from random values
 
-    def score(self, data: Any, rows: list[int], keeps_states: bool) -> TeacherOutput:
+    def score(self, data: TensorDict, rows: list[int], keeps_states: bool) -> TeacherOutput:
         """Every rank must call this, even with no rows: the engine's collectives need them all."""
         actor, scoring = self._config.actor, TeacherPass(self._spec, self._index, keeps_states)
         most = _largest_of_all_ranks(len(rows))
@@ -70,8 +71,8 @@ class LocalTeacher:
         size = math.ceil(most / multiple) * multiple
         readable = self._spec.vocabulary_of(self._index).readable
         if self.teacher.by_bytes:
-            data = batch_layout.retokenized(data, self._spec.teacher_models[self._index].position_rows)
-        batch = batch_layout.teacher_batch(data, rows, size, bool(self.teacher.prompt_spec.keys_in_use), readable)
+            data = retokenized(data, self._spec.teacher_models[self._index].position_rows)
+        batch = teacher_batch(data, rows, size, bool(self.teacher.prompt_spec.keys_in_use), readable)
         # The teacher's own prompts may be longer than any that the configured budget allows for.
         longest = _largest_of_all_ranks(int(batch["input_ids"].offsets().diff().max()))
         is_packed = self._engine.model_config.use_remove_padding
@@ -91,8 +92,8 @@ class LocalTeacher:
     @torch.no_grad()
     def follow_student(self, rate: float) -> None:
         """teacher += rate × (student − teacher). Both are sharded alike, so each rank updates its own part."""
-        for own, students in zip(_shards(self._engine), _shards(self._student), strict=True):
-            own.lerp_(students.to(own), rate)
+        for teachers, students in zip(_shards(self._engine), _shards(self._student), strict=True):
+            teachers.lerp_(students.to(teachers), rate)
 
     def save(self, folder: str) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
@@ -108,8 +109,8 @@ class LocalTeacher:
             )
         saved = torch.load(path, weights_only=True)
         check_format_version(saved["version"], path)
-        for own, shard in zip(_shards(self._engine), saved["shards"], strict=True):
-            own.copy_(shard)
+        for teachers, shard in zip(_shards(self._engine), saved["shards"], strict=True):
+            teachers.copy_(shard)
 
     def _file(self, folder: str) -> Path:
         return Path(folder) / f"ema_{self.teacher.name}_world_size_{dist.get_world_size()}_rank_{dist.get_rank()}.pt"
@@ -127,16 +128,19 @@ def _shards(engine: Any) -> list[Tensor]:
     return [parameter.to_local() if hasattr(parameter, "to_local") else parameter for parameter in parameters]
 
 
-def _forward_only_engine(teacher: Teacher, config: DictConfig, its: ModelSummary, student: ModelSummary) -> Any:
+def _forward_only_engine(teacher: Teacher, config: DictConfig, summary: ModelSummary, student: ModelSummary) -> Any:
     """Built from `actor_rollout_ref.ref`, but not in the reference model's slot: a run may need both."""
-    actor, model = omega_conf_to_dataclass(config.actor), omega_conf_to_dataclass(model_config_of(teacher, config, its))
-    if not (its.files_are_checked or teacher.placement.is_student):
+    actor, model = (
+        omega_conf_to_dataclass(config.actor),
+        omega_conf_to_dataclass(model_config_of(teacher, config, summary)),
+    )
+    if not (summary.files_are_checked or teacher.placement.is_student):
         require_sound_files(model, teacher.named, teacher.unset_adapter_key, actor.strategy != "megatron")
     worker = TrainingWorker(
         TrainingWorkerConfig(
             model_type="language_model",
             model_config=model,
-            engine_config=omega_conf_to_dataclass(engine_config_of(teacher, config, its, student)),
+            engine_config=omega_conf_to_dataclass(engine_config_of(teacher, config, summary, student)),
             optimizer_config=actor.optim,
             checkpoint_config=actor.checkpoint,
         )
@@ -145,23 +149,26 @@ def _forward_only_engine(teacher: Teacher, config: DictConfig, its: ModelSummary
     return worker.engine
 
 
-def model_config_of(teacher: Teacher, config: DictConfig, its: ModelSummary = _UNREAD) -> Any:
+def model_config_of(teacher: Teacher, config: DictConfig, summary: ModelSummary = _UNREAD) -> Any:
     model = copy.deepcopy(config.model)
     if teacher.placement.is_student:
         model.mtp.enable = model.mtp.enable_train = False  # its extra heads would run and never be read
         return model
     overrides = {name: value for name, value in model.override_config.items() if name == "attn_implementation"}
-    own = {key: model[key] for key in _SHARED_MODEL_KEYS} | {"path": teacher.model_path, "override_config": overrides}
-    if its.layout:
-        overrides["attn_implementation"], own["use_remove_padding"] = its.attention, its.layout == PACKED
+    settings = {key: model[key] for key in _SHARED_MODEL_KEYS} | {
+        "path": teacher.model_path,
+        "override_config": overrides,
+    }
+    if summary.layout:
+        overrides["attn_implementation"], settings["use_remove_padding"] = summary.attention, summary.layout == PACKED
     if teacher.adapter_path:
         # verl loads an adapter only if it is given some rank, and then takes the adapter's own.
-        own |= {"lora_adapter_path": teacher.adapter_path, "lora_rank": 1}
-    return OmegaConf.create(own)
+        settings |= {"lora_adapter_path": teacher.adapter_path, "lora_rank": 1}
+    return OmegaConf.create(settings)
 
 
 def engine_config_of(
-    teacher: Teacher, config: DictConfig, its: ModelSummary = _UNREAD, student: ModelSummary = _UNREAD
+    teacher: Teacher, config: DictConfig, summary: ModelSummary = _UNREAD, student: ModelSummary = _UNREAD
 ) -> Any:
     actor = config.actor
     section = "megatron" if actor.strategy == "megatron" else "fsdp_config"
@@ -172,11 +179,11 @@ def engine_config_of(
         if section == "megatron":
             # Megatron's own checkpoint format holds the student, whose weights would be loaded as the teacher's.
             engine.use_dist_checkpointing = teacher.placement.is_student and actor.megatron.use_dist_checkpointing
-            for key in (*_MEGATRON_LAYOUT, "dist_checkpointing_path"):
+            for key in (*_MEGATRON_PARALLELISM, "dist_checkpointing_path"):
                 engine[key] = actor.megatron[key]
-            if not its.experts:
+            if not summary.experts:
                 engine.expert_model_parallel_size = 1
-            engine.override_transformer_config = teacher_overrides(config, its, student)
+            engine.override_transformer_config = teacher_overrides(config, summary, student)
         else:
             engine.ulysses_sequence_parallel_size = sequence_shards(actor)
             if teacher.ema is not None:

@@ -1,13 +1,13 @@
 """The training loss of every preset, on one micro-batch. It is the same for every engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 from verl.trainer.distillation.losses import DISTILLATION_LOSS_REGISTRY
-from verl.trainer.ppo.core_algos import get_adv_estimator_fn, get_policy_loss_fn, kl_penalty
+from verl.trainer.ppo.core_algos import get_adv_estimator_fn, kl_penalty
 from verl.utils.metric import AggregationType, Metric
 
 from verl_opd.config.spec import RunSpec
@@ -15,11 +15,12 @@ from verl_opd.core.comparison import DivergenceChoice
 from verl_opd.core.divergences import as_kl_blend
 from verl_opd.core.log_probs import bound_impossible
 from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.batch.ragged import PaddedRows
 from verl_opd.integration.registries.loss_modes import per_token_divergence
-from verl_opd.integration.worker.byte_teachers import HeldCells
-from verl_opd.integration.worker.diagnostics import LIVE, OWN, OWN_TAUGHT, TAUGHT
-from verl_opd.integration.worker.held_states import HeldStates
+from verl_opd.integration.worker.byte_teachers import ByteTeacher
+from verl_opd.integration.worker.diagnostics import LIVE, ON_POLICY, ON_POLICY_TAUGHT, TAUGHT
 from verl_opd.integration.worker.micro_batch import MicroBatch
+from verl_opd.integration.worker.policy_gradient import policy_gradient
 from verl_opd.integration.worker.registered_loss import per_token_registered_loss
 from verl_opd.integration.worker.token_passes import ComparisonPass
 from verl_opd.objectives.fields import zero_outside
@@ -27,8 +28,10 @@ from verl_opd.objectives.needs import Input
 from verl_opd.objectives.slots import DIVERGENCE, TOKEN_ADVANTAGE, NamedFunction, Slot
 from verl_opd.objectives.watched import WatchedFunction
 from verl_opd.training.host import UpdateInfo
+from verl_opd.training.scores import ScoreTable
 
 _K3_CLAMP = 10  # built into verl's k3
+_OF_ROWS = ("progress", "on_policy")  # the fields that have no value for each token
 
 
 class TrainingLoss(ComparisonPass):
@@ -40,8 +43,8 @@ class TrainingLoss(ComparisonPass):
         actor_config: Any,
         distillation_config: Any,
         update: UpdateInfo,
-        teacher_states: dict[int, HeldStates] | None = None,
-        cells: dict[int, HeldCells] | None = None,
+        table: ScoreTable,
+        by_bytes: Mapping[int, ByteTeacher],
     ) -> None:
         objective = spec.objective
         self.actor_config, self.distillation_config, self.update = actor_config, distillation_config, update
@@ -53,7 +56,7 @@ class TrainingLoss(ComparisonPass):
             function = watched.of_distributions if watched else divergence.function.load()
             choice = DivergenceChoice(function, divergence.support, divergence.tail)
         with_distribution = objective.need_of(Input.STUDENT_TOP_K) is not None
-        super().__init__(spec, teacher_states, choice or objective.truncated_kl, with_distribution, cells)
+        super().__init__(spec, table, by_bytes, choice or objective.truncated_kl, with_distribution)
 
     def fault(self) -> str | None:
         """What has gone wrong in a user's function on this rank."""
@@ -67,8 +70,8 @@ class TrainingLoss(ComparisonPass):
     def __call__(self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None) -> tuple[Tensor, dict]:
         batch = MicroBatch(self.spec, self.actor_config, model_output, self.settled(model_output, data))
         model_output.pop("student_dist", None)  # Megatron keeps each micro-batch's outputs until the last has run
-        self.keep_records(batch.layout, batch.outputs)
-        kinds = batch.layout.live, batch.mask, batch.outputs["log_probs"].isnan()
+        self.keep_records(batch.scores, batch.outputs)
+        kinds = batch.index.row_tokens, batch.mask, batch.outputs["log_probs"].isnan()
         self._token_counts.append(torch.stack([tokens.sum() for tokens in kinds]))
         objective, actor, parts = self.spec.objective, self.actor_config, _Terms(self, batch, model_output)
         terms = []
@@ -79,7 +82,7 @@ class TrainingLoss(ComparisonPass):
         if objective.token_loss:
             terms.append(objective.token_loss_coef * parts.token_loss(objective.token_loss))
         if (given := self.spec.given) and given.nll_coef:
-            terms.append(given.nll_coef * batch.aggregated(-batch.log_probs, batch.mask & ~batch.own))
+            terms.append(given.nll_coef * batch.aggregated(-batch.log_probs, batch.mask & ~batch.on_policy))
         if actor.entropy_coeff:
             bonus = batch.aggregated_on_policy(batch.outputs["entropy"], "actor/entropy_loss")
             terms.append(-actor.entropy_coeff * bonus)
@@ -100,22 +103,17 @@ def _watched_functions(spec: RunSpec) -> dict[Slot, WatchedFunction]:
 
 
 class _Terms:
-    """Each tensor is computed when a term or a function first asks for it."""
+    """Each tensor is [N, ...], and is computed when a term or a function first asks for it."""
 
     def __init__(self, loss: TrainingLoss, batch: MicroBatch, model_output: dict[str, Tensor]) -> None:
         self._loss, self._batch, self._model_output = loss, batch, model_output
         self._objective, self._diagnostics = loss.spec.objective, batch.diagnostics
 
     def policy_loss(self) -> Tensor:
-        actor, own = self._loss.actor_config, self._objective.token_advantage
-        advantages = self._weighted(self._own_advantage(own) if own else self._advantage)
-        mode = actor.policy_loss.loss_mode
-        totals, scale = self._batch.totals, 1.0
-        if mode == "geo_mean":  # verl 0.9.1 averages this one over the micro-batch, whatever the totals
-            scale = len(advantages) * totals["dp_size"] / totals["global_batch_size"]
-            totals = totals | {"dp_size": 1, "global_batch_size": len(advantages)}
-        loss = scale * self._policy_gradient(mode, actor, totals, advantages, "actor/")
-        self._diagnostics.add_share_of_total("actor/pg_loss", loss, OWN)
+        actor, custom_fn = self._loss.actor_config, self._objective.token_advantage
+        advantages = self._weighted(self._custom_advantage(custom_fn) if custom_fn else self._advantage)
+        loss = self._policy_gradient(actor.policy_loss.loss_mode, actor, advantages, "actor/")
+        self._diagnostics.add_share_of_total("actor/pg_loss", loss, ON_POLICY)
         return loss
 
     def direct_loss(self) -> Tensor:
@@ -125,9 +123,9 @@ class _Terms:
             self._diagnostics.note_clamped(per_token.abs() > objective.loss_max_clamp)
             per_token = per_token.clamp(-objective.loss_max_clamp, objective.loss_max_clamp)
         if objective.loss_as_advantage:
-            advantages = self._weighted(-per_token.detach().masked_fill(~batch.own, 0))
+            advantages = self._weighted(-per_token.detach().masked_fill(~batch.on_policy, 0))
             loss_config = self._loss.distillation_config.distillation_loss
-            loss = self._policy_gradient("vanilla", loss_config, batch.totals, advantages, "distillation/")
+            loss = self._policy_gradient("vanilla", loss_config, advantages, "distillation/")
         else:
             loss = self._aggregated_with_weights(per_token)
         if objective.follows_verl:
@@ -149,52 +147,50 @@ class _Terms:
         function = self._objective.token_weight
         return self._result_of(function, "token_weight").where(self._is_read(function), 1) if function else None
 
-    def _own_advantage(self, function: NamedFunction) -> Tensor:
+    def _custom_advantage(self, function: NamedFunction) -> Tensor:
         result = self._result_of(function, "token_advantage")
         return result.where(self._is_read(function), self._batch.masked("advantages"))
 
     def _is_read(self, function: NamedFunction) -> Tensor:
-        """[B, 1]. A function that needs a teacher sees no row without one."""
+        """A function that needs a teacher sees no row without one."""
         reads_teacher = any(need.input is Input.TEACHER_SCORES for need in function.needs)
-        is_skipped = (self._batch.mask & ~self._batch.taught).any(dim=1, keepdim=True)
-        return ~(is_skipped & reads_teacher)
+        return ~(self._batch.mask & ~self._batch.taught & reads_teacher)
 
     def _result_of(self, function: NamedFunction, metric: str) -> Tensor:
         # Outside no_grad, since another term may need the gradient of a field that is first asked for here.
         is_advantage = function.slot is TOKEN_ADVANTAGE
-        mask = (self._batch.own if is_advantage else self._batch.mask) & self._is_read(function)
-        fields = [self._field(name, mask) for name in function.fields]
-        with torch.set_grad_enabled(function.slot.has_gradient):
-            result = self._loss.watched[function.slot].of_fields(fields, mask)
-        self._diagnostics.add_token_mean(f"distillation/{metric}", result, OWN if is_advantage else LIVE)
+        mask = (self._batch.on_policy if is_advantage else self._batch.mask) & self._is_read(function)
+        fields = {name: zero_outside(mask, self._field(name, mask)) for name in function.fields if name not in _OF_ROWS}
+        index, watched = self._batch.index, self._loss.watched[function.slot]
+
+        def on_rows(group: PaddedRows) -> Tensor:
+            inputs: dict[str, Tensor | float] = {name: group.pad(values) for name, values in fields.items()}
+            inputs |= {"progress": self._loss.update.progress, "on_policy": index.on_policy_rows[group.rows]}
+            with torch.set_grad_enabled(function.slot.has_gradient):
+                return watched.of_fields([inputs[name] for name in function.fields], group.pad(mask))
+
+        result = index.by_token(on_rows, width=max((values.shape[1:].numel() for values in fields.values()), default=1))
+        self._diagnostics.add_token_mean(f"distillation/{metric}", result, ON_POLICY if is_advantage else LIVE)
         return result
 
-    def _field(self, name: str, mask: Tensor) -> Tensor | float:
-        batch, layout = self._batch, self._batch.layout
-        if name == "progress":
-            return self._loss.update.progress
-        if name == "on_policy":
-            return layout.own_rows.clone()
+    def _field(self, name: str, mask: Tensor) -> Tensor:
+        batch = self._batch
         per_token: dict[str, Callable[[], Tensor]] = {
             "log_prob": lambda: batch.symbol_log_probs,
             "old_log_prob": batch.old_symbol_log_probs,
             "teacher_log_prob": lambda: batch.teacher_log_probs,
             "ref_log_prob": lambda: batch.comparable(batch_layout.REF_SYMBOL_LOG_PROBS),
             "student_dist": lambda: batch.outputs["student_dist"],
-            "teacher_dist": self._teacher_dist,
+            "teacher_dist": lambda: bound_impossible(batch.scores.symbols.with_tail()),
             "divergence": lambda: self._divergence,
             "entropy": lambda: batch.outputs["entropy"],
-            "teacher_entropy": lambda: layout.padded(batch_layout.TEACHER_ENTROPY),
+            "teacher_entropy": batch.scores.entropy,
             "reward_advantage": lambda: batch.masked("advantages"),
             "advantage": lambda: self._advantage,
             "mask": lambda: mask,
-            "tokens": lambda: layout.padded("responses").long(),
+            "tokens": lambda: batch.index.at_live("responses").long(),
         }
-        return zero_outside(mask, per_token[name]())
-
-    def _teacher_dist(self) -> Tensor:
-        top, tail = (self._batch.layout.padded(batch_layout.TEACHER_SCORES[name]) for name in ("log_probs", "tail"))
-        return bound_impossible(torch.cat([top, tail[..., None]], dim=-1))
+        return per_token[name]()
 
     @cached_property
     def _advantage(self) -> Tensor:
@@ -203,16 +199,22 @@ class _Terms:
         if not term:
             return from_rewards
         student = batch.old_symbol_log_probs()
-        teacher_term, _ = get_adv_estimator_fn("opd")(
-            token_level_rewards=None,
-            response_mask=batch.taught & batch.own,
-            config={"teacher_advantage": term.model_dump() | {"coef": self._loss.update.teacher_coef}},
-            teacher_log_probs=batch.teacher_log_probs,
-            old_log_probs=student,
-        )
-        self._diagnostics.add_token_mean("distillation/teacher_advantage", teacher_term, OWN_TAUGHT)
+
+        def on_rows(group: PaddedRows) -> Tensor:
+            advantages: Tensor = get_adv_estimator_fn("opd")(
+                token_level_rewards=None,
+                response_mask=group.pad(batch.taught & batch.on_policy),
+                config={"teacher_advantage": term.model_dump() | {"coef": self._loss.update.teacher_coef}},
+                teacher_log_probs=group.pad(batch.teacher_log_probs),
+                old_log_probs=group.pad(student),
+            )[0]
+            return advantages
+
+        teacher_term = batch.index.by_token(on_rows)
+        self._diagnostics.add_token_mean("distillation/teacher_advantage", teacher_term, ON_POLICY_TAUGHT)
         if term.clip is not None:
-            self._diagnostics.note_clamped(batch.layout.own & ((batch.teacher_log_probs - student).abs() > term.clip))
+            is_clipped = (batch.teacher_log_probs - student).abs() > term.clip
+            self._diagnostics.note_clamped(batch.index.on_policy & is_clipped)
         return from_rewards + teacher_term
 
     @cached_property
@@ -231,8 +233,9 @@ class _Terms:
             registered = DISTILLATION_LOSS_REGISTRY.get(mode, per_token_divergence)
             if registered is per_token_divergence:  # which would lay the batch out again, and wait for the device
                 return values
-            model_output = self._model_output | {"divergence": batch.layout.to_sequences(values)}
-            return registered(loss.actor_config, loss.distillation_config, model_output, batch.data)[0]
+            model_output = self._model_output | {"divergence": batch.index.to_sequences(values)}
+            padded = registered(loss.actor_config, loss.distillation_config, model_output, batch.data)[0]
+            return batch.index.whole.unpad(padded)
         if objective.registered_loss:
             return per_token_registered_loss(batch, objective, loss.actor_config, loss.distillation_config)
         if objective.truncated_kl:
@@ -243,21 +246,11 @@ class _Terms:
             self._diagnostics.note_clamped(per_token >= _K3_CLAMP)
         return per_token
 
-    def _policy_gradient(self, mode: str, clips: Any, totals: dict, advantages: Tensor, metric_prefix: str) -> Tensor:
-        """`clips` is the dataclass of verl's from which the policy loss reads its settings."""
-        batch = self._batch
-        clips.global_batch_info.update(totals)
-        loss, metrics = get_policy_loss_fn(mode)(
-            old_log_prob=batch.old_log_probs.masked_fill(~batch.own, 0),
-            log_prob=batch.log_probs.masked_fill(~batch.own, 0),
-            advantages=advantages.masked_fill(~batch.own, 0),
-            response_mask=batch.own,
-            loss_agg_mode=self._loss.actor_config.loss_agg_mode,
-            config=clips,
-            # In bypass mode the ratio is already against the sampler.
-            rollout_is_weights=None if self._loss.spec.bypass_mode else batch.importance_weights,
-        )
+    def _policy_gradient(self, mode: str, clips: Any, advantages: Tensor, metric_prefix: str) -> Tensor:
+        # In bypass mode the ratio is already against the sampler.
+        weights = None if self._loss.spec.bypass_mode else self._batch.importance_weights
+        loss, metrics = policy_gradient(self._batch, mode, clips, advantages, weights)
         for name, value in metrics.items():
             name = metric_prefix + name.removeprefix("actor/")
-            self._diagnostics.add(name, Metric(AggregationType.MEAN, value), OWN)
+            self._diagnostics.add(name, Metric(AggregationType.MEAN, value), ON_POLICY)
         return loss

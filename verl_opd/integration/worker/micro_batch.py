@@ -1,25 +1,24 @@
-"""One micro-batch as tensors [B, R]: which tokens count, their importance weights, and verl's aggregation."""
+"""One micro-batch as tensors [N] at its live tokens: which count, their importance weights, and verl's aggregation."""
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from verl.trainer.ppo.core_algos import agg_loss
-from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
 
 from verl_opd.config.spec import RunSpec
 from verl_opd.core.sampled_tail import staleness_ratio
-from verl_opd.integration.batch import batch_layout
-from verl_opd.integration.batch.batch_layout import ResponseIndex
-from verl_opd.integration.worker.diagnostics import OWN, Diagnostics
+from verl_opd.integration.batch import batch_layout, sampler_mismatch
+from verl_opd.integration.worker.batch_scores import BatchScores
+from verl_opd.integration.worker.diagnostics import ON_POLICY, Diagnostics
 
 
 class MicroBatch:
-    def __init__(
-        self, spec: RunSpec, actor_config: Any, model_output: dict[str, Tensor], layout: ResponseIndex
-    ) -> None:
-        self._spec, self._aggregation, self.layout = spec, actor_config.loss_agg_mode, layout
-        self.data = data = layout.data
-        self.outputs = {name: layout.from_sequences(output) for name, output in model_output.items()}
+    def __init__(self, spec: RunSpec, actor_config: Any, model_output: dict[str, Tensor], scores: BatchScores) -> None:
+        self._spec, self.aggregation, self.scores = spec, actor_config.loss_agg_mode, scores
+        self.index = index = scores.index
+        self.data = data = index.data
+        self.outputs = {name: index.live_outputs(output) for name, output in model_output.items()}
         self.totals = {
             "dp_size": data["dp_size"],
             "batch_num_tokens": max(1, data["batch_num_tokens"]),
@@ -27,28 +26,29 @@ class MicroBatch:
             # verl would take the micro-batch's own width, which changes with the split.
             "loss_scale_factor": actor_config.loss_scale_factor or spec.max_response_length,
         }
-        self.diagnostics = Diagnostics(layout, self.totals, spec.given is not None)
+        self.diagnostics = Diagnostics(index, self.totals, spec.given is not None)
         self.diagnostics.describe_student(self.outputs, spec.vocabulary)
         self.symbol_log_probs = self.outputs["symbol_log_probs"]
         if spec.teachers:
-            self.teacher_log_probs = layout.teacher_log_probs()
-            self.diagnostics.describe_comparison(self.outputs, self.teacher_log_probs - self.symbol_log_probs.detach())
+            self.teacher_log_probs = scores.log_probs()
+            log_ratio = self.teacher_log_probs - self.symbol_log_probs.detach()
+            self.diagnostics.describe_comparison(self.outputs, log_ratio, scores.symbols.stop)
 
-        self.mask = layout.padded("response_mask").bool()
+        self.mask = index.at_live("response_mask").bool()
         self.importance_weights = self.masked("rollout_is_weights") if "rollout_is_weights" in data else None
         self._correct_for_sampler()
-        self.own = self.mask & layout.own
-        self.taught = self.mask & layout.taught if spec.keeps_untaught_rows else self.mask
+        self.on_policy = self.mask & index.on_policy
+        self.taught = self.mask & index.taught if spec.keeps_untaught_rows else self.mask
         self.log_probs = self.outputs["log_probs"].masked_fill(~self.mask, 0)
         # Without the old-log-prob pass the ratio is exactly 1, and its gradient is that of the log-prob.
         self.old_log_probs = self.masked("old_log_probs") if "old_log_probs" in data else self.log_probs.detach()
 
     def masked(self, field: str) -> Tensor:
-        return self.layout.padded(field).masked_fill(~self.mask, 0)
+        return self.index.at_live(field).masked_fill(~self.mask, 0)
 
     def comparable(self, field: str) -> Tensor:
         """The log-probs that an earlier pass left for a comparison with the teacher's."""
-        return self.layout.from_sequences(self.data[field])
+        return self.index.live_outputs(self.data[field])
 
     def old_symbol_log_probs(self) -> Tensor:
         if batch_layout.OLD_SYMBOL_LOG_PROBS in self.data:
@@ -60,41 +60,41 @@ class MicroBatch:
         if self.importance_weights is not None:
             drawn_from = self.old_log_probs if "rollout_is_weights" in self.data else self.log_probs
         elif self._spec.tail_reads_sampler and "rollout_log_probs" in self.data:
-            drawn_from = self.layout.padded("rollout_log_probs")
+            drawn_from = self.index.at_live("rollout_log_probs")
         else:
             drawn_from = self.log_probs
-        return self.outputs["tail_term"] * staleness_ratio(self.log_probs, drawn_from, self.own)
+        return self.outputs["tail_term"] * staleness_ratio(self.log_probs, drawn_from, self.on_policy)
 
     def aggregated(self, per_token: Tensor, tokens: Tensor | None = None) -> Tensor:
         """Over `tokens`, which are whole rows of the mask, and under the denominator of the whole batch."""
         tokens = self.mask if tokens is None else tokens
-        return agg_loss(per_token.masked_fill(~tokens, 0), tokens, self._aggregation, **self.totals)
+        values, groups = per_token.masked_fill(~tokens, 0), self.index.groups()
+        shares = [agg_loss(group.pad(values), group.pad(tokens), self.aggregation, **self.totals) for group in groups]
+        return torch.stack(shares).sum()
 
     def aggregated_on_policy(self, per_token: Tensor, metric: str) -> Tensor:
-        total = self.aggregated(per_token, self.own)
-        self.diagnostics.add_share_of_total(metric, total, OWN)
+        total = self.aggregated(per_token, self.on_policy)
+        self.diagnostics.add_share_of_total(metric, total, ON_POLICY)
         return total
 
     def _correct_for_sampler(self) -> None:
         """Importance weights and rejection, where the trainer had no old log-probs to compute them from."""
-        spec, correction = self._spec, self._spec.rollout_correction
+        spec, settings, index = self._spec, self._spec.rollout_correction, self.index
         if "rollout_log_probs" not in self.data:
             return
-        sampler, own = self.layout.padded("rollout_log_probs"), self.layout.own
+        sampler, on_policy = index.at_live("rollout_log_probs"), index.on_policy
         if spec.old_policy_is_recomputed and "old_log_probs" in self.data:  # given answers alone skip that pass
-            before_update = self.layout.padded("old_log_probs")
+            before_update = index.at_live("old_log_probs")
         else:
             before_update = self.outputs["log_probs"].detach()
-            if (correction["rollout_is"] or correction["rollout_rs"]) and (self.mask & own).any():
-                weights, mask, _ = compute_rollout_correction_and_rejection_mask(
-                    before_update, sampler, (self.mask & own).long(), **correction
-                )
-                self.mask = mask.bool().where(own, self.mask)
-                if weights is not None:
-                    self.importance_weights = weights.batch["rollout_is_weights"].where(own, 1)
+            if (settings["rollout_is"] or settings["rollout_rs"]) and (counted := self.mask & on_policy).any():
+                found = sampler_mismatch.correction(index, before_update, sampler, counted.long(), settings)
+                self.mask = found.mask.bool().where(on_policy, self.mask)
+                if found.weights is not None:
+                    self.importance_weights = found.weights.where(on_policy, 1)
         if spec.sequence_error_threshold is not None:
-            errors = (before_update - sampler).abs().exp().masked_fill(~own, 0)
-            error = errors.sum(dim=1) / own.sum(dim=1).clamp(min=1)
-            rejected = (error > spec.sequence_error_threshold)[:, None].expand_as(own)
+            errors = (before_update - sampler).abs().exp().masked_fill(~on_policy, 0)
+            error = index.row_sums(errors) / index.row_tokens.clamp(min=1)
+            rejected = (error > spec.sequence_error_threshold)[index.rows]
             self.mask = self.mask & ~rejected
-            self.diagnostics.add_mean_at_ends("seq_logprob_error_masked_share", rejected, OWN)
+            self.diagnostics.add_mean_at_ends("seq_logprob_error_masked_share", rejected, ON_POLICY)

@@ -9,17 +9,16 @@ from verl.utils.metric import AggregationType, Metric
 from verl_opd.config.objective import Objective
 from verl_opd.core.comparison import truncated_forward_kl
 from verl_opd.core.log_probs import bound_impossible
-from verl_opd.integration.batch.batch_layout import TEACHER_SCORES, nested
 from verl_opd.integration.worker.micro_batch import MicroBatch
 
 
 def per_token_registered_loss(
     batch: MicroBatch, objective: Objective, actor_config: Any, distillation_config: Any
 ) -> Tensor:
-    layout = batch.layout
+    index = batch.index
     outputs = {"log_probs": batch.symbol_log_probs, "entropy": batch.outputs["entropy"]}
     if objective.registered_loss == "topk":
-        ids, teacher = (layout.padded(TEACHER_SCORES[name]) for name in ("ids", "log_probs"))
+        ids, teacher = batch.scores.symbols.ids, batch.scores.symbols.log_probs
         student, floor = (
             batch.outputs["student_dist"][..., :-1],
             distillation_config.distillation_loss.log_prob_min_clamp,
@@ -27,19 +26,18 @@ def per_token_registered_loss(
         outputs["distillation_losses"] = truncated_forward_kl(student, teacher, ids, floor)[0]
         outputs["student_mass"], outputs["teacher_mass"] = student.exp().sum(dim=-1), batch.outputs["teacher_mass"]
     else:
-        ids, teacher = layout.padded("responses")[..., None], batch.teacher_log_probs[..., None]
+        ids, teacher = index.at_live("responses")[..., None], batch.teacher_log_probs[..., None]
 
     data = batch.data.copy()
-    data["teacher_ids"] = layout.to_sequences(ids.clamp(min=0))
-    data["teacher_logprobs"] = layout.to_sequences(bound_impossible(teacher))
-    old = zip(batch.old_symbol_log_probs(), layout.response_lengths.tolist(), strict=True)
-    data["old_log_probs"] = nested([row[:length] for row, length in old])
+    data["teacher_ids"] = index.to_sequences(ids.clamp(min=0))
+    data["teacher_logprobs"] = index.to_sequences(bound_impossible(teacher))
+    data["old_log_probs"] = index.to_responses(batch.old_symbol_log_probs())
     per_token, metrics = get_distillation_loss_fn(objective.loss_mode)(
         config=actor_config,
         distillation_config=distillation_config,
-        model_output={name: layout.to_sequences(values) for name, values in outputs.items()},
+        model_output={name: index.to_sequences(values) for name, values in outputs.items()},
         data=data,
     )
     for name, value in metrics.items():
         batch.diagnostics.add(name, value if isinstance(value, Metric) else Metric(AggregationType.MEAN, value))
-    return per_token
+    return index.whole.unpad(per_token.broadcast_to(index.whole.shape))

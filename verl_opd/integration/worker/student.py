@@ -10,7 +10,7 @@ from verl.utils import tensordict_utils
 from verl.utils.device import get_device_id
 from verl.workers.engine_workers import TrainingWorker
 
-from verl_opd.integration.batch.batch_layout import ResponseIndex
+from verl_opd.integration.batch.response_index import ResponseIndex
 from verl_opd.integration.worker.diagnostics import LIVE, count_keys, counts_by_kind
 
 # If set, masked rows are dropped, down to a multiple of this many on each rank.
@@ -19,9 +19,8 @@ ROWS_MULTIPLE = "opd_rows_multiple"
 
 class StudentWorker(TrainingWorker):
     def train_batch(self, data: TensorDict) -> TensorDict:
-        layout = ResponseIndex(data)
-        is_live = layout.live.any(dim=1)
-        counts = counts_by_kind(layout)
+        index = ResponseIndex(data)
+        is_live, counts = index.row_tokens > 0, counts_by_kind(index)
         summed = self._over_ranks(torch.stack(list(counts.values())), dist.ReduceOp.SUM)
         totals = dict(zip(counts, summed.tolist(), strict=True))
         # verl's count of sequences includes its own padding rows.

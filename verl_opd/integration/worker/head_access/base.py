@@ -9,7 +9,7 @@ from torch import Tensor
 from verl.utils import tensordict_utils
 
 from verl_opd.core.heads.protocol import Head
-from verl_opd.integration.batch.batch_layout import ResponseIndex
+from verl_opd.integration.batch.response_index import ResponseIndex
 from verl_opd.integration.worker.token_passes import TokenPass
 
 

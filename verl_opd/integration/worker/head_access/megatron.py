@@ -13,7 +13,7 @@ from verl_opd.core.heads.logits import LogitsHead
 from verl_opd.core.heads.protocol import Head
 from verl_opd.core.heads.shards import ShardedHead
 from verl_opd.errors import UserError
-from verl_opd.integration.batch.batch_layout import ResponseIndex
+from verl_opd.integration.batch.response_index import ResponseIndex
 from verl_opd.integration.worker.head_access.base import HeadAccess, LivePositions, is_plain
 from verl_opd.integration.worker.token_passes import TokenPass
 

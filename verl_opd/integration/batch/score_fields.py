@@ -1,0 +1,38 @@
+"""A teacher's scores as fields of verl's, in which a server's travel with their row and a model's leave its head."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+
+from verl_opd.core.log_probs import NO_ID
+from verl_opd.core.symbols import SymbolScores
+from verl_opd.training.scores import compact
+
+# A checkpoint of an async run stores rows under these names.
+SCORE_FIELDS = {field.name: f"opd_teacher_{field.name}" for field in fields(SymbolScores)}
+
+
+def as_fields(scores: SymbolScores) -> dict[str, Tensor]:
+    return {SCORE_FIELDS[name]: values for name, values in vars(compact(scores)).items() if values is not None}
+
+
+def from_fields(values: Mapping[str, Tensor]) -> SymbolScores:
+    return SymbolScores(**{name: values[field] for name, field in SCORE_FIELDS.items() if field in values})
+
+
+def unscored_fields(topk: int) -> dict[str, Tensor]:
+    """For a row that no server has scored: TransferQueue wants every field of every row of a batch.
+
+    They never enter the table of scores. NaN, so that using them by mistake stops the run.
+    """
+    nan = torch.full((1,), torch.nan)
+    return as_fields(SymbolScores(torch.full((1, topk), NO_ID), nan.repeat(1, topk), nan, nan, nan, nan))
+
+
+def served_scores(data: TensorDict, rows: list[int]) -> list[SymbolScores]:
+    """Of rows that a server has scored, at every token of the answer as that server read it."""
+    columns = {field: data[field].unbind() for field in SCORE_FIELDS.values() if rows and field in data}
+    return [from_fields({field: column[row] for field, column in columns.items()}) for row in rows]

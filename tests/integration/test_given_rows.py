@@ -14,7 +14,8 @@ from tests.support.runs import ACTOR, LOSS, SUPPORT
 from verl_opd.config.given import given_answers_of
 from verl_opd.config.objective import describe_objective
 from verl_opd.integration.batch import batch_layout
-from verl_opd.integration.batch.batch_layout import ResponseIndex, nested
+from verl_opd.integration.batch.batch_layout import nested
+from verl_opd.integration.batch.response_index import ResponseIndex
 from verl_opd.integration.driver.reward_advantages import advantage_fields
 from verl_opd.integration.worker.diagnostics import counts_by_kind, settle_kinds
 
@@ -30,7 +31,6 @@ def run_with_sources(loss, batch, fields=("advantages",), is_given=IS_GIVEN, **s
     data[batch_layout.GIVEN] = is_given.long()
     if not loss.spec.given.are_taught:
         data[batch_layout.TEACHER] = torch.where(is_given, batch_layout.NO_TEACHER, 0)
-        data.update(batch_layout.merged_teacher_fields(data, {}, TOPK, with_entropy=True))
     assign_non_tensor(data, **{key: int(count) for key, count in counts_by_kind(ResponseIndex(data)).items()})
     value, gradient, metrics = run_loss(loss, batch, data, **split or {"ranks": 2, "micro_batch_size": 2})
     metrics = {f"actor/{name}": value for name, value in metrics.items()}

@@ -12,6 +12,7 @@ from tests.support.batches import STOP, TOPK, DenseBatch, run_loss, training_los
 from tests.support.dense_objectives import OBJECTIVES, dense_loss
 from tests.support.runs import ACTOR
 from verl_opd.integration.batch import batch_layout
+from verl_opd.integration.batch.score_fields import SCORE_FIELDS
 
 AGGREGATIONS = ("token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm")
 WITH_PASS = "algorithm.force_on_policy_ratio=false"
@@ -122,8 +123,8 @@ def test_a_servers_minus_infinity_is_bounded_and_counted(name):
     )
     data = batch.as_nested(loss.spec, ["advantages"])
     before = run_loss(loss, batch, data)[0]
-    data[batch_layout.TEACHER_SCORES["sampled"]].values()[0] = -9999
-    data[batch_layout.TEACHER_SCORES["log_probs"]].values()[0, -1] = -9999
+    data[SCORE_FIELDS["sampled"]].values()[0] = -9999
+    data[SCORE_FIELDS["log_probs"]].values()[0, -1] = -9999
     value, gradient, metrics = run_loss(loss, batch, data)
     tokens = batch.mask.sum()
     assert abs(value - before) * tokens < (450 if name == "k2" else 30) and gradient.abs().max() * tokens < 30

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support.batches import VOCAB, DenseBatch, training_loss
+from tests.support.batches import VOCAB, DenseBatch, fill_table, training_loss
 from tests.support.dense_objectives import OBJECTIVES, dense_loss
 from tests.support.ranks import on_two_ranks
 from verl_opd.integration.batch.batch_layout import nested
@@ -55,6 +55,7 @@ def compute_on_rank():
         for name, loss in losses.items():
             batch = DenseBatch.random(len(name))
             data = batch.as_nested(loss.spec, FIELDS)
+            fill_table(loss, data)
             logits = batch.as_sequences(batch.student_logits)
             table = torch.nn.functional.pad(logits.values(), (0, MEGATRON_PADDING), value=5.0)
             table = table.chunk(2, dim=1)[dist.get_rank()] if split == "tp" else table

@@ -100,7 +100,7 @@ def compute_on_rank(names, folders):
         results[name] = {
             "loss": loss,
             "gradients": gradients,
-            "is_logit_free": worker._access._layer is not None,
+            "is_logit_free": worker.opd.learner.student.access._layer is not None,
             "betas": {tuple(group["betas"]) for group in optimizer.param_groups},
         }
     return results

@@ -11,9 +11,8 @@ from tests.support.batches import LONGEST, TOPK, DenseBatch, run_loss, training_
 from tests.support.configs import config_with
 from tests.support.runs import ACTOR, LOSS, SUPPORT, TEACHER
 from verl_opd.integration.batch import batch_layout
-from verl_opd.integration.batch.batch_layout import ResponseIndex, nested
+from verl_opd.integration.batch.batch_layout import nested
 from verl_opd.integration.driver.reward_advantages import advantage_fields
-from verl_opd.integration.worker.held_states import HeldStates
 
 WITH_REWARDS = ("algorithm=opd_grpo", f"{TEACHER}.prompt_fn=successful_sibling", f"{ACTOR}.loss_agg_mode=token-mean")
 NO_TERM = "algorithm.teacher_advantage.enabled=false"
@@ -44,7 +43,6 @@ def test_a_row_without_a_teacher_learns_from_its_reward_alone(case, seed):
     is_taught = torch.tensor([1, 0, 0, 0, 1, 1, 0, 1]).bool()[:, None]
     data = batch.as_nested(loss.spec, ["advantages"])
     data[batch_layout.TEACHER] = torch.where(is_taught, 0, batch_layout.NO_TEACHER)
-    data.update(batch_layout.merged_teacher_fields(data, {}, TOPK, with_entropy=True))
     got = run_loss(loss, batch, data, ranks=2, micro_batch_size=2)
     assert_loss(got, torch.where(is_taught, with_teacher, without)[batch.mask].mean(), batch)
     assert loss.fault() is None
@@ -66,8 +64,6 @@ def test_sdpo_matches_trl():
     loss = training_loss("recipe=sdpo", f"{LOSS}.topk=3", *weight, vocab_size=6)
     data = batch.as_nested(loss.spec, [])
     data[batch_layout.OLD_SYMBOL_LOG_PROBS] = batch.as_sequences(old)
-    # With the identity for a head, the teacher's hidden states are its logits.
-    loss._teacher_states[0] = HeldStates(torch.eye(6), ResponseIndex(data).split_live(teacher.detach()[mask.bool()]))
     value, gradient, _ = run_loss(loss, batch, data, micro_batch_size=1)
     assert float(value) == pytest.approx(SDPO["loss"], abs=1e-6)
     torch.testing.assert_close(gradient[:, :3], torch.tensor(SDPO["gradient"]), atol=1e-6, rtol=0)

@@ -38,8 +38,6 @@ class Position:
         batch = DenseBatch([1] * size, [1] * size, torch.ones(size, 1).bool(), tokens, student, teacher, columns)
         data = batch.as_nested(spec, fields)
         data[batch_layout.GIVEN] = torch.full((size, 1), int(given))
-        if spec.objective.divergence.support == "student_topk":
-            self.loss._teacher_states[0] = TableStates(self.teacher)
         results = [run_loss(self.loss, batch, row) for row in tensordict_utils.chunk_tensordict(data, size)]
         self.metrics = [each[2] for each in results]
         return torch.stack([each[0] for each in results]), torch.stack([each[1].sum((0, 1)) for each in results])
@@ -53,16 +51,6 @@ class Position:
         q, p = (reference.symbol_probs(logits, *view) for logits in (student, self.teacher))
         value = reference.divergence(q, p, kind, **{"support": "full"} | options)
         return value.detach().float(), torch.autograd.grad(value, student)[0]
-
-
-class TableStates:
-    """A teacher's held states, whose one hidden unit gives these logits."""
-
-    def __init__(self, logits):
-        self.head_weight = logits[:, None]
-
-    def at(self, layout, slots):
-        return torch.ones(len(slots), 1)
 
 
 def assert_same(got, expected):

@@ -60,7 +60,7 @@ def update(worker, rows, nan_on_rank=None, weightless_on=()):
         return str(symptom), None
     finally:
         del engine.forward_backward_batch
-    return worker._report.updates, float((weights_of(worker) - before).abs().max())
+    return worker.opd.learner.report.updates, float((weights_of(worker) - before).abs().max())
 
 
 def compute_on_rank(names, folders, scratch):

@@ -2,10 +2,9 @@
 
 import torch
 
-from tests.support.batches import DenseBatch, micro_batch_loss, training_loss
+from tests.support.batches import DenseBatch, fill_table, micro_batch_loss, training_loss
 from tests.support.runs import ACTOR, LOSS
-from verl_opd.integration.worker.held_states import HeldStates
-from verl_opd.integration.worker.loss import TrainingLoss
+from verl_opd.objectives.needs import Input
 
 TOYS, VOCAB, TOPK = 4, 6, 3
 
@@ -30,9 +29,6 @@ class Training:
         options = f"{LOSS}.topk={TOPK}", f"{ACTOR}.loss_agg_mode=token-sum", *overrides
         facts = None if teacher_stop is None else {"vocab_size": VOCAB, "stop_ids": [teacher_stop]}
         self._loss = loss = training_loss(*options, vocab_size=VOCAB, teacher=facts)
-        if loss.spec.objective.divergence and loss.spec.objective.divergence.support != "teacher_topk":
-            states = {0: HeldStates(torch.eye(VOCAB), dict(enumerate(teacher[self._places])))}
-            self._loss = TrainingLoss(loss.spec, loss.actor_config, loss.distillation_config, loss.update, states)
 
         fields = {"advantages": self._at_answers(torch.zeros_like(teacher) if advantages is None else advantages)}
         for field, logits in (("ref_log_prob", reference), ("rollout_log_probs", sampler)):
@@ -42,6 +38,7 @@ class Training:
         mask = torch.ones(rows, length, dtype=torch.bool)
         self._batch = DenseBatch([1] * rows, [length] * rows, mask, self._answers, None, teacher[self._places], fields)
         self._data = self._batch.as_nested(loss.spec, fields)
+        fill_table(loss, self._data, self._batch if loss.spec.objective.need_of(Input.TEACHER_STATES) else None)
 
     def _at_answers(self, table):
         return table[(*self._places, self._answers)]

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tests.support.tiny_models import make_tokenizer
 from verl_opd.integration.driver.scored_batch import ScoredBatch
-from verl_opd.integration.worker.actor import RankReport
+from verl_opd.integration.worker.report import RankReport
 from verl_opd.report import write_report
 from verl_opd.runs.folder import RunFolder, Sample, Step
 
@@ -22,7 +22,7 @@ def stored_sample(tokenizer, ids, disagreement):
     data = TensorDict({name: torch.tensor([values]) for name, values in fields.items()}, batch_size=1)
     record = torch.zeros(len(ids), 3)
     record[:, 1] = torch.tensor(disagreement)
-    batch = ScoredBatch(data, [RankReport(0, records={0: record})], SimpleNamespace(teachers=["teacher"]))
+    batch = ScoredBatch(data, ["row"], [RankReport(records={"row": record})], SimpleNamespace(teachers=["teacher"]))
     return batch.samples("train", 1, tokenizer)[0]
 
 

@@ -1,6 +1,6 @@
 """Small batches in verl's layout, with a table of logits in place of each model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import torch
@@ -22,14 +22,19 @@ from verl_opd.config.teachers import describe_teachers
 from verl_opd.core.heads.logits import LogitsHead
 from verl_opd.core.symbols import top_symbols
 from verl_opd.integration.batch import batch_layout
-from verl_opd.integration.batch.batch_layout import ResponseIndex, nested
+from verl_opd.integration.batch.batch_layout import nested
+from verl_opd.integration.batch.response_index import ResponseIndex
+from verl_opd.integration.batch.score_fields import as_fields
 from verl_opd.integration.registries.user_libraries import added_losses
 from verl_opd.integration.worker.loss import TrainingLoss, UpdateInfo
+from verl_opd.integration.worker.scoring import Scoring
+from verl_opd.objectives.needs import Input
+from verl_opd.training.scores import ScoreTable
 
 VOCAB, TOPK, LONGEST, STOP = 12, 4, 7, 0
 
 
-def training_loss(*overrides, vocab_size=VOCAB, progress=0.0, teacher=None, cells=None):
+def training_loss(*overrides, vocab_size=VOCAB, progress=0.0, teacher=None):
     config = config_with("algorithm=opd", f"{LOSS}.topk={TOPK}", f"data.max_response_length={LONGEST}", *overrides)
     model = {"vocab_size": vocab_size, "stop_ids": [STOP]}
     facts = Facts(inspector=None, launching=False, asked=config)
@@ -48,7 +53,8 @@ def training_loss(*overrides, vocab_size=VOCAB, progress=0.0, teacher=None, cell
         spec_of(config),
         *map(omega_conf_to_dataclass, sections),
         UpdateInfo(config.algorithm.teacher_advantage.coef, progress),
-        cells=cells,
+        ScoreTable(),
+        {},
     )
 
 
@@ -88,7 +94,7 @@ class DenseBatch:
         return cls(prompts, lengths, mask, responses, student.requires_grad_(), teacher.requires_grad_(), fields)
 
     def as_nested(self, spec, fields, filler=None):
-        """With `filler`, every masked position of every field holds it."""
+        """As a server has scored it. With `filler`, every masked position of every field holds it."""
 
         def rows(values):
             if filler is not None and values.is_floating_point():
@@ -99,10 +105,7 @@ class DenseBatch:
         responses = rows(self.responses)
         head = LogitsHead(self.teacher_logits.flatten(0, 1))
         scores = top_symbols(head, spec.objective.topk, self.responses.flatten(), spec.vocabulary, entropy=True)
-        dense = {
-            name: values.unflatten(0, self.mask.shape) for name, values in batch_layout.teacher_fields(scores).items()
-        }
-        dense[batch_layout.TEACHER_ENTROPY] = scores.entropy.unflatten(0, self.mask.shape)
+        dense = {name: values.unflatten(0, self.mask.shape) for name, values in as_fields(scores).items()}
         dense |= {name: self.fields[name] for name in fields} | {
             "response_mask": self.mask.long(),
             "loss_mask": self.mask.long(),
@@ -111,7 +114,7 @@ class DenseBatch:
             "prompts": nested(prompts),
             "responses": responses,
             "input_ids": nested([torch.cat(pair) for pair in zip(prompts, responses.unbind(), strict=True)]),
-            batch_layout.ROW: torch.arange(len(prompts))[:, None],
+            batch_layout.ROW_ID: [str(row) for row in range(len(prompts))],
         }
         if "old_log_probs" in fields and spec.objective.teacher_term:
             data[batch_layout.OLD_SYMBOL_LOG_PROBS] = self.as_sequences(self.fields["old_log_probs"])
@@ -133,33 +136,42 @@ class DenseBatch:
         )
 
 
+def fill_table(loss, data, batch=None):
+    """With the scores in `data`. Given the `batch`, its teacher's logits are the hidden states under an identity."""
+    scoring = Scoring(loss.spec, {}, {})
+    scoring.cover(data, is_trained_on=True)
+    loss.table.clear()
+    for row, teacher, scores in scoring.table:
+        hidden = batch and batch.teacher_logits.detach()[int(row), batch.mask[int(row)]]
+        loss.table.add(row, teacher, replace(scores, hidden=hidden))
+    if batch:
+        loss.table.head_weights[0] = torch.eye(batch.teacher_logits.shape[-1])
+
+
 def micro_batch_loss(loss, batch, data):
-    layout = ResponseIndex(data)
-    live_logits = batch.student_logits[data[batch_layout.ROW][layout.rows, 0], layout.columns]
-    outputs = loss.at_tokens(LogitsHead(live_logits), layout, torch.arange(len(live_logits)))
-    slots = layout.slots()
-    model_output = {
-        name: layout.as_sequences(torch.cat([values, values.new_zeros(1, *values.shape[1:])])[slots])
-        for name, values in outputs.items()
-    }
+    index = ResponseIndex(data)
+    live_logits = batch.student_logits[torch.tensor([int(row) for row in index.row_ids])[index.rows], index.columns]
+    outputs = loss.at_tokens(LogitsHead(live_logits), index, torch.arange(len(live_logits)))
+    model_output = {name: index.to_sequences(values) for name, values in outputs.items()}
     return loss(model_output=model_output, data=data)
 
 
 def run_loss(loss, batch, data, ranks=1, micro_batch_size=None):
     """The loss, its gradient and its metrics, split and put together again by verl's own functions."""
     total, metrics = 0, {}
+    fill_table(loss, data, batch if loss.spec.objective.need_of(Input.TEACHER_STATES) else None)
     for share in tensordict_utils.chunk_tensordict(data, ranks):
         sizes = {"dp_size": ranks, "use_dynamic_bsz": False, "micro_batch_size_per_gpu": micro_batch_size or len(share)}
         tensordict_utils.assign_non_tensor(share, **sizes)
-        own = {}
+        of_rank = {}
         for micro_batch in prepare_micro_batches(share)[0]:
             value, found = micro_batch_loss(loss, batch, micro_batch)
             total = total + value / ranks
-            assert not own or found.keys() == own.keys()
+            assert not of_rank or found.keys() == of_rank.keys()
             for name, metric in found.items():
-                own.setdefault(name, metric.init_list()).append(metric)
-        assert not metrics or own.keys() == metrics.keys()
-        for name, metric in own.items():
+                of_rank.setdefault(name, metric.init_list()).append(metric)
+        assert not metrics or of_rank.keys() == metrics.keys()
+        for name, metric in of_rank.items():
             metrics.setdefault(name, []).append(metric)
     gradient, teachers = torch.autograd.grad(total, (batch.student_logits, batch.teacher_logits), allow_unused=True)
     assert teachers is None

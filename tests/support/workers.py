@@ -66,22 +66,27 @@ def _exempt_imports_from_collection():
     gc.freeze()
 
 
-def build_worker(config, *verls_classes):
+def build_worker(config, verls_class=None):
+    from verl.workers.engine_workers import ActorRolloutRefWorker
+
     from verl_opd.config.spec import spec_of
-    from verl_opd.integration.worker.actor import ActorWorker
+    from verl_opd.integration.worker.actor import worker_class
     from verl_opd.objectives.needs import Input
 
     _exempt_imports_from_collection()
-    worker_class = type("Worker", (ActorWorker, *verls_classes), {"spec": spec_of(config)})
-    worker = worker_class(config.actor_rollout_ref, "actor", config.distillation)
+    kind = worker_class(verls_class or ActorRolloutRefWorker, spec_of(config))
+    worker = kind(config.actor_rollout_ref, "actor", config.distillation)
     if worker.spec.objective.need_of(Input.REFERENCE) and not worker.spec.student_has_adapter:
         worker.role = "actor_ref"  # verl has no such role without a rollout
     worker.init_model()
     return worker
 
 
-def share_of(worker, rows, routes=None, advantages=None):
-    """A new batch with this data-parallel rank's rows, and the reference model's scores if the run needs them."""
+def share_of(worker, rows, routes=None, advantages=None, order=None):
+    """A new batch with this data-parallel rank's rows, and the reference model's scores if the run needs them.
+
+    `order` shuffles the whole batch before it is shared out.
+    """
     from verl.utils.tensordict_utils import get_tensordict
 
     from verl_opd.integration.batch import batch_layout
@@ -89,7 +94,7 @@ def share_of(worker, rows, routes=None, advantages=None):
 
     engine = worker.actor.engine
     size = len(rows) // engine.get_data_parallel_size()
-    share = slice(size * engine.get_data_parallel_rank(), size * (engine.get_data_parallel_rank() + 1))
+    share = (order or range(len(rows)))[size * engine.get_data_parallel_rank() :][:size]
     columns = {
         "prompts": [row.prompt for row in rows],
         batch_layout.TEACHER_PROMPT: [row.teacher_prompt or row.prompt for row in rows],
@@ -99,10 +104,11 @@ def share_of(worker, rows, routes=None, advantages=None):
         "position_ids": [list(range(len(row.prompt + row.response))) for row in rows],
         "loss_mask": [row.mask for row in rows],
         "response_mask": [row.mask for row in rows],
-        "advantages": [[its] * len(row.mask) for row, its in zip(rows, advantages or [0.0] * len(rows), strict=True)],
+        "advantages": [[advantages[place] if advantages else 0.0] * len(row.mask) for place, row in enumerate(rows)],
     }
-    fields = {key: batch_layout.nested([torch.tensor(row) for row in values[share]]) for key, values in columns.items()}
-    batch = get_tensordict(fields | {batch_layout.TEACHER: torch.tensor((routes or [0] * len(rows))[share])[:, None]})
+    fields = {key: batch_layout.nested([torch.tensor(values[row]) for row in share]) for key, values in columns.items()}
+    fields[batch_layout.TEACHER] = torch.tensor([[routes[row] if routes else 0] for row in share])
+    batch = get_tensordict(fields | {batch_layout.ROW_ID: [f"row {row}" for row in share]})
     return _with_reference_scores(worker, batch) if worker.spec.objective.need_of(Input.REFERENCE) else batch
 
 
@@ -118,15 +124,15 @@ def _with_reference_scores(worker, batch):
     outputs = [None] * torch.distributed.get_world_size()
     output = (worker.compute_ref_log_prob if worker.ref else worker.compute_log_prob)(asked)
     names = [name for name in ("log_probs", REF_SYMBOL_LOG_PROBS) if output is not None and name in output]
-    own = {name: [row.tolist() for row in output[name].unbind()] for name in names}
-    torch.distributed.all_gather_object(outputs, own)
-    scores = {name: [torch.tensor(row) for row in rows] for name, rows in (own or max(outputs, key=len)).items()}
+    here = {name: [row.tolist() for row in output[name].unbind()] for name in names}
+    torch.distributed.all_gather_object(outputs, here)
+    scores = {name: [torch.tensor(row) for row in rows] for name, rows in (here or max(outputs, key=len)).items()}
     pairs = zip(scores.pop("log_probs"), batch["responses"].unbind(), strict=True)
     batch["ref_log_prob"] = nested([row[-len(response) - 1 : -1] for row, response in pairs])
     return batch.update({name: nested(rows) for name, rows in scores.items()})
 
 
-def take_step(worker, batch):
+def take_step(worker, batch, scored_as=None):
     """The loss (None on a rank that reports none), and the whole gradient under transformers' names."""
     from verl.utils.tensordict_utils import get
 
@@ -138,7 +144,7 @@ def take_step(worker, batch):
         return step()
 
     engine.optimizer_step = keep_gradients
-    worker.score_with_teachers(batch.copy())
+    worker.score_with_teachers(batch.copy() if scored_as is None else scored_as)
     output = worker.update_actor(batch)
     del engine.optimizer_step
     return None if output is None else get(output, "metrics")["distillation/loss"][0], gradients

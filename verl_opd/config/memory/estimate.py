@@ -16,6 +16,7 @@ from verl_opd.config.lookups import (
 )
 from verl_opd.config.memory.cards import GIB
 from verl_opd.config.memory.engines import Load, OnFsdp, OnMegatron, bytes_of
+from verl_opd.config.memory.padding import MOST_PADDED, SPARE_NUMBERS
 from verl_opd.config.memory.serving import SCORED_PER_BATCH, batch_on_transformers, on_each_card
 from verl_opd.config.memory.shapes import FP32, Shape
 from verl_opd.config.objective import Objective
@@ -28,6 +29,7 @@ from verl_opd.objectives.needs import Input
 MIB = 2**20
 _TRITON_TILES, _TORCH_TILES = 800 * MIB, 100 * MIB
 _LOGIT_COPIES = 3  # in fp32, between the head and its gradient
+_DISTRIBUTION_COPIES = 8  # in fp32: both sides, a plain function's results, and their gradients
 _SCORE_BYTES = FP32 + 8  # a log-prob and its id
 _BOUND_BYTES = FP32 + 1  # of a teacher by bytes: a ceiling, and what folds
 _PROCESS = GIB  # one that has imported torch and verl
@@ -151,6 +153,8 @@ def estimate(
         heads += 2 * shape.head * trainee.size
     rows = -(-actor.ppo_mini_batch_size * section.rollout.n // data_parallel_size(config))
     load = run.load(student, actor.ppo_max_token_len_per_gpu if actor.use_dynamic_bsz else None, min(rows, run.rows))
+    # A function sees whole rows, so every shard of a sequence holds all of its tokens.
+    load = replace(load, head=load.head + distributions_bytes(objective, load.tokens * sequence_shards(actor)))
 
     # Beside separate engines, verl keeps others on the trainer's cards, for the start and for validation.
     shares_cards = config.trainer.v1.trainer_mode != "separate_async" or section.get("hybrid_engine", True)
@@ -178,6 +182,13 @@ def estimate(
         host=_on_host(run, [trainee, *others], [models[each.name][0] for each in local]) + asleep,
         is_rollout_kept=shares_cards and not sleeps,
     )
+
+
+def distributions_bytes(objective: Objective, tokens: int) -> float:
+    """What a user's functions add to a micro-batch by reading both sides' top k, however long its rows are."""
+    readers = sum(bool({"student_dist", "teacher_dist"} & set(each.fields)) for each in objective.functions)
+    readers += objective.registered_loss == "topk"
+    return readers * _DISTRIBUTION_COPIES * FP32 * (MOST_PADDED * tokens * (objective.topk + 1) + SPARE_NUMBERS)
 
 
 def _on_host(run: _Run, engines: list[OnFsdp | OnMegatron], local_teachers: list[Shape]) -> float:

@@ -154,9 +154,8 @@ class ScoredBatch:
             disagreement: list[float | None] = [None] * len(ids)
             mean = None
             if self._spec.teachers:
-                values, is_live = (
-                    self._in_response(row, each) for each in (self._columns["disagreement"], self._taught)
-                )
+                values = self._in_response(row, self._columns["disagreement"])
+                is_live = self._in_response(row, self._taught)
                 scored = zip(values.tolist(), is_live.tolist(), strict=True)
                 disagreement = [round(value, 3) if live else None for value, live in scored]
                 finite = values[is_live & values.isfinite()]

@@ -62,10 +62,8 @@ class ServerTeachers:
         for index, (teacher, model) in enumerate(zip(spec.teachers, spec.teacher_models, strict=True)):
             name, size = teacher.name, model.vocab_size
             if teacher.placement.in_pool:
-                pool_limits = replace(limits, requests=math.inf, tokens=limits.tokens * teacher.pool_replicas)
-                self._clients[index] = PoolClient(
-                    name, pool_servers[name], teacher.pool_engine, size, topk, pool_limits
-                )
+                in_pool = replace(limits, requests=math.inf, tokens=limits.tokens * teacher.pool_replicas)
+                self._clients[index] = PoolClient(name, pool_servers[name], teacher.pool_engine, size, topk, in_pool)
             elif teacher.url and model.server:
                 info = ServerInfo(**model.server)
                 self._clients[index] = UrlClient(name, teacher.url, teacher.api_key, info, size, topk, limits)

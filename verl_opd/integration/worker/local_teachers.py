@@ -130,10 +130,8 @@ def _shards(engine: Any) -> list[Tensor]:
 
 def _forward_only_engine(teacher: Teacher, config: DictConfig, summary: ModelSummary, student: ModelSummary) -> Any:
     """Built from `actor_rollout_ref.ref`, but not in the reference model's slot: a run may need both."""
-    actor, model = (
-        omega_conf_to_dataclass(config.actor),
-        omega_conf_to_dataclass(model_config_of(teacher, config, summary)),
-    )
+    actor = omega_conf_to_dataclass(config.actor)
+    model = omega_conf_to_dataclass(model_config_of(teacher, config, summary))
     if not (summary.files_are_checked or teacher.placement.is_student):
         require_sound_files(model, teacher.named, teacher.unset_adapter_key, actor.strategy != "megatron")
     worker = TrainingWorker(
@@ -155,10 +153,8 @@ def model_config_of(teacher: Teacher, config: DictConfig, summary: ModelSummary 
         model.mtp.enable = model.mtp.enable_train = False  # its extra heads would run and never be read
         return model
     overrides = {name: value for name, value in model.override_config.items() if name == "attn_implementation"}
-    settings = {key: model[key] for key in _SHARED_MODEL_KEYS} | {
-        "path": teacher.model_path,
-        "override_config": overrides,
-    }
+    settings = {key: model[key] for key in _SHARED_MODEL_KEYS}
+    settings |= {"path": teacher.model_path, "override_config": overrides}
     if summary.layout:
         overrides["attn_implementation"], settings["use_remove_padding"] = summary.attention, summary.layout == PACKED
     if teacher.adapter_path:

@@ -22,7 +22,7 @@ from verl_opd.integration.driver.reward_advantages import advantage_fields
 from verl_opd.integration.driver.scored_batch import ScoredBatch
 from verl_opd.integration.worker.report import RankReport
 
-VOCAB, WIDTH, TOPK = 512, 32, 64
+VOCAB, WIDTH, TOPK = 128, 32, 64
 TOKEN_LOSS = f"algorithm.token_loss.fn={__file__}:top_k_gap"
 WEIGHTS = "algorithm.rollout_correction.rollout_is=token"
 TOKENIZER = SimpleNamespace(decode=lambda ids, **_: "a" * len(ids))

@@ -112,22 +112,22 @@ class OnFsdp:
 class OnMegatron:
     shape: Shape
     settings: Any  # a `megatron` section, for its offloading
-    parallelism: Any  # the student's, which every model shares
+    parallel: Any  # the student's, which every model shares
     ranks: int
     trained: int = 0
 
     @property
     def size(self) -> int:
-        return bytes_of(self.parallelism.dtype)
+        return bytes_of(self.parallel.dtype)
 
     @property
     def _held(self) -> float:
         """The parameters of one rank."""
-        parallelism, experts = self.parallelism, self.shape.in_experts
-        tensor = parallelism.tensor_model_parallel_size
-        spread = parallelism.expert_model_parallel_size * (parallelism.expert_tensor_parallel_size or tensor)
+        parallel, experts = self.parallel, self.shape.in_experts
+        tensor = parallel.tensor_model_parallel_size
+        spread = parallel.expert_model_parallel_size * (parallel.expert_tensor_parallel_size or tensor)
         return (
-            float((self.shape.parameters - experts) / tensor + experts / spread) / parallelism.pipeline_model_parallel_size
+            float((self.shape.parameters - experts) / tensor + experts / spread) / parallel.pipeline_model_parallel_size
         )
 
     @property
@@ -148,14 +148,14 @@ class OnMegatron:
         return self.size * self._held + gradients + self._optimizer - self.on_host
 
     def in_pass(self, load: Load) -> float:
-        in_body = load.tokens * self.shape.passing_through_layer(self.size) / self.parallelism.tensor_model_parallel_size
+        in_body = load.tokens * self.shape.passing_through_layer(self.size) / self.parallel.tensor_model_parallel_size
         return self.settings.param_offload * self.size * self._held + max(in_body, load.head)
 
     def in_update(self, load: Load) -> float:
         """The first of several stages holds as many micro-batches as there are stages, and so every layer's worth."""
-        shape, tokens = self.shape, load.tokens / self.parallelism.tensor_model_parallel_size
+        shape, tokens = self.shape, load.tokens / self.parallel.tensor_model_parallel_size
         layer, inputs = tokens * shape.saved_by_fused_layer(self.size), tokens * shape.width * self.size
-        recomputes = self.parallelism.override_transformer_config.get("recompute_granularity") == "full"
+        recomputes = self.parallel.override_transformer_config.get("recompute_granularity") == "full"
         saved = shape.layers * inputs + layer if recomputes else shape.layers * layer
-        head = load.head + self.size * shape.head / self.parallelism.tensor_model_parallel_size
+        head = load.head + self.size * shape.head / self.parallel.tensor_model_parallel_size
         return self.on_host + self.settings.param_offload * FP32 * self._trained_here + saved + head

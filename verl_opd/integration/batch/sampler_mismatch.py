@@ -115,7 +115,8 @@ def _rejection(
     # On one token, for verl's refusal of settings that it cannot read.
     verl_correction.compute_rollout_rejection_mask(torch.zeros(1, 1), torch.ones(1, 1), rules_text, thresholds_text)
     rules, thresholds = list(dict.fromkeys(_listed(rules_text))), _listed(thresholds_text)
-    log_ratio, metrics = _bounded(log_ratio), {}
+    log_ratio = _bounded(log_ratio)
+    metrics: dict[str, float] = {}
     estimates = {"k1": -log_ratio, "k2": 0.5 * log_ratio**2, "k3": log_ratio.exp() - 1 - log_ratio}
     reductions = {"token": rows.mean, "seq_sum": rows.sum, "seq_mean": rows.mean, "seq_max": rows.max}
     any_rejects = torch.zeros_like(log_ratio, dtype=torch.bool)

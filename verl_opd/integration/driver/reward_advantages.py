@@ -76,7 +76,8 @@ def _of_rollouts(
 ) -> tuple[dict[str, Tensor], dict[str, float]]:
     tokens, fields = rollouts.tokens, rollouts.fields
     fields["token_level_scores"] = fields["token_level_rewards"] = fields["rm_scores"]
-    stored, metrics = ["advantages", "returns"], {}
+    stored = ["advantages", "returns"]
+    metrics: dict[str, float] = {}
     if algorithm.use_kl_in_reward:
         fields["token_level_rewards"], metrics = _with_kl_penalty(rollouts, algorithm.kl_penalty, kl_controller)
         stored.append("token_level_rewards")

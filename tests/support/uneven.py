@@ -100,7 +100,7 @@ def loss_in_worker(lengths, *overrides, topk=TOPK):
     hidden.requires_grad_()
 
     def work():
-        index = loss.last_layout = ResponseIndex(data)
+        index = loss.last_index = ResponseIndex(data)
         outputs = loss.at_tokens(LinearHead(hidden, weight), index, torch.arange(tokens))
         value, _ = loss({name: index.to_sequences(outputs.pop(name)) for name in list(outputs)}, data)
         return value.detach(), torch.autograd.grad(value, hidden)[0]

@@ -19,7 +19,7 @@ from verl_opd.integration.repairs.separate_async_logger import silence_faulty_lo
 from verl_opd.integration.replacing import replaced
 from verl_opd.integration.rollout.prompt_filter import data_sets_of_whole_prompts
 from verl_opd.integration.rollout.reward_actor import RewardManager
-from verl_opd.integration.worker.actor import ActorWorker
+from verl_opd.integration.worker.actor import worker_class
 from verl_opd.objectives.needs import Input
 from verl_opd.runs.marker import require_marker
 
@@ -72,5 +72,4 @@ def pools_and_workers(trainer: trainer_base.PPOTrainer, spec: RunSpec) -> Iterat
         yield
     for role, stock in trainer.role_worker_mapping.items():
         if role != Role.Critic:
-            bases = (ActorWorker, stock.__ray_actor_class__)
-            trainer.role_worker_mapping[role] = ray.remote(type("ActorWorker", bases, {"spec": spec}))
+            trainer.role_worker_mapping[role] = ray.remote(worker_class(stock.__ray_actor_class__, spec))

@@ -19,7 +19,7 @@ from verl_opd.integration.driver import given_rows, ranks, rewards
 from verl_opd.integration.driver.scored_batch import ScoredBatch
 from verl_opd.integration.driver.stored_rows import queued_prompts
 from verl_opd.integration.replacing import replaced
-from verl_opd.integration.worker.actor import RankReport
+from verl_opd.integration.worker.report import RankReport
 from verl_opd.runs.learning import Updates
 from verl_opd.selftest.evidence import Evidence
 from verl_opd.training.host import RowCounts

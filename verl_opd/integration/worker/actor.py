@@ -12,11 +12,11 @@ from verl.workers.engine_workers import TrainingWorker
 
 from verl_opd.config.spec import RunSpec
 from verl_opd.integration.batch.dispatch import ON_ACTOR_RANKS, ON_ACTOR_RANKS_WITH_IDS, with_row_ids
-from verl_opd.integration.worker.loss import UpdateInfo
 from verl_opd.integration.worker.report import RankReport
 from verl_opd.integration.worker.state import WorkerState, building_models
 from verl_opd.integration.worker.student import StudentWorker
 from verl_opd.selftest.evidence import Rank
+from verl_opd.training.host import UpdateInfo
 
 UPDATE_INFO = "opd_update_info"
 ONLY_COMPARED = "opd_only_compared"  # no update follows, as in validation

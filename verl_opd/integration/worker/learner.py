@@ -23,7 +23,7 @@ from verl_opd.integration.repairs.saved_student import finish_saved_student
 from verl_opd.integration.worker.byte_teachers import ByteTeacher
 from verl_opd.integration.worker.head_access import head_access_for
 from verl_opd.integration.worker.local_teachers import LocalTeacher
-from verl_opd.integration.worker.loss import TrainingLoss, UpdateInfo
+from verl_opd.integration.worker.loss import TrainingLoss
 from verl_opd.integration.worker.report import RankReport
 from verl_opd.integration.worker.scoring import Scoring
 from verl_opd.integration.worker.student import ROWS_MULTIPLE
@@ -31,6 +31,7 @@ from verl_opd.integration.worker.token_passes import ComparisonPass, TokenPass
 from verl_opd.integration.worker.updates import UpdateChecks
 from verl_opd.selftest.evidence import Rank
 from verl_opd.selftest.machine import examine
+from verl_opd.training.host import UpdateInfo
 
 
 class PolicyModel:

@@ -39,7 +39,7 @@ _HIDDEN = "hidden"
 
 
 class TokenPass(ABC):
-    last_layout: ResponseIndex | None = None
+    last_index: ResponseIndex | None = None
 
     @property
     def reads_whole_rows(self) -> bool:
@@ -48,7 +48,7 @@ class TokenPass(ABC):
 
     def index_of(self, data: TensorDict) -> ResponseIndex:
         """Making one waits for the device, so the loss takes over the head's."""
-        last, self.last_layout = self.last_layout, None
+        last, self.last_index = self.last_index, None
         return last if last and last.data is data else ResponseIndex(data)
 
     @abstractmethod

@@ -84,12 +84,13 @@ _CHECKPOINTS: list[Seam] = [
         },
     ),
 ]
-_ADVANTAGES = """apply_kl_penalty(data, *, kl_ctrl, kl_penalty)
-compute_advantage(data, adv_estimator, gamma, lam, *, config)"""
+_ADVANTAGES = "compute_advantage(data, adv_estimator, gamma, lam, *, config)"
 _BATCHES: list[Seam] = [
     *names("verl.protocol", "DataProto.from_dict(tensors)"),
     *map(Either, *(names(f"verl.trainer.ppo.{module}", _ADVANTAGES) for module in ("ray_trainer", "trainer_utils"))),
-    *names("verl.trainer.ppo.core_algos", "AdaptiveKLController.value"),
+    *names(
+        "verl.trainer.ppo.core_algos", "AdaptiveKLController.value AdaptiveKLController.update(current_kl, n_steps)"
+    ),
     *names(
         "verl.trainer.ppo.padding_utils",
         """build_padding_position_ids(source_position_ids, attention_mask)
@@ -97,12 +98,18 @@ _BATCHES: list[Seam] = [
     ),
     *names(
         "verl.trainer.ppo.rollout_corr_helper",
-        "compute_rollout_correction_and_add_to_batch(batch, rollout_corr_config)",
+        """SAFETY_BOUND compute_offpolicy_metrics(old_log_prob, rollout_log_prob, response_mask)
+        compute_rollout_correction_weights(log_ratio, response_mask, rollout_is, rollout_is_threshold,
+        rollout_is_batch_normalize) compute_is_metrics(rollout_is_weights, raw_rollout_is_weights,
+        log_ratio_for_metrics, response_mask, rollout_is, rollout_is_threshold, rollout_is_threshold_lower)
+        compute_rollout_rejection_mask(log_ratio, response_mask, rollout_rs, rollout_rs_threshold)
+        compute_rs_metrics(option_name, rs_statistic, response_mask, seq_valid_mask, *, level, per_sequence_values,
+        rollout_rs_threshold, rollout_rs_threshold_lower, apply_lower_threshold)""",
     ),
     *names("verl.trainer.ppo.utils", "Role.Critic"),
     *names("verl.utils.debug", "marked_timer(name, timing_raw)"),
     *names("verl.utils.debug.metrics", "calculate_debug_metrics(data)"),
-    *names("verl.workers.utils.padding", "response_to_nested(tensor, response_mask)"),
+    Habit("verl.single_controller.base.decorator", "BatchData(_).chunk()", "splits a batch and its rows' ids alike"),
 ]
 # We subclass all three in every run.
 _MODES: list[Seam] = [

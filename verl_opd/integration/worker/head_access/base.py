@@ -37,7 +37,7 @@ class LivePositions:
 
     def run(self, token_pass: TokenPass, values: Tensor, as_head: Callable[[Tensor], Head]) -> dict[str, Tensor]:
         """Runs the pass on the live rows of `values` [b, s, width]. The outputs, [b, s, ...], are 0 elsewhere."""
-        live, token_pass.last_layout = self._live, self._index
+        live, token_pass.last_index = self._live, self._index
         # The engines run the loss under autocast, which would lower some of the maths to bf16.
         with torch.autocast(values.device.type, enabled=False):
             outputs = token_pass.at_tokens(as_head(values[live]), self._index, self._slots[live])

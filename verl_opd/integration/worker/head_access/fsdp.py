@@ -13,8 +13,8 @@ from verl_opd.config.lookups import attention_of
 from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.logits import LogitsHead
 from verl_opd.errors import UserError
-from verl_opd.integration.repairs.padded_batches import PACKING
 from verl_opd.integration.batch.response_index import ResponseIndex
+from verl_opd.integration.repairs.padded_batches import PACKING
 from verl_opd.integration.worker.head_access.base import HeadAccess, LivePositions, is_plain
 from verl_opd.integration.worker.token_passes import TokenPass
 from verl_opd.models.trial import padding_mask_for

@@ -10,13 +10,17 @@ from tensordict import TensorDict
 from torch import Tensor
 from verl.protocol import DataProto
 from verl.trainer.ppo.core_algos import get_adv_estimator_fn, kl_penalty
-from verl.trainer.ppo.ray_trainer import compute_advantage
 
 from verl_opd.config.spec import CORRECTION_KEYS, RunSpec
 from verl_opd.errors import UserError
 from verl_opd.integration.batch import batch_layout, sampler_mismatch
 from verl_opd.integration.batch.ragged import RaggedRows
 from verl_opd.integration.registries.estimators import grpo
+
+try:
+    from verl.trainer.ppo.ray_trainer import compute_advantage
+except ImportError:  # a later verl has no such module
+    from verl.trainer.ppo.trainer_utils import compute_advantage
 
 _TOKEN_FIELDS = ["response_mask", "rm_scores", "rollout_log_probs", "old_log_probs", "ref_log_prob", "values"]
 INPUT_FIELDS = ["uid", *_TOKEN_FIELDS, batch_layout.GIVEN]

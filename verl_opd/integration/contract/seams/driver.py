@@ -89,7 +89,7 @@ _BATCHES: list[Seam] = [
     *names("verl.protocol", "DataProto.from_dict(tensors)"),
     *map(Either, *(names(f"verl.trainer.ppo.{module}", _ADVANTAGES) for module in ("ray_trainer", "trainer_utils"))),
     *names(
-        "verl.trainer.ppo.core_algos", "AdaptiveKLController.value AdaptiveKLController.update(current_kl, n_steps)"
+        "verl.trainer.ppo.core_algos:AdaptiveKLController", "value update(current_kl, n_steps)"
     ),
     *names(
         "verl.trainer.ppo.padding_utils",

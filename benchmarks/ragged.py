@@ -23,6 +23,10 @@ Work = Callable[[], object]
 BATCH, MICRO_BATCH = [200] * 1280 + [20_000], [200] * 40 + [20_000]
 
 
+def token_loss(lengths: list[int], with_head: bool = True) -> Work:
+    return uneven.loss_in_worker(lengths, uneven.TOKEN_LOSS, with_head=with_head)
+
+
 def verls_step_metrics(lengths: list[int]) -> Work:
     rows = uneven.rollouts(lengths)[0].select("prompts", "responses", "response_mask", "rm_scores")
     rows["advantages"] = rows["returns"] = rows["rm_scores"]
@@ -51,11 +55,9 @@ def verls_old_log_prob_metrics(lengths: list[int]) -> Work:
 CASES: dict[str, tuple[Callable[[list[int]], Work], list[int]]] = {
     "Driver: metrics and samples": (uneven.metrics_on_driver, BATCH),
     "Driver: advantages and importance weights": (uneven.advantages_on_driver, BATCH),
-    "Worker: reverse KL": (uneven.loss_in_worker, MICRO_BATCH),
-    "Worker: with a token loss on both distributions": (
-        lambda lengths: uneven.loss_in_worker(lengths, uneven.TOKEN_LOSS),
-        MICRO_BATCH,
-    ),
+    "Worker: head and reverse KL": (uneven.loss_in_worker, MICRO_BATCH),
+    "Worker: the same with a token loss": (token_loss, MICRO_BATCH),
+    "Worker: both losses without the head": (partial(token_loss, with_head=False), MICRO_BATCH),
     "verl: a step's metrics": (verls_step_metrics, BATCH),
     "verl: metrics of the old-log-prob pass": (verls_old_log_prob_metrics, BATCH),
 }

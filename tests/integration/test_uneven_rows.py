@@ -161,11 +161,17 @@ def test_the_drivers_memory_follows_the_tokens(work):
 
 
 def test_a_token_loss_on_the_distributions_follows_the_tokens_and_is_in_the_estimate():
-    lengths, loss = [20] * 100 + [2000], training_loss(uneven.TOKEN_LOSS, f"{LOSS}.topk={uneven.TOPK}")
-    works = [uneven.loss_in_worker(each, uneven.TOKEN_LOSS) for each in (uneven.evened(lengths), lengths)]
-    even, with_long_row = map(uneven.peak_bytes, works)
-    assert with_long_row <= 1.5 * even
-    added = with_long_row - uneven.peak_bytes(uneven.loss_in_worker(lengths))
-    assert 0 < added <= distributions_bytes(loss.spec.objective, sum(lengths))
-    # The same tokens in other rows: under a mean over tokens, neither loss nor gradient may change.
+    lengths, loss = [20] * 100 + [4000], training_loss(uneven.TOKEN_LOSS, f"{LOSS}.topk={uneven.TOPK}")
+    even, with_long_row = (
+        uneven.peak_bytes(uneven.loss_in_worker(each, uneven.TOKEN_LOSS, with_head=False))
+        for each in (uneven.evened(lengths), lengths)
+    )
+    assert with_long_row <= 2 * even  # padded, one distribution would take 100 MiB
+    estimated = distributions_bytes(loss.spec.objective, sum(lengths))
+    assert max(even, with_long_row) <= estimated <= 2 * even
+
+
+def test_the_same_tokens_in_other_rows_give_the_same_token_loss():
+    lengths, mean = [5] * 20 + [500], f"{ACTOR}.loss_agg_mode=token-mean"
+    works = [uneven.loss_in_worker(each, uneven.TOKEN_LOSS, mean) for each in (uneven.evened(lengths), lengths)]
     torch.testing.assert_close(*(work() for work in works))

@@ -83,13 +83,13 @@ def advantages_on_driver(lengths):
     return lambda: advantage_fields(data, keys, algorithm, spec, None)
 
 
-def loss_in_worker(lengths, *overrides, topk=TOPK):
-    """One micro-batch, from the student's hidden states to their gradient."""
-    loss, (data, keys) = training_loss(f"{LOSS}.topk={topk}", *overrides, vocab_size=VOCAB), rollouts(lengths)
+def loss_in_worker(lengths, *overrides, with_head=True):
+    """One micro-batch, from the student's hidden states to their gradient, or else from the head's outputs."""
+    loss, (data, keys) = training_loss(f"{LOSS}.topk={TOPK}", *overrides, vocab_size=VOCAB), rollouts(lengths)
     generator, tokens = torch.Generator().manual_seed(1), sum(lengths)
     hidden, teachers = torch.randn(2, tokens, WIDTH, generator=generator)
     weight = torch.randn(VOCAB, WIDTH, generator=generator) / WIDTH**0.5
-    scores = top_symbols(LinearHead(teachers, weight), topk, data["responses"].values(), loss.spec.vocabulary)
+    scores = top_symbols(LinearHead(teachers, weight), TOPK, data["responses"].values(), loss.spec.vocabulary)
     fields = {name: nested(values.split(lengths)) for name, values in as_fields(scores).items()}
     fields |= {name: data[name] for name in ("prompts", "responses", "loss_mask", "response_mask", "rollout_log_probs")}
     fields["advantages"] = data["rm_scores"]
@@ -99,10 +99,18 @@ def loss_in_worker(lengths, *overrides, topk=TOPK):
     fill_table(loss, data)
     hidden.requires_grad_()
 
-    def work():
+    def head():
         index = loss.last_index = ResponseIndex(data)
         outputs = loss.at_tokens(LinearHead(hidden, weight), index, torch.arange(tokens))
-        value, _ = loss({name: index.to_sequences(outputs.pop(name)) for name in list(outputs)}, data)
-        return value.detach(), torch.autograd.grad(value, hidden)[0]
+        return {name: index.to_sequences(outputs.pop(name)) for name in list(outputs)}
 
-    return work
+    def differentiate(outputs, inputs):
+        value, _ = loss(outputs, data)
+        return value.detach(), torch.autograd.grad(value, inputs, allow_unused=True)
+
+    if with_head:
+        return lambda: differentiate(head(), hidden)
+    outputs = head()
+    packed = {name: each.values().detach().requires_grad_(each.requires_grad) for name, each in outputs.items()}
+    leaves, index = [values for values in packed.values() if values.requires_grad], ResponseIndex(data)
+    return lambda: differentiate({name: index.as_sequences(values) for name, values in packed.items()}, leaves)

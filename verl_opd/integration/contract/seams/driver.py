@@ -88,9 +88,7 @@ _ADVANTAGES = "compute_advantage(data, adv_estimator, gamma, lam, *, config)"
 _BATCHES: list[Seam] = [
     *names("verl.protocol", "DataProto.from_dict(tensors)"),
     *map(Either, *(names(f"verl.trainer.ppo.{module}", _ADVANTAGES) for module in ("ray_trainer", "trainer_utils"))),
-    *names(
-        "verl.trainer.ppo.core_algos:AdaptiveKLController", "value update(current_kl, n_steps)"
-    ),
+    *names("verl.trainer.ppo.core_algos:AdaptiveKLController", "value update(current_kl, n_steps)"),
     *names(
         "verl.trainer.ppo.padding_utils",
         """build_padding_position_ids(source_position_ids, attention_mask)

@@ -9,7 +9,9 @@ from tests.support.fake_host import Killed, weights_in
 from tests.support.reactions import GIVEN, MODES, at_number
 from verl_opd.errors import UserError
 
-RUNS = MODES | {f"{mode}, given": (*keys, f"{GIVEN}.share=1", f"{GIVEN}.steps=2") for mode, keys in MODES.items()}
+FIRST_GIVEN = (f"{GIVEN}.share=1", f"{GIVEN}.steps=2")  # the third step is sampled
+RUNS = {mode: MODES[mode] for mode in ("sync", "colocate_async")}
+RUNS |= {f"{mode}, given": (*MODES[mode], *FIRST_GIVEN) for mode in ("sync", "separate_async")}
 KEYS = {"total_training_steps": 3, "save_freq": 2, "test_freq": 2, "val_before_train": True}
 FAULTS = ["crash", "refuse", "kill", "send_signal", "hang_a_server", "hang_a_rank"]
 

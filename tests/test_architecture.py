@@ -100,7 +100,13 @@ def test_no_class_joins_two_that_hold_state():
             return not isinstance(node.args[1], ast.Tuple) or len(node.args[1].elts) > 1
         return isinstance(node, ast.ClassDef) and len(stateful(node.bases)) > 1
 
-    assert modules_with(joins_two) == set()
+    def stores_on_self(node):
+        return isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+
+    # That class only forwards, to the one object that it adds to verl's worker.
+    assert modules_with(joins_two) == {"integration.worker.actor"}
+    forwarder = ast.parse(MODULES["verl_opd.integration.worker.actor"].read_text())
+    assert [node.attr for node in ast.walk(forwarder) if stores_on_self(node)] == ["opd"]
 
 
 @pytest.mark.slow

@@ -72,7 +72,7 @@ def test_an_adaptive_kl_penalty_goes_on_after_a_resume_as_in_verls_unbroken_cont
     def launch(steps):
         config = OmegaConf.create({"algorithm": {"kl_ctrl": {"kl_coef": 0.5}}})
         trainer = SimpleNamespace(config=config, kl_ctrl_in_reward=AdaptiveKLController(0.5, 0.1, 16))
-        run = SimpleNamespace(state=RunState(), learner=SimpleNamespace(note_advantages=lambda are_all_zero: None))
+        run = SimpleNamespace(state=RunState(), updater=SimpleNamespace(note_advantages=lambda are_all_zero: None))
         run.state.load(tmp_path)
         for _ in range(steps):
             passes.advantages(trainer, None, run, rows.batch, metrics := {})

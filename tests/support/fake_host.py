@@ -101,7 +101,7 @@ class FakeHost:
             self.step += 1
 
     def _step(self, metrics):
-        run, learner, rows = self.run, self.run.learner, []
+        run, updater, rows = self.run, self.run.updater, []
         run.send_batch()
         for number in range(self.loop_spec.batches_per_step):
             self.batch_in_step = number
@@ -109,13 +109,13 @@ class FakeHost:
             batch = run.sample(partial(self._take, self.queue, size))
             run.sampled(self.rest)
             batch = run.share_out(batch, partial(self._pass, "balance"))
-            needs_reference = learner.needs_reference
-            batch = learner.old_log_probs(batch, partial(self._pass, "old pass"), partial(self._pass, "bypass"))
+            needs_reference = updater.needs_reference
+            batch = updater.old_log_probs(batch, partial(self._pass, "old pass"), partial(self._pass, "bypass"))
             if needs_reference:
                 self._pass("reference pass", batch)
             self.event("advantages")
-            learner.note_advantages(self.rewards_are_equal)
-            rows += learner.update(metrics, partial(self._update, batch, metrics))
+            updater.note_advantages(self.rewards_are_equal)
+            rows += updater.update(metrics, partial(self._update, batch, metrics))
         self.steps_done, self.has_taken_a_batch = self.step, False
         return rows
 

@@ -18,13 +18,13 @@ from verl_opd.runs.states import RunState
 from verl_opd.training.checkpoints import Checkpoints
 from verl_opd.training.engines import RolloutEngines
 from verl_opd.training.host import Batch, Host, Metrics, RowCounts
-from verl_opd.training.learner import Learner
 from verl_opd.training.off_policy import OF_ROLLOUTS, GivenPrompts
 from verl_opd.training.prompts import PromptWindow
 from verl_opd.training.records import Records
 from verl_opd.training.rollout_watch import RolloutWatch
 from verl_opd.training.stopping import Stopping
 from verl_opd.training.teaching import Comparison
+from verl_opd.training.updater import Updater
 
 _DIVERGED = "training/weights_diverged"
 
@@ -40,7 +40,7 @@ class TrainingRun(Generic[Batch]):
         self.given = GivenPrompts(spec.given, loop_spec, loop) if spec.given else None
         self._engines = RolloutEngines(loop_spec, loop, host.engines, self.given)
         self._watch = RolloutWatch(spec, loop_spec.batch_size, records.notify, records.warn)
-        self.learner = Learner(spec, loop_spec, host, state.progress, records, self._stopping.count)
+        self.updater = Updater(spec, loop_spec, host, state.progress, records, self._stopping.count)
         self._comparison: Comparison[Batch] | None = None  # while a validation lasts
         # Of the step that is learnt and not yet logged. The host has let go of its rows by then.
         self._rows = RowCounts(sampled=0, given=0)
@@ -97,14 +97,14 @@ class TrainingRun(Generic[Batch]):
         self._checkpoints.note_data_position()
 
     def step(self, metrics: Metrics, proceed: Callable[[], Batch]) -> Batch:
-        """Inside `proceed`: `send_batch`, and then for each batch all from `sample` to the learner's `update`."""
+        """Inside `proceed`: `send_batch`, and then for each batch all from `sample` to the updater's `update`."""
         share = self.given.share if self.given else 0  # a given answer is one row, however many the others get
         episodes = round(self._loop_spec.batch_size * (share + (1 - share) * self._spec.batching.training_samples))
         with self._watch.step(episodes, metrics), self._stopping.step():
             batch = proceed()
         metrics.update(self._counts())
         known = {name: value for name, value in metrics.items() if not name.startswith(OF_ROLLOUTS)}
-        self._records.note_learnt_step(known, self.learner.samples, self.learner.position_kl)
+        self._records.note_learnt_step(known, self.updater.samples, self.updater.position_kl)
         self._delete_spares_if_sound()
         if self.given:
             self._rows = self._host.ranks.count_rows(batch)
@@ -161,10 +161,10 @@ class TrainingRun(Generic[Batch]):
         return bool(self._comparison) or not self._spec.objective.task_rewards
 
     def share_out(self, batch: Batch, proceed: Callable[[Batch], Batch]) -> Batch:
-        """The host gives each row its rank. It then calls the `learner` for the passes and the update."""
+        """The host gives each row its rank. It then calls the `updater` for the passes and the update."""
         self._watch.require_some(batch)
         batch = proceed(batch)
-        self.learner.take(batch)
+        self.updater.take(batch)
         return batch
 
     def save(self) -> None:

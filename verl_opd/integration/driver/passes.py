@@ -47,7 +47,7 @@ def advantages(
     with _kept_in(run.state.kl_scale, controller, algorithm.kl_ctrl.kl_coef):
         fields, more_metrics = reward_advantages.advantage_fields(data, batch.keys, algorithm, spec, controller)
     metrics.update(more_metrics)
-    run.learner.note_advantages(are_all_zero=not fields["advantages"].values().any())
+    run.updater.note_advantages(are_all_zero=not fields["advantages"].values().any())
     return tq.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=fields)
 
 

@@ -81,12 +81,12 @@ def _forwarding(verls: Any) -> type:
                 batch = self.run.share_out(
                     self.rewards.without_failed_rows(batch), lambda rows: balance(rows, *arguments, **options)
                 )
-            self.use_reference_policy = self.run.learner.needs_reference  # until `step` ends
+            self.use_reference_policy = self.run.updater.needs_reference  # until `step` ends
             return batch
 
         def _compute_old_log_prob(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
             verls_step = partial(super()._compute_old_log_prob, metrics=metrics)
-            return self.run.learner.old_log_probs(
+            return self.run.updater.old_log_probs(
                 batch, partial(passes.old_policy, self.config, verls_step), verls_step
             )
 
@@ -94,7 +94,7 @@ def _forwarding(verls: Any) -> type:
             return passes.advantages(self, self.spec, self.run, batch, metrics)
 
         def _update_actor(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
-            return self.run.learner.update(metrics, partial(passes.update, super()._update_actor, batch, metrics))
+            return self.run.updater.update(metrics, partial(passes.update, super()._update_actor, batch, metrics))
 
         def _save_checkpoint(self) -> None:
             self.run.save()

@@ -20,6 +20,7 @@ from verl_opd.integration.batch.score_fields import SCORE_FIELDS
 from verl_opd.integration.repairs.engines import repair_student
 from verl_opd.integration.repairs.optimizer_settings import keeping_optimizer_settings
 from verl_opd.integration.repairs.saved_student import finish_saved_student
+from verl_opd.integration.worker.averaged_teachers import load_average, save_average
 from verl_opd.integration.worker.byte_teachers import ByteTeacher
 from verl_opd.integration.worker.head_access import head_access_for
 from verl_opd.integration.worker.local_teachers import LocalTeacher
@@ -139,7 +140,7 @@ class Learner:
     @contextmanager
     def saving(self, folder: str) -> Iterator[None]:
         for local in self._averaged:
-            local.save(folder)
+            save_average(local, folder)
         yield
         if dist.get_rank() == 0:
             generation_config = self._engine.model_config.generation_config
@@ -148,6 +149,6 @@ class Learner:
     @contextmanager
     def loading(self, folder: str) -> Iterator[None]:
         for local in self._averaged:
-            local.load(folder)
+            load_average(local, folder)
         with keeping_optimizer_settings(self._engine):
             yield

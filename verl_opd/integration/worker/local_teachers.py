@@ -2,8 +2,8 @@
 
 import copy
 import math
+from collections.abc import Mapping
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,13 +20,11 @@ from verl_opd.config.megatron import teacher_overrides
 from verl_opd.config.passes import micro_batch_group, sequence_shards
 from verl_opd.config.spec import ModelSummary, RunSpec
 from verl_opd.config.teachers import Teacher, token_budget
-from verl_opd.errors import UserError
 from verl_opd.integration.batch.teacher_batch import retokenized, teacher_batch
 from verl_opd.integration.worker.head_access import HeadAccess, head_access_for
 from verl_opd.integration.worker.token_passes import TeacherOutput, TeacherPass
 from verl_opd.models.inspection import require_sound_files
 from verl_opd.models.trial import PACKED
-from verl_opd.runs.folder import FORMAT_VERSION, check_format_version
 
 # What a teacher takes over from the student's model config; the rest describes the student alone.
 _SHARED_MODEL_KEYS = ("_target_", "trust_remote_code", "use_shm", "external_lib", "use_remove_padding", "use_liger")
@@ -95,25 +93,14 @@ class LocalTeacher:
         for teachers, students in zip(_shards(self._engine), _shards(self._student), strict=True):
             teachers.lerp_(students.to(teachers), rate)
 
-    def save(self, folder: str) -> None:
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        torch.save({"version": FORMAT_VERSION, "shards": _shards(self._engine)}, self._file(folder))
+    def state_dict(self) -> dict[str, Any]:
+        """Of a moving average, this rank's part."""
+        return {"shards": _shards(self._engine)}
 
     @torch.no_grad()
-    def load(self, folder: str) -> None:
-        path = self._file(folder)
-        if not path.exists():
-            raise UserError(
-                f"{self.teacher.setting('ema')} is set, but the checkpoint has no averaged teacher ({path}). "
-                "Resume with the settings that wrote it, or start a new run from its huggingface folder."
-            )
-        saved = torch.load(path, weights_only=True)
-        check_format_version(saved["version"], path)
-        for teachers, shard in zip(_shards(self._engine), saved["shards"], strict=True):
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for teachers, shard in zip(_shards(self._engine), state["shards"], strict=True):
             teachers.copy_(shard)
-
-    def _file(self, folder: str) -> Path:
-        return Path(folder) / f"ema_{self.teacher.name}_world_size_{dist.get_world_size()}_rank_{dist.get_rank()}.pt"
 
 
 def _largest_of_all_ranks(number: int) -> int:

@@ -18,7 +18,7 @@ from verl_opd.training.teaching import score_with_teachers
 _SAMPLES = 2  # of each kind of answer
 
 
-class Learner(Generic[Batch]):
+class Updater(Generic[Batch]):
     def __init__(
         self,
         spec: RunSpec,

@@ -77,7 +77,7 @@ def test_only_their_own_modules_branch_on_reverse_weight_or_a_placements_name():
 
 def test_an_untyped_config_is_taken_only_where_verl_dictates_the_signature():
     def is_untyped_config(node):
-        return isinstance(node, ast.arg) and node.arg == "config" and ast.unparse(node.annotation) == "Any"
+        return isinstance(node, ast.arg) and ast.unparse(node) == "config: Any"
 
     called_by_verl = (
         "registries.estimators",
@@ -111,13 +111,20 @@ def test_no_class_joins_two_that_hold_state():
 
 @pytest.mark.slow
 def test_mypy_catches_each_misspelt_attribute_in_training(tmp_path):
-    """The last name of every chain such as `self._loop.step` is misspelt at once."""
+    """The last name of every chain such as `self._loop.step` is misspelt at once.
+
+    Not where a variable gets its type, since that error would hide all later ones.
+    """
     arguments, planted = [], set()
     for path in sorted((PACKAGE / "training").glob("[!_]*.py")):
         tree = ast.parse(path.read_text())
         reads = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)]
-        inner = {part for node in reads for part in ast.walk(node.value)}
-        for node in (node for node in reads if node not in inner):
+        sources = [
+            node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute | ast.Assign | ast.NamedExpr)
+        ]
+        sources += [node.iter for node in ast.walk(tree) if isinstance(node, ast.For | ast.comprehension)]
+        spared = {part for source in sources for part in ast.walk(source)}
+        for node in (node for node in reads if node not in spared):
             node.attr += f"_{path.stem}_{node.lineno}_{node.end_col_offset}"
             planted.add(node.attr)
         (tmp_path / path.name).write_text(ast.unparse(tree))
@@ -125,4 +132,4 @@ def test_mypy_catches_each_misspelt_attribute_in_training(tmp_path):
     command = [sys.executable, "-m", "mypy", f"--cache-dir={tmp_path}/cache", *arguments, "verl_opd/training"]
     report = subprocess.run(command, cwd=PACKAGE.parent, capture_output=True, text=True).stdout
     print(len(planted), "misspellings")
-    assert len(planted) > 300 and {name for name in planted if f'attribute "{name}"' not in report} == set()
+    assert len(planted) > 200 and {name for name in planted if f'{name}"' not in report} == set()

@@ -57,9 +57,9 @@ def _may_extend_verl(node, ours):
     """It has a base that is not ours, or is a mixin that calls on one."""
     if not isinstance(node, ast.ClassDef):
         return False
-    return bool(_ancestors({node.name}, ours) - ours.keys() - {"ABC", "Protocol"}) or (
-        not node.bases and "super()" in ast.unparse(node)
-    )
+    bases = {ast.unparse(base).partition("[")[0] for base in node.bases}
+    is_mixin = not bases and "super()" in ast.unparse(node)
+    return is_mixin or bool(_ancestors(bases, ours) - ours.keys() - {"ABC", "Generic", "Protocol"})
 
 
 def _members(node):

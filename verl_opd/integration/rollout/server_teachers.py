@@ -80,7 +80,9 @@ class ServerTeachers:
         media = {}
         if data := output.multi_modal_data:
             media = {f"{kind}_data": data.get(f"{kind}s") for kind in ("image", "video", "audio")}
-            media |= {name: getattr(output, name) for name in ("mm_processor_kwargs", "mm_processor_output")}
+            # verl 0.9.0 and the main of August 2026 have only the first.
+            names = ("mm_processor_kwargs", "mm_processor_output")
+            media |= {name: getattr(output, name) for name in names if hasattr(output, name)}
         reply = await self._clients[index].score(prompt.numpy(), response.numpy(), **media)
         return await off_the_event_loop(reply_fields, reply, sampled, vocabulary)
 

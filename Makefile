@@ -75,7 +75,7 @@ $(TREES)/%/verl: | install
 
 test-trees: $(VERL_TREES:%=$(TREES)/%/verl)
 	set -e; for tree in $(abspath $(^D)); do \
-		echo "== verl in $$tree"; export PYTHONPATH=$$tree OMP_NUM_THREADS=1; \
+		echo "== verl in $$tree"; export PYTHONPATH=$$tree:$(CURDIR) OMP_NUM_THREADS=1; \
 		$(ISOLATED) $(BIN)/python -m verl_opd selftest hardware=cpu trainer.n_gpus_per_node=2; \
 		$(ISOLATED) $(BIN)/python -m pytest -q tests/contract/test_on_each_tree.py; \
 	done

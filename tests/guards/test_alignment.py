@@ -104,13 +104,13 @@ def test_the_plan_gives_the_share_of_one_to_one_tokens(by_bytes, paths):
 def test_stop_tokens_go_by_name_and_never_by_the_teachers_id(by_bytes):
     """The student has <eos> at 0 and <end> at 2; the teacher <end>, which ends its turns, at 1 and <eos> at 4."""
     spec = spec_of(by_bytes().config)
-    assert (spec.vocabulary.own_stop_ids, spec.vocabulary_of(0).stop_ids) == ((0, 2), (1, 4))
+    assert (spec.vocabulary.known_stop_ids, spec.vocabulary_of(0).stop_ids) == ((0, 2), (1, 4))
     assert (spec.vocabulary.size, spec.vocabulary_of(0).size) == (64, 52)
 
 
 def test_in_the_students_template_a_teacher_begins_as_its_own_tokenizer_does(paths):
     pieces = AutoTokenizer.from_pretrained(paths["pieces"], add_bos_token=True)
-    plain, prompt_spec = AutoTokenizer.from_pretrained(paths["student"]), TeacherPromptSpec(has_own_tokens=True)
+    plain, prompt_spec = AutoTokenizer.from_pretrained(paths["student"]), TeacherPromptSpec(has_teacher_tokens=True)
     assert (
         prompt_spec.ids(pieces, ChatTemplate(plain, {}), "ab") == pieces.encode("ab")
         and pieces.encode("ab")[0] == pieces.bos_token_id

@@ -121,7 +121,7 @@ def test_a_base_student_with_a_frozen_head_ends_with_its_own_stop_token(check, m
     overrides = [each.replace("TEACHER", models.plain) for each in overrides]
     options = {"hardware": None, "launching": False} if "model_engine=megatron" in overrides else {}
     guarded = check([PLAIN_ROW] * 8, ALL, *overrides, student=models.base, teacher=models.plain, **options)
-    assert f"⟦The Nile{stop}⟧" in guarded.plan and len(spec_of(guarded.config).vocabulary.own_stop_ids) == 2
+    assert f"⟦The Nile{stop}⟧" in guarded.plan and len(spec_of(guarded.config).vocabulary.known_stop_ids) == 2
 
 
 def test_a_header_is_read_by_its_own_family_alone(check, models):

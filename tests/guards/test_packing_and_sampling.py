@@ -26,7 +26,7 @@ def hybrid(tmp_path_factory):
 
 def layouts(config):
     spec = spec_of(config)
-    return [model.layout for model in (spec.student, *spec.teacher_models)]
+    return [model.packing for model in (spec.student, *spec.teacher_models)]
 
 
 def test_each_model_gets_its_own_layout_and_a_stored_config_gets_the_same(guard, hybrid, inspector):

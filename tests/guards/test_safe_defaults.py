@@ -67,8 +67,8 @@ def reading_of(guarded):
 
 def test_a_teacher_reads_its_own_template_where_that_gives_other_text(guard, tmp_path):
     other, tool_loop = f"{TEACHER}.model_path={{other_template}}", f"{ROLLOUT}.multi_turn.enable=true"
-    assert reading_of(guard(other)).has_own_template and reading_of(guard(other, tool_loop)).has_own_template
-    assert not reading_of(guard(other, f"{TEACHER}.chat_template=student")).has_own_template
+    assert reading_of(guard(other)).has_teacher_template and reading_of(guard(other, tool_loop)).has_teacher_template
+    assert not reading_of(guard(other, f"{TEACHER}.chat_template=student")).has_teacher_template
     alike = make.save_model(tmp_path / "alike", 1, chat_template="{# a comment #}" + make.CHAT_TEMPLATE)
     assert not reading_of(guard(f"{TEACHER}.model_path={alike}")).keys_in_use
     markers = make.save_model(tmp_path / "markers", 1, chat_template=make.CHAT_TEMPLATE.replace("<start>", "w2"))
@@ -77,7 +77,7 @@ def test_a_teacher_reads_its_own_template_where_that_gives_other_text(guard, tmp
         ((other, f"{ROLLOUT}.agent.default_agent_loop=mine"), "your agent loop"),
     ):
         guarded = guard(*launch)
-        assert not reading_of(guarded).has_own_template and f"must read the student's, since {why}" in guarded.plan
+        assert not reading_of(guarded).has_teacher_template and f"must read the student's, since {why}" in guarded.plan
 
 
 @pytest.mark.parametrize(("thinker", "key"), [("teacher", f"{TEACHER}.model_path"), ("student", f"{MODEL}.path")])

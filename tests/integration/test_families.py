@@ -100,7 +100,7 @@ def test_the_docs_table_says_how_each_family_runs(folders):
 
     def described(name, attention):
         trial = try_model(build_skeleton(load_model(folders[name]).config, False), attention, longest=42)
-        layout = {"alone": "One at a time"}.get(trial.layout, trial.layout.capitalize())
+        layout = {"alone": "One at a time"}.get(trial.packing, trial.packing.capitalize())
         return layout + (f", {trial.attention}" if trial.attention != attention else "")
 
     del table["Family"]

@@ -45,8 +45,8 @@ def layout_of(kind, config, longest):
     with torch.device("meta"):
         skeleton = kind(config)
     trial = try_model(skeleton, "sdpa", longest)
-    assert trial.is_conclusive, trial.why_layout
-    return trial.layout
+    assert trial.is_conclusive, trial.why_packing
+    return trial.packing
 
 
 def test_such_a_model_leaks_only_in_a_long_row():

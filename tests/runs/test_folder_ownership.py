@@ -19,7 +19,7 @@ from verl_opd.runs.fingerprint import fingerprint
 from verl_opd.runs.folder import RunFolder, Step
 from verl_opd.runs.history import make_way, open_evaluation, open_run
 from verl_opd.runs.lock import is_in_use, locked
-from verl_opd.runs.resume import Checkpoint, Parts, newest_whole, own_checkpoints
+from verl_opd.runs.resume import Checkpoint, Parts, finished_checkpoints, newest_whole
 from verl_opd.runs.scores import Evaluation, ModelScores, evaluations_in
 
 HOLDER = """
@@ -61,7 +61,7 @@ def test_a_file_system_without_locks_still_has_one_run_at_a_time(tmp_path, monke
 
 
 def steps_in(folder):
-    return sorted(each.step for each in own_checkpoints(CheckpointLedger(folder)))
+    return sorted(each.step for each in finished_checkpoints(CheckpointLedger(folder)))
 
 
 @pytest.mark.parametrize("seed", range(20))

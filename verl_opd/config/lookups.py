@@ -25,7 +25,7 @@ def is_on_cpu(config: DictConfig) -> bool:
     return bool(OmegaConf.select(config, key, throw_on_resolution_failure=False) == "cpu")
 
 
-def frees_its_memory(rollout: Any) -> bool:
+def frees_memory(rollout: Any) -> bool:
     """Whether an engine on the trainer's devices gives them back while the trainer works."""
     return bool(rollout.free_cache_engine and (rollout.name == "sglang" or rollout.get("enable_sleep_mode", True)))
 

@@ -52,7 +52,7 @@ def _absolute_paths(config: DictConfig, teachers: Sequence[Teacher]) -> Iterator
     if is_rays_copy(Path.cwd()):  # every process starts in its own node's copy
         return
     # No worker reads their files.
-    served = [each.setting("model_path") for each in teachers if each.url and not each.prompt_spec.has_own_template]
+    served = [each.setting("model_path") for each in teachers if each.url and not each.prompt_spec.has_teacher_template]
     functions = (*_FUNCTIONS, *(teacher.setting("prompt_fn") for teacher in teachers))
     for key, value in _leaves(OmegaConf.to_container(config, resolve=True)):
         if key in functions and (source := value.rpartition(":"))[0].endswith(".py"):

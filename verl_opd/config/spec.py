@@ -42,8 +42,8 @@ class ModelSummary:
     # Of a model on FSDP; see `models.trial`.
     attention: str | None = None
     why_attention: str | None = None
-    layout: str | None = None
-    why_layout: str | None = None
+    packing: str | None = None
+    why_packing: str | None = None
     # Of a teacher that is compared by bytes. It reads the first of its `stop_ids` where the student stops.
     by_bytes: bool = False
     students_stop_ids: list[int] = field(default_factory=list)

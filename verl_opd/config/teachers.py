@@ -43,7 +43,7 @@ class Teacher:
 
     @property
     def by_bytes(self) -> bool:
-        return self.prompt_spec.has_own_tokens
+        return self.prompt_spec.has_teacher_tokens
 
     @property
     def keys_in_use(self) -> str:
@@ -136,9 +136,9 @@ def _prompt_spec_of(entry: Any, placement: Placement, summary: Mapping[str, Any]
         prompt_key=entry.prompt_key,
         system_prompt=entry.system_prompt,
         prompt_fn=entry.prompt_fn,
-        has_own_template=bool(reads_teachers) and not placement.is_student,
+        has_teacher_template=bool(reads_teachers) and not placement.is_student,
         chat_template_kwargs=options,
-        has_own_tokens=bool(summary.get("by_bytes")),
+        has_teacher_tokens=bool(summary.get("by_bytes")),
     )
 
 

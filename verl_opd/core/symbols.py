@@ -28,18 +28,18 @@ class SharedVocabulary:
     model_size: int | None = None  # this model's ids; None if no stop id lies beyond them
 
     @property
-    def own_stop_ids(self) -> tuple[int, ...]:
+    def known_stop_ids(self) -> tuple[int, ...]:
         return tuple(token for token in self.stop_ids if self.model_size is None or token < self.model_size)
 
     @property
     def scored_size(self) -> int:
         """The ids that this model's distribution spans: the shared ones, and on to its last merged stop."""
-        return max([self.size, *(token + 1 for token in self.own_stop_ids if self.merged_ids)])
+        return max([self.size, *(token + 1 for token in self.known_stop_ids if self.merged_ids)])
 
     def readable(self, ids: Tensor) -> Tensor:
         """For an id that it lacks, this model reads its own stop token, or else token 0."""
         lacking = ids >= (self.model_size or self.size)
-        return torch.where(lacking, self.is_stop(ids) * next(iter(self.own_stop_ids), 0), ids)
+        return torch.where(lacking, self.is_stop(ids) * next(iter(self.known_stop_ids), 0), ids)
 
     @property
     def merged_ids(self) -> tuple[int, ...]:

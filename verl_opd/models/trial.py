@@ -32,8 +32,8 @@ _DROPPED = {"sdpa": {"softcap": "cap", "s_aux": "sinks"}, "flash_attention_2": {
 class Trial:
     attention: str
     why_attention: str | None = None  # if it is not the one that was asked for
-    layout: str = PACKED
-    why_layout: str | None = None  # if it is not packed
+    packing: str = PACKED
+    why_packing: str | None = None  # if it is not packed
     is_conclusive: bool = True
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from verl_opd.errors import UserError
 from verl_opd.runs.checkpoints import LEDGER_FILE, TRACKER_FILE, CheckpointLedger, Move
-from verl_opd.runs.resume import Checkpoint, own_checkpoints
+from verl_opd.runs.resume import Checkpoint, finished_checkpoints
 from verl_opd.runs.scores import SCORES_FOLDER
 
 EARLIER_FOLDER = "earlier"
@@ -21,7 +21,7 @@ _STEP = re.compile(r"global_step_(\d+)")
 def in_the_way(folder: Path, start: Checkpoint | None) -> list[Checkpoint]:
     """What a run that goes on from `start` moves to `earlier/`: the later steps of its own run, or all of another."""
     ledger = CheckpointLedger(folder)
-    after = start.step if start and is_own(ledger, start) else -1
+    after = start.step if start and belongs_to_run(ledger, start) else -1
     staying = {ledger.half_written, start.step if start and _is_here(ledger, start) else None}
     found = (Checkpoint(path) for path in folder.glob("global_step_*") if _STEP.fullmatch(path.name))
     return sorted((each for each in found if each.step > after and each.step not in staying), key=lambda c: c.step)
@@ -35,7 +35,7 @@ def open_run(folder: Path, start: Checkpoint | None) -> None:
     if (half := ledger.half_written) is not None and not (here and here.step == half):
         ledger.clear(half)  # a run that is killed often would fill `earlier/` with these
     displaced = in_the_way(folder, start)
-    if here and is_own(ledger, here):
+    if here and belongs_to_run(ledger, here):
         _go_back(ledger, here.step, displaced)
         return
     _start_anew(ledger, displaced)
@@ -54,8 +54,8 @@ def _is_here(ledger: CheckpointLedger, checkpoint: Checkpoint) -> bool:
     return checkpoint.path.resolve() == ledger.path(checkpoint.step).resolve()
 
 
-def is_own(ledger: CheckpointLedger, checkpoint: Checkpoint) -> bool:
-    return _is_here(ledger, checkpoint) and checkpoint.step in [each.step for each in own_checkpoints(ledger)]
+def belongs_to_run(ledger: CheckpointLedger, checkpoint: Checkpoint) -> bool:
+    return _is_here(ledger, checkpoint) and checkpoint.step in [each.step for each in finished_checkpoints(ledger)]
 
 
 def _go_back(ledger: CheckpointLedger, step: int, later: Sequence[Checkpoint]) -> None:
@@ -64,7 +64,7 @@ def _go_back(ledger: CheckpointLedger, step: int, later: Sequence[Checkpoint]) -
         ledger.go_on_from(step)
         return
     folder, steps = ledger.folder, [each.step for each in later]
-    has_runs_checkpoint = any(each.step in steps for each in own_checkpoints(ledger))
+    has_runs_checkpoint = any(each.step in steps for each in finished_checkpoints(ledger))
     earlier = _new_earlier(folder, copies=(*_RECORDS, LEDGER_FILE, CONFIG_FILE) if has_runs_checkpoint else ())
     scores = [
         str(file.relative_to(folder))

@@ -110,8 +110,8 @@ class Checkpoint:
         """The copy that transformers loads."""
         return next((weights.parent for weights in self.actor.glob("**/huggingface/model*.safetensors")), None)
 
-    def flaw(self, parts: Parts, needs_its_place: bool = True) -> str | None:
-        """Why `parts` cannot be loaded. Without `needs_its_place`, the data's state and the queue may be absent."""
+    def flaw(self, parts: Parts, needs_data_state: bool = True) -> str | None:
+        """Why `parts` cannot be loaded. Without `needs_data_state`, the data's state and the queue may be absent."""
         if not self._engine.manifest:
             return "was not written to its end"
         try:
@@ -119,14 +119,14 @@ class Checkpoint:
             origin = self.origin()
         except Damaged as error:
             return f"cannot be read: {str(error).removesuffix('.')}"
-        if file := first_damaged(self._files(parts, origin.config if origin else {}, needs_its_place)):
+        if file := first_damaged(self._files(parts, origin.config if origin else {}, needs_data_state)):
             return f"{'has a cut or damaged' if file.is_file() else 'has no'} {file.relative_to(self.path)}"
         return None
 
-    def _files(self, parts: Parts, config: dict[str, Any], needs_its_place: bool) -> Iterator[Path]:
+    def _files(self, parts: Parts, config: dict[str, Any], needs_data_state: bool) -> Iterator[Path]:
         """A part that its run never had is no damage. The guards refuse a launch that adds one."""
         yield from self._engine.files(parts.actor)
-        if needs_its_place or (self.path / "data.pt").exists():
+        if needs_data_state or (self.path / "data.pt").exists():
             yield self.path / "data.pt"
         for name in parts.averaged_teachers:
             shards = self._engine.shards(f"ema_{name}")
@@ -138,7 +138,7 @@ class Checkpoint:
             manifest = "ckpt_contents.json" if self.strategy == "megatron" else "fsdp_config.json"
             yield from critic.files(parts.critic) if critic.manifest else [critic.path / manifest]
         queue, had_queue = self.path / "transfer_queue", "async" in str(select(config, "trainer.v1.trainer_mode"))
-        if parts.queue and ((had_queue and needs_its_place) or queue.exists()):
+        if parts.queue and ((had_queue and needs_data_state) or queue.exists()):
             yield from queue_files(queue)
 
     def class_unknown_to_torch(self) -> str | None:
@@ -167,7 +167,7 @@ def checkpoints_in(folder: Path) -> list[Checkpoint]:
     return sorted((each for each in found if each.actor.exists()), key=lambda each: -each.step)
 
 
-def own_checkpoints(ledger: CheckpointLedger) -> list[Checkpoint]:
+def finished_checkpoints(ledger: CheckpointLedger) -> list[Checkpoint]:
     """Those that the folder's run finished writing, the last one written first."""
     steps, tracked = ledger.steps, ledger.tracked
     if tracked is not None and tracked not in steps:  # verl notes a save just before the ledger does
@@ -185,7 +185,7 @@ def own_checkpoints(ledger: CheckpointLedger) -> list[Checkpoint]:
 def newest_whole(folder: Path, parts: Parts) -> tuple[Checkpoint | None, list[str]]:
     """Also says what is wrong with each of the newer ones."""
     flaws: list[str] = []
-    for checkpoint in own_checkpoints(CheckpointLedger(folder)):
+    for checkpoint in finished_checkpoints(CheckpointLedger(folder)):
         if not (flaw := checkpoint.flaw(parts)):
             return checkpoint, flaws
         flaws.append(f"{checkpoint.path} {flaw}")

@@ -14,7 +14,7 @@ from verl_opd.user_functions import load_function
 
 Messages = list[dict[str, Any]]
 SUCCESSFUL_SIBLING = "successful_sibling"
-_KEYS = {"has_own_template": "chat_template", "has_own_tokens": "alignment"}
+_KEYS = {"has_teacher_template": "chat_template", "has_teacher_tokens": "alignment"}
 
 
 def successful_sibling(messages: Messages, row: Mapping[str, Any], group: list[dict[str, Any]]) -> Messages | None:
@@ -37,9 +37,9 @@ class TeacherPromptSpec:
     prompt_key: str | None = None
     system_prompt: str | None = None
     prompt_fn: str | None = None
-    has_own_template: bool = False
+    has_teacher_template: bool = False
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
-    has_own_tokens: bool = False
+    has_teacher_tokens: bool = False
 
     @property
     def keys_in_use(self) -> list[str]:
@@ -79,14 +79,14 @@ class TeacherPromptSpec:
         return self.messages(row) or replace(self, prompt_fn=None).messages(row) or []
 
     def template(self, teachers_tokenizer: Any, students: ChatTemplate) -> ChatTemplate:
-        if not self.has_own_template:
+        if not self.has_teacher_template:
             return ChatTemplate(students.tokenizer, students.options | self.chat_template_kwargs)
         options = {name: value for name, value in students.options.items() if name != "chat_template"}
         return ChatTemplate(teachers_tokenizer, options | self.chat_template_kwargs)
 
     def ids(self, teachers_tokenizer: Any, template: ChatTemplate, text: str) -> list[int]:
         """`template` is the one that has written the text."""
-        if self.has_own_template or not self.has_own_tokens:
+        if self.has_teacher_template or not self.has_teacher_tokens:
             return template.encode(text)
         # The student's template has begun the text as the student's tokenizer does, and the teacher needs its own way.
         start, text = teachers_tokenizer.bos_token_id, text.removeprefix(template.tokenizer.bos_token or "")

@@ -110,7 +110,7 @@ def _tried(config: DictConfig, facts: Facts, given: GivenAnswers, survey: _Surve
         return
     student, limit = facts.student.summary, config.actor_rollout_ref.rollout.response_length
     summaries = [files.summary for files in facts.teacher_files.values()]
-    stop_ids = shared_vocabulary(config, student, summaries, facts.teachers).own_stop_ids
+    stop_ids = shared_vocabulary(config, student, summaries, facts.teachers).known_stop_ids
     answers = ConversationTokenizer(template, stop_ids, student.learnable_stop_ids)
     long_ones = set(survey.may_be_cut[:: -(-len(survey.may_be_cut) // _MOST_TOKENIZED) or 1])
     numbers, counts, shown = sorted({*long_ones, *survey.to_try}), Counter[str](), None

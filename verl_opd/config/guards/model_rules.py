@@ -114,14 +114,16 @@ def exact_attention_and_packing_are_found(config: DictConfig, facts: Facts) -> F
         trial = _tried(model.files, "sdpa" if falls_back else attention, longest, facts)
         if falls_back:
             trial = replace(trial, why_attention=" and ".join(filter(None, [_NO_FLASH, trial.why_attention])))
-        layout, why = trial.layout, trial.why_layout
-        if layout != PACKED:
+        packing, why = trial.packing, trial.why_packing
+        if packing != PACKED:
             yield from _packing_is_not_required(model, trial, asked, config)
         elif asked is False:
-            layout, why = PADDED, f"{_PACKING}=false"
+            packing, why = PADDED, f"{_PACKING}=false"
         elif asked is not True and not (is_flash(trial.attention) or is_on_cpu(config)):
-            layout, why = PADDED, f"{trial.attention} would work on all pairs of tokens in a packed row"
-        model.files.learn(attention=trial.attention, why_attention=trial.why_attention, layout=layout, why_layout=why)
+            packing, why = PADDED, f"{trial.attention} would work on all pairs of tokens in a packed row"
+        model.files.learn(
+            attention=trial.attention, why_attention=trial.why_attention, packing=packing, why_packing=why
+        )
     if not _has_flash_attn():
         yield from _flash_attn_is_not_required(config, facts, {model.files.summary.attention for model in models})
 
@@ -168,12 +170,12 @@ def attention_and_packing_are_set(config: DictConfig, facts: Facts) -> Findings:
         student = facts.student.summary
         if student.why_attention:
             yield Rewrite(_ATTENTION, student.attention, None)
-        yield Rewrite(_PACKING, student.layout == PACKED, student.why_layout if asked is True else None)
+        yield Rewrite(_PACKING, student.packing == PACKED, student.why_packing if asked is True else None)
 
 
 def _tried(files: ModelFiles, attention: str, longest: int, facts: Facts) -> Trial:
     trial = facts.inspector.try_model(files, attention, min(longest, files.context_length or longest))
-    if trial.layout == PACKED and files.processor and not is_flash(trial.attention):
+    if trial.packing == PACKED and files.processor and not is_flash(trial.attention):
         why = "verl packs vision models only for flash attention"
         return Trial(trial.attention, trial.why_attention, PADDED, why, is_conclusive=False)
     return trial
@@ -184,10 +186,10 @@ def _packing_is_not_required(model: _Model, trial: Trial, asked: Any, config: Di
         elsewhere = f", or {model.teacher.setting('placement')}=pool" if model.teacher else ""
         yield Refusal(
             f"{ACTOR}.ulysses_sequence_parallel_size>1 needs packed samples, but with {model.named} "
-            f"{trial.why_layout}. Set {ACTOR}.ulysses_sequence_parallel_size=1{elsewhere}."
+            f"{trial.why_packing}. Set {ACTOR}.ulysses_sequence_parallel_size=1{elsewhere}."
         )
     elif asked is True and trial.is_conclusive:
         yield Refusal(
-            f"{_PACKING}=true packs several samples into one row, but with {model.named} {trial.why_layout}. "
+            f"{_PACKING}=true packs several samples into one row, but with {model.named} {trial.why_packing}. "
             f"Set {_PACKING}=auto."
         )

@@ -29,7 +29,7 @@ _VERL_MODES = {
 }
 _ALIASES = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 _TAILS = {"bucket": "with a tail bucket", "renormalize": "renormalized", "sampled": "with the sampled tail"}
-_LAYOUTS = {
+_PACKINGS = {
     PACKED: "samples are packed",
     PADDED: "samples are sorted by length and padded",
     ALONE: "samples run one at a time",
@@ -154,8 +154,8 @@ def _with_adapter(model: str | None, adapter: str | None) -> str:
 
 def _micro_batches(model: ModelSummary) -> str:
     text = f"; {model.attention} attention, since {model.why_attention}" if model.why_attention else ""
-    if model.layout:
-        text += f"; {_LAYOUTS[model.layout]}, since {model.why_layout or 'they do not affect each other'}"
+    if model.packing:
+        text += f"; {_PACKINGS[model.packing]}, since {model.why_packing or 'they do not affect each other'}"
     return text
 
 
@@ -173,7 +173,7 @@ def _teacher(config: DictConfig, spec: RunSpec, teacher: Teacher, model: ModelSu
         text += f"; {_head(spec.teachers_are_logit_free, model)}{_micro_batches(model)}"
     if need := spec.objective.need_of(Input.TEACHER_ENTROPY):
         text += f"; computes its entropy, for {need.by}"
-    if teacher.prompt_spec.has_own_template:
+    if teacher.prompt_spec.has_teacher_template:
         text += "; reads its own chat template"
     if teacher.prompt_spec.prompt_key:
         text += f"; reads the column {teacher.prompt_spec.prompt_key}"

@@ -49,7 +49,7 @@ def prompt_functions_can_work(config: DictConfig, facts: Facts) -> Findings:
 def teacher_prompts_can_be_made(config: DictConfig, facts: Facts) -> Findings:
     for teacher, teacher_files, student in facts.teachers_with_files():
         prompt_spec = teacher.prompt_spec
-        files = teacher_files if prompt_spec.has_own_template else student
+        files = teacher_files if prompt_spec.has_teacher_template else student
         if (
             not prompt_spec.keys_in_use
             or not student.chat_template
@@ -69,7 +69,9 @@ def teacher_prompts_can_be_made(config: DictConfig, facts: Facts) -> Findings:
         except Exception as error:
             group = ", and made-up answers for its group" if prompt_spec.prompt_fn else ""
             undone = (
-                f"set {teacher.setting('chat_template')}=student" if prompt_spec.has_own_template else "do not set it"
+                f"set {teacher.setting('chat_template')}=student"
+                if prompt_spec.has_teacher_template
+                else "do not set it"
             )
             yield Refusal(
                 f"With a row of the data{group}, no prompt can be made from {teacher.keys_in_use} "
@@ -83,7 +85,7 @@ def _options_have_an_effect(teacher: Teacher, files: ModelFiles) -> Findings:
         if meant := nearest(option, words, cutoff=0.85):
             yield Refusal(f"{key}.{option} is no option of the chat template. Did you mean {key}.{meant}?")
         else:
-            whose = "its own" if teacher.prompt_spec.has_own_template else "the student's"
+            whose = "its own" if teacher.prompt_spec.has_teacher_template else "the student's"
             yield Caution(
                 f"{key}.{option} has no effect: the teacher reads {whose} chat template, which never uses it. "
                 f"Correct its name, or {teacher.setting('chat_template')}."
@@ -115,7 +117,7 @@ def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictCo
         if not first:
             without_system = text_before_answer(template, students, others, tools)
             first = text, prompt_text(students, read_prompt(row["raw_prompt"]), tools), without_system
-    if lost and prompt_spec.has_own_template:
+    if lost and prompt_spec.has_teacher_template:
         key = teacher.setting("chat_template")
         text = f"The chat template of {teacher.model_path} {lost}. To show it all, set {key}=student"
         if config.distillation.teacher_models[teacher.name].chat_template == "own":

@@ -23,7 +23,7 @@ from verl_opd.config.teachers import entries_in_use
 from verl_opd.config.wording import brief
 from verl_opd.errors import UserError
 from verl_opd.runs.checkpoints import CheckpointLedger
-from verl_opd.runs.history import is_own
+from verl_opd.runs.history import belongs_to_run
 from verl_opd.runs.resume import Checkpoint, Origin, Parts, checkpoints_in, newest_whole
 
 _LONGEST_PATH = 200
@@ -77,7 +77,7 @@ def _chosen_checkpoint(config: DictConfig, facts: Facts) -> tuple[Checkpoint | N
         if not (Checkpoint.is_named_like_one(named.path) and named.actor.is_dir()):
             text = f"{key} is no checkpoint. Set it to a folder named global_step_N, with an actor in it."
             return None, [Refusal(text)]
-        if flaw := named.flaw(parts, needs_its_place=False):
+        if flaw := named.flaw(parts, needs_data_state=False):
             return None, [Refusal(f"{key} {flaw}. Name another checkpoint, {loading}.")]
         return named, []
     checkpoint, flaws = newest_whole(ledger.folder, parts)
@@ -195,7 +195,7 @@ def _is_the_same_experiment(
 
 def _scores_that_are_not_ranked(config: DictConfig, checkpoint: Checkpoint, now: Conditions) -> Findings:
     ledger, metric = CheckpointLedger(config.trainer.default_local_dir), config.trainer.keep_best.metric
-    if not is_own(ledger, checkpoint):
+    if not belongs_to_run(ledger, checkpoint):
         return
     scored = [entry for entry in ledger.entries if entry.step <= checkpoint.step and metric in entry.metrics]
     apart = {entry.step: keys for entry in scored if (keys := why_not_comparable(ledger, entry, now, metric))}

@@ -109,7 +109,7 @@ class _Templates:
         """In the student's template, and in the teacher's. None where a template takes no such chat."""
         options = self._teachers if with_teachers_options else {}
         prompt_specs = [
-            TeacherPromptSpec(has_own_template=is_teachers, chat_template_kwargs=options)
+            TeacherPromptSpec(has_teacher_template=is_teachers, chat_template_kwargs=options)
             for is_teachers in (False, True)
         ]
         texts: list[str | None] = [None, None]

@@ -10,7 +10,7 @@ from verl_opd.config.lookups import (
     TRANSFORMERS_ROLLOUT,
     adapter_rank,
     attention_of,
-    frees_its_memory,
+    frees_memory,
     is_megatron,
     is_on_cpu,
 )
@@ -99,11 +99,11 @@ class _Run:
         tiles = min(2 * logits, _TRITON_TILES if has_triton else _TORCH_TILES)
         head = tiles if self.is_logit_free(summary) else _LOGIT_COPIES * logits
         attention = summary.attention or attention_of(self.section.model)
-        return Load(tokens, attention, tokens if summary.layout in (PACKED, None) else self.longest, head)
+        return Load(tokens, attention, tokens if summary.packing in (PACKED, None) else self.longest, head)
 
     def teachers_load(self, teacher: Teacher, model: Model) -> Load:
         streams = self.is_logit_free(model[1]) and not (is_megatron(self.config) or teacher.is_adapter_off)
-        budget = token_budget(self._as_configured(teacher), self.section, streams, model[1].layout in (PACKED, None))
+        budget = token_budget(self._as_configured(teacher), self.section, streams, model[1].packing in (PACKED, None))
         return self.load(model, budget, self.rows)
 
     def _as_configured(self, teacher: Teacher) -> Teacher:
@@ -159,7 +159,7 @@ def estimate(
     # Beside separate engines, verl keeps others on the trainer's cards, for the start and for validation.
     shares_cards = config.trainer.v1.trainer_mode != "separate_async" or section.get("hybrid_engine", True)
     rollout = run.server("actor_rollout_ref.rollout", section.rollout, student, at_rest if shares_cards else 0)
-    sleeps = shares_cards and frees_its_memory(section.rollout)
+    sleeps = shares_cards and frees_memory(section.rollout)
     # vLLM and SGLang drop their weights, unless the trainer sends only an adapter.
     sleeps_on_host = sleeps and (rollout.most is not None or bool(rank and not section.model.lora.merge))
     asleep = sleeps_on_host * config.trainer.n_gpus_per_node * rollout.weights

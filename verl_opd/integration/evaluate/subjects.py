@@ -22,7 +22,7 @@ from verl_opd.integration.standalone.authors import author_of
 from verl_opd.integration.standalone.engines import engine_config, room_of
 from verl_opd.models.adapters import CONFIG_FILE
 from verl_opd.runs.checkpoints import CheckpointLedger
-from verl_opd.runs.resume import Checkpoint, own_checkpoints
+from verl_opd.runs.resume import Checkpoint, finished_checkpoints
 from verl_opd.runs.scores import BASE
 
 Row = dict[str, Any]
@@ -65,13 +65,15 @@ def untrained_student(config: DictConfig, facts: Facts, rows: list[Row], overrid
     model = config.actor_rollout_ref.model
     own = engine_config(config, facts, None, config.actor_rollout_ref.rollout.prompt_length, overrides)
     own.actor_rollout_ref.model.tokenizer_path = model.tokenizer_path or model.path
-    stop_ids = list(spec_of(config).vocabulary.own_stop_ids)
+    stop_ids = list(spec_of(config).vocabulary.known_stop_ids)
     return Subject(BASE, own, facts.student, stop_ids, rows, model.lora_adapter_path)
 
 
 def checkpoints(config: DictConfig, facts: Facts, base: Subject) -> Iterator[Subject | str]:
     """Each one as a subject, or as the reason why it is left out."""
-    for checkpoint in sorted(own_checkpoints(CheckpointLedger(config.trainer.default_local_dir)), key=lambda c: c.step):
+    for checkpoint in sorted(
+        finished_checkpoints(CheckpointLedger(config.trainer.default_local_dir)), key=lambda c: c.step
+    ):
         try:
             yield _checkpoint(config, facts, base, checkpoint)
         except FileNotFoundError:
@@ -129,7 +131,7 @@ def teacher(config: DictConfig, facts: Facts, its: Teacher, base: Subject, overr
         ) from error
     room = _prompt_room(config, its, files, longest)
     own = engine_config(config, facts, None if its.placement.is_student else its, room, overrides)
-    if author.prompt_spec.has_own_template:
+    if author.prompt_spec.has_teacher_template:
         options.pop("chat_template", None)
     elif not its.placement.is_student:
         own.actor_rollout_ref.model.custom_chat_template = as_literal(str(base.files.chat_template))

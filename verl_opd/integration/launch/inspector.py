@@ -48,7 +48,7 @@ def _try_as_verl_runs_it(files: ModelFiles, conditions: tuple[str, int, int]) ->
         trial = try_model(files.skeleton(), *conditions)
     except Exception as error:
         return untried(conditions[0], None, error)
-    if trial.layout == PACKED or not hasattr(files.hf_config, "vision_config"):
+    if trial.packing == PACKED or not hasattr(files.hf_config, "vision_config"):
         return trial
     skeleton = files.skeleton()
     forwards = {type(module): type(module).forward for module in skeleton.modules()}

@@ -104,7 +104,7 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         prompt.playing += 1
         prompt.not_failed += 1
         if not self.rollout_config.ignore_eos:
-            sampling_params = sampling_params | {"stop_token_ids": list(self._spec.vocabulary.own_stop_ids)}
+            sampling_params = sampling_params | {"stop_token_ids": list(self._spec.vocabulary.known_stop_ids)}
         try:
             with self._groups.playing(row):
                 await asyncio.sleep(0)  # so that the prompt's other episodes are counted before this one can fail
@@ -255,7 +255,7 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
     def _completed(self, output: AgentLoopOutput, validate: bool) -> _OutputWithFields:
         # verl 0.9.0 stores `extra_fields` only if the loop has set them.
         output = _OutputWithFields.model_construct(output.model_fields_set | {"extra_fields"}, **dict(output))
-        complete(output, self._spec.vocabulary.own_stop_ids, self.rollout_config.calculate_log_probs)
+        complete(output, self._spec.vocabulary.known_stop_ids, self.rollout_config.calculate_log_probs)
         self._reports[validate].counts.update(output.extra_fields.pop(EVENTS, {}))
         return output
 

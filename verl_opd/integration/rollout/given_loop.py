@@ -25,7 +25,7 @@ class GivenAnswerLoop(AgentLoopBase):
         super().__init__(**options)
         assert spec.given
         self._column, self._template = spec.given.column, template
-        self._answers = ConversationTokenizer(template, spec.vocabulary.own_stop_ids, spec.student.learnable_stop_ids)
+        self._answers = ConversationTokenizer(template, spec.vocabulary.known_stop_ids, spec.student.learnable_stop_ids)
 
     def conversation(self, row: dict[str, Any], configured_tools: list[Any]) -> Conversation:
         try:

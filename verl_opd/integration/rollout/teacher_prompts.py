@@ -63,7 +63,7 @@ class TeacherPrompts:
         trusted = config.actor_rollout_ref.model.trust_remote_code
         self._tokenizers = [
             load_tokenizer(teacher.model_path, trusted)
-            if teacher.prompt_spec.has_own_template or teacher.by_bytes
+            if teacher.prompt_spec.has_teacher_template or teacher.by_bytes
             else None
             for teacher in spec.teachers
         ]

@@ -17,7 +17,7 @@ def author_of(config: DictConfig, teacher: Teacher, its: ModelFiles, student: Mo
         names = student.tokenizer.convert_ids_to_tokens(student.summary.stop_ids)
         stop_ids |= {number for number, token in its.tokenizer.added_tokens_decoder.items() if token.content in names}
     prompt_spec = replace(
-        teacher.prompt_spec, has_own_template=not (borrows or is_student), has_own_tokens=not is_student
+        teacher.prompt_spec, has_teacher_template=not (borrows or is_student), has_teacher_tokens=not is_student
     )
     students = student.template(config)
     return Author(

@@ -15,7 +15,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.rollout.replica import TokenOutput
 
-from verl_opd.config.lookups import frees_its_memory
+from verl_opd.config.lookups import frees_memory
 from verl_opd.config.memory.serving import SCORED_PER_BATCH, batch_on_transformers
 from verl_opd.config.memory.shapes import shape_of
 from verl_opd.config.model_files import stop_ids_of
@@ -186,7 +186,7 @@ class TransformersServer:
 
     async def sleep(self) -> None:
         """Finishes what it has begun. The weights go to the host, since a trainer with LoRA sends them only once."""
-        if frees_its_memory(self._config):
+        if frees_memory(self._config):
             self._is_asleep = True
             await self._drained()
             await self._on_the_model(self._weights.move_to, _HOST)

@@ -41,7 +41,7 @@ class PolicyModel:
     def __init__(self, spec: RunSpec, worker: TrainingWorker) -> None:
         logit_free = spec.logit_free and not spec.student.logit_free_blocker
         self.worker = worker
-        self.access = head_access_for(worker.engine, logit_free, spec.student.layout, spec.head_kernel)
+        self.access = head_access_for(worker.engine, logit_free, spec.student.packing, spec.head_kernel)
 
     def select(self, token_pass: TokenPass, data: TensorDict) -> None:
         """For verl's next call on `data`."""
@@ -144,7 +144,7 @@ class Learner:
         yield
         if dist.get_rank() == 0:
             generation_config = self._engine.model_config.generation_config
-            finish_saved_student(Path(folder), self._spec.vocabulary.own_stop_ids, generation_config)
+            finish_saved_student(Path(folder), self._spec.vocabulary.known_stop_ids, generation_config)
 
     @contextmanager
     def loading(self, folder: str) -> Iterator[None]:

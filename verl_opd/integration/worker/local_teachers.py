@@ -54,7 +54,7 @@ class LocalTeacher:
         self._engine = _forward_only_engine(teacher, config, summary, spec.student)
         logit_free = spec.teachers_are_logit_free and not summary.logit_free_blocker
         self._streams_without_logits = logit_free and config.actor.strategy != "megatron"
-        self._access = head_access_for(self._engine, logit_free, summary.layout, spec.head_kernel)
+        self._access = head_access_for(self._engine, logit_free, summary.packing, spec.head_kernel)
         if teacher.ema is not None:
             self.follow_student(1.0)  # a new adapter starts from random values
 
@@ -142,8 +142,8 @@ def model_config_of(teacher: Teacher, config: DictConfig, summary: ModelSummary 
     overrides = {name: value for name, value in model.override_config.items() if name == "attn_implementation"}
     settings = {key: model[key] for key in _SHARED_MODEL_KEYS}
     settings |= {"path": teacher.model_path, "override_config": overrides}
-    if summary.layout:
-        overrides["attn_implementation"], settings["use_remove_padding"] = summary.attention, summary.layout == PACKED
+    if summary.packing:
+        overrides["attn_implementation"], settings["use_remove_padding"] = summary.attention, summary.packing == PACKED
     if teacher.adapter_path:
         # verl loads an adapter only if it is given some rank, and then takes the adapter's own.
         settings |= {"lora_adapter_path": teacher.adapter_path, "lora_rank": 1}

@@ -6,12 +6,13 @@ import signal
 import pytest
 import yaml
 
+from tests.e2e.test_teachers import added
 from tests.support import reference
 from tests.support.environments import read_stats, reward_for, serve_test_environment
 from tests.support.runs import ACTOR, GREEDY, RESPONSE_LENGTH, ROLLOUT, TEACHER
 from tests.support.tiny_models import CHAT_STOP, chat, load_model, make_prompts, make_tokenizer, save_prompts
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 TURN_TOKENS, TURNS = 4, 3
 
 
@@ -51,11 +52,13 @@ def episodes_run(start, tiny, tmp_path_factory):
             f"openenv.url={url}",
             f"openenv.max_turn_tokens={TURN_TOKENS}",
             "openenv.timeout=5",
+            "+openenv.headers_from_env.X-Api-Key=GAME_KEY",
             "distillation.teacher_requests.max_failed_share=0.2",
             "trainer.max_outage_seconds=8",
             f"{ACTOR}.optim.lr=0",
             "trainer.total_training_steps=3",
             GREEDY,
+            env={"GAME_KEY": "secret-4711"},
         )
         run.wait_until(lambda: read_stats(url)["resets"] > 32)
         stats = read_stats(url)
@@ -96,34 +99,26 @@ def test_a_dead_environment_is_a_named_stop(episodes_run):
     assert "Step 2 is saved" in log
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("reset", "cause"),
-    [({"fault": "slow"}, "took over 2 s for a reset"), ({"delay": 5.0}, "None of 8 episodes came to its end")],
-)
-def test_an_environment_that_always_times_out_stops_the_run(start, tiny, tmp_path, reset, cause):
-    data = save_prompts(tmp_path / "data.parquet", tiny.prompts, reset=[reset] * 8)
-    with serve_test_environment() as url:
-        server = (f"openenv.url={url}", "openenv.timeout=2", "+openenv.headers_from_env.X-Api-Key=GAME_KEY")
-        run = start("algorithm=opd", f"data.train_files={data}", *server, env={"GAME_KEY": "secret-4711"})
-        run.wait(expect_success=False)
-    assert cause in run.log.split("verl-opd stopped: ")[1] and not run.steps
-    assert not any(b"secret-4711" in path.read_bytes() for path in run.folder.rglob("*") if path.is_file())
+def test_no_file_holds_the_environments_key(episodes_run):
+    assert not any(b"secret-4711" in path.read_bytes() for path in episodes_run[0].folder.rglob("*") if path.is_file())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("placement", ["pool", "colocated"])
-def test_every_output_of_an_episode_is_scored_in_one_update(train, tiny, tmp_path, placement):
+def test_every_output_of_an_episode_is_scored_in_one_update_by_a_colocated_and_a_pool_teacher(train, tiny, tmp_path):
     outputs = [2, 2, 1, 0, 2, 2, 2, 2]  # 0: an empty answer that has a reward
     loops = tmp_path / "loops.yaml"
     loops.write_text(yaml.dump([{"name": "several", "_target_": "run_extras.SeveralOutputs"}]))
     # Rows have answers, but verl knows no reward for their source; the last goes through verl's own tool loop.
-    columns = {"outputs": outputs, "agent_name": ["several"] * 7 + ["tool_agent"], "data_source": ["unheard_of"] * 8}
+    columns = {
+        "outputs": outputs,
+        "agent_name": ["several"] * 7 + ["tool_agent"],
+        "data_source": ["near", "pooled"] * 4,
+    }
     data = save_prompts(tmp_path / "data.parquet", tiny.prompts, reward_model=[{"ground_truth": "1"}] * 8, **columns)
     run = train(
         "algorithm=opd",
         f"data.train_files={data}",
-        f"{TEACHER}.placement={placement}",
+        f"{TEACHER}.key=near",
+        *added("pooled", model_path=tiny.teacher, placement="pool"),
         f"{ROLLOUT}.agent.agent_loop_config_path={loops}",
         GREEDY,
     )

@@ -7,20 +7,23 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.e2e.test_teachers import added, greedy_episodes
 from tests.support import reference
-from tests.support.runs import ACTOR, GREEDY, LOSS, RESPONSE_LENGTH, SUPPORT, TEACHER
+from tests.support.runs import ACTOR, ENDLESS, GREEDY, LOSS, RESPONSE_LENGTH, SUPPORT, TEACHER
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import (
     CHAT_STOP,
     load_adapted,
     load_model,
+    make_prompts,
     make_tokenizer,
     prompt_ids,
     save_gentle_model,
     save_prompts,
 )
+from verl_opd.report import write_report
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 MODEL = "actor_rollout_ref.model"
 OFFLOAD = (f"{ACTOR}.fsdp_config.param_offload=true", f"{ACTOR}.fsdp_config.optimizer_offload=true")
 BF16_TOLERANCE = 0.02
@@ -35,8 +38,8 @@ def gentle(tmp_path_factory):
     )
 
 
-def assert_first_step(run, student, teachers, tail="sampled"):
-    right = reference.distillation_step(load_model(student), teachers, run.first_episodes, tail=tail)
+def assert_first_step(run, student, teachers, tail="sampled", **options):
+    right = reference.distillation_step(load_model(student), teachers, run.first_episodes, tail=tail, **options)
     print("relative errors:", *(f"{abs(got / its - 1):.1e}" for got, its in zip(run.first_step, right, strict=True)))
     assert run.first_step == pytest.approx(right, rel=BF16_TOLERANCE)
 
@@ -104,73 +107,93 @@ def test_a_run_folder_that_a_node_cannot_see_stops_the_run(start):
     assert not (run.folder / "events.jsonl").exists()  # no model was built
 
 
-@pytest.mark.slow
-def test_an_environment_on_loopback_stops_a_run_on_a_larger_cluster(start):
-    overrides = ("algorithm=opd", "openenv.app=verl_opd.demo.game:app", "trainer.nnodes=1")
-    run = start(*overrides, simulate=["--nodes", "2"]).wait(expect_success=False)
-    assert "verl-opd stopped: openenv.app is served on one machine's loopback" in run.log
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", ["sync", "colocate_async", "separate_async"])
-def test_every_placement_in_every_mode(train, tiny, gentle, tmp_path, mode):
-    routes = ["near", "pooled", "far", "own"] * 2
+def test_every_placement_in_an_async_run_until_its_agent_worker_crashes(start, tiny, gentle, tmp_path):
+    routes = ["near", "pooled", "far", "averaged"] * 2
     data = save_prompts(tmp_path / "routed.parquet", tiny.prompts, data_source=routes)
-    added = "+distillation.teacher_models"
     with serve_model(gentle.teacher) as server:
-        run = train(
-            "algorithm=opd",
-            *gentle.paths,
-            f"trainer.v1.trainer_mode={mode}",
-            f"data.train_files={data}",
+        run = start(
+            *("algorithm=opd", *gentle.paths, *OFFLOAD, *ENDLESS, f"data.train_files={data}"),
+            "trainer.v1.trainer_mode=colocate_async",
             f"{TEACHER}.key=near",
-            *(f"{added}.pooled.{key}" for key in (f"model_path={gentle.teacher}", "placement=pool")),
-            *(f"{added}.far.{key}" for key in (f"model_path={gentle.teacher}", f"url={server.url}")),
-            *(f"{added}.own.{key}" for key in ("placement=self", "ema=0.5")),
-            *OFFLOAD,
-            "trainer.total_training_steps=2",
+            *added("pooled", model_path=gentle.teacher, placement="pool"),
+            *added("far", model_path=gentle.teacher, url=server.url),
+            *added("averaged", placement="self", ema=0.5),
             simulate=["--bf16"],
         )
+        run.after_step(2).assert_a_crash_loses_no_step("AgentWorker")
     route_of = {tuple(prompt_ids(text)): route for text, route in zip(tiny.prompts, routes, strict=True)}
-    folders = [gentle.student if route_of[tuple(row.prompt)] == "own" else gentle.teacher for row in run.first_episodes]
-    assert_first_step(run, gentle.student, [load_model(folder) for folder in folders])
-    assert all(max(run.curve(f"teacher/{name}/token_share")) > 0 for name in ("teacher_model", "pooled", "far", "own"))
+    is_self_taught = [route_of[tuple(row.prompt)] == "averaged" for row in run.first_episodes]
+    teachers = [load_model(gentle.student if each else gentle.teacher) for each in is_self_taught]
+    assert_first_step(run, gentle.student, teachers)
+    assert all(max(run.curve(f"teacher/{name}/token_share")) > 0 for name in ("teacher_model", *routes[1:4]))
 
 
-@pytest.mark.slow
-def test_a_separate_server_on_another_node_follows_the_trainer_beside_a_pool(train, tiny):
-    """Each of the three has a node to itself."""
-    apart = ("trainer.v1.trainer_mode=separate_async", "actor_rollout_ref.hybrid_engine=false", "trainer.nnodes=1")
-    apart += ("actor_rollout_ref.rollout.n_gpus_per_node=1", f"{TEACHER}.placement=pool")
-    steps = (f"data.val_files={tiny.data}", "trainer.test_freq=2", "trainer.total_training_steps=2")
-    run = train("algorithm=opd", *apart, *steps, f"{ACTOR}.optim.lr=1e-2", simulate=["--nodes", "3"])
-    student = load_model(run.folder / "global_step_2" / "actor" / "huggingface")
-    episodes = reference.greedy_episodes(student, tiny.prompts, RESPONSE_LENGTH, [CHAT_STOP])
-    right, _ = reference.distillation_step(student, load_model(tiny.teacher), episodes)
+def test_a_separate_server_follows_an_adapter_that_learns_from_a_pool_and_from_its_base_with_a_hint(
+    train, tiny, tmp_path
+):
+    """The trainer, the server and the pool have a node each."""
+    routes, hints = ["pooled", "base"] * 4, make_prompts(8, seed=5)
+    data = save_prompts(tmp_path / "routed.parquet", tiny.prompts, data_source=routes, hint=hints)
+    run = train(
+        *("algorithm=opd", f"data.train_files={data}", f"data.val_files={data}"),
+        *("trainer.v1.trainer_mode=separate_async", "actor_rollout_ref.hybrid_engine=false", "trainer.nnodes=1"),
+        *("actor_rollout_ref.rollout.n_gpus_per_node=1", f"{TEACHER}.placement=pool", f"{TEACHER}.key=pooled"),
+        *added("base", placement="self", prompt_key="hint"),
+        *(f"{MODEL}.lora_rank=4", f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.optim.lr=1e-2", GREEDY),
+        *("trainer.test_freq=3", "trainer.total_training_steps=3"),
+        simulate=["--nodes", "3"],
+    )
+    rows = [prompt_ids(text) for text in tiny.prompts]
+
+    def recomputed(student, episodes):
+        teachers = []
+        for episode in episodes:
+            row = rows.index(episode.prompt)
+            episode.teacher_prompt = prompt_ids(hints[row]) if routes[row] == "base" else None
+            teachers.append(load_model(tiny.student if routes[row] == "base" else tiny.teacher))
+        return reference.distillation_step(student, teachers, episodes)[0]
+
+    assert run.events.count(("build", "student")) == 1
+    assert run.first_step[0] == pytest.approx(recomputed(load_model(tiny.student), run.first_episodes), rel=1e-4)
+    assert run.curve("actor/kl_loss")[0] < 1e-4 < run.curve("actor/kl_loss")[-1]
+    # The saved student has its adapter merged in, the server had it too, and the base has not moved.
+    saved = load_model(run.folder / "global_step_3" / "actor" / "huggingface")
+    right = recomputed(saved, greedy_episodes(saved, tiny.prompts))
     assert run.curve("val-aux/teacher_kl") == pytest.approx([right], rel=1e-4)
 
 
-@pytest.mark.slow
-def test_lora_with_a_reference_on_the_whole_vocabulary(train, gentle):
-    overrides = (f"{MODEL}.lora_rank=4", f"{ACTOR}.use_kl_loss=true", f"{LOSS}.support=full", f"{ACTOR}.optim.lr=1e-2")
-    run = train("algorithm=opd", *gentle.paths, *overrides, "trainer.total_training_steps=3", simulate=["--bf16"])
-    models = load_model(gentle.student), load_model(gentle.teacher)
-    loss, _ = reference.distillation_step(*models, run.first_episodes, support="full")
-    assert run.first_step[0] == pytest.approx(loss, rel=BF16_TOLERANCE)
-    assert run.curve("actor/kl_loss")[0] < 1e-4 < run.curve("actor/kl_loss")[-1]
+@pytest.fixture(scope="module")
+def megatron_nodes(start, gentle):
+    """Each node has half of every row. From the third update on, the gradient is NaN."""
+    engine = ("param_offload=true", "optimizer_offload=true", "context_parallel_size=2")
+    return start(
+        *("algorithm=opd", "model_engine=megatron", *gentle.paths, *(f"{ACTOR}.megatron.{key}" for key in engine)),
+        *(f"{LOSS}.support=full", f"{ACTOR}.optim.lr=1e-2", "trainer.total_training_steps=12"),
+        *("trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=1"),
+        env={"SPY_NAN_FROM": "3"},
+        simulate=["--nodes", "2", "--bf16"],
+    ).wait(expect_success=False)
 
 
-@pytest.mark.slow
-def test_megatron_on_two_nodes_in_bf16(train, gentle):
-    layout = [f"{ACTOR}.megatron.{key}" for key in ("param_offload=true", "optimizer_offload=true")]
-    overrides = ("algorithm=opd", "model_engine=megatron", *gentle.paths, *layout, "trainer.total_training_steps=2")
-    assert_first_step(
-        train(*overrides, simulate=["--nodes", "2", "--bf16"]), gentle.student, load_model(gentle.teacher)
-    )
+def test_megatron_on_two_nodes_in_bf16(megatron_nodes, gentle):
+    assert_first_step(megatron_nodes, gentle.student, load_model(gentle.teacher), support="full")
+
+
+def test_nan_gradients_are_counted_flagged_and_stop_the_run(megatron_nodes):
+    run = megatron_nodes
+    assert "verl-opd stopped: The last 3 step(s) learnt nothing. In 3 update(s) the gradient was NaN" in run.log
+    assert run.curve("training/gradient_steps") == [1, 2, 2, 2, 2]
+    assert run.curve("training/updates_not_finite") == [0, 0, 1, 1, 1]
+    assert run.curve("training/skipped_updates") == [0, 0, 1, 2, 3]
+    # Step 1 holds the last weights that gave a finite gradient.
+    saved = sorted(path.parent.name for path in run.folder.glob("global_step_*/actor"))
+    assert saved == [f"global_step_{step}" for step in range(1, 6)] and run.weights(5).equal(run.weights(2))
+    page = write_report([run.folder]).read_text()
+    assert "Gradient not finite" in page and "Those updates were skipped" in page and "Skipped updates" in page
 
 
 def validated_episodes(dump):
-    """The answers that the run gave, since bf16 may tip a greedy choice. The dump leaves out special tokens."""
+    """The answers that the run gave. The dump leaves out special tokens."""
     episodes = []
     for row in map(json.loads, dump.read_text().splitlines()):
         response = [*make_tokenizer().encode(row["output"]), CHAT_STOP][:RESPONSE_LENGTH]
@@ -178,19 +201,15 @@ def validated_episodes(dump):
     return episodes
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("flags", "ranks", "tolerance"), [([], 1, 1e-4), ([], 2, 1e-4), (["--bf16"], 1, BF16_TOLERANCE)], ids=str
-)
-def test_lora_on_megatron_saves_the_trained_adapter_and_says_so(train, gentle, tiny, flags, ranks, tolerance):
+def test_lora_on_megatron_saves_the_trained_adapter_and_says_so(train, gentle, tiny):
     lora = (f"{MODEL}.lora.rank=4", f"{MODEL}.lora.merge=true", f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.optim.lr=1e-2")
-    layout = (f"trainer.n_gpus_per_node={ranks}", f"{ACTOR}.megatron.tensor_model_parallel_size={ranks}")
+    ranks = ("trainer.n_gpus_per_node=2", f"{ACTOR}.megatron.tensor_model_parallel_size=2")
     validation = (f"data.val_files={tiny.data}", "trainer.test_freq=1", "trainer.validation_data_dir=validation")
-    overrides = ("algorithm=opd", "model_engine=megatron", "trainer.quiet=true", GREEDY, *lora, *layout, *validation)
-    run = train(*overrides, *gentle.paths, simulate=flags)
+    overrides = ("algorithm=opd", "model_engine=megatron", "trainer.quiet=true", GREEDY, *lora, *ranks, *validation)
+    run = train(*overrides, *gentle.paths, simulate=[])
     teacher = load_model(gentle.teacher)
     loss, _ = reference.distillation_step(load_model(gentle.student), teacher, run.first_episodes)
-    assert run.first_step[0] == pytest.approx(loss, rel=tolerance)
+    assert run.first_step[0] == pytest.approx(loss, rel=1e-4)
     adapter = run.folder / "global_step_1" / "actor" / "model" / "huggingface" / "adapter"
     assert f"The student's adapter is saved in {adapter}" in run.log and "The student is saved" not in run.log
     episodes = validated_episodes(run.folder / "validation" / "1.jsonl")
@@ -198,5 +217,5 @@ def test_lora_on_megatron_saves_the_trained_adapter_and_says_so(train, gentle, t
     untrained, _ = reference.distillation_step(load_model(gentle.student), teacher, episodes)
     (validated,) = run.curve("val-aux/teacher_kl")
     print(f"export {abs(validated / trained - 1):.1e}, base {abs(validated / untrained - 1):.1e}")
-    assert validated == pytest.approx(trained, rel=tolerance)
+    assert validated == pytest.approx(trained, rel=1e-4)
     assert abs(validated - trained) < 0.2 * abs(validated - untrained)

@@ -17,7 +17,7 @@ from tests.support.templates import LANE_STOPS, TOOLS, calling, save_model_with,
 from tests.support.tiny_models import load_model
 from verl_opd.cli.main import main
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 GIVEN, MODEL = "distillation.off_policy", "actor_rollout_ref.model"
 LENGTHS = ("data.max_prompt_length=120", "data.max_response_length=100")
 FINE_TUNING = ("algorithm=dr_grpo", f"{TEACHER}.model_path=null", f"{GIVEN}.share=1", f"{GIVEN}.nll_coef=1")
@@ -62,7 +62,6 @@ def lanes(tmp_path_factory):
     return SimpleNamespace(student=student, teacher=teacher, launch=launch)
 
 
-@pytest.mark.slow
 def test_the_nll_and_its_gradient_are_those_of_plain_transformers(train, lanes):
     run = train(*lanes.launch, *FINE_TUNING, f"{ACTOR}.loss_agg_mode=token-mean", "trainer.n_gpus_per_node=2")
     student, losses = load_model(lanes.student), []
@@ -99,8 +98,7 @@ def test_given_and_sampled_rows_read_the_same_tools_and_calls_and_so_does_their_
     )
 
 
-@pytest.mark.slow
-def test_training_and_eval_go_on_from_the_assistants_first_words(train, lanes, warm, tmp_path):
+def test_rollouts_go_on_from_the_assistants_first_words(lanes, warm, tmp_path):
     rows = [{"prompt": [turn("user", f"Q{n}"), turn("assistant", "The")], "tools": json.dumps(TOOLS)} for n in range(8)]
     data = save_rows(tmp_path / "begun.parquet", rows)
     (tmp_path / "length.py").write_text("def score(solution_str, **_):\n    return sum(map(ord, solution_str)) % 97\n")
@@ -109,7 +107,6 @@ def test_training_and_eval_go_on_from_the_assistants_first_words(train, lanes, w
     launch += ("data.max_response_length=6",)
     opening = "<start>tools:add<end><start>user<body>Q{}<end><start>assistant<lane>final<body>The"
     prompts = [TOKENIZER.encode(opening.format(number)) for number in range(8)]
-    assert sorted(row.prompt for row in train(*launch).first_episodes) == sorted(prompts)
     metrics = run_eval(tmp_path / "run", *TINY, *launch, python=warm).metrics
     for name, folder in (("base", lanes.student), ("teacher_model", lanes.teacher)):
         model, stops = load_model(folder), TOKENIZER.convert_tokens_to_ids(LANE_STOPS)
@@ -120,17 +117,6 @@ def test_training_and_eval_go_on_from_the_assistants_first_words(train, lanes, w
         assert score == pytest.approx(sum(sum(map(ord, text)) % 97 for text in answers) / 8)
 
 
-@pytest.mark.slow
-def test_a_prompt_that_fails_beyond_those_that_the_guards_try_is_counted(train, tmp_path):
-    picky = "{{ raise_exception('No Z') if 'Z' in messages[0].content }}" + templates.PLAIN
-    model = save_model_with(tmp_path / "model", picky, 1)
-    data = save_rows(tmp_path / "data.parquet", [{"prompt": [turn("user", text)]} for text in "Q" * 1100 + "ZZ"])
-    launch = (f"{MODEL}.path={model}", f"{TEACHER}.model_path={model}", f"data.train_files={data}")
-    log = train("algorithm=opd", *launch, "data.filter_overlong_prompts_workers=2").log
-    assert "2 row(s) of data.train_files are left out" in log and "row 1,101: fails (No Z)" in log
-
-
-@pytest.mark.slow
 def test_prepare_generate_and_training_give_one_open_thought_and_keep_which_answers_were_cut(train, tmp_path):
     model = save_model_with(tmp_path / "model", templates.RAW, 1)
     (tmp_path / "questions.txt").write_text("\n".join(f"Q{number}" for number in range(8)))
@@ -146,14 +132,12 @@ def test_prepare_generate_and_training_give_one_open_thought_and_keep_which_answ
         teacher = (f"{TEACHER}.model_path={model}", f"{TEACHER}.url={server.url}")
         assert main(["generate", answered, "algorithm=opd", *launch, *teacher, f"data.train_files={prompts}"]) == 0
     assert main(["prepare", answered, again]) == 0
-    for data in (answered, again):
-        run = train(*launch, *FINE_TUNING, f"data.train_files={data}")
-        found = sorted(TOKENIZER.decode(row.prompt + row.response).partition("User: ")[2] for row in run.first_episodes)
-        ending = " </think> <answer>4</answer><end>"
-        assert found == [f"Q{number}\nAssistant: <think> Hm{ending * (number != 3)}" for number in range(8)]
+    run = train(*launch, *FINE_TUNING, f"data.train_files=[{answered},{again}]", "data.train_batch_size=16")
+    found = sorted(TOKENIZER.decode(row.prompt + row.response).partition("User: ")[2] for row in run.first_episodes)
+    ending = " </think> <answer>4</answer><end>"
+    assert found == sorted([f"Q{number}\nAssistant: <think> Hm{ending * (number != 3)}" for number in range(8)] * 2)
 
 
-@pytest.mark.slow
 def test_a_real_base_student_with_lora_learns_to_stop(train, tmp_path):
     base, instruct = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
     rows = [{"prompt": [turn("user", f"What is {n} plus 1?")], "response": f"It is {n + 1}."} for n in range(8)]

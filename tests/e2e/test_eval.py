@@ -17,6 +17,7 @@ from tests.e2e.test_agents import TURN_TOKENS, TURNS, play
 from tests.e2e.test_teachers import added
 from tests.support import byte_models, reference
 from tests.support.environments import serve_test_environment
+from tests.support.given_data import save_answered
 from tests.support.run_extras import letters, low_words
 from tests.support.runs import ACTOR, RESPONSE_LENGTH, REWARD, ROLLOUT, TEACHER, TINY, require_isolation
 from tests.support.teacher_server import serve_model
@@ -215,7 +216,9 @@ def test_failed_rewards_are_counted_and_left_out_up_to_the_allowed_share(tiny, l
 
 @pytest.mark.slow
 def test_a_real_run_with_lora_on_two_ranks_gives_the_scores_of_its_own_validations(tiny, launch, train, warm, tmp_path):
-    folder = tmp_path / "run"
+    """All its answers are given, so its engines get the adapter only to validate."""
+    folder, answered = tmp_path / "run", save_answered(tmp_path / "answered.parquet", PROMPTS[:8])
+    launch += (f"data.train_files={answered}", "distillation.off_policy.share=1", "data.val_batch_size=4")
     launch += (f"{MODEL}.lora_rank=4", f"{ACTOR}.optim.lr=0.03", "trainer.n_gpus_per_node=2", "trainer.save_freq=1")
     launch += ("trainer.total_training_steps=2", "trainer.test_freq=1", "trainer.val_before_train=true")
     run = train(*launch, folder=folder)
@@ -228,7 +231,9 @@ def test_a_real_run_with_lora_on_two_ranks_gives_the_scores_of_its_own_validatio
         model = load_model(folder / name / "actor/huggingface" if step else tiny.student)
         assert_scores(folder, result, name, greedy(model, tiny.student, PROMPTS))
         validated = {key: value for key, value in run.steps[step].metrics.items() if key.startswith("val-")}
-        del validated["val-aux/teacher_kl"]
+        episodes = reference.greedy_episodes(model, PROMPTS, RESPONSE_LENGTH, [CHAT_STOP])
+        kl, _ = reference.distillation_step(model, load_model(tiny.teacher), episodes)
+        assert validated.pop("val-aux/teacher_kl") == pytest.approx(kl, rel=1e-3)
         assert result.metrics[name] == pytest.approx(validated)
     assert result.metrics["base"] != result.metrics["global_step_2"]
     assert 'title="run: the teacher"' in write_report([folder]).read_text()

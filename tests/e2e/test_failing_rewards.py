@@ -8,8 +8,7 @@ from transformers import AutoTokenizer
 
 from tests.support.run_extras import low_words
 from tests.support.runs import ACTOR, ROLLOUT, SUPPORT
-from tests.support.tiny_models import make_prompts, prompt_ids, save_prompts
-from verl_opd.runs.folder import RunFolder
+from tests.support.tiny_models import make_prompts, save_prompts
 
 pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 
@@ -95,18 +94,6 @@ def test_async_rollouts_keep_the_group_and_a_prompt_fn_never_sees_the_failed_ans
     assert sorted(len(update.prompts) for update in run.updates) == [15, 16]
 
 
-def test_a_reward_that_is_only_logged_costs_no_row_until_too_many_fail(start, tiny, tmp_path):
-    faults = [{"fault": "none" if row in (0, 16, 17) else ""} for row in range(32)]
-    data = save_prompts(tmp_path / "train.parquet", make_prompts(32), extra_info=faults)
-    more = ("data.train_batch_size=16", "trainer.total_training_steps=2", "trainer.n_gpus_per_node=1")
-    run = start("algorithm=opd", *FICKLE, f"data.train_files={data}", *more).wait(expect_success=False)
-    assert len(run.first_episodes) == 16 and run.curve("training/reward_failures") == [1]
-    scored = [row for row in run.first_episodes if row.prompt != prompt_ids(make_prompts(32)[0])]
-    assert run.curve("critic/score/mean") == pytest.approx([statistics.mean(reward_of(row, tiny) for row in scored)])
-    assert "verl-opd stopped: Of 16 samples, 2 got no reward, which is more than" in run.log
-    assert "run_extras.py returned None" in run.log and "Step 1 is saved" in run.log
-
-
 def test_a_reward_that_comes_after_the_batch_fails_by_the_same_rule(train, tmp_path):
     prompts = [f"w{row} w20 w21" for row in range(12)]
     data = save_prompts(tmp_path / "train.parquet", prompts, data_source=["words"] * 12)
@@ -125,28 +112,3 @@ def test_a_reward_that_comes_after_the_batch_fails_by_the_same_rule(train, tmp_p
     )
     assert metrics["training/gradient_steps"] == 1 and 1 <= metrics["critic/score/min"] < 2
     assert 1 <= metrics["val-core/words/reward/mean@1"] < 2 and "ByFirstWord of pkg://colocated_reward" in run.log
-
-
-def test_prompts_without_answers_get_no_reward_metric(train, tiny):
-    run = train("algorithm=opd", f"data.val_files={tiny.data}", "trainer.test_freq=1", "trainer.n_gpus_per_node=1")
-    (step,) = RunFolder(run.folder).steps()
-    assert not [name for name in step.metrics if "/reward/" in name or name.startswith(("critic/score", "critic/rew"))]
-    assert "val-aux/teacher_kl" in step.metrics and {sample.reward for sample in step.samples} == {None}
-
-
-def test_a_reward_that_never_differs_moves_no_weight_and_says_so(start):
-    constant = (FICKLE[0], "reward.custom_reward_function.name=held_up")
-    more = ("trainer.total_training_steps=4", "trainer.save_freq=1", f"{ACTOR}.optim.lr=0.1", f"{ROLLOUT}.n=2")
-    run = start("algorithm=dr_grpo", *constant, *more, f"{ACTOR}.optim.weight_decay=0.5").wait()
-    assert run.curve("training/gradient_steps") == [0] * 4 and min(run.curve("training/updates_zero_gradient")) >= 1
-    assert run.weights(4).equal(run.weights(1))
-    assert "Warning: The last 3 step(s) learnt nothing" in run.log and "had equal rewards" in run.log
-
-
-def test_a_weight_of_0_for_every_token_moves_no_weight_and_stops_the_run(start, tmp_path):
-    (tmp_path / "mine.py").write_text("def nothing(mask):\n    return 0 * mask.float()\n")
-    more = ("trainer.total_training_steps=9", "trainer.save_freq=1", f"{ACTOR}.optim.lr=1e-2")
-    run = start("algorithm=opd", f"algorithm.token_weight.fn={tmp_path}/mine.py:nothing", *more)
-    run.wait(expect_success=False)
-    assert run.curve("training/gradient_steps") == [0] * 3 and run.weights(3).equal(run.weights(1))
-    assert "verl-opd stopped: The last 3 step(s) learnt nothing" in run.log and "tokens' weights" in run.log

@@ -6,7 +6,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import reference
-from tests.support.runs import ACTOR, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, TEACHER
+from tests.support.runs import ACTOR, ENDLESS, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, TEACHER
 from tests.support.tiny_models import BASE_STOP, CHAT_STOP, CHAT_TEMPLATE, load_model, save_prompts
 from verl_opd.runs.folder import RunFolder
 
@@ -101,40 +101,27 @@ def test_the_run_folder_tells_the_whole_story(base_run):
     assert json.loads((base_run.folder / "checkpoints.json").read_text())["version"] == 1
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("ranks", "student", "logit_free"),
-    [
-        (2, "tied_student", "true"),
-        (2, "student", "true"),
-        (2, "tied_student", "false"),
-        (2, "student", "false"),
-        (1, "tied_student", "true"),
-    ],
-)
-def test_loss_and_gradient_norm(train, tiny, ranks, student, logit_free):
-    student = getattr(tiny, student)
-    run = train(
-        "algorithm=opd",
-        f"actor_rollout_ref.model.path={student}",
-        f"trainer.n_gpus_per_node={ranks}",
-        f"{LOSS}.logit_free={logit_free}",
-        f"{ACTOR}.ppo_max_token_len_per_gpu=42",
-        GREEDY,
+@pytest.fixture(scope="module")
+def fsdp1_run(start, tiny):
+    """Seven rows on two ranks, with offloaded activations. One rank is killed after the first step."""
+    run = start(
+        *("algorithm=opd", f"{ACTOR}.strategy=fsdp", "trainer.n_gpus_per_node=2", *ENDLESS, GREEDY),
+        *(f"actor_rollout_ref.model.path={tiny.tied_student}", f"{TEACHER}.model_path={tiny.padded_teacher}"),
+        *(f"{LOSS}.support=full", f"{LOSS}.loss_mode=jsd", "data.train_batch_size=7"),
+        *("actor_rollout_ref.model.enable_activation_offload=true", f"{ACTOR}.ppo_max_token_len_per_gpu=42"),
+        simulate=[],
     )
-    assert run.first_step == pytest.approx(expected(student, tiny.teacher, tiny.prompts), rel=1e-4)
+    run.after_step(1).actors("WorkerDict")[-1].kill()
+    return run.wait(expect_success=False, timeout=120)
 
 
 @pytest.mark.slow
-def test_full_vocabulary_on_two_ranks_with_a_padded_teacher_and_a_padding_row(train, tiny):
-    run = train(
-        "algorithm=opd",
-        f"{TEACHER}.model_path={tiny.padded_teacher}",
-        f"{LOSS}.support=full",
-        f"{LOSS}.loss_mode=jsd",
-        "trainer.n_gpus_per_node=2",
-        "data.train_batch_size=7",
-        GREEDY,
-    )
-    right = expected(tiny.student, tiny.padded_teacher, tiny.prompts[:7], kind="jsd", support="full")
-    assert run.first_step == pytest.approx(right, rel=1e-4)
+def test_the_full_vocabulary_on_fsdp1_with_a_padded_teacher_and_a_padding_row(fsdp1_run, tiny):
+    right = expected(tiny.tied_student, tiny.padded_teacher, tiny.prompts[:7], kind="jsd", support="full")
+    assert fsdp1_run.first_step == pytest.approx(right, rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_crash_of_one_rank_ends_every_process(fsdp1_run):
+    assert not list(fsdp1_run.folder.glob("global_step_*"))
+    fsdp1_run.assert_no_process_is_left()

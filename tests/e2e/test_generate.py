@@ -1,4 +1,4 @@
-"""`verl-opd generate` on verl's rollout engines, and a run on what it wrote."""
+"""`verl-opd generate` on verl's rollout engines. test_conversations trains on what the command writes."""
 
 import os
 import shlex
@@ -42,7 +42,7 @@ def answers_in(output):
     return [(row["response"], row["response_stopped"]) for row in pq.read_table(output).to_pylist()]
 
 
-def test_killed_halfway_it_ends_with_the_teachers_greedy_answers_and_a_run_trains_on_them(tiny, warm, train, tmp_path):
+def test_killed_halfway_it_ends_with_the_teachers_greedy_answers(tiny, warm, tmp_path):
     teacher = tiny.student  # some of its answers stop
     data, output = save_prompts(tmp_path / "prompts.parquet", PROMPTS), tmp_path / "answered.parquet"
     overrides = (f"actor_rollout_ref.model.path={tiny.student}", f"{TEACHER}.model_path={teacher}")
@@ -54,16 +54,8 @@ def test_killed_halfway_it_ends_with_the_teachers_greedy_answers_and_a_run_train
         process.kill()
     assert process.returncode == -9 and not output.exists()
     assert start_generate(output, *overrides, "trainer.n_gpus_per_node=2", python=warm).wait(600) == 0
-    episodes, expected = greedy_answers(teacher, PROMPTS)
+    _, expected = greedy_answers(teacher, PROMPTS)
     assert answers_in(output) == expected and {stopped for _, stopped in expected} == {True, False}
-
-    kept = tmp_path / "kept.parquet"
-    pq.write_table(pq.read_table(output).filter([bool(text) for text, _ in expected]), kept)
-    run = train(
-        "algorithm=opd", f"data.train_files={kept}", "distillation.off_policy.share=1", "data.max_response_length=20"
-    )
-    first = [each for each, (text, _) in zip(episodes, expected, strict=True) if text][:8]
-    assert sorted(each.response for each in run.first_episodes) == sorted(each.response for each in first)
 
 
 def test_a_teacher_in_the_pool_and_the_student_itself(tiny, warm, tmp_path):

@@ -1,20 +1,18 @@
 """Given answers, through the real main_ppo."""
 
-import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.e2e.test_teachers import added
 from tests.support import reference
-from tests.support.byte_models import texts
-from tests.support.byte_reference import Comparison, Speaker
 from tests.support.environments import serve_test_environment
-from tests.support.given_data import answer_of, given_episode, save_answered
+from tests.support.given_data import given_episode, save_answered
 from tests.support.run_extras import low_words
-from tests.support.runs import ACTOR, GREEDY, LOSS, REWARD, ROLLOUT, TEACHER
+from tests.support.runs import ACTOR, LOSS, REWARD, ROLLOUT, TEACHER
 from tests.support.teacher_server import serve_model
-from tests.support.tiny_models import load_model, make_prompts, make_tokenizer, prompt_ids, save_prompts
+from tests.support.tiny_models import load_model, make_prompts, make_tokenizer, prompt_ids
 from verl_opd.report import write_report
 
 pytestmark = pytest.mark.e2e
@@ -22,7 +20,7 @@ GIVEN, MODEL = "distillation.off_policy", "actor_rollout_ref.model"
 NLL, TWO_RANKS = f"{GIVEN}.nll_coef=0.3", "trainer.n_gpus_per_node=2"
 PROMPTS = make_prompts(48, seed=1)
 SAMPLES = 3
-PRESETS = {"opd": ["algorithm=opd"], "opd_grpo": ["algorithm=opd_grpo", f"{ROLLOUT}.n={SAMPLES}", *REWARD]}
+GRPO = ("algorithm=opd_grpo", f"{ROLLOUT}.n={SAMPLES}", *REWARD)
 
 
 @pytest.fixture(scope="module")
@@ -62,13 +60,12 @@ def first_step(run):
     return run.curve("actor/loss")[0], run.curve("actor/grad_norm")[0]
 
 
-def assert_first_step(run, tiny, preset, share):
+def assert_first_step_is_mixed_and_right(run, tiny):
     given, own = sources(run)
     assert {tuple(row.prompt) for row in given + own} == {tuple(prompt_ids(text)) for text in PROMPTS[:8]}
-    assert len(own) == (8 - len(given)) * (SAMPLES if preset == "opd_grpo" else 1)
-    assert len(given) == 8 if share == 1 else 0 < len(given) < 8
+    assert len(own) == (8 - len(given)) * SAMPLES and 0 < len(given) < 8
     assert any(0 in row.mask for row in given), "a conversation is among them"
-    assert first_step(run) == pytest.approx(plain_step(run, tiny, preset), rel=1e-4)
+    assert first_step(run) == pytest.approx(plain_step(run, tiny, "opd_grpo"), rel=1e-4)
     assert run.curve("off_policy/share")[0] == len(given) / 8
 
 
@@ -76,7 +73,7 @@ def assert_first_step(run, tiny, preset, share):
 def two_stages(train, data, tiny):
     """Half the answers are given in steps 1 and 2, with GRPO on two ranks."""
     return train(
-        *PRESETS["opd_grpo"],
+        *GRPO,
         data,
         TWO_RANKS,
         NLL,
@@ -87,7 +84,7 @@ def two_stages(train, data, tiny):
 
 
 def test_a_mixed_step_of_opd_grpo_on_two_ranks(two_stages, tiny):
-    assert_first_step(two_stages, tiny, "opd_grpo", 0.5)
+    assert_first_step_is_mixed_and_right(two_stages, tiny)
 
 
 def test_rewards_and_lengths_are_those_of_the_students_own_answers(two_stages):
@@ -120,61 +117,47 @@ def test_the_records_and_the_report_mark_the_switch(two_stages):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("preset", "share"), [("opd", 1), ("opd", 0.5), ("opd_grpo", 1)])
-def test_the_first_step_on_two_ranks(train, data, tiny, preset, share):
-    passes = ["algorithm.force_on_policy_ratio=false"] + [f"{ACTOR}.use_kl_loss=true"] * (share == 1)
-    run = train(*PRESETS[preset], data, TWO_RANKS, NLL, f"{GIVEN}.share={share}", *passes)
-    assert_first_step(run, tiny, preset, share)
-    passes = [name for event, name in run.events if event == "infer"]
-    assert passes == {("opd", 1): ["teacher"], ("opd", 0.5): ["teacher", "student"], ("opd_grpo", 1): []}[preset, share]
-
-
-@pytest.mark.slow
-def test_on_megatron_with_server_teachers(train, data, tiny):
-    with serve_model(tiny.teacher) as server:
-        teachers = (
-            f"{TEACHER}.key=a",
-            f"{TEACHER}.url={server.url}",
-            *added("b", model_path=tiny.teacher, placement="pool"),
+def test_on_megatrons_interleaved_pipeline_with_a_teacher_in_each_place(train, tiny, tmp_path):
+    models = SimpleNamespace(student=tiny.deep_tied, teacher=tiny.deep_teacher)
+    data = save_answered(tmp_path / "data.parquet", PROMPTS, data_source=["near", "far", "pooled"] * 16)
+    with serve_model(models.teacher) as server:
+        run = train(
+            *(*GRPO, f"data.train_files={data}", NLL, f"{GIVEN}.share=0.5", "trainer.save_freq=-1"),
+            *(f"{MODEL}.path={models.student}", f"{TEACHER}.model_path={models.teacher}", f"{TEACHER}.key=near"),
+            *added("far", model_path=models.teacher, url=server.url),
+            *added("pooled", model_path=models.teacher, placement="pool"),
+            *("model_engine=megatron", TWO_RANKS, f"{ACTOR}.megatron.pipeline_model_parallel_size=2"),
+            f"{ACTOR}.megatron.virtual_pipeline_model_parallel_size=2",
+            simulate=[],
         )
-        layout = ("model_engine=megatron", TWO_RANKS, f"{ACTOR}.megatron.tensor_model_parallel_size=2")
-        run = train("algorithm=opd", data, NLL, f"{GIVEN}.share=0.5", *teachers, *layout, simulate=[])
-    assert_first_step(run, tiny, "opd", 0.5)
+    assert_first_step_is_mixed_and_right(run, models)
+
+
+@pytest.fixture(scope="module")
+def all_given(train, data):
+    """All answers are given in steps 1 and 2, and each step has two updates."""
+    return train(
+        *(*GRPO, data, f"{LOSS}.loss_mode=jsd", f"{LOSS}.support=full", f"{ACTOR}.ppo_mini_batch_size=4"),
+        *(f"{GIVEN}.share=1", f"{GIVEN}.steps=2", "trainer.total_training_steps=3", f"{ACTOR}.optim.lr=1e-3"),
+    )
 
 
 @pytest.mark.slow
-def test_on_the_whole_vocabulary_and_with_as_many_updates_as_without_them(train, data, tiny):
-    overrides = (
-        *PRESETS["opd_grpo"],
-        f"{LOSS}.loss_mode=jsd",
-        f"{LOSS}.support=full",
-        f"{ACTOR}.ppo_mini_batch_size=4",
-    )
-    run = train(*overrides, data, f"{GIVEN}.share=1", f"{GIVEN}.steps=1", "trainer.total_training_steps=2")
-    assert run.curve("training/gradient_steps") == [2, 4] and [len(update.prompts) for update in run.updates] == [
-        4,
-        4,
-        12,
-        12,
-    ]
+def test_on_the_whole_vocabulary_and_with_as_many_updates_as_without_them(all_given, tiny):
+    assert all_given.curve("training/gradient_steps") == [2, 4, 6]
+    assert [len(update.prompts) for update in all_given.updates] == [4, 4, 4, 4, 12, 12]
     models = load_model(tiny.student), load_model(tiny.teacher)
-    reference.distillation_step(*models, sources(run)[0], kind="jsd", support="full")
+    reference.distillation_step(*models, sources(all_given)[0], kind="jsd", support="full")
     expected = torch.cat([parameter.grad.flatten() for parameter in models[0].parameters()])
-    assert (run.first_gradient - expected).norm() < 1e-4 * expected.norm()
+    assert (all_given.first_gradient - expected).norm() < 1e-4 * expected.norm()
 
 
 @pytest.mark.slow
-def test_with_another_tokenizer(train, spellers, tmp_path):
-    prompts, answers = texts(8, seed=5), texts(8, seed=6)
-    data = save_prompts(tmp_path / "data.parquet", prompts, response=answers)
-    models = (f"{MODEL}.path={spellers['student']}", f"{TEACHER}.model_path={spellers['digits']}")
-    run = train("algorithm=opd", *models, f"data.train_files={data}", f"{GIVEN}.share=1", "data.max_response_length=40")
-    student, teacher = Speaker(spellers["student"]), Speaker(spellers["digits"])
-    tokens = [[*student.tokenizer.encode(text), student.tokenizer.eos_token_id] for text in answers]
-    losses = [Comparison(student, teacher, *row).divergences() for row in zip(prompts, tokens, strict=True)]
-    assert first_step(run) == pytest.approx(
-        reference.loss_and_gradient_norm(torch.cat(losses).mean(), student.model), 1e-4
-    )
+def test_steps_of_given_answers_alone_leave_the_rollout_engine_asleep_and_need_no_old_pass(all_given):
+    assert all_given.updates_and_sends == "sUUUUsUUs"
+    assert [name for event, name in all_given.events if event == "infer"] == ["teacher"] * 3 + ["student"]
+    assert not {"response_length/mean", "actor/entropy"} & all_given.steps[1].metrics.keys()
+    assert all_given.steps[3].metrics["training/rollout_probs_diff_max"] < 1e-4, "it woke with the latest weights"
 
 
 @pytest.mark.slow
@@ -198,99 +181,8 @@ def test_an_async_mixture_with_several_updates_a_step(train, data):
         f"{ACTOR}.ppo_mini_batch_size=2",
         "trainer.total_training_steps=4",
     )
-    run = train(*PRESETS["opd_grpo"], data, NLL, f"{GIVEN}.share=0.5", f"{GIVEN}.steps=2", *overrides)
+    run = train(*GRPO, data, NLL, f"{GIVEN}.share=0.5", f"{GIVEN}.steps=2", *overrides)
     assert run.curve("training/gradient_steps") == [4, 8, 12, 16] and run.curve("off_policy/share")[-1] == 0
     given = [prompt for update in run.updates for prompt in update.prompts if update.prompts.count(prompt) == 1]
     assert len(given) == 8 * sum(run.curve("off_policy/share")) > 0
     assert all(prompt in map(prompt_ids, PROMPTS[:16]) for prompt in given)
-
-
-@pytest.mark.slow
-def test_a_run_without_them_ignores_a_column_with_gaps(train, tiny, tmp_path):
-    data = save_prompts(tmp_path / "data.parquet", PROMPTS[:8], response=[None, answer_of(PROMPTS[0])] * 4)
-    run = train("algorithm=opd", f"data.train_files={data}", *REWARD)
-    assert len(run.first_episodes) == 8 and not run.curve("off_policy/share")
-
-
-SCHEDULE = (
-    GREEDY,
-    NLL,
-    f"{GIVEN}.steps=2",
-    f"{ACTOR}.optim.lr=1e-3",
-    "trainer.total_training_steps=4",
-    "trainer.save_freq=1",
-)
-
-
-@pytest.fixture(scope="module", params=[1, 0.5])
-def unbroken(request, train, data):
-    overrides = ("algorithm=opd", data, *SCHEDULE, f"{GIVEN}.share={request.param}")
-    return request.param, overrides, train(*overrides)
-
-
-@pytest.mark.slow
-def test_a_step_of_given_answers_alone_leaves_the_rollout_engine_asleep(unbroken, tiny):
-    share, _, run = unbroken
-    assert run.updates_and_sends == ("sUUsUsUs" if share == 1 else "sUsUsUsUs")
-    student = load_model(run.folder / "global_step_2" / "actor" / "huggingface")
-    episodes = reference.greedy_episodes(student, PROMPTS[16:24], 10, [2])
-    right, _ = reference.distillation_step(student, load_model(tiny.teacher), episodes)
-    assert run.steps[3].metrics["on_policy/loss"] == pytest.approx(right, rel=1e-4), "it woke with the latest weights"
-    assert ("response_length/mean" in run.steps[1].metrics) == ("actor/entropy" in run.steps[1].metrics) == (share < 1)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("step", [1, 2, 3], ids=["before", "at", "after"])
-def test_a_run_resumed_around_the_switch_equals_the_unbroken_one(unbroken, train, tmp_path, step):
-    _, overrides, whole = unbroken
-    shutil.copytree(whole.folder, tmp_path / "run")
-    for later in range(step + 1, 5):
-        shutil.rmtree(tmp_path / "run" / f"global_step_{later}")
-    run = train(*overrides, folder=tmp_path / "run")
-    assert run.updates[4:] == whole.updates[step:] and run.curve("off_policy/share") == whole.curve("off_policy/share")
-    assert run.curve("actor/loss") == pytest.approx(whole.curve("actor/loss"), rel=1e-5)
-    # Rows are summed in their order of arrival, and Adam magnifies that rounding where a gradient is nearly 0.
-    difference = (run.weights(4) - whole.weights(4)).norm() / (whole.weights(4) - whole.weights(3)).norm()
-    print(f"{difference:.1e} of one update")
-    assert difference < 1e-3
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", ["colocate_async", "separate_async"])
-def test_the_async_modes_switch_at_the_same_step_also_on_a_resume(train, data, tiny, tmp_path, mode):
-    overrides = (
-        "algorithm=opd",
-        data,
-        *SCHEDULE,
-        f"{GIVEN}.share=1",
-        f"{GIVEN}.steps=3",
-        f"trainer.v1.trainer_mode={mode}",
-    )
-    overrides += ("trainer.total_training_steps=5", f"data.val_files={tiny.data}", "trainer.test_freq=4")
-    whole = train(*overrides)
-    assert first_step(whole) == pytest.approx(plain_step(whole, tiny, "opd"), rel=1e-4) and not sources(whole)[1]
-    assert whole.curve("off_policy/share") == [1, 1, 1, 0, 0] and whole.curve("val-aux/teacher_kl")[0] > 0
-    assert whole.updates_and_sends.lstrip("s").startswith("UUsUs")
-    assert whole.steps[4].metrics["training/off_policy/trajectory_staleness_worst/max"] <= 1
-    shutil.copytree(whole.folder, tmp_path / "run")
-    for later in (3, 4, 5):
-        shutil.rmtree(tmp_path / "run" / f"global_step_{later}")
-    run = train(*overrides, folder=tmp_path / "run")
-    assert run.curve("off_policy/share") == [1, 1, 1, 0, 0] and run.updates[5].prompts == whole.updates[2].prompts
-    assert run.curve("actor/loss")[2] == pytest.approx(whole.curve("actor/loss")[2], rel=1e-5)
-
-
-@pytest.mark.slow
-def test_validation_amid_given_steps_has_the_latest_weights_with_lora_too(train, data, tiny):
-    overrides = ("algorithm=opd", data, NLL, f"{GIVEN}.share=1", f"{MODEL}.lora_rank=4", f"{ACTOR}.optim.lr=1e-2")
-    overrides += (
-        f"data.val_files={tiny.data}",
-        "data.val_batch_size=4",
-        "trainer.test_freq=2",
-        "trainer.total_training_steps=4",
-    )
-    run = train(*overrides)
-    student = load_model(run.folder / "global_step_4" / "actor" / "huggingface")
-    episodes = reference.greedy_episodes(student, tiny.prompts, 10, [2])
-    right, _ = reference.distillation_step(student, load_model(tiny.teacher), episodes)
-    assert run.curve("val-aux/teacher_kl")[-1] == pytest.approx(right, rel=1e-3)

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import reference
 from tests.support.families import save_family
-from tests.support.runs import ACTOR, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, SUPPORT, TEACHER
+from tests.support.runs import ACTOR, ENDLESS, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, SUPPORT, TEACHER
 from tests.support.tiny_models import (
     CHAT_STOP,
     NEW_STOP,
@@ -19,7 +19,7 @@ from tests.support.tiny_models import (
     save_prompts,
 )
 
-pytestmark = pytest.mark.e2e
+pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 
 MODEL = "actor_rollout_ref.model"
 
@@ -56,7 +56,6 @@ def hybrid_run(train, tiny, tmp_path_factory):
     return run, load_adapted(student, adapters[0]), load_adapted(teacher, adapters[1])
 
 
-@pytest.mark.slow
 def test_a_hybrids_first_step_is_that_of_unpacked_samples(hybrid_run):
     run, student, teacher = hybrid_run
     right = reference.distillation_step(student, teacher, run.first_episodes, temperature=0.8)
@@ -64,14 +63,12 @@ def test_a_hybrids_first_step_is_that_of_unpacked_samples(hybrid_run):
     assert run.log.count("sorted by length and padded") == 2
 
 
-@pytest.mark.slow
 def test_under_top_p_the_weights_are_1_and_no_sequence_is_masked(hybrid_run):
     run = hybrid_run[0]
     assert run.curve("rollout_corr/rollout_is_mean") == pytest.approx([1, 1], abs=1e-4)
     assert run.curve("actor/seq_logprob_error_masked_share") == [0, 0]
 
 
-@pytest.mark.slow
 def test_the_export_is_the_student_that_was_validated(hybrid_run, tiny):
     run, _, teacher = hybrid_run
     student = exported(run, 2)
@@ -80,54 +77,57 @@ def test_the_export_is_the_student_that_was_validated(hybrid_run, tiny):
     assert run.curve("val-aux/teacher_kl") == pytest.approx([right], rel=1e-4)
 
 
-@pytest.mark.slow
-def test_separate_rollout_servers_follow_an_adapter(train, tiny):
-    overrides = ("algorithm=opd", "trainer.v1.trainer_mode=separate_async", f"{MODEL}.lora_rank=4")
-    overrides += ("actor_rollout_ref.hybrid_engine=false", f"data.val_files={tiny.data}", "trainer.test_freq=3")
-    run = train(*overrides, f"{ACTOR}.optim.lr=1e-2", "trainer.total_training_steps=3")
-    student = exported(run, 3)
-    episodes = reference.greedy_episodes(student, tiny.prompts, RESPONSE_LENGTH, [CHAT_STOP])
-    right, _ = reference.distillation_step(student, load_model(tiny.teacher), episodes)
-    assert run.curve("val-aux/teacher_kl") == pytest.approx([right], rel=1e-4)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("student", "teacher"), [("GPT-OSS", "Gemma 2"), ("Gemma 2", "GPT-OSS")])
-def test_models_that_need_eager_attention_sample_and_teach_exactly(train, tiny, tmp_path, student, teacher):
-    student, teacher = save_family(tmp_path / "student", student), save_family(tmp_path / "teacher", teacher, seed=1)
-    models = (f"{MODEL}.path={student}", f"{TEACHER}.model_path={teacher}", f"{TEACHER}.placement=pool")
-    run = train("algorithm=opd", *models, GREEDY, "trainer.total_training_steps=2", f"{ACTOR}.optim.lr=1e-2")
-    right = reference.distillation_step(load_model(student), load_model(teacher), run.first_episodes)
-    assert run.first_step == pytest.approx(right, rel=1e-4)
-    assert max(run.curve("training/rollout_probs_diff_max")) < 1e-4
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("placement", ["colocated", "pool"])
-@pytest.mark.parametrize("owner", ["teacher", "student"])
-def test_a_student_learns_to_stop_whichever_model_has_the_stop_token(train, tiny, tmp_path, owner, placement):
-    student = save_model_with_new_stop(tmp_path / "student", seed=1) if owner == "student" else tiny.student
-    source = save_model_with_new_stop(tmp_path / "teacher", seed=3) if owner == "teacher" else tiny.teacher
+def learning_to_stop(source, stop, folder):
+    """The overrides for ten steps with a copy of `source` that says nothing but `stop`."""
     teacher = load_model(source)
     direction = torch.ones(teacher.config.hidden_size)
     teacher.model.embed_tokens.weight.data += 100 * direction
-    teacher.lm_head.weight.data[NEW_STOP if owner == "teacher" else CHAT_STOP] = 0.25 * direction
-    teacher.save_pretrained(tmp_path / "teacher")
-    AutoTokenizer.from_pretrained(source).save_pretrained(tmp_path / "teacher")
-    models = (f"{MODEL}.path={student}", f"{TEACHER}.model_path={tmp_path}/teacher", f"{TEACHER}.placement={placement}")
+    teacher.lm_head.weight.data[stop] = 0.25 * direction
+    teacher.save_pretrained(folder)
+    AutoTokenizer.from_pretrained(source).save_pretrained(folder)
     learning = (f"{LOSS}.loss_mode=forward_kl", f"{ACTOR}.optim.lr=1e-2", "trainer.total_training_steps=10")
-    trained = exported(train("algorithm=opd", *models, *learning), 10)
-    stops = trained.generation_config.eos_token_id
-    assert stops == ([CHAT_STOP, NEW_STOP] if owner == "student" else [CHAT_STOP])
-    chances = [trained(torch.tensor([prompt_ids(text)])).logits[0, -1].softmax(0)[stops].sum() for text in tiny.prompts]
+    return "algorithm=opd", f"{TEACHER}.model_path={folder}", *learning
+
+
+def assert_stops_at_once(trained, stops, prompts):
+    assert trained.generation_config.eos_token_id == stops
+    chances = [trained(torch.tensor([prompt_ids(text)])).logits[0, -1].softmax(0)[stops].sum() for text in prompts]
     print(f"P(stop) {min(chances):.4f}")
     assert min(chances) > 0.99
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "EleutherAI/pythia-160m"])
-def test_a_real_model_nears_a_copy_of_itself_with_noise(train, tmp_path, name):
-    """`make test-slow` downloads them."""
+def test_a_student_with_a_stop_token_that_its_teacher_lacks_learns_to_stop(train, tiny, tmp_path):
+    student = save_model_with_new_stop(tmp_path / "student", seed=1)
+    run = train(*learning_to_stop(tiny.teacher, CHAT_STOP, tmp_path / "teacher"), f"{MODEL}.path={student}")
+    assert_stops_at_once(exported(run, 10), [CHAT_STOP, NEW_STOP], tiny.prompts)
+
+
+@pytest.fixture(scope="module")
+def pool_run(start, tmp_path_factory):
+    """Only the teacher has its stop token. After ten steps its server hangs."""
+    folder = tmp_path_factory.mktemp("pooled")
+    overrides = learning_to_stop(save_model_with_new_stop(folder, seed=3), NEW_STOP, folder)
+    limits = (*ENDLESS, "trainer.save_freq=10", "trainer.max_outage_seconds=10")
+    run = start(*overrides, f"{TEACHER}.placement=pool", *limits).after_step(10)
+    (server,) = [each for each in run.processes() if any(str(folder) in file.path for file in each.memory_maps())]
+    server.suspend()
+    run.wait(expect_success=False)
+    server.resume()
+    return run
+
+
+def test_a_student_that_lacks_its_teachers_stop_token_learns_to_stop(pool_run, tiny):
+    assert_stops_at_once(exported(pool_run, 10), [CHAT_STOP], tiny.prompts)
+
+
+def test_a_pool_that_hangs_stops_the_run_with_a_checkpoint(pool_run):
+    assert "no usable reply from the teacher teacher_model in the pool for 10 s" in pool_run.log
+    assert "is saved in" in pool_run.log
+    pool_run.assert_no_process_is_left()
+
+
+def test_the_real_gpt2_nears_a_copy_of_itself_with_noise(train, tmp_path):
+    name = "openai-community/gpt2"  # `make test-slow` downloads it
     student = snapshot_download(name, local_files_only=True, allow_patterns="config.json")
     torch.manual_seed(0)
     teacher = load_model(student)

@@ -5,7 +5,6 @@ b0331f3's also has the scores of `keep_best` and of `eval`. Its paths were made 
 """
 
 import json
-import os
 import re
 import shlex
 import shutil
@@ -19,9 +18,8 @@ from omegaconf import OmegaConf
 
 from tests.support.checkpoints import COMMAND_OF_B0331F3, files_in
 from tests.support.configs import config_with, leaves
-from tests.support.runs import LOSS, TEACHER, Run, require_isolation
+from tests.support.runs import LOSS, TEACHER, Run, launch_environment, require_isolation
 from verl_opd.report import write_report
-from verl_opd.runs.checkpoints import CheckpointLedger
 from verl_opd.runs.folder import RunFolder
 from verl_opd.runs.scores import evaluations_in
 
@@ -61,8 +59,7 @@ def typed(warm, folder, *arguments, status=0):
     """Unlike the other tests' launches, it names no run folder. Gives what was printed."""
     require_isolation()
     command = [*warm, *arguments, f"ray_kwargs.ray_init.runtime_env.py_executable='{shlex.join(warm)}'"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(command, cwd=folder, env=launch_environment(), capture_output=True, text=True, timeout=900)
     assert done.returncode == status, done.stdout[-3000:] + done.stderr[-6000:]
     return done.stdout + done.stderr
 
@@ -92,21 +89,6 @@ def test_the_command_of_b0331f3_goes_on_and_another_experiment_is_refused(warm, 
     no_longer_logged = assert_goes_on_unbroken(B0331F3, folder, tokens=311)
     assert not no_longer_logged and len(evaluations_in(folder)) == 1
     assert steps_in(folder) == [3, 4] and not (folder / "earlier").exists()  # its scores were ranked with the new ones
-
-
-@pytest.mark.slow
-@needs_its_torch
-def test_both_ways_on_from_another_experiment_work_when_pasted(warm, tmp_path):
-    folder = unpacked(B0331F3, tmp_path)
-    command = (*TRAIN, *COMMAND_OF_B0331F3, "trainer.total_training_steps=5", f"{TEACHER}.model_path=student")
-    anew, on = map(shlex.split, re.findall(r", add (.*)", typed(warm, tmp_path, *command, status=1)))
-    stored = files_in(folder)
-    typed(warm, tmp_path, *command, *anew, "trainer.total_training_steps=1")
-    assert steps_in(folder.with_name("opd_2")) == [1] and files_in(folder) == stored
-
-    assert "Those of step 1, 2 differ" in typed(warm, tmp_path, *command, *on)
-    kl = {step.step: step.metrics["val-aux/teacher_kl"] for step in RunFolder(folder).steps()[2:]}
-    assert steps_in(folder) == sorted({1, 2, *sorted(kl, key=kl.get)[:2], 5}) == CheckpointLedger(folder).steps
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The sampled tail on stale answers, through the real main_ppo. Fresh ones are in test_engines and test_cluster."""
+"""The sampled tail on stale answers, through the real main_ppo. Fresh ones are in test_teacher_prompts."""
 
 import json
 
@@ -13,10 +13,9 @@ from tests.support.tiny_models import load_model
 pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 STEPS, TWO_RANKS = 3, "trainer.n_gpus_per_node=2"
 LEARN = ("algorithm=opd", f"{ACTOR}.optim.lr=1e-3", f"trainer.total_training_steps={STEPS}", "trainer.save_freq=1")
-MEGATRON = ("model_engine=megatron", f"{ACTOR}.megatron.tensor_model_parallel_size=2")
 
 
-def plain_step(run, step, student, teacher, has_weights):
+def plain_step(run, step, student, teacher):
     """The loss and the gradient's norm, and the largest log-ratio of the student to the sampler."""
     if step > 1:
         (saved,) = (run.folder / f"global_step_{step - 1}").glob("actor/**/huggingface/model*.safetensors")
@@ -28,26 +27,17 @@ def plain_step(run, step, student, teacher, has_weights):
             q, p = (reference.symbol_probs(reference.response_logits(m, prompt, response)) for m in (student, teacher))
             bucket, tail = reference.divergence(q, p.detach()), reference.inside_the_tail(q, p.detach(), response)
             ratios.append(ratio := reference.at(q, response).detach() / torch.tensor(sampler).exp())
-            per_token.append(ratio.clamp(max=2) * (bucket + tail) if has_weights else bucket + ratio * tail)
+            per_token.append(ratio.clamp(max=2) * (bucket + tail))
     return reference.loss_and_gradient_norm(torch.cat(per_token).mean(), student), torch.cat(ratios).log().abs().max()
 
 
-@pytest.mark.parametrize(
-    ("overrides", "has_weights"),
-    [
-        ((), True),
-        ((*MEGATRON, "algorithm.rollout_correction.rollout_is=null", f"{ROLLOUT}.calculate_log_probs=false"), False),
-    ],
-    ids=["FSDP with importance weights", "Megatron at TP 2 without"],
-)
-def test_every_step_of_an_async_run_with_a_url_teacher(train, tiny, overrides, has_weights):
+def test_every_step_of_an_async_run_with_a_url_teacher(train, tiny):
     with serve_model(tiny.teacher) as server:
-        overrides = (*LEARN, TWO_RANKS, "trainer.v1.trainer_mode=colocate_async", *overrides)
-        options = {"env": {"SPY_KEEP_SAMPLES": "1"}, "simulate": [] if MEGATRON[0] in overrides else None}
-        run = train(*overrides, f"{TEACHER}.url={server.url}", **options)
+        overrides = (*LEARN, TWO_RANKS, "trainer.v1.trainer_mode=colocate_async", f"{TEACHER}.url={server.url}")
+        run = train(*overrides, env={"SPY_KEEP_SAMPLES": "1"})
     teacher, staleness = load_model(tiny.teacher), []
     for step, got in enumerate(zip(run.curve("actor/loss"), run.curve("actor/grad_norm"), strict=True), start=1):
-        right, log_ratio = plain_step(run, step, tiny.student, teacher, has_weights)
+        right, log_ratio = plain_step(run, step, tiny.student, teacher)
         errors = (f"{abs(one / other - 1):.1e}" for one, other in zip(got, right, strict=True))
         print(f"step {step}: log-ratios up to {log_ratio:.2f}; relative errors:", *errors)
         assert got == pytest.approx(right, rel=1e-4)

@@ -1,4 +1,4 @@
-"""Launches on a running Ray cluster that is small, busy or still growing."""
+"""Launches on a running Ray cluster that is small, busy or still growing. Their models need eager attention."""
 
 import os
 import shlex
@@ -11,8 +11,11 @@ import pytest
 import ray
 from ray.cluster_utils import Cluster
 
+from tests.support import reference
 from tests.support.configs import config_with
-from tests.support.runs import REWARD, ROLLOUT, SUPPORT, TEACHER, TINY, require_isolation
+from tests.support.families import save_family
+from tests.support.runs import ACTOR, GREEDY, REWARD, ROLLOUT, SUPPORT, TEACHER, TINY, require_isolation
+from tests.support.tiny_models import load_model
 from verl_opd.integration.launch.start import hooked_in_a_running_ray
 from verl_opd.integration.launch.waiting import Waits
 from verl_opd.integration.plugin import PRESET_ENV
@@ -36,36 +39,52 @@ def on(cluster):
     return f"ray_kwargs.ray_init.address={cluster.address}"
 
 
+def save_pair(folder, student, teacher):
+    """The two folders, and the overrides that name them."""
+    pair = save_family(folder / "student", student), save_family(folder / "teacher", teacher, seed=1)
+    return pair, (f"actor_rollout_ref.model.path={pair[0]}", f"{TEACHER}.model_path={pair[1]}", GREEDY)
+
+
+def assert_first_step(run, pair):
+    right = reference.distillation_step(*map(load_model, pair), run.first_episodes)
+    assert run.first_step == pytest.approx(right, rel=1e-4)
+
+
 @ray.remote
 class Bystander:
     def variable(self, name):
         return os.environ.get(name)
 
 
-def test_four_cpus_train_one_device_once_another_job_has_freed_it(cluster, start):
+def test_four_cpus_train_one_device_once_another_job_has_freed_it(cluster, start, tmp_path):
     cluster.add_node(num_cpus=4, num_gpus=1, include_dashboard=False)
     ray.init(cluster.address)
     held = ray.util.placement_group([{"GPU": 1, "CPU": 1}])
     ray.get(held.ready())
     others_queue = Bystander.options(name="TransferQueueController", namespace="transfer_queue").remote()
     as_on_gpus = "transfer_queue.backend.SimpleStorage.num_data_storage_units=8"
-    run = start("algorithm=opd", on(cluster), as_on_gpus, "trainer.quiet=true")
+    pair, models = save_pair(tmp_path, "GPT-OSS", "Gemma 2")
+    learning = ("trainer.total_training_steps=2", f"{ACTOR}.optim.lr=1e-2")
+    run = start("algorithm=opd", on(cluster), as_on_gpus, "trainer.quiet=true", *models, *learning, folder=tmp_path)
     run.wait_until(lambda: "for 1 group of 1 GPU and 1 CPU on one node" in run.log)
     assert "Free in the Ray cluster: 1 node with 0 GPUs and 3 CPUs. Another job may hold the rest" in run.log
     assert Waits().news(0) is None  # that group is not this job's
     ray.util.remove_placement_group(held)
-    assert list(run.wait().steps) == [1]
+    assert list(run.wait().steps) == [1, 2] and max(run.curve("training/rollout_probs_diff_max")) < 1e-4
+    assert_first_step(run, pair)
     assert ray.get(others_queue.variable.remote(PRESET_ENV)) is None  # still alive
 
 
-def test_a_growing_cluster_is_awaited_and_needs_one_cpu_more_than_devices(cluster, start, monkeypatch):
+def test_a_growing_cluster_is_awaited_and_needs_one_cpu_more_than_devices(cluster, start, monkeypatch, tmp_path):
     monkeypatch.setenv("RAY_NODE_TYPE_NAME", "head")  # as an autoscaler starts its nodes
     cluster.add_node(num_cpus=1, num_gpus=0, include_dashboard=False)
     separate = "trainer.v1.trainer_mode=separate_async", f"{ROLLOUT}.n_gpus_per_node=1"
-    run = start("algorithm=opd", on(cluster), *separate, f"{TEACHER}.placement=pool")
+    pair, models = save_pair(tmp_path, "Gemma 2", "GPT-OSS")
+    run = start("algorithm=opd", on(cluster), *separate, *models, f"{TEACHER}.placement=pool", folder=tmp_path)
     run.wait_until(lambda: "Ray's autoscaler may add nodes" in run.log)
     cluster.add_node(num_cpus=4, num_gpus=3)
-    assert list(run.wait().steps) == [1]
+    assert list(run.wait().steps) == [1] and max(run.curve("training/rollout_probs_diff_max")) < 1e-4
+    assert_first_step(run, pair)
 
 
 def test_each_command_refuses_too_small_a_cluster_and_generate_runs_on_the_least(cluster, start, tiny, warm, tmp_path):

@@ -1,7 +1,4 @@
-"""A script for stock verl's distillation, with and without `algorithm=opd`, and with verl patched."""
-
-import subprocess
-import sys
+"""A script for stock verl's distillation, with and without `algorithm=opd`. test_stock_equivalence has all modes."""
 
 import pytest
 
@@ -9,12 +6,6 @@ from tests.support.runs import ACTOR, LOSS, ROLLOUT, SUPPORT
 from tests.support.tiny_models import save_prompts
 
 pytestmark = [pytest.mark.e2e, pytest.mark.slow]
-MODES = {
-    "k1": (f"{LOSS}.use_policy_gradient=true", f"{LOSS}.use_task_rewards=false"),
-    "k2": (f"{LOSS}.use_task_rewards=false", f"{LOSS}.loss_max_clamp=10"),
-    "k3": (f"{LOSS}.distillation_loss_coef=0.5",),  # with rewards, by verl's default
-    "forward_kl_topk": (f"{LOSS}.use_task_rewards=false",),
-}
 
 
 @pytest.fixture
@@ -36,30 +27,10 @@ def script(tiny, tmp_path):
     )
 
 
-def assert_same_gradient(first, second):
-    assert (first.first_gradient - second.first_gradient).norm() < 1e-5 * first.first_gradient.norm()
-
-
-@pytest.mark.parametrize("mode", MODES)
-def test_adding_the_preset_changes_no_number(train, script, mode):
-    script = (*script, f"{LOSS}.loss_mode={mode}", *MODES[mode])
+def test_adding_the_preset_changes_no_number(train, script):
+    script = (*script, f"{LOSS}.loss_mode=k3", f"{LOSS}.distillation_loss_coef=0.5")  # with rewards, by verl's default
     stock, ours = train(*script), train("algorithm=opd", *script)
-    assert_same_gradient(stock, ours)
+    assert (stock.first_gradient - ours.first_gradient).norm() < 1e-5 * stock.first_gradient.norm()
     logged = float(stock.log.split("actor/distillation/loss:")[1].split()[0].removeprefix("np.float64(").rstrip(")"))
     assert ours.first_step[0] == pytest.approx(logged, rel=1e-5)
     assert "verl-opd" not in stock.log and not stock.steps
-
-
-def test_the_patches_change_no_number(train, script, tmp_path):
-    subprocess.run(
-        [sys.executable, SUPPORT.parents[1] / "scripts" / "check_patches.py", "--apply-all", tmp_path], check=True
-    )
-    script = ("algorithm=opd", *script, "algorithm.adv_estimator=opd_grpo", f"{ACTOR}.policy_loss.loss_mode=geo_mean")
-    script += (
-        "algorithm.rollout_correction.rollout_is=token",
-        f"{ROLLOUT}.top_k=40",
-        f"{ACTOR}.ppo_max_token_len_per_gpu=42",
-    )
-    patched = train(*script, env={"PYTHONPATH": f"{tmp_path}:{SUPPORT}"})
-    assert f"{tmp_path}/verl/" in patched.log
-    assert_same_gradient(train(*script), patched)

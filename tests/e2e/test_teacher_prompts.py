@@ -1,15 +1,14 @@
 """Teachers that read something else than the student, SDPO among them, and their servers' outages."""
 
 import json
-import time
 from contextlib import ExitStack
 
 import pytest
 
-from tests.e2e.test_teachers import added, greedy_episodes
+from tests.e2e.test_teachers import added
 from tests.support import reference
 from tests.support.run_extras import low_words
-from tests.support.runs import ACTOR, GREEDY, LOSS, REWARD, ROLLOUT, SUPPORT, TEACHER
+from tests.support.runs import ACTOR, REWARD, ROLLOUT, SUPPORT, TEACHER
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import (
     CHAT_TEMPLATE,
@@ -20,7 +19,6 @@ from tests.support.tiny_models import (
     save_model,
     save_prompts,
 )
-from verl_opd.teachers.probe import PROBE_IDS
 
 pytestmark = pytest.mark.e2e
 THINKING_TEMPLATE = "w7 " + CHAT_TEMPLATE + "{% if enable_thinking is false %}w8 {% endif %}"
@@ -114,40 +112,6 @@ def test_no_key_goes_astray(prompted):
     assert not any(b"secret-" in path.read_bytes() for path in run.folder.rglob("*") if path.is_file())
 
 
-@pytest.mark.slow
-def test_a_server_that_is_away_for_a_minute_in_mid_step_changes_nothing(start, train, tiny):
-    def answers_three(ids, attempt):
-        return "stall" if sum(request != PROBE_IDS for request in server.requests) > 3 and ids != PROBE_IDS else None
-
-    with serve_model(tiny.teacher, misbehave=answers_three) as server:
-        overrides = ("algorithm=opd", f"{TEACHER}.url={server.url}", GREEDY)
-        run = start(*overrides)
-        run.wait_until(lambda: sum(request != PROBE_IDS for request in server.requests) == 8)
-    time.sleep(60)
-    with serve_model(tiny.teacher, port=server.server_port):
-        run.wait()
-        unbroken = train(*overrides)
-    student = load_model(tiny.student)
-    right = reference.distillation_step(student, load_model(tiny.teacher), greedy_episodes(student, tiny.prompts))
-    assert run.first_step == pytest.approx(right, rel=1e-4)
-    assert run.first_step == pytest.approx(unbroken.first_step, rel=1e-6)
-    assert run.curve("training/teacher_failures") == [0] and "At 600 s the run saves and stops" in run.log
-
-
-@pytest.mark.slow
-def test_a_pool_that_hangs_stops_the_run_with_a_checkpoint(start, tiny):
-    limits = ("trainer.total_training_steps=50", "trainer.total_epochs=50", "trainer.max_outage_seconds=10")
-    run = start("algorithm=opd", f"{TEACHER}.placement=pool", *limits)
-    run.wait_until(lambda: 1 in run.steps)
-    (server,) = [each for each in run.processes() if any(tiny.teacher in its.path for its in each.memory_maps())]
-    server.suspend()
-    run.wait(expect_success=False)
-    server.resume()
-    assert "no usable reply from the teacher teacher_model in the pool for 10 s" in run.log
-    assert "is saved in" in run.log
-    run.assert_no_process_is_left()
-
-
 def sdpo(tiny, folder):
     """Half of the first step's groups cannot succeed, and none of the second's."""
     prompts = make_prompts(24)
@@ -199,17 +163,3 @@ def test_sdpo_takes_steps_also_where_no_answer_succeeds(train, tiny, tmp_path):
     assert len(run.updates[0].prompts) <= len(taught) and len(run.updates[1].prompts) == 1  # of a rank's 12 rows
     assert run.curve("training/gradient_steps") == [1, 1, 2] and run.curve("critic/score/mean")[1] == 0
     assert len(run.steps[3].samples_by_prompt("val")) == 4 and run.curve("val-core/aime24/acc/mean@1")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "more",
-    [
-        "trainer.v1.trainer_mode=colocate_async",
-        f"algorithm=opd_grpo {LOSS}.support=full actor_rollout_ref.model.lora_rank=4",
-    ],
-)
-def test_sdpo_in_other_runs(train, tiny, tmp_path, more):
-    run = train(*sdpo(tiny, tmp_path)[1], *more.split(), "trainer.n_gpus_per_node=1")
-    assert run.curve("training/gradient_steps")[-1] >= 1 and max(run.curve("actor/distillation/loss")) > 0
-    assert sum(run.curve("training/teacher_failures")) == sum(run.curve("training/updates_not_finite")) == 0

@@ -7,14 +7,14 @@ from tests.e2e.test_teachers import added
 from tests.support import reference
 from tests.support.byte_models import texts
 from tests.support.byte_reference import Comparison, Speaker
-from tests.support.runs import ACTOR, GREEDY, LOSS, ROLLOUT, SUPPORT, TEACHER
+from tests.support.runs import ACTOR, ENDLESS, LOSS, RESPONSE_LENGTH, ROLLOUT, SUPPORT, TEACHER
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import save_prompts
 from verl_opd.report import write_report
 
 pytestmark = pytest.mark.e2e
 MODEL = "actor_rollout_ref.model"
-PROMPTS = texts(8, seed=5)
+PROMPTS, ANSWERS = texts(8, seed=5), texts(8, seed=6)
 TERM = ("algorithm.teacher_advantage.enabled=true", "algorithm.teacher_advantage.discount=0.5")
 ROUTES = ["near", "far", "pooled", "pieces", "near", "far", "pooled", "lacks_d"]
 MEGATRON = ("model_engine=megatron", f"{ACTOR}.megatron.tensor_model_parallel_size=2", "trainer.save_freq=-1")
@@ -23,12 +23,12 @@ METRICS = ("actor/loss", "actor/grad_norm")
 
 @pytest.fixture(scope="module")
 def launch(start, spellers, tmp_path_factory):
-    data = save_prompts(tmp_path_factory.mktemp("data") / "data.parquet", PROMPTS, data_source=ROUTES)
+    data = save_prompts(tmp_path_factory.mktemp("data") / "data.parquet", PROMPTS, data_source=ROUTES, response=ANSWERS)
 
-    def run(*overrides, student="student", teacher="digits", succeeds=True, **options):
-        models = (f"{MODEL}.path={spellers[student]}", f"{TEACHER}.model_path={spellers[teacher]}")
+    def run(*overrides, **options):
+        models = (f"{MODEL}.path={spellers['student']}", f"{TEACHER}.model_path={spellers['digits']}")
         files = (f"data.train_files={data}", f"data.val_files={data}")
-        return start("algorithm=opd", *models, *files, *overrides, **options).wait(succeeds)
+        return start("algorithm=opd", *models, *files, *overrides, **options)
 
     return run
 
@@ -61,7 +61,7 @@ def mixed(launch, spellers):
             *added("pooled", model_path=spellers["digits"], placement="pool"),
             *added("pieces", model_path=spellers["pieces"]),
             *added("lacks_d", model_path=spellers["lacks_d"]),
-        )
+        ).wait()
     student, teachers = (
         Speaker(spellers["student"]),
         {name: Speaker(spellers.get(name, spellers["digits"])) for name in ROUTES},
@@ -120,69 +120,37 @@ def test_the_report_shades_each_token_by_its_target(mixed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("objective", [("algorithm=opd",), ("algorithm=opd_pg", TERM[1])], ids=["direct", "term"])
-def test_renumbered_ids_give_the_ordinary_step(launch, objective):
-    runs = [launch(*objective, student="plain_student", teacher=name) for name in ("plain_teacher", "renumbered")]
-    assert ["on the texts that both write" in run.log for run in runs] == [False, True]
-    assert runs[1].curve("alignment/one_to_one_share") == [1]
-    print(*map(first_step, runs))
-    assert first_step(runs[1]) == pytest.approx(first_step(runs[0]), rel=1e-5)
-
-
-def assert_first_step_is_the_references(run, student, teacher, tolerance):
-    views = [view for some in views_of(run, student, lambda _: teacher).values() for view in some]
-    losses = torch.cat([view.divergences() + view.teacher_term_losses(0.5) for view in views])
-    got, right = first_step(run), reference.loss_and_gradient_norm(losses.mean(), student.model)
-    print("relative errors:", *(f"{abs(one / other - 1):.1e}" for one, other in zip(got, right, strict=True)))
-    assert len(views) == len(PROMPTS) and got == pytest.approx(right, rel=tolerance)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("overrides", "simulate"),
-    [(("trainer.v1.trainer_mode=colocate_async",), None), (MEGATRON, [])],
-    ids=["async on two ranks", "Megatron at TP 2"],
-)
-def test_a_url_teacher_matches_the_reference(launch, spellers, overrides, simulate):
+def test_given_and_sampled_answers_on_megatron_with_a_url_teacher_match_the_reference(launch, spellers):
     with serve_model(spellers["digits"], kind="sglang") as server:
-        run = launch(*TERM, "trainer.n_gpus_per_node=2", *overrides, f"{TEACHER}.url={server.url}", simulate=simulate)
-    assert_first_step_is_the_references(run, Speaker(spellers["student"]), Speaker(spellers["digits"]), 1e-4)
+        overrides = (*TERM, *MEGATRON, "trainer.n_gpus_per_node=2", "distillation.off_policy.share=0.5")
+        run = launch(*overrides, f"{TEACHER}.url={server.url}", simulate=[]).wait()
+    student, teacher = Speaker(spellers["student"]), Speaker(spellers["digits"])
+    responses = {tuple(row.prompt): row.response for row in run.first_episodes}
+    views, losses, given = views_of(run, student, lambda _: teacher), [], 0
+    for text, answer in zip(PROMPTS, ANSWERS, strict=True):
+        (view,), tokens = views[text], [*student.tokenizer.encode(answer), student.tokenizer.eos_token_id]
+        given += (is_given := responses[tuple(student.prompt(text))] == tokens[:RESPONSE_LENGTH])
+        losses.append(view.divergences() + (0 if is_given else view.teacher_term_losses(0.5)))
+    assert 0 < given < 8 and run.curve("off_policy/share") == [given / 8]
+    right = reference.loss_and_gradient_norm(torch.cat(losses).mean(), student.model)
+    assert first_step(run) == pytest.approx(right, rel=1e-4)
 
 
 @pytest.mark.slow
-def test_two_ranks_in_bf16_match_the_reference(launch, spellers):
-    models = {"student": "gentle_student", "teacher": "gentle_digits"}
-    run = launch(*TERM, "trainer.n_gpus_per_node=2", **models, simulate=["--bf16"])
-    assert_first_step_is_the_references(run, *(Speaker(spellers[name]) for name in models.values()), 0.02)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("mode", ["colocate_async", "separate_async"])
-def test_grpo_with_lora_stale_rollouts_and_rows_without_a_teacher(launch, mode):
+def test_exopd_with_lora_stale_rollouts_and_rows_without_a_teacher_until_the_server_crashes(launch):
     reward = (
         f"reward.custom_reward_function.path={SUPPORT}/run_extras.py",
         "reward.custom_reward_function.name=letters",
     )
     run = launch(
         *("algorithm=opd_grpo", f"{ROLLOUT}.n=3", *reward, f"{LOSS}.loss_mode=jsd", f"{MODEL}.lora_rank=4"),
-        *(f"trainer.v1.trainer_mode={mode}", "trainer.total_training_steps=3", f"{MODEL}.lora.merge=true"),
+        *("trainer.v1.trainer_mode=colocate_async", *ENDLESS, f"{MODEL}.lora.merge=true"),
+        "algorithm.token_advantage.fn=exopd",
         "distillation.teacher_requests.max_failed_share=0.2",
         f"{TEACHER}.prompt_fn={SUPPORT}/own_prompts.py:only_short_questions",
     )
+    run.after_step(3).assert_a_crash_loses_no_step("TransformersServer")
     assert sum(run.curve("training/samples_without_teacher")) > 0
-    assert run.curve("training/gradient_steps") == [1, 2, 3] and min(run.curve("actor/grad_norm")) > 0
+    assert len(run.curve("actor/distillation/token_advantage")) == len(run.steps)
+    assert run.curve("training/gradient_steps")[:3] == [1, 2, 3] and min(run.curve("actor/grad_norm")) > 0
     assert all(0 < share < 1 for share in run.curve("alignment/one_to_one_share"))
-
-
-@pytest.mark.slow
-def test_a_resume_on_two_ranks_equals_the_unbroken_run(launch):
-    overrides = (*TERM, GREEDY, "trainer.n_gpus_per_node=2", "trainer.total_training_steps=2", "trainer.save_freq=1")
-    whole = launch(*overrides)
-    checkpoint = ("trainer.resume_mode=resume_path", f"trainer.resume_from_path={whole.folder / 'global_step_1'}")
-    torch.testing.assert_close(launch(*overrides, *checkpoint).weights(2), whole.weights(2), rtol=0, atol=1e-6)
-
-
-@pytest.mark.slow
-def test_answers_that_cannot_be_aligned_stop_the_run(launch):
-    run = launch(teacher="lacks_d", succeeds=False)
-    assert "more than distillation.teacher_requests.max_failed_share" in run.log and "the byte 0x64" in run.log

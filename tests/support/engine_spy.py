@@ -93,8 +93,6 @@ def _(engine, proceed):
 @spy_on("get_per_tensor_param")
 def _(engine, proceed):
     note("send", engine)
-    if getattr(engine, "saves", 0) and os.environ.get("SPY_PAUSE_AFTER_SAVE"):
-        pause()
     return proceed()
 
 

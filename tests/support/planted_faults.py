@@ -1,4 +1,4 @@
-"""Loaded into a run through `model.external_lib`: breaks the workers in the way that PLANTED_FAULT names."""
+"""Loaded into a run through `model.external_lib`: breaks the workers in the ways that PLANTED_FAULTS lists."""
 
 import os
 
@@ -6,13 +6,13 @@ import torch
 import torch.distributed as dist
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
 
-FAULT = os.environ["PLANTED_FAULT"]
+FAULTS = os.environ["PLANTED_FAULTS"].split(",")
 
 
 def plant(fault, method):
     def replace(faulty):
         stock = getattr(FSDPEngine, method)
-        if fault == FAULT:
+        if fault in FAULTS:
             setattr(FSDPEngine, method, lambda engine, *a, **k: faulty(engine, lambda: stock(engine, *a, **k)))
 
     return replace

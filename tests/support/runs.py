@@ -17,6 +17,7 @@ import psutil
 import torch
 from safetensors.torch import load_file
 
+from tests.support.launch_count import counting_variables
 from tests.support.reference import Episode
 from verl_opd.runs.folder import RunFolder
 
@@ -38,6 +39,8 @@ TINY = (
     "trainer.total_training_steps=1",
     "trainer.val_before_train=false",
 )
+# For a run that the test ends: by a signal, a kill or a server that fails.
+ENDLESS = ("trainer.total_training_steps=1000", "trainer.total_epochs=1000", "trainer.save_freq=-1")
 Update = namedtuple("Update", "number prompts lr")
 
 
@@ -57,12 +60,20 @@ def warm_python(folder, variables=None):
         yield [sys.executable, "-S", script, address]
 
 
+def launch_environment(variables=None):
+    """The folders of a PYTHONPATH among `variables` come first."""
+    variables = variables or {}
+    paths = (variables.get("PYTHONPATH"), SUPPORT, SUPPORT.parents[1], os.environ.get("PYTHONPATH"))
+    path = os.pathsep.join(str(path) for path in paths if path)
+    return os.environ | {"OMP_NUM_THREADS": "1"} | counting_variables() | variables | {"PYTHONPATH": path}
+
+
 def spawn(command, variables, folder, log):
     """In a process group of its own, as from a terminal."""
     with open(log, "w") as output:
         return subprocess.Popen(
             command,
-            env=os.environ | variables,
+            env=launch_environment(variables),
             cwd=folder,
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -103,9 +114,8 @@ class Run:
             command = [sys.executable, str(SIMULATE), *simulate, *(["--python", shlex.join(python)] if python else [])]
         elif python:
             settings.append(f"ray_kwargs.ray_init.runtime_env.py_executable='{shlex.join(python)}'")
-        path = os.pathsep.join([str(SUPPORT), *filter(None, [os.environ.get("PYTHONPATH")])])
-        variables = {"OMP_NUM_THREADS": "1", "PYTHONPATH": path, "SPY_FOLDER": str(self.folder)}
-        self.process = spawn([*command, *settings, *overrides], variables | (env or {}), self.folder, self._log)
+        variables = {"SPY_FOLDER": str(self.folder)} | (env or {})
+        self.process = spawn([*command, *settings, *overrides], variables, self.folder, self._log)
 
     def wait(self, expect_success=True, timeout=900):
         try:
@@ -127,8 +137,26 @@ class Run:
             assert self.process.poll() is None and time.monotonic() < deadline, self.log[-4000:]
             time.sleep(0.1)
 
+    def after_step(self, step):
+        self.wait_until(lambda: step in self.steps)
+        return self
+
     def processes(self):
         return processes_in(self.folder)
+
+    def actors(self, name):
+        """The processes of Ray's actors with `name` in that of their class."""
+        found = []
+        for process in self.processes():
+            with suppress(psutil.Error):
+                found += [process] if name in "".join(process.cmdline()[:1]) else []
+        return found
+
+    def assert_a_crash_loses_no_step(self, actor):
+        self.actors(actor)[0].kill()
+        self.wait(expect_success=False, timeout=120)
+        assert "died" in self.log and self.weights(len(self.updates)).isfinite().all()
+        self.assert_no_process_is_left()
 
     def kill(self):
         for process in self.processes():

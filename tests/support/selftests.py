@@ -1,6 +1,5 @@
 """Starts the real `verl-opd selftest` in an empty folder, and reads what it printed and left."""
 
-import os
 import re
 import shlex
 import sys
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.runs import SIMULATE, SUPPORT, processes_in, require_isolation, spawn
+from tests.support.runs import SIMULATE, processes_in, require_isolation, spawn
 
 _LINE = re.compile(r"^(ok|FAILED|skipped) +(\w+(?: [\w-]+)?) {2,}", re.MULTILINE)
 
@@ -24,10 +23,7 @@ class Selftest:
             command = [sys.executable, str(SIMULATE), "--selftest", *simulate, "--python", shlex.join(python)]
         elif python:
             command.append(f"ray_kwargs.ray_init.runtime_env.py_executable='{shlex.join(python)}'")
-        variables = {"OMP_NUM_THREADS": "1", "RAY_TMPDIR": str(temporary), "HF_HOME": str(self.temporary / "hub")}
-        variables |= env or {}
-        paths = (SUPPORT, SUPPORT.parents[1], variables.get("PYTHONPATH"), os.environ.get("PYTHONPATH"))
-        variables["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+        variables = {"RAY_TMPDIR": str(temporary), "HF_HOME": str(self.temporary / "hub")} | (env or {})
         self.process = spawn([*command, *overrides], variables, self.folder, self._log)
 
     def wait(self, status=0):
@@ -40,7 +36,7 @@ class Selftest:
         return self._log.read_text()
 
     def checks(self, verdict):
-        return {name for its, name in _LINE.findall(self.output) if its == verdict}
+        return {name for found, name in _LINE.findall(self.output) if found == verdict}
 
     def assert_nothing_is_left(self):
         _, alive = psutil.wait_procs(processes_in(self.folder), timeout=5)

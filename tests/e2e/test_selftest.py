@@ -77,9 +77,7 @@ def test_three_planted_faults_fail_their_checks_and_no_other(selftest):
     run.assert_nothing_is_left()
 
 
-def test_a_leak_and_a_wrong_tile_fail_their_checks_and_ctrl_c_in_the_resume_leaves_nothing(
-    selftest, interpreted_triton
-):
+def test_a_leak_and_a_wrong_tile_fail_their_checks_and_a_later_ctrl_c_leaves_nothing(selftest, interpreted_triton):
     run = selftest(PLANTED, cold=True, env=interpreted_triton | {"PLANTED_FAULTS": "leak,wrong tile"})
     while not any(run.folder.glob("*/resumed/config.yaml")) or len(processes_in(run.folder)) < 8:
         assert run.process.poll() is None, run.output

@@ -1,22 +1,69 @@
-"""Where the real main_ppo leaves a student whose teacher writes a few texts, with real tokenizers on both sides."""
+"""Where the real actor worker leaves a student whose teacher has another tokenizer. transformers samples for it."""
 
+import asyncio
 import functools
 import itertools
-import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tests.support.byte_models import log_chances, save_writer, train_sentencepiece
-from tests.support.runs import ACTOR, LOSS, TEACHER
+from tests.support import workers
+from tests.support.byte_models import log_chances, save_writer, texts, train_sentencepiece
+from tests.support.byte_reference import Speaker
+from tests.support.ranks import on_ranks, selected_cases
+from tests.support.reference import Episode
+from tests.support.runs import ACTOR, LOSS, RESPONSE_LENGTH
 from tests.support.tiny_models import load_model, save_prompts
 
-pytestmark = [pytest.mark.e2e, pytest.mark.slow]
+pytestmark = pytest.mark.slow
 HUB = {"gpt2": "openai-community/gpt2", "smol": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 TEXTS = ["47", "4", "1234", "a b", "a    b", "👍", "👎"]
 TEACHERS, ELSEWHERE = [0.25, 0.15, 0.1, 0.05, 0.2, 0.2, 0.05], [0.05, 0.3, 0.05, 0.25, 0.05, 0.05, 0.25]
 STEPS, ANSWERS, RATE = 30, 32, 1e-3
+CASES = {
+    f"{student} from {teacher}, {'as its teacher' if is_teachers else 'elsewhere'}": (student, teacher, is_teachers)
+    for student, teacher in itertools.permutations([*HUB, "pieces"], 2)
+    for is_teachers in (True, False)
+}
+OBJECTIVES = {"direct": ["algorithm=opd"], "term": ["algorithm=opd_pg", "algorithm.teacher_advantage.discount=0.5"]}
+
+
+class Student:
+    """The worker on one rank, with a plain copy of its weights."""
+
+    def __init__(self, folder, teacher, data, *overrides):
+        from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
+        from verl_opd.integration.rollout.vocabularies import vocabulary_pairs
+
+        config = workers.guarded_config(folder, teacher, data, "trainer.n_gpus_per_node=1", *overrides)
+        self.worker, self.copy = workers.build_worker(config), load_model(folder).requires_grad_(False)
+        tokenizer, spec = AutoTokenizer.from_pretrained(folder), self.worker.spec
+        self._stop, self._answers = (
+            tokenizer.eos_token_id,
+            TeacherAnswers(spec, vocabulary_pairs(spec, tokenizer, False)),
+        )
+
+    def sample(self, prompt, count):
+        ids = torch.tensor([prompt] * count)
+        while ids.shape[1] < len(prompt) + RESPONSE_LENGTH and not (ids[:, len(prompt) :] == self._stop).any(1).all():
+            chances = self.copy(ids, logits_to_keep=1).logits[:, -1].softmax(-1)
+            ids = torch.cat([ids, torch.searchsorted(chances.cumsum(-1)[:, :-1].contiguous(), torch.rand(count, 1))], 1)
+        rows = ids[:, len(prompt) :].tolist()
+        return [row[: row.index(self._stop) + 1] if self._stop in row else row for row in rows]
+
+    def episode(self, prompt, teacher_prompt, answer):
+        """As an agent worker hands it on."""
+        output = SimpleNamespace(response_ids=answer, response_mask=[1] * len(answer))
+        retokenized = asyncio.run(self._answers.ids(0, output, len(teacher_prompt)))
+        return Episode(prompt, answer, output.response_mask, teacher_prompt, retokenized)
+
+    def learn(self, episodes):
+        step = workers.take_step(self.worker, workers.share_of(self.worker, episodes))
+        weights = self.worker.actor.engine.module.state_dict()
+        self.copy.load_state_dict({name: weight.full_tensor() for name, weight in weights.items()})
+        return step
 
 
 @pytest.fixture(scope="module")
@@ -38,25 +85,55 @@ def writer(tmp_path_factory):
     return saved
 
 
-@pytest.mark.parametrize("starts", ["as its teacher", "elsewhere"])
-@pytest.mark.parametrize(("student", "teacher"), itertools.permutations([*HUB, "pieces"], 2))
-def test_the_student_ends_with_its_teachers_chances(train, writer, tmp_path, student, teacher, starts):
-    folder, prompt, answers = writer(student, starts == "as its teacher")
-    run = train(
-        *(
-            "algorithm=opd",
-            f"actor_rollout_ref.model.path={folder}",
-            f"{TEACHER}.model_path={writer(teacher, True)[0]}",
-        ),
-        f"data.train_files={save_prompts(tmp_path / 'data.parquet', ['Say'] * ANSWERS)}",
-        *(f"data.train_batch_size={ANSWERS}", f"trainer.total_training_steps={STEPS}", f"{ACTOR}.optim.lr={RATE}"),
-        *(f"{LOSS}.topk=64", "trainer.save_freq=1", f"{ACTOR}.checkpoint.save_contents=[hf_model]"),
-    )
-    saved = [folder, *(run.folder / f"global_step_{step + 1}/actor/huggingface" for step in range(STEPS))]
-    with torch.no_grad():
-        chances = torch.stack([log_chances(load_model(each), prompt, answers).exp() for each in saved])
-    for each in saved[1:]:
-        shutil.rmtree(each)
-    errors = (chances - torch.tensor(TEACHERS)).abs().amax(dim=1)
-    print(f"{student} from {teacher}, {starts}: first {errors[0]:.3f}, worst {errors.max():.3f}, last {errors[-1]:.3f}")
-    assert errors.max() <= 0.05 if starts == "as its teacher" else errors[0] > 0.15 and errors[-1] <= 0.05
+def train_on_rank(pairs, data):
+    """By case, the chance of each text before each step and after the last."""
+    results = {}
+    for name, ((folder, prompt, answers), (teacher, teacher_prompt, _)) in pairs.items():
+        torch.manual_seed(0)
+        student = Student(
+            folder, teacher, data, f"{LOSS}.topk=64", f"{ACTOR}.optim.lr={RATE}", f"{ACTOR}.optim.clip_grad=1"
+        )
+        chances = [log_chances(student.copy, prompt, answers).exp()]
+        for _ in range(STEPS):
+            student.learn([student.episode(prompt, teacher_prompt, each) for each in student.sample(prompt, ANSWERS)])
+            chances.append(log_chances(student.copy, prompt, answers).exp())
+        results[name] = torch.stack(chances)
+    return results
+
+
+@pytest.fixture(scope="module")
+def chances(request, warm, writer, tmp_path_factory):
+    folder, cases = tmp_path_factory.mktemp("texts"), {name: CASES[name] for name in selected_cases(request)}
+    pairs = {name: (writer(ours, same), writer(theirs, True)) for name, (ours, theirs, same) in cases.items()}
+    return on_ranks(1, warm, train_on_rank, folder, pairs, save_prompts(folder / "data.parquet", ["Say"] * ANSWERS))[0]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_student_ends_with_its_teachers_chances(chances, name):
+    errors = (chances[name] - torch.tensor(TEACHERS)).abs().amax(dim=1)
+    print(f"{name}: first {errors[0]:.3f}, worst {errors.max():.3f}, last {errors[-1]:.3f}")
+    assert errors.max() <= 0.05 if name.endswith("as its teacher") else errors[0] > 0.15 and errors[-1] <= 0.05
+
+
+def first_steps_on_rank(folders, data):
+    results, prompts = {}, texts(8, seed=5)
+    for (objective, overrides), teacher in itertools.product(OBJECTIVES.items(), ("plain_teacher", "renumbered")):
+        student = Student(folders["plain_student"], folders[teacher], data, *overrides)
+        ours, theirs = Speaker(folders["plain_student"]), Speaker(folders[teacher])
+        torch.manual_seed(0)
+        rows = [(ours.prompt(text), theirs.prompt(text), *student.sample(ours.prompt(text), 1)) for text in prompts]
+        loss, gradients = student.learn([student.episode(*row) for row in rows])
+        gradient = torch.cat([each.flatten() for each in gradients.values()])
+        results[objective, teacher] = student.worker.spec.teachers[0].by_bytes, loss, gradient
+    return results
+
+
+def test_renumbered_ids_give_the_ordinary_step(warm, spellers, tmp_path):
+    data = save_prompts(tmp_path / "data.parquet", texts(8, seed=5))
+    (results,) = on_ranks(1, warm, first_steps_on_rank, tmp_path, spellers, data)
+    for objective in OBJECTIVES:
+        by_bytes, losses, gradients = zip(
+            *(results[objective, name] for name in ("plain_teacher", "renumbered")), strict=True
+        )
+        assert by_bytes == (False, True) and losses[1] == pytest.approx(losses[0], rel=1e-5)
+        assert (gradients[1] - gradients[0]).norm() < 1e-5 * gradients[0].norm()

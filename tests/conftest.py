@@ -4,10 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.support.launch_count import LaunchCount
 from tests.support.warm_python import remember_parsed_interpolations
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.pluginmanager.register(LaunchCount())
     if importlib.util.find_spec("omegaconf"):  # the head's tests also run where there is only torch
         remember_parsed_interpolations()
 

@@ -1,7 +1,7 @@
-"""A stand-in for `python` that forks from a process which has already imported torch and transformers.
+"""A stand-in for `python` that forks from a process which has already imported torch, transformers and Ray.
 
-A run starts eight processes one after another, and each spends most of its start-up on those imports. Ray, verl and
-the plugin are not preloaded, so they start as they always do. Tests of process groups use the real `python`.
+A run starts a dozen processes one after another, and each spends most of its start-up on those imports. verl and the
+plugin are not preloaded, so they hook in as they always do. Tests of process groups use the real `python`.
 
     python warm_python.py --serve SOCKET            # until its standard input closes
     python -S warm_python.py SOCKET ARGUMENT...     # like `python ARGUMENT...`
@@ -48,6 +48,10 @@ def serve(address):
     import select
     import warnings
 
+    import warm_ray
+
+    os.environ.update(warm_ray.VARIABLES)
+    warm_ray.start_rays_processes_with([sys.executable, "-S", __file__, address])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for module in PRELOADED.split():
@@ -76,6 +80,7 @@ def become_client(connection):
     import traceback
 
     import numpy
+    import warm_ray
 
     for target, descriptor in enumerate(socket.recv_fds(connection, 1, 3)[1]):
         os.dup2(descriptor, target)
@@ -86,7 +91,9 @@ def become_client(connection):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
-    sys.path[:1] = environment.get("PYTHONPATH", "").split(os.pathsep)
+    if arguments[0].endswith("setup_worker.py"):
+        arguments = warm_ray.set_up_worker(arguments[1:])
+    sys.path[:1] = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     random.seed()
     numpy.random.seed()
     threading.Thread(target=lambda: (connection.recv(1), os._exit(1)), daemon=True).start()  # dies with the client

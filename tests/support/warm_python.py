@@ -16,7 +16,8 @@ import sys
 PRELOADED = (
     "torch._dynamo torch.distributed.fsdp torch.distributed.checkpoint.state_dict tensordict pandas datasets peft "
     "transformers.modeling_utils transformers.models.auto.processing_auto transformers.models.llama.modeling_llama "
-    "megatron.core fastapi aiohttp"
+    "megatron.core fastapi aiohttp.web uvicorn zmq.asyncio msgspec jsonschema torchdata.stateful_dataloader "
+    "ray.dag.compiled_dag_node ray.experimental.state.api ray.dashboard.optional_deps ray.autoscaler.v2.sdk"
 )
 
 

@@ -16,9 +16,10 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Training runs take turns on one of xdist's workers. Other files stay whole, to share their fixtures."""
+    """CI's training runs take turns on one of xdist's workers. Other files stay whole, to share their fixtures."""
     for item in items:
-        trains = item.get_closest_marker("e2e") or item.get_closest_marker("stack")
+        marks = {mark.name for mark in item.iter_markers()}
+        trains = "stack" in marks or ("e2e" in marks and "slow" not in marks)
         item.add_marker(pytest.mark.xdist_group("training" if trains else item.module.__name__))
 
 

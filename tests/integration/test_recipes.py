@@ -16,7 +16,7 @@ RECIPES.remove("sdpo")  # it needs right answers, and has an end-to-end run
 
 
 def step_on_rank(names, settings):
-    """By recipe, the gradient's norm and how far the weights moved."""
+    """By recipe, how far the weights moved. An update whose gradient is 0 or not finite moves none."""
     from verl_opd.config.guards import apply_guards
     from verl_opd.integration.batch import batch_layout
     from verl_opd.integration.launch.inspector import VerlInspector
@@ -29,9 +29,10 @@ def step_on_rank(names, settings):
         before = weights_of(worker)
         batch = workers.share_of(worker, rows, advantages=[0.5, -1.0, 0.25, 1.5, -0.5, 0.0])
         batch[batch_layout.GIVEN] = torch.full((len(rows), 1), "two_stage" in name)
-        _, gradients = workers.take_step(worker, batch)
-        norm = torch.cat([each.flatten() for each in gradients.values()]).norm()
-        results[name] = float(norm), float((weights_of(worker) - before).norm())
+        if worker.spec.teachers:
+            worker.score_with_teachers(batch.copy())
+        worker.update_actor(batch)
+        results[name] = float((weights_of(worker) - before).norm())
     return results
 
 
@@ -55,4 +56,4 @@ def results(request, warm, tiny, tmp_path_factory):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_step_moves_the_student(results, name):
-    assert all(0 < value < float("inf") for value in results[name])
+    assert 0 < results[name] < float("inf")

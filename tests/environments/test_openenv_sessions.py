@@ -15,6 +15,7 @@ from aiohttp.test_utils import TestServer
 
 pytest.importorskip("openenv")
 
+from tests.support.clocks import skippable_clock
 from tests.support.environments import read_stats, reward_for, serve_test_environment
 from verl_opd.environments.environment import Environment
 from verl_opd.environments.failures import ActionRejected, EnvironmentLost, EpisodeFailed, EpisodeTimeout
@@ -59,8 +60,10 @@ def at(url, max_sessions=1, timeout=10, headers=None, **options):
     return Environment(Address.of(url, headers), max_sessions=max_sessions, timeout=timeout, **options)
 
 
-async def play(environment, **reset):
+async def play(environment, ready=None, **reset):
     async def episode(session, first):
+        if ready:
+            await ready
         turns = [first]
         while not turns[-1].done:
             turns.append(await session.step(environment.text_to_action("go")))
@@ -69,12 +72,14 @@ async def play(environment, **reset):
     return await environment.play(reset, episode)
 
 
-async def watched(environment, work, deadline):
-    """As the trainer watches it."""
-    task, watch = asyncio.ensure_future(work), OutageWatch(deadline, say=print)
+async def watched(environment, work, cause):
+    """As the trainer watches it, from when the client has met `cause`."""
+    task, watch = asyncio.ensure_future(work), OutageWatch(0.5, say=print)
+    give_up = time.monotonic() + 30
     try:
         while not (await asyncio.wait([task], timeout=0.02))[0]:
-            watch.look([environment.service.status()])
+            if cause in ((status := environment.service.status()).cause or "") or time.monotonic() > give_up:
+                watch.look([status])
         return task.result()
     finally:
         task.cancel()
@@ -84,6 +89,16 @@ async def watched(environment, work, deadline):
 def play_together(environments, **reset):
     async def run():
         return await asyncio.gather(*(play(environment, **reset) for environment in environments))
+
+    return asyncio.run(run())
+
+
+def play_once_all_are_open(url, sessions, environments, **reset):
+    """No episode takes a step until that many sessions are open at once."""
+
+    async def run():
+        ready = asyncio.create_task(until(url, peak=sessions))
+        return await asyncio.gather(*(play(environment, ready, **reset) for environment in environments))
 
     return asyncio.run(run())
 
@@ -98,18 +113,18 @@ def test_episode_gives_observations_rewards_and_an_end(url):
 
 
 def test_sixteen_slow_episodes_overlap(url):
-    play_together([at(url, 16)] * 16, delay=0.5)
+    play_once_all_are_open(url, 16, [at(url, 16)] * 16, delay=0.1)
     assert read_stats(url)["peak"] == 16
 
 
 def test_max_sessions_bounds_the_open_sessions(url):
-    play_together([at(url, 3)] * 9, delay=0.1)
+    play_once_all_are_open(url, 3, [at(url, 3)] * 9, delay=0.1)
     assert (read_stats(url)["peak"], read_stats(url)["resets"]) == (3, 9)
 
 
 def test_workers_that_together_exceed_the_capacity_wait_their_turn(url):
     workers = [at(url, 16) for _ in range(3)]
-    episodes = play_together(workers * 16, delay=0.2)
+    episodes = play_once_all_are_open(url, CAPACITY, workers * 16, delay=0.2)
 
     assert [len(turns) for turns in episodes] == [3] * 48
     assert (read_stats(url)["peak"], read_stats(url)["steps"]) == (CAPACITY, 96)
@@ -121,7 +136,7 @@ def test_server_that_stays_full_is_a_named_stop(url):
         holders = asyncio.gather(*(other_job.play({}, lambda *_: release.wait()) for _ in range(CAPACITY)))
         await until(url, resets=CAPACITY)
         with pytest.raises(UserError, match=r"no usable reply from the environment .* max_concurrent_envs"):
-            await watched(ours, play(ours), deadline=1.5)
+            await watched(ours, play(ours), "max_concurrent_envs")
         release.set()
         await holders
 
@@ -153,16 +168,21 @@ def test_failed_reset_names_its_arguments(url):
         play_together([at(url)], turns=0)
 
 
-def test_time_out_ends_the_episode_and_the_step_is_not_repeated(url):
+def test_time_out_ends_the_episode_and_the_step_is_not_repeated(url, monkeypatch):
+    skip = skippable_clock(monkeypatch)
+
     async def episode(session, first):
-        with pytest.raises(EpisodeTimeout, match="over 1 s for a step"):
-            await session.step({"text": "go"})
+        step = asyncio.create_task(session.step({"text": "go"}))
+        await until(url, steps=1)
+        skip(11)
+        with pytest.raises(EpisodeTimeout, match="over 10 s for a step"):
+            await step
         with pytest.raises(EpisodeFailed, match="has ended"):
             await session.step({"text": "go"})
 
     async def run():
-        environment = at(url, timeout=1)
-        await environment.play({"delay": 2}, episode)
+        environment = at(url)
+        await environment.play({"delay": 3}, episode)
         assert read_stats(url)["steps"] == 1
         assert (await play(environment))[-1].done
 
@@ -172,7 +192,7 @@ def test_time_out_ends_the_episode_and_the_step_is_not_repeated(url):
 def test_cancelled_episode_frees_its_session(url):
     async def run():
         environment = at(url)
-        episode = asyncio.create_task(play(environment, delay=0.5))
+        episode = asyncio.create_task(play(environment, delay=2))
         await until(url, steps=1)
         episode.cancel()
         with pytest.raises(asyncio.CancelledError):
@@ -190,7 +210,7 @@ def test_killed_server_is_a_named_stop_long_before_the_time_out():
         await until(url, steps=1)
         os.kill(read_stats(url)["pid"], signal.SIGKILL)
         with pytest.raises(UserError, match=f"no usable reply from the environment at {url} .* connection failed"):
-            await watched(environment, stepping, deadline=1)
+            await watched(environment, stepping, "connection failed")
 
     with serve_test_environment() as url:
         check_health(Address.of(url.replace("http", "ws") + "/ws"), timeout=10)
@@ -200,9 +220,9 @@ def test_killed_server_is_a_named_stop_long_before_the_time_out():
 
 
 @asynccontextmanager
-async def odd_server(fault=None, key=None):
-    """Does what the real server does too rarely for a test. It pings every 0.4 s, and is the proxy for any host."""
-    state = SimpleNamespace(away_for=0, resets=0)
+async def odd_server(fault=None, key=None, skip=None):
+    """Does what the real server does too rarely for a test. It is the proxy for any host."""
+    state = SimpleNamespace(away_for=0, resets=0, socket=None, has_pong=asyncio.Event())
 
     @web.middleware
     async def gateway(request, handler):
@@ -216,9 +236,12 @@ async def odd_server(fault=None, key=None):
         return await handler(request)
 
     async def talk(request):
-        socket = web.WebSocketResponse(heartbeat=0.4)
+        socket = state.socket = web.WebSocketResponse(autoping=False)
         await socket.prepare(request)
         async for message in socket:
+            if message.type is aiohttp.WSMsgType.PONG:
+                state.has_pong.set()
+                continue
             kind = message.json()["type"]
             state.resets += kind == "reset"
             if kind == "step" and fault == "restarts" and state.resets == 1:
@@ -227,7 +250,9 @@ async def odd_server(fault=None, key=None):
                 break
             if (kind, fault) == ("step", "quotes the key"):
                 await socket.send_json({"type": "error", "data": {"code": "EXECUTION_ERROR", "message": f"Bad {key}"}})
-            elif (kind, fault) != ("reset", "never resets"):
+            elif (kind, fault) == ("reset", "never resets"):
+                skip(11)
+            else:
                 seen = {"text": "a" * 2**21} if (kind, fault) == ("step", "says too much") else {}
                 await socket.send_json({"type": "observation", "data": {"observation": seen, "done": kind == "step"}})
         return socket
@@ -241,38 +266,39 @@ async def odd_server(fault=None, key=None):
         yield str(server.make_url("")), state
 
 
-def play_on_odd_server(fault=None, key=None, **options):
+def play_on_odd_server(fault=None, key=None, skip=None, **options):
     async def run():
-        async with odd_server(fault, key) as (url, state):
+        async with odd_server(fault, key, skip) as (url, state):
             return await play(at(url, **options)), state
 
     return asyncio.run(run())
 
 
 def test_pings_are_answered_while_the_model_thinks():
-    async def episode(session, first):
-        await asyncio.sleep(1.2)
-        return await session.step({})
-
     async def run():
-        async with odd_server() as (url, _):
+        async def episode(session, first):
+            await state.socket.ping()
+            await asyncio.wait_for(state.has_pong.wait(), 30)
+            return await session.step({})
+
+        async with odd_server() as (url, state):
             return await at(url).play({}, episode)
 
     assert asyncio.run(run()) == Turn({}, None, True)
 
 
 @pytest.mark.parametrize(
-    ("fault", "timeout", "cause"),
+    ("fault", "cause"),
     [
-        ("hangs up", 10, "closed the connection"),
-        ("says too much", 10, "sent a reply of more than"),
-        ("never resets", 0.5, r"3 times in a row: .* took over 0\.5 s for a reset"),
+        ("hangs up", "closed the connection"),
+        ("says too much", "sent a reply of more than"),
+        ("never resets", "3 times in a row: .* took over 10 s for a reset"),
     ],
 )
-def test_a_healthy_server_that_fails_costs_one_episode(monkeypatch, fault, timeout, cause):
+def test_a_healthy_server_that_fails_costs_one_episode(monkeypatch, fault, cause):
     monkeypatch.setattr("verl_opd.environments.environment.MOST_REPLY_BYTES", 2**20)
     with pytest.raises(EpisodeFailed, match=cause):
-        play_on_odd_server(fault, timeout=timeout)
+        play_on_odd_server(fault, skip=skippable_clock(monkeypatch))
 
 
 def test_an_episode_starts_again_once_its_server_is_back():

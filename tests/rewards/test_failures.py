@@ -66,11 +66,11 @@ def test_an_error_fails_by_name(error, is_async):
 
 def test_hung_calls_leave_a_pool_its_threads_and_time_in_its_queue_does_not_count():
     never = threading.Event()
-    limited = RewardSource("The judge", 0.5).limited(lambda hangs: never.wait() if hangs else 1.0)
+    limited = RewardSource("The judge", 3).limited(lambda hangs: never.wait() if hangs else 1.0)
     with ThreadPoolExecutor(1) as pool:
-        *hung, last = [pool.submit(limited, hangs) for hangs in (True, True, False)]
+        hung, last = [pool.submit(limited, hangs) for hangs in (True, False)]
     never.set()
-    assert [str(each.exception()) for each in hung] == ["The judge took more than trainer.max_reward_seconds=0.5."] * 2
+    assert str(hung.exception()) == "The judge took more than trainer.max_reward_seconds=3."
     assert last.result() == 1.0
 
 

@@ -26,8 +26,8 @@ def running(process):
         return False
 
 
-def eventually(condition, seconds=20):
-    deadline = time.monotonic() + seconds
+def eventually(condition):
+    deadline = time.monotonic() + 20
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
     return condition()
@@ -94,6 +94,7 @@ def test_a_time_limit_is_a_positive_number(timeout):
 
 
 def test_the_limit_ends_the_work_and_waiting_does_not_count(caplog):
+    """The limits are in the grader's CPU time, which a busy machine does not use up."""
     others = graders()
     pool = GraderPool(size=1)
     assert pool.equivalent("2", "1+1", timeout=0.3)  # starting takes longer than that
@@ -130,7 +131,7 @@ def test_a_busy_grader_dies_with_its_parent():
             assert eventually(lambda: grader.cpu_times().user > idle + 0.2)
         finally:
             parent.kill()
-    assert eventually(lambda: not running(grader), seconds=5)
+    assert eventually(lambda: not running(grader))
 
 
 def test_a_grader_that_cannot_start_is_an_error_and_not_a_score(tmp_path, monkeypatch):

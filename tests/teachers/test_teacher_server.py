@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support.clocks import skippable_clock
 from tests.support.teacher_server import serve_teacher
 from verl_opd.errors import UserError
 from verl_opd.services import service
@@ -26,7 +27,6 @@ TRANSIENT_FAULTS = {
     "429": "HTTP 429",
     "404": "HTTP 404",
     "hang_up": "connection failed",
-    "stall": "timed out",
     "null": "null, empty or malformed",
     "empty": "has 0 entries",
     "short": r"has \d entries for \d tokens",
@@ -69,7 +69,7 @@ def client_of(server, topk=3, url=None, key=None, served_model_name=None, **limi
     url, key = url or server.url, key or ApiKey()
     info = probe_of(url, key, topk=topk, served_model_name=served_model_name)
     server.requests.clear()
-    limits = Limits(**{"requests": 4, "tokens": 1000, "timeout": 10, "retries": 2} | limits)
+    limits = Limits(**{"requests": 4, "tokens": 1000, "timeout": 60, "retries": 2} | limits)
     return UrlClient("it", url, key, info, VOCAB_SIZE, topk, limits)
 
 
@@ -109,7 +109,7 @@ def test_a_third_of_the_requests_failing_once_changes_nothing(kind):
         return list(TRANSIENT_FAULTS)[ids[-2]] if ids[-1] == 0 and attempt == 0 else None
 
     with teacher(kind, misbehave=misbehave) as server:
-        client = client_of(server, timeout=1.5)
+        client = client_of(server)
         replies = score_all(client, responses)
     for reply, response in zip(replies, responses, strict=True):
         assert_right(reply, response)
@@ -119,10 +119,26 @@ def test_a_third_of_the_requests_failing_once_changes_nothing(kind):
 @pytest.mark.parametrize(("fault", "cause"), TRANSIENT_FAULTS.items())
 def test_lasting_fault_ends_in_an_error_that_names_it(kind, fault, cause):
     with teacher(kind, misbehave=lambda ids, attempt: fault) as server:
-        client = client_of(server, timeout=0.3 if fault == "stall" else 10)
+        client = client_of(server)
         with pytest.raises(TeacherError, match=f"{server.url} failed 3 times in a row: .*{cause}"):
             score_all(client, [RESPONSE])
     assert client.service.retried == 2
+
+
+def test_a_stalled_request_is_sent_again_and_a_lasting_stall_is_named(kind, monkeypatch):
+    skip = skippable_clock(monkeypatch)
+
+    def misbehave(ids, attempt):
+        if attempt == 0 or ids[-1] == 0:
+            skip(61)
+            return "stall"
+
+    with teacher(kind, misbehave=misbehave) as server:
+        once, always = client_of(server), client_of(server)
+        assert_right(score_all(once, [RESPONSE])[0], RESPONSE)
+        with pytest.raises(TeacherError, match=f"{server.url} failed 3 times in a row: timed out after 60 s"):
+            score_all(always, [[7, 0]])
+    assert (once.service.retried, always.service.retried) == (1, 2)
 
 
 def test_sglang_nan_is_recognized_without_top_k():
@@ -164,7 +180,14 @@ def test_empty_response_needs_no_request():
 
 @pytest.mark.parametrize(("limits", "peak"), [({"requests": 2}, 2), ({"tokens": 20}, 3), ({"tokens": 1}, 1)])
 def test_requests_and_tokens_in_flight_are_bounded(limits, peak):
-    with teacher(misbehave=lambda ids, attempt: time.sleep(0.1)) as server:
+    def linger(ids, attempt):
+        """Until the client has had the time to reach its limit, and to pass it."""
+        deadline = time.monotonic() + 30
+        while server.peak_in_flight < peak and time.monotonic() < deadline:
+            time.sleep(0.01)
+        time.sleep(0.1)
+
+    with teacher(misbehave=linger) as server:
         replies = score_all(client_of(server, retries=0, **limits), [RESPONSE] * 9)
     assert (len(replies), server.peak_in_flight) == (9, peak)
 

@@ -7,19 +7,22 @@ TORCH ?= torch==2.13.0
 TRITON ?= triton==3.6.0
 
 BIN := $(VENV)/bin
+TRITON_FOLDER := $(VENV)/$(subst ==,-,$(TRITON))
 ISOLATED := scripts/isolated
 # The second worker has the other tests while the first waits for training runs.
 PYTEST := -m pytest -n 2 --dist loadgroup
 TOKENIZERS := openai-community/gpt2 HuggingFaceTB/SmolLM2-360M-Instruct EleutherAI/pythia-160m
 
-.PHONY: install demo demo-openenv demo-cross-tokenizer demo-models tokenizers keys test lint patches test-kernels test-slow test-trees test-stack test-lowest test-gpu
+.PHONY: install demo demo-openenv demo-cross-tokenizer demo-models tokenizers keys test test-inputs test-python checks lint patches test-kernels test-slow test-trees test-stack test-lowest test-gpu
 
 install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml tests/simulation/requirements.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install "$(TORCH)"
-	$(BIN)/pip install -e ".[dev]"
+	$(BIN)/pip install --no-compile "$(TORCH)"
+	$(BIN)/pip install --no-compile -e ".[dev]"
+	@# On every core, where pip takes one. As in pip, a file for another Python is no error.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ $(VENV)/lib || true
 	scripts/install-megatron.sh $(VENV)
 	touch $@
 
@@ -51,14 +54,26 @@ patches: install
 	$(ISOLATED) $(BIN)/python scripts/check_patches.py
 
 # verl behaves differently when it can import Triton, so it gets a folder of its own.
-$(VENV)/$(subst ==,-,$(TRITON)): | install
+$(TRITON_FOLDER): | install
 	$(BIN)/pip install --no-deps --target $@ "$(TRITON)"
 
-test-kernels: $(VENV)/$(subst ==,-,$(TRITON))
+test-kernels: $(TRITON_FOLDER)
 	PYTHONPATH=$< TRITON_INTERPRET=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 -m "triton and not gpu" tests/kernels
 
-test: lint patches test-kernels tokenizers
+test: test-inputs
+	$(MAKE) --no-print-directory --jobs=2 --assume-old=test-inputs test-python checks
+
+# Under PYTHONDONTWRITEBYTECODE, each of some hundred processes would compile this code again.
+test-inputs: tokenizers $(TRITON_FOLDER)
+	$(BIN)/python -m compileall -q verl_opd hydra_plugins tests/support tests/simulation
+
+test-python: test-inputs
 	$(ISOLATED) env OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
+
+# They take whatever time the tests leave a core idle, and print when they have ended.
+checks: install
+	nice $(MAKE) --no-print-directory lint patches test-kernels >$(VENV)/checks.log 2>&1; \
+		status=$$?; cat $(VENV)/checks.log; exit $$status
 
 test-slow: demo-models
 	$(BIN)/python scripts/download_models.py openai-community/gpt2 EleutherAI/pythia-160m

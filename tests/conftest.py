@@ -1,26 +1,33 @@
 import gc
 import importlib.util
+import os
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support.launch_count import LaunchCount
-from tests.support.warm_python import remember_parsed_interpolations
 
 
 def pytest_configure(config):
     config.pluginmanager.register(LaunchCount())
+    config.option.loadscopereorder = False  # pytest_collection_modifyitems gives the order
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  (at Ray's 15, the other tests would starve training)
     if importlib.util.find_spec("omegaconf"):  # the head's tests also run where there is only torch
-        remember_parsed_interpolations()
+        importlib.import_module("tests.support.shortcuts").take_shortcuts()
+
+
+def takes_turns(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    return "stack" in marks or ("e2e" in marks and "slow" not in marks)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """CI's training runs take turns on one of xdist's workers. Other files stay whole, to share their fixtures."""
     for item in items:
-        marks = {mark.name for mark in item.iter_markers()}
-        trains = "stack" in marks or ("e2e" in marks and "slow" not in marks)
-        item.add_marker(pytest.mark.xdist_group("training" if trains else item.module.__name__))
+        item.add_marker(pytest.mark.xdist_group("training" if takes_turns(item) else item.module.__name__))
+    # The longest work goes first, so that the workers end together. xdist would go by the count of tests.
+    items.sort(key=lambda item: (not takes_turns(item), item.path.parent.name not in ("e2e", "integration", "guards")))
 
 
 @pytest.fixture(scope="module", autouse=True)

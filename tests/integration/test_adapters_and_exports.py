@@ -15,7 +15,7 @@ from tests.integration.test_transformers_server import make_server
 from tests.simulation.stand_ins import environment
 from tests.support import reference, workers
 from tests.support.families import save_family
-from tests.support.ranks import on_two_ranks, selected_cases
+from tests.support.ranks import from_first_rank, on_two_ranks, selected_cases
 from tests.support.runs import ACTOR, LOSS, TEACHER
 from tests.support.tiny_models import load_adapted, load_model, save_adapter, save_gentle_model
 from verl_opd.errors import UserError
@@ -80,8 +80,8 @@ def reference_models(case, folders, adapters):
 def compute_on_rank(cases, folders, data_file, root):
     results = {}
     for name, (student, teacher, overrides) in cases.items():
-        config = workers.guarded_config(
-            folders[student], folders[teacher], data_file, workers.LOSS_THAT_FALLS, *overrides
+        config = from_first_rank(
+            workers.guarded_config, folders[student], folders[teacher], data_file, workers.LOSS_THAT_FALLS, *overrides
         )
         worker, rows = workers.build_worker(config), workers.random_episodes()
         first = workers.take_step(worker, workers.share_of(worker, rows))

@@ -10,7 +10,7 @@ from tests.simulation.stand_ins import environment
 from tests.support import reference, workers
 from tests.support.byte_models import texts
 from tests.support.byte_reference import Comparison, Speaker
-from tests.support.ranks import on_two_ranks, selected_cases
+from tests.support.ranks import from_first_rank, on_two_ranks, selected_cases
 from tests.support.runs import ACTOR, LOSS, SUPPORT, TEACHER
 from tests.support.tiny_models import save_prompts
 
@@ -104,7 +104,9 @@ def compute_on_rank(names, folders, rows):
             parallel_state.destroy_model_parallel()
         added = [f"+distillation.teacher_models.{other}.model_path={folders[other]}" for other in others]
         overrides = (*case.overrides.split(), f"{TEACHER}.key=first", *added)
-        config = workers.guarded_config(folders[case.student], folders[first], folders["data"], *overrides)
+        config = from_first_rank(
+            workers.guarded_config, folders[case.student], folders[first], folders["data"], *overrides
+        )
         config.actor_rollout_ref.actor.ppo_max_token_len_per_gpu = 64
         worker = workers.build_worker(config)
         results[name] = workers.take_step(worker, workers.share_of(worker, rows[name], ROUTES if others else None))

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import echo_model, reference, workers  # noqa: F401  (registers the architecture)
 from tests.support.families import FAMILIES, save_family
-from tests.support.ranks import on_two_ranks, selected_cases
+from tests.support.ranks import from_first_rank, on_two_ranks, selected_cases
 from tests.support.runs import ACTOR
 from tests.support.tiny_models import load_model, save_model
 from verl_opd.integration.transformers_rollout.decoding import Request, decode, decode_without_cache, decodes_exactly
@@ -31,7 +31,8 @@ def episodes():
 def compute_on_rank(names, folders, data_file, root):
     results = {}
     for name in names:
-        config = workers.guarded_config(
+        config = from_first_rank(
+            workers.guarded_config,
             folders[name],
             folders[TEACHER_OF[name]],
             data_file,

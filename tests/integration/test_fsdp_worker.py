@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import workers
 from tests.support.families import save_family
-from tests.support.ranks import on_two_ranks
+from tests.support.ranks import from_first_rank, on_two_ranks
 from tests.support.runs import ACTOR, LOSS, TEACHER
 from tests.support.tiny_models import load_model, make_tokenizer, save_model, save_prompts
 
@@ -78,7 +78,8 @@ def compute_on_rank(folders, data_file):
     results = {}
     for name, (student, teachers, overrides, _) in CASES.items():
         first, *second = (folders[teacher] for teacher in teachers.split())
-        config = workers.guarded_config(
+        config = from_first_rank(
+            workers.guarded_config,
             folders[student],
             first,
             data_file,

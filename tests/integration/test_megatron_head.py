@@ -7,7 +7,7 @@ import torch
 
 from tests.simulation.stand_ins import environment
 from tests.support import reference, workers
-from tests.support.ranks import on_two_ranks
+from tests.support.ranks import from_first_rank, on_two_ranks
 from tests.support.recorder import Recorder
 from tests.support.runs import ACTOR, LOSS, TEACHER
 from tests.support.tiny_models import load_model, save_model
@@ -29,7 +29,7 @@ def build(folders, student, teacher, *overrides):
 
     parallel_state.destroy_model_parallel()
     paths = folders[student], folders[teacher], folders["data"]
-    config = workers.guarded_config(*paths, "model_engine=megatron", *overrides)
+    config = from_first_rank(workers.guarded_config, *paths, "model_engine=megatron", *overrides)
     config.actor_rollout_ref.actor.ppo_max_token_len_per_gpu = 1024
     return workers.build_worker(config)
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.simulation.stand_ins import environment
 from tests.support import workers
-from tests.support.ranks import on_two_ranks, selected_cases
+from tests.support.ranks import from_first_rank, on_two_ranks, selected_cases
 from tests.support.runs import ACTOR, LOSS, REWARD, ROLLOUT, TEACHER
 from tests.support.tiny_models import load_model, save_model
 
@@ -91,7 +91,9 @@ def compute_on_rank(names, folders):
         case = ALL_CASES[name]
         parallel_state.destroy_model_parallel()
         overrides = ("model_engine=megatron", *case.overrides.split())
-        config = workers.guarded_config(folders[case.student], folders[case.teacher], folders["data"], *overrides)
+        config = from_first_rank(
+            workers.guarded_config, folders[case.student], folders[case.teacher], folders["data"], *overrides
+        )
         config.actor_rollout_ref.actor.ppo_max_token_len_per_gpu = 16
         worker = workers.build_worker(config)
         routes = workers.PARTLY_TAUGHT_ROUTES if "partly taught" in name else None

@@ -9,7 +9,7 @@ import torch
 from tests.simulation.stand_ins import environment
 from tests.support import workers
 from tests.support.families import FAMILIES, save_family
-from tests.support.ranks import on_two_ranks, selected_cases
+from tests.support.ranks import from_first_rank, on_two_ranks, selected_cases
 from tests.support.runs import ACTOR, LOSS, TEACHER
 from tests.support.tiny_models import load_model, save_model, save_prompts
 
@@ -70,8 +70,12 @@ def compute_on_rank(names, folders):
     results = {}
     for name in names:
         case = ALL_CASES[name]
-        config = workers.guarded_config(
-            folders[case.student], folders[case.teacher], folders["data"], *case.overrides.split()
+        config = from_first_rank(
+            workers.guarded_config,
+            folders[case.student],
+            folders[case.teacher],
+            folders["data"],
+            *case.overrides.split(),
         )
         config.actor_rollout_ref.actor.ppo_max_token_len_per_gpu = 16
         worker = workers.build_worker(config)

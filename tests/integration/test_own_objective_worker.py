@@ -5,7 +5,7 @@ import torch
 
 from tests.simulation.stand_ins import environment
 from tests.support import own_reference, reference, workers
-from tests.support.ranks import on_two_ranks
+from tests.support.ranks import from_first_rank, on_two_ranks
 from tests.support.runs import ACTOR, LOSS, REWARD
 from tests.support.tiny_models import load_model, save_gentle_model
 from verl_opd.errors import UserError
@@ -71,7 +71,9 @@ def compute_on_rank(cases, folders):
             from megatron.core import parallel_state
 
             parallel_state.destroy_model_parallel()
-        config = workers.guarded_config(folders["student"], folders["teacher"], folders["data"], *REWARD, *overrides)
+        config = from_first_rank(
+            workers.guarded_config, folders["student"], folders["teacher"], folders["data"], *REWARD, *overrides
+        )
         config.actor_rollout_ref.actor.ppo_max_token_len_per_gpu = 20
         if name == "failing":  # after the guards, which would refuse it on this rank
             config.algorithm.token_weight.options.fail_from = 0.2

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.simulation.stand_ins import environment
 from tests.support import reference, workers
-from tests.support.ranks import on_two_ranks, selected_cases
+from tests.support.ranks import from_first_rank, on_two_ranks, selected_cases
 from tests.support.runs import ACTOR, LOSS, TEACHER
 from tests.support.tiny_models import load_model, save_gentle_model, save_model
 
@@ -76,7 +76,9 @@ def compute_on_rank(names, folders):
     for name in names:
         case = (CASES | SELF_TAUGHT | BUDGETS)[name]
         overrides = case.overrides.split()
-        config = workers.guarded_config(folders[case.student], folders["teacher"], folders["data"], *BF16, *overrides)
+        config = from_first_rank(
+            workers.guarded_config, folders[case.student], folders["teacher"], folders["data"], *BF16, *overrides
+        )
         section = config.actor_rollout_ref
         section.actor.ppo_max_token_len_per_gpu = section.ref.log_prob_max_token_len_per_gpu = (
             2048 if name == "frozen" else 16
@@ -117,7 +119,7 @@ def copies_of_the_hidden_states(folders):
     rows = [reference.Episode([5], [6] * length, [1] * length) for length in [200, *[4] * 16] * 2]
     overrides = (*BF16, f"{LOSS}.support=full")
     worker = workers.build_worker(
-        workers.guarded_config(folders["student"], folders["wide"], folders["data"], *overrides)
+        from_first_rank(workers.guarded_config, folders["student"], folders["wide"], folders["data"], *overrides)
     )
     with StatesMeter() as meter:
         workers.take_step(worker, workers.share_of(worker, rows))
@@ -129,7 +131,9 @@ def detour_through_the_old_policy(folders):
     from verl.experimental.separation.engine_workers import DetachActorWorker
 
     overrides = (*BF16, *OFFLOAD.split(), f"{ACTOR}.optim.lr=1e-2")
-    config = workers.guarded_config(folders["student"], folders["teacher"], folders["data"], *overrides)
+    config = from_first_rank(
+        workers.guarded_config, folders["student"], folders["teacher"], folders["data"], *overrides
+    )
     worker, stops = workers.build_worker(config, DetachActorWorker), []
 
     def note_log_probs():

@@ -9,7 +9,7 @@ import torch
 from tests.simulation.stand_ins import environment
 from tests.support import reference, workers
 from tests.support.nan_gradient import with_nan_gradient
-from tests.support.ranks import on_two_ranks
+from tests.support.ranks import from_first_rank, on_two_ranks
 from tests.support.runs import ACTOR
 from verl_opd.integration.worker.loss import _Terms
 from verl_opd.runs.learning import RuinedWeights, Updates
@@ -69,7 +69,7 @@ def compute_on_rank(names, folders, scratch):
     def build(*overrides):
         parallel_state.destroy_model_parallel()
         return workers.build_worker(
-            workers.guarded_config(folders["student"], folders["teacher"], folders["data"], *overrides)
+            from_first_rank(workers.guarded_config, folders["student"], folders["teacher"], folders["data"], *overrides)
         )
 
     rows, results = workers.random_episodes(), {}

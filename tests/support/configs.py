@@ -1,7 +1,7 @@
 """Composed configs, quickly: Hydra takes half a second for each."""
 
+import copy
 import functools
-import pickle
 
 from omegaconf import OmegaConf
 
@@ -13,14 +13,14 @@ REFS_OVERRIDES = "actor_rollout_ref.ref.megatron.override_transformer_config"
 
 @functools.cache
 def _composed(groups):
-    return pickle.dumps(compose(groups))  # loading is several times as fast as a deep copy
+    return compose(groups)
 
 
 def config_with(*overrides):
     """As on the command line, where the last value wins."""
     keys = {override.split("=")[0]: override for override in overrides}
     is_group = lambda key: "." not in key  # noqa: E731
-    config = pickle.loads(_composed(tuple(override for key, override in keys.items() if is_group(key))))
+    config = copy.deepcopy(_composed(tuple(override for key, override in keys.items() if is_group(key))))
     for key, override in keys.items():
         if not is_group(key):
             value = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={override.split('=', 1)[1]}"]))["value"]

@@ -1,17 +1,15 @@
-"""Runs a function on gloo ranks, on the CPU platform.
+"""Runs a function on gloo ranks, on the CPU platform. Each rank is a new fork of a `rank_server`."""
 
-python ranks.py FILE FUNCTION FOLDER
-"""
-
+import atexit
+import functools
 import os
 import pickle
-import runpy
 import subprocess
-import sys
-import time
 from pathlib import Path
 
 from verl_opd.services.ports import reserve_port
+
+_SERVER = Path(__file__).with_name("rank_server.py")
 
 
 def on_two_ranks(python, function, folder, *arguments, variables=None):
@@ -24,45 +22,35 @@ def on_ranks(count, python, function, folder, *arguments, variables=None):
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(reserve_port("127.0.0.1")), "WORLD_SIZE": str(count)}
     inherited = (variables or os.environ).get("PYTHONPATH")
     path = os.pathsep.join([str(Path(__file__).parents[2]), *filter(None, [inherited])])
-    variables = (
-        (variables or {})
-        | address
-        | {
-            "VERL_PLATFORM": "cpu",
-            "TORCHDYNAMO_DISABLE": "1",
-            "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": path,
-        }
-    )
-    command = [*python, __file__, function.__code__.co_filename, function.__name__, str(folder)]
-    with open(folder / "log", "w") as log:
-        ranks = [
-            subprocess.Popen(command, env=os.environ | variables | {"RANK": rank}, stdout=log, stderr=log)
-            for rank in map(str, range(count))
-        ]
-    try:
-        deadline = time.monotonic() + 600
-        # The other rank of one that has failed would wait in a collective.
-        while None in (ended := [rank.poll() for rank in ranks]) and not any(ended) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        assert ended == [0] * count, (folder / "log").read_text()[-5000:]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    on_cpu = {"VERL_PLATFORM": "cpu", "TORCHDYNAMO_DISABLE": "1", "OMP_NUM_THREADS": "1", "PYTHONPATH": path}
+    variables = (variables or {}) | on_cpu
+    server = _server(tuple(python), frozenset(variables.items()))
+    launch = function.__code__.co_filename, function.__name__, folder, count, os.environ | variables | address
+    pickle.dump(launch, server.stdin)
+    server.stdin.flush()
+    assert pickle.load(server.stdout) == [0] * count, (folder / "log").read_text()[-5000:]
     return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(count)]
+
+
+@functools.cache
+def _server(python, variables):
+    """One for each set of variables, since verl reads them as it is imported."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    server = subprocess.Popen([*python, str(_SERVER)], env=os.environ | dict(variables), **pipes)
+    atexit.register(server.communicate)
+    return server
+
+
+def from_first_rank(function, *arguments):
+    """For what one process makes and hands to all the ranks, as a launch does with its config."""
+    import torch.distributed
+
+    result = [function(*arguments) if torch.distributed.get_rank() == 0 else None]
+    torch.distributed.broadcast_object_list(result)
+    return result[0]
 
 
 def selected_cases(request):
     """The `name` parameters of this file's tests that are to run, so that `-k` spares the other cases."""
     tests = [item for item in request.session.items if item.module is request.module and hasattr(item, "callspec")]
     return list(dict.fromkeys(test.callspec.params["name"] for test in tests if "name" in test.callspec.params))
-
-
-if __name__ == "__main__":
-    import torch.distributed
-
-    file, name, folder = sys.argv[1], sys.argv[2], Path(sys.argv[3])
-    torch.distributed.init_process_group("gloo")
-    result = runpy.run_path(file)[name](*pickle.loads((folder / "arguments").read_bytes()))
-    (folder / os.environ["RANK"]).write_bytes(pickle.dumps(result))
-    torch.distributed.barrier()

@@ -17,13 +17,12 @@ def pytest_configure(config):
 
 
 def takes_turns(item):
-    marks = {mark.name for mark in item.iter_markers()}
-    return "stack" in marks or ("e2e" in marks and "slow" not in marks)
+    return bool(item.get_closest_marker("e2e") or item.get_closest_marker("stack"))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """CI's training runs take turns on one of xdist's workers. Other files stay whole, to share their fixtures."""
+    """Training runs take turns on one of xdist's workers. Other files stay whole, to share their fixtures."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group("training" if takes_turns(item) else item.module.__name__))
     # The longest work goes first, so that the workers end together. xdist would go by the count of tests.

@@ -6,6 +6,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import reference
+from tests.support.run_events import assert_the_fake_host_does_the_same
 from tests.support.runs import ACTOR, ENDLESS, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, TEACHER
 from tests.support.tiny_models import BASE_STOP, CHAT_STOP, CHAT_TEMPLATE, load_model, save_prompts
 from verl_opd.runs.folder import RunFolder
@@ -45,6 +46,10 @@ def test_loss_and_gradient_norm_on_one_rank(base_run, tiny):
     right = expected(tiny.base_student, tiny.teacher, tiny.prompts, (BASE_STOP, CHAT_STOP), temperature=0.7)
     assert base_run.first_step == pytest.approx(right, rel=1e-4)
     assert base_run.curve("val-aux/teacher_kl")[0] == pytest.approx(right[0], rel=1e-4)
+
+
+def test_the_fake_host_keeps_verls_order_of_events(base_run, tmp_path):
+    assert_the_fake_host_does_the_same(base_run, tmp_path)
 
 
 def test_the_student_nears_the_teacher_on_the_answers_that_it_began_with(base_run, tiny):

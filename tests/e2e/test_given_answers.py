@@ -9,6 +9,7 @@ from tests.e2e.test_teachers import added
 from tests.support import reference
 from tests.support.environments import serve_test_environment
 from tests.support.given_data import given_episode, save_answered
+from tests.support.run_events import assert_the_fake_host_does_the_same
 from tests.support.run_extras import low_words
 from tests.support.runs import ACTOR, LOSS, REWARD, ROLLOUT, TEACHER
 from tests.support.teacher_server import serve_model
@@ -85,6 +86,10 @@ def two_stages(train, data, tiny):
 
 def test_a_mixed_step_of_opd_grpo_on_two_ranks(two_stages, tiny):
     assert_first_step_is_mixed_and_right(two_stages, tiny)
+
+
+def test_the_fake_host_keeps_verls_order_of_events(two_stages, tmp_path):
+    assert_the_fake_host_does_the_same(two_stages, tmp_path)
 
 
 def test_rewards_and_lengths_are_those_of_the_students_own_answers(two_stages):

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from tests.e2e.test_teachers import added
+from tests.support.run_events import assert_the_fake_host_does_the_same
 from tests.support.runs import ACTOR, ENDLESS, REWARD, ROLLOUT, SUPPORT, TEACHER
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import save_prompts
@@ -129,3 +130,4 @@ def test_separate_async_learns_from_stale_rollouts_and_a_server_that_often_fails
     assert max(run.curve("teacher/far/token_share")) > 0 and sum(run.curve("training/teacher_failures")) == 0
     kl = run.curve("val-aux/teacher_kl")
     assert len(kl) == 3 and kl[-1] < kl[0]
+    assert_the_fake_host_does_the_same(run, tmp_path / "fake")

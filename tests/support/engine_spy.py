@@ -2,11 +2,13 @@
 
 import json
 import os
+import sys
 import time
 from pathlib import Path
 
 import torch
 from nan_gradient import with_nan_gradient
+from run_events import note_events
 from verl.workers.engine.base import BaseEngine
 from verl.workers.engine.fsdp.transformer_impl import FSDPEngine
 
@@ -17,6 +19,15 @@ def note(event, engine):
     if engine.rank == 0:
         with open(FOLDER / "events.jsonl", "a") as file:
             file.write(json.dumps([event, Path(engine.model_config.path).name]) + "\n")
+
+
+def note_run_event(name):
+    with open(FOLDER / "run_events.txt", "a") as file:
+        print(name, file=file)
+
+
+if "verl_opd.integration.driver.trainer" in sys.modules:
+    note_events(note_run_event)
 
 
 def pause():

@@ -39,7 +39,10 @@ def assert_the_fake_host_does_the_same(run, folder):
 
     (launch,) = RunFolder(run.records).launches()
     config, events = OmegaConf.create(launch.config), []
-    spec, keys = replace(spec_of(config), run_folder=folder, keep_best=None), SimpleNamespace(**launch.config["trainer"])
+    spec, keys = (
+        replace(spec_of(config), run_folder=folder, keep_best=None),
+        SimpleNamespace(**launch.config["trainer"]),
+    )
     with note_events(events.append):
         FakeHost(spec, loop_of(config), keys, lambda host, event: None, prompts=10_000).launch()
     assert (run.folder / "run_events.txt").read_text().split() == events

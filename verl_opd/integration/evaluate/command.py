@@ -110,9 +110,9 @@ def _subjects(config: DictConfig, facts: Facts, overrides: Sequence[str]) -> tup
         f"The teacher {each.name} is left out, since no prompt is routed to it." for each in found if not each.rows
     ]
     models = [each for each in (*found, *saved) if isinstance(each, Subject) and each.rows]
-    for own in (model.config for model in models):
-        own.distillation.enabled = False  # verl's agent worker would look for a pool
-        own.actor_rollout_ref.rollout.agent.num_workers = 1
+    for model_config in (model.config for model in models):
+        model_config.distillation.enabled = False  # verl's agent worker would look for a pool
+        model_config.actor_rollout_ref.rollout.agent.num_workers = 1
     return models, left_out + [each for each in saved if isinstance(each, str)]
 
 

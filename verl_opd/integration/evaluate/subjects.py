@@ -63,10 +63,10 @@ def vanished(name: str) -> str:
 def untrained_student(config: DictConfig, facts: Facts, rows: list[Row], overrides: Sequence[str]) -> Subject:
     assert facts.student
     model = config.actor_rollout_ref.model
-    own = engine_config(config, facts, None, config.actor_rollout_ref.rollout.prompt_length, overrides)
-    own.actor_rollout_ref.model.tokenizer_path = model.tokenizer_path or model.path
+    settings = engine_config(config, facts, None, config.actor_rollout_ref.rollout.prompt_length, overrides)
+    settings.actor_rollout_ref.model.tokenizer_path = model.tokenizer_path or model.path
     stop_ids = list(spec_of(config).vocabulary.known_stop_ids)
-    return Subject(BASE, own, facts.student, stop_ids, rows, model.lora_adapter_path)
+    return Subject(BASE, settings, facts.student, stop_ids, rows, model.lora_adapter_path)
 
 
 def checkpoints(config: DictConfig, facts: Facts, base: Subject) -> Iterator[Subject | str]:
@@ -85,8 +85,8 @@ def _checkpoint(config: DictConfig, facts: Facts, base: Subject, checkpoint: Che
     if is_another_students(config, facts, checkpoint):
         return f"{name} is left out, since it was trained from another actor_rollout_ref.model.path."
     if student := checkpoint.student:
-        own = with_weights(base.config, student)
-        return replace(base, name=name, config=own, adapter=None, stamps=_stamps_in(student))
+        settings = with_weights(base.config, student)
+        return replace(base, name=name, config=settings, adapter=None, stamps=_stamps_in(student))
     if adapter := next(checkpoint.actor.glob(f"**/huggingface/adapter/{CONFIG_FILE}"), None):
         return replace(base, name=name, adapter=str(adapter.parent), stamps=_stamps_in(adapter.parent))
     if not checkpoint.actor.exists():
@@ -102,53 +102,55 @@ def _stamps_in(folder: Path) -> dict[Path, tuple[int, int] | None]:
 
 
 def with_weights(config: DictConfig, folder: Path) -> DictConfig:
-    own = copy.deepcopy(config)
-    model = own.actor_rollout_ref.model
+    settings = copy.deepcopy(config)
+    model = settings.actor_rollout_ref.model
     model.tokenizer_path = model.tokenizer_path or model.path
     model.path, model.hf_config_path = as_literal(str(folder)), None
-    return own
+    return settings
 
 
-def teacher(config: DictConfig, facts: Facts, its: Teacher, base: Subject, overrides: Sequence[str]) -> Subject:
+def teacher(config: DictConfig, facts: Facts, chosen: Teacher, base: Subject, overrides: Sequence[str]) -> Subject:
     """It answers the rows that are routed to it, and reads them as it does for `verl-opd generate`."""
-    files, is_alone = facts.teacher_files[its.name], len(facts.teacher_files) == 1
-    rows = [row for row in base.rows if is_alone or str(row.get(config.distillation.teacher_key)) == its.key]
-    if its.placement.is_student and not its.prompt_spec.keys_in_use:
+    files, is_alone = facts.teacher_files[chosen.name], len(facts.teacher_files) == 1
+    rows = [row for row in base.rows if is_alone or str(row.get(config.distillation.teacher_key)) == chosen.key]
+    if chosen.placement.is_student and not chosen.prompt_spec.keys_in_use:
         return replace(
-            base, name=its.name, rows=rows, adapter=None if its.is_adapter_off else base.adapter, teacher=its
+            base, name=chosen.name, rows=rows, adapter=None if chosen.is_adapter_off else base.adapter, teacher=chosen
         )
-    author = author_of(config, its, files, base.files)
+    author = author_of(config, chosen, files, base.files)
     options = template_options(config)
     try:
         rows = [row | {"raw_prompt": author.prompt_spec.messages_without_group(row)} for row in rows]
         tools = (tools_of(row) if agent_loop_of(row, config) == SINGLE_TURN else [] for row in rows)
-        texts = (prompt_text(author.template, row["raw_prompt"], its) for row, its in zip(rows, tools, strict=True))
+        texts = (prompt_text(author.template, row["raw_prompt"], shown) for row, shown in zip(rows, tools, strict=True))
         longest = max((len(files.tokenizer.encode(text)) for text in texts), default=0)
     except Exception as error:
         raise UserError(
-            f"No prompt for the teacher {its.name} can be made from data.val_files ({type(error).__name__}: "
-            f"{printable(first_line(error))}). Correct the rows, or {its.keys_in_use or its.setting('chat_template')}."
+            f"No prompt for the teacher {chosen.name} can be made from data.val_files ({type(error).__name__}: "
+            f"{printable(first_line(error))}). Correct the rows, or "
+            f"{chosen.keys_in_use or chosen.setting('chat_template')}."
         ) from error
-    room = _prompt_room(config, its, files, longest)
-    own = engine_config(config, facts, None if its.placement.is_student else its, room, overrides)
+    room = _prompt_room(config, chosen, files, longest)
+    settings = engine_config(config, facts, None if chosen.placement.is_student else chosen, room, overrides)
     if author.prompt_spec.has_teacher_template:
         options.pop("chat_template", None)
-    elif not its.placement.is_student:
-        own.actor_rollout_ref.model.custom_chat_template = as_literal(str(base.files.chat_template))
-    own.data.apply_chat_template_kwargs = options | its.prompt_spec.chat_template_kwargs
-    if its.placement.is_student:
-        return Subject(its.name, own, files, base.stop_ids, rows, None if its.is_adapter_off else base.adapter, its)
-    return Subject(its.name, own, files, author.stop_ids, rows, its.adapter_path, its)
+    elif not chosen.placement.is_student:
+        settings.actor_rollout_ref.model.custom_chat_template = as_literal(str(base.files.chat_template))
+    settings.data.apply_chat_template_kwargs = options | chosen.prompt_spec.chat_template_kwargs
+    if chosen.placement.is_student:
+        adapter = None if chosen.is_adapter_off else base.adapter
+        return Subject(chosen.name, settings, files, base.stop_ids, rows, adapter, chosen)
+    return Subject(chosen.name, settings, files, author.stop_ids, rows, chosen.adapter_path, chosen)
 
 
-def _prompt_room(config: DictConfig, its: Teacher, files: ModelFiles, longest_text: int) -> int:
+def _prompt_room(config: DictConfig, chosen: Teacher, files: ModelFiles, longest_text: int) -> int:
     """verl cuts a longer prompt without a word. Images, tools and a first observation come on top of the text."""
     rollout = config.actor_rollout_ref.rollout
-    context = (files.summary.most_tokens or files.context_length) if its.url else room_of(config, its, files)
+    context = (files.summary.most_tokens or files.context_length) if chosen.url else room_of(config, chosen, files)
     wanted = longest_text + int(rollout.prompt_length)
     if context and longest_text + rollout.response_length > context:
         raise UserError(
             f"A prompt of data.val_files and its answer may have {longest_text + rollout.response_length:,} tokens, "
-            f"and the teacher {its.name} has room for {context:,}. Lower data.max_response_length."
+            f"and the teacher {chosen.name} has room for {context:,}. Lower data.max_response_length."
         )
     return min(wanted, context - rollout.response_length) if context else wanted

@@ -106,9 +106,9 @@ def _settings(config: DictConfig, questions: Questions) -> dict[str, Any]:
     keys += [teacher.setting(key) for teacher in teachers_of(config) for key in _TEACHER_KEYS]
     settings: Any = OmegaConf.to_container(OmegaConf.create({key: OmegaConf.select(config, key) for key in keys}))
     for teacher in teachers_of(config):
-        is_own = questions.authors[teacher.key].prompt_spec.has_teacher_template
+        has_template = questions.authors[teacher.key].prompt_spec.has_teacher_template
         settings[teacher.setting("model_path")] = teacher.model_path
-        settings[teacher.setting("chat_template")] = "own" if is_own else "student"
+        settings[teacher.setting("chat_template")] = "own" if has_template else "student"
     return dict(settings)
 
 

@@ -22,7 +22,7 @@ from verl_opd.teachers.writing import Written
 
 class Reward:
     def __init__(self, config: DictConfig) -> None:
-        self._own, self._source_key = get_custom_reward_fn(config), config.data.reward_fn_key
+        self._custom_fn, self._source_key = get_custom_reward_fn(config), config.data.reward_fn_key
         self._source, reward = reward_source(config), config.reward
         self._needs_a_server = reward.reward_model.enable or reward.sandbox_fusion.url
         self._max_failed_share = config.distillation.teacher_requests.max_failed_share
@@ -30,7 +30,7 @@ class Reward:
     def score(self, row: Row, answer: Written) -> float | None:
         """None where there is nothing to score it with. Raises RewardFailed."""
         truth = (row.values.get("reward_model") or {}).get("ground_truth")
-        if self._needs_a_server or (truth is None and not self._own):
+        if self._needs_a_server or (truth is None and not self._custom_fn):
             return None
         extra_info = (row.values.get("extra_info") or {}) | {"truncated": not answer.has_stopped, "num_turns": 2}
         extra_info |= {"rollout_reward_scores": {}, THOUGHT: thought_of(answer.text)}
@@ -70,5 +70,5 @@ class Reward:
         return score
 
     def _call(self, **arguments: Any) -> Any:
-        result = (self._own or default_compute_score)(**arguments)
+        result = (self._custom_fn or default_compute_score)(**arguments)
         return asyncio.run(result) if inspect.iscoroutine(result) else result

@@ -19,7 +19,7 @@ class TeacherAnswers:
         teacher, limit = self._spec.teachers[index], self._spec.teacher_models[index].most_tokens
         ids = list(output.response_ids)
         if teacher.by_bytes:
-            ids = await self._retold(index, output) if any(output.response_mask) else []
+            ids = await self._retokenized(index, output) if any(output.response_mask) else []
         if teacher.prompt_spec.keys_in_use and limit and (length := prompt_length + len(ids)) > limit:
             key = teacher.setting("inference.max_model_len")
             way_out = f"Raise {key}, shorten" if teacher.placement.in_pool else "Shorten"
@@ -29,7 +29,7 @@ class TeacherAnswers:
             )
         return ids
 
-    async def _retold(self, index: int, output: Any) -> list[int]:
+    async def _retokenized(self, index: int, output: Any) -> list[int]:
         teacher, pair = self._spec.teachers[index], self._pairs[index]
         if not all(output.response_mask):
             raise UserError(

@@ -38,19 +38,19 @@ class Groups:
     @contextmanager
     def playing(self, row: dict[str, Any]) -> Iterator[None]:
         group = self._answers.setdefault(row["uid"], {})
-        own = group[row["session_id"]] = asyncio.get_running_loop().create_future()
+        this_answer = group[row["session_id"]] = asyncio.get_running_loop().create_future()
         try:
             yield
         finally:
-            if not own.done():  # it failed, or nobody asks for it
-                own.set_result(None)
+            if not this_answer.done():  # it failed, or nobody asks for it
+                this_answer.set_result(None)
             if all(answer.done() for answer in group.values()):
                 self._answers.pop(row["uid"], None)
 
-    async def others(self, row: dict[str, Any], own: Answer | None) -> list[Answer]:
+    async def others(self, row: dict[str, Any], this_answer: Answer | None) -> list[Answer]:
         """Waits for the rest of the group. Episodes that failed are left out."""
         group = self._answers[row["uid"]]
-        group[row["session_id"]].set_result(own)
+        group[row["session_id"]].set_result(this_answer)
         await asyncio.wait(group.values())
         return [
             answer for number in sorted(group) if number != row["session_id"] and (answer := group[number].result())

@@ -22,6 +22,7 @@ def vocabulary_pairs(spec: RunSpec, students_tokenizer: Any, trust_remote_code: 
         return {}
     student, pairs = read_token_bytes(students_tokenizer, spec.student.vocab_size, spec.vocabulary.known_stop_ids), {}
     for index in spec.byte_teachers:
-        tokenizer, its = load_tokenizer(spec.teachers[index].model_path, trust_remote_code), spec.teacher_models[index]
-        pairs[index] = VocabularyPair(student, read_token_bytes(tokenizer, its.vocab_size, its.stop_ids))
+        tokenizer = load_tokenizer(spec.teachers[index].model_path, trust_remote_code)
+        summary = spec.teacher_models[index]
+        pairs[index] = VocabularyPair(student, read_token_bytes(tokenizer, summary.vocab_size, summary.stop_ids))
     return pairs

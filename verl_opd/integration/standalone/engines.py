@@ -44,13 +44,13 @@ def engine_config(
     """A copy in which the teacher takes the student's place. With None, it is the student without its adapter."""
     files = facts.teacher_files[teacher.name] if teacher else facts.student
     assert files
-    own = copy.deepcopy(config)
-    OmegaConf.resolve(own)
-    OmegaConf.set_struct(own, False)
+    settings = copy.deepcopy(config)
+    OmegaConf.resolve(settings)
+    OmegaConf.set_struct(settings, False)
     pooled = teacher if teacher and teacher.placement.in_pool else None
-    section, devices = own.actor_rollout_ref, own.distillation if pooled else own.trainer
+    section, devices = settings.actor_rollout_ref, settings.distillation if pooled else settings.trainer
     if pooled:
-        section.rollout = OmegaConf.merge(section.rollout, own.distillation.teacher_models[pooled.name].inference)
+        section.rollout = OmegaConf.merge(section.rollout, settings.distillation.teacher_models[pooled.name].inference)
     elif not _sets(overrides, f"{ROLLOUT}.gpu_memory_utilization"):
         section.rollout.gpu_memory_utilization = _MEMORY_SHARE_ALONE
     if teacher:
@@ -67,18 +67,18 @@ def engine_config(
     rollout.max_model_len = _context(config, facts, teacher, rollout, files)
     rollout.load_format, rollout.mtp = "auto", OmegaConf.merge(rollout.mtp, {"enable": False})
     rollout.checkpoint_engine.backend, rollout.enable_rollout_routing_replay = "naive", False
-    own.trainer.v1.trainer_mode = "sync"
+    settings.trainer.v1.trainer_mode = "sync"
     if teacher and teacher.url:
-        return own
+        return settings
     if not _keeps_its_width(facts, teacher, rollout, overrides):
         _spread(rollout, files, card_of(config) or _UNSEEN_CARD)
-    if devices_of(own) % (width := replica_width(rollout)):
+    if devices_of(settings) % (width := replica_width(rollout)):
         whom = f"teacher {teacher.name}" if teacher else "student"
         raise UserError(
-            f"A server of the {whom} takes {width} devices, and there are {devices_of(own)}. "
+            f"A server of the {whom} takes {width} devices, and there are {devices_of(settings)}. "
             f"Set {pooled.setting('inference') if pooled else ROLLOUT}.{WIDTH}=1."
         )
-    return own
+    return settings
 
 
 def _sets(overrides: Sequence[str], key: str) -> bool:

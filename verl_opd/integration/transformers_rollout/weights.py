@@ -51,11 +51,11 @@ class Weights:
 
     def load_adapter(self, weights: dict[str, Tensor], scale: float) -> None:
         """Replaces the one before it. It stays beside the weights, since bf16 would round most of it away in them."""
-        own = partial(Tensor.to, device=self._model.device, dtype=self._model.dtype, copy=True)
+        copied = partial(Tensor.to, device=self._model.device, dtype=self._model.dtype, copy=True)
         self._adapter = {
             name.removeprefix("base_model.model.").split(".lora_A.")[0]: (
-                own(down),
-                own(weights[name.replace(".lora_A.", ".lora_B.")]),
+                copied(down),
+                copied(weights[name.replace(".lora_A.", ".lora_B.")]),
             )
             for name, down in weights.items()
             if ".lora_A." in name

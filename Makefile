@@ -76,7 +76,7 @@ checks: install
 		status=$$?; cat $(VENV)/checks.log; exit $$status
 
 test-slow: demo-models
-	$(BIN)/python scripts/download_models.py openai-community/gpt2 EleutherAI/pythia-160m
+	$(BIN)/python scripts/download_models.py openai-community/gpt2 EleutherAI/pythia-160m HuggingFaceTB/SmolLM2-135M-Instruct
 	$(BIN)/pip download --no-deps --dest $(VENV)/wheels trl
 	$(ISOLATED) env OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m slow
 

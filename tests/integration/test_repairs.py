@@ -13,11 +13,14 @@ from unittest.mock import MagicMock, patch
 import pytest
 import torch
 
+from tests.contract.conftest import INSTALLED
 from tests.support import workers
 from tests.support.families import save_family
 from tests.support.ranks import on_ranks
 from tests.support.runs import ACTOR
 from tests.support.tiny_models import load_model
+from verl_opd.integration.contract import CLAUSES
+from verl_opd.integration.contract.source import Tree
 from verl_opd.integration.repairs.faults import fails
 
 MODEL = "actor_rollout_ref.model"
@@ -35,9 +38,11 @@ FAULTS = {
     "FSDP2 starts with the adapter off",
     "an adapted layer as a unit",
     "a frozen pad token",
+    "padding rows longer than any real one",
 }
 # For the faults that `patches/` has no fix of: a file, a text and what replaces it.
 OTHER_FIXES = [
+    ("trainer/ppo/padding_utils.py", "SEQ_LEN = 128", "SEQ_LEN = 42"),
     ("models/transformers/qwen2_vl.py", "0.0 * image_embeds.mean()", "0.0 * image_embeds.pooler_output.mean()"),
     ("workers/config/model.py", '"pad_token_id": self.tokenizer.pad_token_id,', ""),
     (
@@ -75,6 +80,32 @@ def is_master_port_held():
     with socket.socket() as other:
         is_held = fails(lambda: other.bind((address, int(port))))
     return is_held and torch.distributed.TCPStore(address, int(port), is_master=True).port == int(port)
+
+
+def tokens_of_a_padding_row():
+    from verl.trainer.ppo.padding_utils import construct_minimal_padding_template
+
+    from verl_opd.integration.repairs.padding_rows import shorten_padding_rows
+
+    shorten_padding_rows(42)
+    row, tag = construct_minimal_padding_template({}, {}, 0)
+    return len(row["input_ids"]), tag["seq_len"]
+
+
+def roles_of_an_objective_that_reads_the_reference(tiny):
+    """With no KL term, so that neither verl would load a reference."""
+    from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
+
+    from verl_opd.config.spec import spec_of
+    from verl_opd.integration.driver.building import pools_and_workers
+
+    overrides = ("algorithm=opd_pg", "algorithm.token_advantage.fn=exopd", f"{ACTOR}.kl_loss_coef=0")
+    trainer = object.__new__(PPOTrainerSync)
+    trainer.config = workers.guarded_config(tiny.student, tiny.teacher, tiny.data, *overrides)
+    trainer.use_teacher_policy, trainer.use_reference_policy = False, True
+    with pools_and_workers(trainer, spec_of(trainer.config)):
+        trainer._init_resource_pool_mgr()
+    return [role.name for role in trainer.role_worker_mapping]
 
 
 def vision_models_states():
@@ -152,6 +183,7 @@ def use_every_repair(gpt2, tiny, folder):
     logger.setLevel(logging.DEBUG)
     logger.addFilter(lambda record: seen.setdefault(record.args[0], set()).add(record.args[1]))
     results = {"mode": set_up_separate_async(), "port is held": is_master_port_held(), "vision": vision_models_states()}
+    results |= {"padding": tokens_of_a_padding_row(), "roles": roles_of_an_objective_that_reads_the_reference(tiny)}
     return results | train_gpt2(gpt2, tiny, folder) | train_an_adapter_in_bf16(tiny) | {"seen": seen}
 
 
@@ -176,7 +208,9 @@ def run(request, warm, gpt2, tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     variables = fixed_verl(folder) if request.param == "fixed" else None
     (results,) = on_ranks(1, warm, use_every_repair, folder, gpt2, tiny, folder, variables=variables)
-    return results | {"verl": request.param}
+    tree = Tree(folder / "verl" if variables else INSTALLED)
+    breaches = [breach for clause in CLAUSES for seam in clause.seams if (breach := seam.breach(tree))]
+    return results | {"verl": request.param, "breaches": breaches}
 
 
 def test_each_repair_looks_for_its_fault_and_acts_only_on_stock_verl(run):
@@ -186,6 +220,14 @@ def test_each_repair_looks_for_its_fault_and_acts_only_on_stock_verl(run):
 
 def test_separate_async_ends_its_setup_and_the_master_port_waits_for_the_ranks(run):
     assert (run["mode"], run["port is held"]) == ("TRAINER", True)
+
+
+def test_a_padding_row_is_no_longer_than_a_real_one_may_be(run):
+    assert run["padding"] == (42, 42)
+
+
+def test_the_patches_keep_the_contract_and_the_room_for_a_reference(run):
+    assert run["roles"] == ["ActorRolloutRef"] and run["breaches"] == []
 
 
 def test_a_vision_model_reads_a_text_as_in_plain_transformers(run):

@@ -15,6 +15,7 @@ from verl_opd.errors import UserError
 from verl_opd.integration.cluster.reservations import devices_reserved
 from verl_opd.integration.plugin import require_hooks
 from verl_opd.integration.registries.user_libraries import import_user_libraries
+from verl_opd.integration.repairs.padding_rows import shorten_padding_rows
 from verl_opd.integration.repairs.separate_async_logger import silence_faulty_log_call
 from verl_opd.integration.replacing import replaced
 from verl_opd.integration.rollout.prompt_filter import data_sets_of_whole_prompts
@@ -52,6 +53,8 @@ def set_up(trainer: trainer_base.PPOTrainer, spec: RunSpec) -> Iterator[list[str
     trainer.use_teacher_policy = any(teacher.placement.in_pool for teacher in spec.teachers)
     trainer.use_reference_policy = spec.objective.need_of(Input.REFERENCE) is not None
     silence_faulty_log_call()
+    rollout = config.actor_rollout_ref.rollout
+    shorten_padding_rows(rollout.prompt_length + rollout.response_length)
     with (
         devices_reserved(cpus_per_device(config)),
         data_sets_of_whole_prompts(config, data_warnings.append),
@@ -64,10 +67,10 @@ def set_up(trainer: trainer_base.PPOTrainer, spec: RunSpec) -> Iterator[list[str
 
 @contextmanager
 def pools_and_workers(trainer: trainer_base.PPOTrainer, spec: RunSpec) -> Iterator[None]:
-    # verl reads from these two keys whether to make room for a teacher pool and for a reference model.
+    # These two tell verl whether to make room for a teacher pool and for a reference model.
     with (
         replaced(trainer.config.distillation, "enabled", trainer.use_teacher_policy),
-        replaced(trainer.config.actor_rollout_ref.actor, "use_kl_loss", trainer.use_reference_policy),
+        replaced(trainer_base, "need_reference_policy", lambda config: trainer.use_reference_policy),
     ):
         yield
     for role, stock in trainer.role_worker_mapping.items():

@@ -18,7 +18,11 @@ _EVENTS = names(
 _LOOP: list[Seam] = [
     *_EVENTS,
     *(Habit(_TRAINER, f"self.{event.name.partition('.')[2]}()", "tells the run of that event") for event in _EVENTS),
-    *names(_TRAINER, "get_trainer_cls(name) register_trainer(name) RewardLoopManager upsample_batch_to_divisible_size"),
+    *names(
+        _TRAINER,
+        """get_trainer_cls(name) register_trainer(name) RewardLoopManager upsample_batch_to_divisible_size
+        need_reference_policy(config)""",
+    ),
     *names(
         f"{_TRAINER}:PPOTrainer",
         """__init__(config) init() fit(agent_loop_manager) actor_rollout_wg agent_loop_manager checkpoint_manager
@@ -44,7 +48,6 @@ _LOOP: list[Seam] = [
             "Tracking(config=_)": "hands the config to the loggers, whose secrets we hide",
         },
     ),
-    Habit("verl.trainer.ppo.utils", "_.actor_rollout_ref.actor.use_kl_loss", "decides whether there is a reference"),
     *names(
         "verl.utils.tracking", "Tracking.__init__(*, project_name, experiment_name, config) Tracking.log(data, step)"
     ),

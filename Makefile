@@ -75,7 +75,7 @@ checks: install
 	nice $(MAKE) --no-print-directory lint patches test-kernels >$(VENV)/checks.log 2>&1; \
 		status=$$?; cat $(VENV)/checks.log; exit $$status
 
-test-slow: demo-models
+test-slow: demo-models $(TRITON_FOLDER)
 	$(BIN)/python scripts/download_models.py openai-community/gpt2 EleutherAI/pythia-160m HuggingFaceTB/SmolLM2-135M-Instruct
 	$(BIN)/pip download --no-deps --dest $(VENV)/wheels trl
 	$(ISOLATED) env OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m slow

@@ -70,6 +70,7 @@ def two_nodes(train, tiny, gentle, tmp_path_factory):
         "trainer.total_training_steps=2",
         "trainer.test_freq=2",
         folder=folder,
+        env={"SPY_KEEP_LAST_PASS": "1"},
         simulate=["--nodes", "2", "--bf16", "--counts", "counts.jsonl"],
     ).in_subfolder("run")
 
@@ -79,12 +80,22 @@ def test_two_nodes_in_bf16_match_the_recomputation(two_nodes, gentle):
     assert_first_step(two_nodes, gentle.student, load_model(gentle.teacher), tail="bucket")  # it samples greedily
 
 
+def lead_of_the_greedy_token(model, episodes):
+    """Over the token that was written, in logits, where it is largest."""
+    logits = [(reference.response_logits(model, each.prompt, each.response), each.response) for each in episodes]
+    return max((rows.amax(-1) - reference.at(rows, tokens)).max().item() for rows, tokens in logits)
+
+
 def test_the_checkpoint_is_whole_in_the_launchs_folder_and_is_the_validated_student(two_nodes, gentle, tiny):
     actor = two_nodes.records / "global_step_2" / "actor"
     assert len(list(actor.glob("model_world_size_2_rank_*.pt"))) == 2
     assert not list(two_nodes.records.glob(".launch-*"))
     student = load_model(actor / "huggingface")
-    episodes = reference.greedy_episodes(student, tiny.prompts, RESPONSE_LENGTH, [CHAT_STOP])
+    # The run's own answers, since bf16 settles near ties differently on each kind of CPU.
+    episodes = two_nodes.kept_episodes("last_pass")
+    assert sorted(each.prompt for each in episodes) == sorted(map(prompt_ids, tiny.prompts))
+    assert lead_of_the_greedy_token(student, episodes) < 0.02
+    assert lead_of_the_greedy_token(load_model(gentle.student), episodes) > 0.1
     loss, _ = reference.distillation_step(student, load_model(gentle.teacher), episodes)
     assert two_nodes.curve("val-aux/teacher_kl") == pytest.approx([loss], rel=BF16_TOLERANCE)
 

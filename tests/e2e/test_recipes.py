@@ -44,6 +44,7 @@ def test_dr_grpo_takes_a_step_with_the_math_reward_and_its_time_limit(take_a_ste
     answers = [{"answer": f"\\boxed{{{answer}}}"} for answer in ["1+1"] * 5 + ["3", ENDLESS, ENDLESS]]
     reward = "reward.custom_reward_function"
     scorer = (f"{reward}.path={SUPPORT}/run_extras.py", f"{reward}.name=math_of_the_row", f"{ROLLOUT}.n=2")
+    scorer += (f"{reward}.reward_kwargs.zero_if_truncated=false",)  # a tiny model seldom stops
     entropy = f"{ACTOR}.entropy_coeff=0.01"  # each group's rewards are equal, and an update with no gradient is skipped
     run = take_a_step("dr_grpo_math_1p5b", *scorer, entropy, updates=8, extra_info=answers)
     assert run.curve("critic/score/mean") == [5 / 8] and run.curve("training/rollout_failures") == [0]

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+from contextlib import suppress
 from types import SimpleNamespace
 
 import pytest
@@ -16,12 +17,13 @@ from tests.support.ranks import on_ranks, selected_cases
 from tests.support.reference import Episode
 from tests.support.runs import ACTOR, LOSS, RESPONSE_LENGTH
 from tests.support.tiny_models import load_model, save_prompts
+from verl_opd.teachers.reply import TeacherError
 
 pytestmark = pytest.mark.slow
 HUB = {"gpt2": "openai-community/gpt2", "smol": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 TEXTS = ["47", "4", "1234", "a b", "a    b", "👍", "👎"]
 TEACHERS, ELSEWHERE = [0.25, 0.15, 0.1, 0.05, 0.2, 0.2, 0.05], [0.05, 0.3, 0.05, 0.25, 0.05, 0.05, 0.25]
-STEPS, ANSWERS, RATE = 30, 32, 1e-3
+STEPS, ANSWERS, RATE = 30, 128, 1e-3  # with 32 answers, sampling noise alone can pass the bound
 CASES = {
     f"{student} from {teacher}, {'as its teacher' if is_teachers else 'elsewhere'}": (student, teacher, is_teachers)
     for student, teacher in itertools.permutations([*HUB, "pieces"], 2)
@@ -95,7 +97,12 @@ def train_on_rank(pairs, data):
         )
         chances = [log_chances(student.copy, prompt, answers).exp()]
         for _ in range(STEPS):
-            student.learn([student.episode(prompt, teacher_prompt, each) for each in student.sample(prompt, ANSWERS)])
+            episodes = []
+            for answer in student.sample(prompt, ANSWERS):
+                with suppress(TeacherError):  # a stray byte that the teacher lacks; a run masks such a row
+                    episodes.append(student.episode(prompt, teacher_prompt, answer))
+            assert len(episodes) >= ANSWERS - 2
+            student.learn(episodes)
             chances.append(log_chances(student.copy, prompt, answers).exp())
         results[name] = torch.stack(chances)
     return results

@@ -44,28 +44,21 @@ def spy_on(name):
     return replace
 
 
-def keep_first_batch(engine, data):
-    file = FOLDER / f"first_batch_{engine.get_data_parallel_rank()}.json"
-    if engine.is_mp_src_rank_with_outputs() and not file.exists():
-        columns = ([row.tolist() for row in data[name].unbind()] for name in ("prompts", "responses", "response_mask"))
-        file.write_text(json.dumps([row for row in zip(*columns, strict=True) if any(row[2])]))
-
-
-def keep_samples(engine, data, number):
-    names = ("prompts", "responses", "response_mask", "rollout_log_probs")
-    rows = zip(*([row.tolist() for row in data[name].unbind()] for name in names), strict=True)
-    file = FOLDER / f"samples_{number}_{engine.get_data_parallel_rank()}.json"
-    if engine.is_mp_src_rank_with_outputs():
+def keep_rows(stem, engine, data, *further_columns, replaces=True):
+    file = FOLDER / f"{stem}_{engine.get_data_parallel_rank()}.json"
+    if engine.is_mp_src_rank_with_outputs() and (replaces or not file.exists()):
+        names = ("prompts", "responses", "response_mask", *further_columns)
+        rows = zip(*([row.tolist() for row in data[name].unbind()] for name in names), strict=True)
         file.write_text(json.dumps([row for row in rows if any(row[2])]))
 
 
 def train_batch(engine, data, loss_function, stock=BaseEngine.train_batch):
     """An update's number is its place in the schedule, which a checkpoint holds."""
-    keep_first_batch(engine, data)
+    keep_rows("first_batch", engine, data, replaces=False)
     scheduler = engine.lr_scheduler
     number = 1 + (scheduler.last_epoch if hasattr(scheduler, "last_epoch") else scheduler.num_steps)
     if os.environ.get("SPY_KEEP_SAMPLES"):
-        keep_samples(engine, data, number)
+        keep_rows(f"samples_{number}", engine, data, "rollout_log_probs")
     if torch.distributed.get_rank() == 0:
         with open(FOLDER / "updates.jsonl", "a") as file:
             prompts = sorted(row.tolist() for row in data["prompts"].unbind())
@@ -84,10 +77,14 @@ def _(engine, proceed):
     return proceed()
 
 
-@spy_on("infer_batch")
-def _(engine, proceed):
+def infer_batch(engine, data, *arguments, stock=FSDPEngine.infer_batch, **options):
     note("infer", engine)
-    return proceed()
+    if os.environ.get("SPY_KEEP_LAST_PASS") and "prompts" in data:  # a teacher gets none
+        keep_rows("last_pass", engine, data)
+    return stock(engine, data, *arguments, **options)
+
+
+FSDPEngine.infer_batch = infer_batch
 
 
 @spy_on("optimizer_step")

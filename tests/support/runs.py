@@ -181,7 +181,10 @@ class Run:
     @property
     def first_episodes(self):
         """The rows of the first update."""
-        files = self.folder.glob("first_batch_*.json")
+        return self.kept_episodes("first_batch")
+
+    def kept_episodes(self, stem):
+        files = self.folder.glob(f"{stem}_*.json")
         return [Episode(*row) for file in files for row in json.loads(file.read_text())]
 
     @property

@@ -1,5 +1,6 @@
 """Imports verl and the worker once, and forks the ranks of each launch that `ranks` writes to its standard input."""
 
+import faulthandler
 import gc
 import importlib
 import os
@@ -12,6 +13,7 @@ import traceback
 
 import torch.distributed
 
+from tests.simulation.stand_ins.environment import MEGATRON_FOLDER
 from tests.support.shortcuts import take_shortcuts
 
 PRELOADED = "verl_opd.integration.worker.actor verl_opd.integration.launch.inspector tests.support.workers"
@@ -57,7 +59,9 @@ def become_rank(file, name, folder, variables, log, lifeline):
         os.environ.update(variables)
         signal.alarm(LONGEST_SECONDS)
         threading.Thread(target=lambda: (os.read(lifeline, 1), os._exit(1)), daemon=True).start()
-        share_gloos_thread()
+        faulthandler.enable()
+        if str(MEGATRON_FOLDER) in sys.path:
+            share_gloos_thread()
         torch.distributed.init_process_group("gloo")
         result = runpy.run_path(file)[name](*pickle.loads((folder / "arguments").read_bytes()))
         (folder / variables["RANK"]).write_bytes(pickle.dumps(result))

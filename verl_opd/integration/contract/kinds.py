@@ -9,6 +9,7 @@ from verl_opd.integration.contract.patterns import occurrences
 from verl_opd.integration.contract.source import Definition, Tree
 
 FSDP_DEFAULTS, MEGATRON_DEFAULTS = "_generated_ppo_trainer.yaml", "_generated_ppo_megatron_trainer.yaml"
+_RECEIVERS = ("self", "cls")
 
 
 class Seam(Protocol):
@@ -103,7 +104,7 @@ def _unreadable(module: str, tree: Tree) -> str:
 
 
 def _misfit(ours: tuple[str, ...], verls: ast.arguments) -> str | None:
-    positional = [each.arg for each in (*verls.posonlyargs, *verls.args) if each.arg not in ("self", "cls")]
+    positional = [each.arg for each in (*verls.posonlyargs, *verls.args) if each.arg not in _RECEIVERS]
     by_keyword = [each.arg for each in verls.kwonlyargs]
     placed = ours[: ours.index("*")] if "*" in ours else ours
     for place, name in enumerate(placed):

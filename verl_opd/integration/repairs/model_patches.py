@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from transformers import PretrainedConfig
 from verl.models.transformers import monkey_patch
 from verl.utils.transformers_compat import unpack_visual_output
 
@@ -25,8 +26,6 @@ def apply_verls_patches(model: Any, **options: Any) -> None:
 
 def _patch_a_stand_in(counts: dict[str, int | None]) -> None:
     """Of no family and not packed, so that verl changes none of transformers' classes."""
-    from transformers import PretrainedConfig
-
     stand_in: Any = torch.nn.Module()
     stand_in.config = PretrainedConfig()
     vars(stand_in.config).update(counts)
@@ -45,7 +44,7 @@ def _without_trl(model: Any) -> Iterator[None]:
 
 
 @contextmanager
-def _with_head_counts(config: Any) -> Iterator[None]:
+def _with_head_counts(config: PretrainedConfig) -> Iterator[None]:
     """verl reads both counts, to divide them among Ulysses ranks."""
     stated = {name: getattr(config, name) for name in _HEAD_COUNTS if hasattr(config, name)}
     absent = [name for name in _HEAD_COUNTS if stated.get(name) is None]

@@ -9,6 +9,7 @@ from verl.utils.config import omega_conf_to_dataclass
 
 from tests.support.configs import config_with
 from tests.support.runs import ACTOR, LOSS, ROLLOUT, TEACHER
+from verl_opd.cli.main import main
 from verl_opd.integration import plugin
 from verl_opd.integration.launch.composing import compose
 from verl_opd.integration.launch.start import guard_launch
@@ -197,6 +198,14 @@ def test_a_hook_that_fails_says_nothing_until_it_stops_a_presets_launch(caplog, 
     with pytest.raises(SystemExit, match=r"could not hook into verl \(no_such_module:install: No module"):
         guard_launch(config_with("algorithm=opd"))
     assert "Traceback" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", [["check"], ["selftest"], ["eval"], ["generate", "answers.parquet"]], ids=str)
+def test_each_command_names_a_failed_hook_and_not_the_refusals_that_follow(command, capsys, monkeypatch):
+    monkeypatch.setattr(plugin, "_failures", {"entry point": ModuleNotFoundError("No module named 'wrapt'")})
+    assert main([*command, "algorithm=opd", "algorithm.adv_estimator=unregistered"]) == 1
+    said = capsys.readouterr().err
+    assert "could not hook into verl (entry point: No module named 'wrapt')" in said and "unregistered" not in said
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 import importlib
 import os
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from types import ModuleType
 
@@ -54,6 +56,15 @@ def require_hooks() -> None:
             f"verl-opd could not hook into verl ({causes}), so its presets would go wrong. "
             f"The log above has the traceback. {remedy}"
         )
+
+
+@contextmanager
+def hooks_required() -> Iterator[None]:
+    """Around the guards: they import the hooked parts of verl, and would blame a key for what a hook left out."""
+    try:
+        yield
+    finally:
+        require_hooks()
 
 
 def _on_import(module_name: str, target: str) -> None:

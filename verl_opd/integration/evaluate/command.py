@@ -25,6 +25,7 @@ from verl_opd.integration.evaluate.validator import Validator
 from verl_opd.integration.launch.composing import compose_with_preset
 from verl_opd.integration.launch.console import quiet_ray
 from verl_opd.integration.launch.inspector import VerlInspector
+from verl_opd.integration.plugin import hooks_required
 from verl_opd.integration.standalone.engines import devices_of, start_engines, started_ray
 from verl_opd.models.merging import save_merged
 from verl_opd.runs.scores import BASE, Evaluation, ModelScores, settings_of
@@ -32,7 +33,8 @@ from verl_opd.runs.scores import BASE, Evaluation, ModelScores, settings_of
 
 def evaluate(overrides: Sequence[str]) -> Iterator[Evaluation]:
     """Yields the evaluation so far after each model, once it is stored. Raises at the end if a model has failed."""
-    config, facts, cautions = guard_evaluation(compose_with_preset(overrides), VerlInspector())
+    with hooks_required():
+        config, facts, cautions = guard_evaluation(compose_with_preset(overrides), VerlInspector())
     anchor_paths(config, facts.teachers)
     settings = settings_of(OmegaConf.to_container(config, resolve=True))  # type: ignore[arg-type]
     folder = Path(config.trainer.default_local_dir)

@@ -27,6 +27,7 @@ from verl_opd.integration.generate import engines
 from verl_opd.integration.generate.reward import Reward
 from verl_opd.integration.launch.composing import compose_with_preset
 from verl_opd.integration.launch.inspector import VerlInspector
+from verl_opd.integration.plugin import hooks_required
 from verl_opd.integration.standalone.authors import author_of
 from verl_opd.integration.standalone.engines import engine_config, requests_in_flight, room_of
 from verl_opd.teachers.writing import UrlWriter, Written
@@ -39,7 +40,8 @@ _Job = Callable[[Answering], None]
 def generate(output: Path, overrides: Sequence[str], selection: Selection) -> Counter[str]:
     require_parquet_name(output)
     config = compose_with_preset(overrides)
-    config, facts, untested = guard_generation(config, VerlInspector())
+    with hooks_required():
+        config, facts, untested = guard_generation(config, VerlInspector())
     questions, reward = _questions(config, facts), Reward(config)
     check_output(output, questions.files)
     _try_reward(reward, questions, selection)

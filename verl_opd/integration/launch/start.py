@@ -31,7 +31,7 @@ from verl_opd.integration.launch.loopback import on_loopback_if_alone
 from verl_opd.integration.launch.own_ray import own_ray
 from verl_opd.integration.launch.sweep import as_a_trial, is_sweeping
 from verl_opd.integration.launch.waiting import room_awaited
-from verl_opd.integration.plugin import PRESET_ENV, require_hooks
+from verl_opd.integration.plugin import PRESET_ENV, hooks_required
 from verl_opd.integration.replacing import replaced
 from verl_opd.runs.history import open_evaluation, open_run
 from verl_opd.runs.lock import locked
@@ -49,10 +49,8 @@ def check(overrides: Sequence[str]) -> str:
 
 
 def _guarded(config: DictConfig, launching: bool) -> Guarded:
-    try:
+    with hooks_required():
         return apply_guards(config, VerlInspector(), launching)
-    finally:
-        require_hooks()  # the guards import the parts of verl that are hooked
 
 
 def guard_launch(config: DictConfig) -> Guarded:

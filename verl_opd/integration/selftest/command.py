@@ -12,6 +12,7 @@ from verl_opd.errors import UserError, printable
 from verl_opd.integration.launch.cluster import starts_own_ray
 from verl_opd.integration.launch.composing import compose_with_preset
 from verl_opd.integration.launch.inspector import VerlInspector
+from verl_opd.integration.plugin import hooks_required
 from verl_opd.models.skeleton import quietly
 from verl_opd.selftest import machine, report
 from verl_opd.selftest.checks import Check, Comparison
@@ -46,7 +47,8 @@ def selftest(arguments: Sequence[str], keep: bool) -> None:
 
 def read_launch(arguments: Sequence[str]) -> tuple[DictConfig, Setup]:
     preset = [] if any(map(_NAMES_A_PRESET.match, arguments)) else ["algorithm=opd"]
-    asked = guard_keys(compose_with_preset([*preset, *arguments]), VerlInspector())
+    with hooks_required():
+        asked = guard_keys(compose_with_preset([*preset, *arguments]), VerlInspector())
     hardware = ["hardware=cpu"] if is_on_cpu(asked) else []
     default = compose_with_preset(["algorithm=opd", f"model_engine={asked.model_engine}", *hardware])
     return asked, setup_of(asked, default)

@@ -51,7 +51,7 @@ class _MixedKL(TiledDivergence):
     def add(self, rows: slice, columns: slice) -> tuple[Tensor, Tensor | None]:
         teacher, logits = self._teacher.logits(rows, columns), self._student.logits(rows, columns)
         gap = torch.sub(logits, teacher, out=self._scratch[1].shaped(*logits.shape))
-        self._p.add(teacher, *([gap] if self._w < 1 else []), overwrite=True)
+        self._p.add(teacher, gap if self._w < 1 else None, overwrite=True)
         return logits, gap if self._w > 0 else None
 
     def finish(self, q: RunningSoftmax) -> tuple[Tensor, Tensor]:
@@ -59,10 +59,10 @@ class _MixedKL(TiledDivergence):
         q_mass, p_mass = q.log2_mass(), p.log2_mass()
         value = mean_gap = torch.zeros_like(q_mass)
         if self._w > 0:
-            mean_gap = q.mean(0)
+            mean_gap = q.mean()
             value = value + self._w * (mean_gap * self._scale - (q_mass - p_mass))
         if self._w < 1:
-            value = value + (1 - self._w) * ((q_mass - p_mass) - p.mean(0) * self._scale)
+            value = value + (1 - self._w) * ((q_mass - p_mass) - p.mean() * self._scale)
         return value / LOG2_E, torch.stack([q_mass, p_mass, mean_gap], dim=1)
 
     def gradient(self, logits: Tensor, rows: slice, columns: slice, notes: Tensor, upstream: Tensor) -> Tensor:
@@ -101,7 +101,8 @@ class _JensenShannon(TiledDivergence):
         return self._student.logits(rows, columns, pair[0]), None
 
     def finish(self, q: RunningSoftmax) -> tuple[Tensor, Tensor]:
-        masses = torch.stack([q.log2_mass(), self._finish_teacher().log2_mass()])
+        sides = q, self._finish_teacher()
+        masses = torch.stack([side.log2_mass() for side in sides])
         to_mixture = torch.zeros_like(masses)
         for pair in self._tiles:
             logs = self._log2_probs(pair, masses[..., None], pair)
@@ -110,7 +111,7 @@ class _JensenShannon(TiledDivergence):
             mixture.clamp_(min=torch.finfo(mixture.dtype).tiny).log2_()
             to_mixture += logs.sub_(mixture).mul_(probs).sum(dim=2)
         self._tiles.clear()
-        from_q, from_p = to_mixture / LOG2_E
+        from_q, from_p = to_mixture / torch.stack([side.log2_total() for side in sides]).exp2_() / LOG2_E
         return torch.lerp(from_q, from_p, self._w), torch.stack([*masses, from_q], dim=1)
 
     def gradient(self, logits: Tensor, rows: slice, columns: slice, notes: Tensor, upstream: Tensor) -> Tensor:

@@ -27,7 +27,8 @@ class Summary:
 
     picked: Tensor  # [T, K], the raw logits at the ids
     log2_others: Tensor  # [T], the log of the mass of all other ids, before normalizing
-    softmax_notes: Tensor  # [T, 2]: the same of all ids, and the mean raw logit
+    entropy: Tensor  # [T]
+    softmax_notes: Tensor  # [T, 2]: the same of all ids, and the mean of the log2-probs that it gives
     divergence: Tensor  # [T]
     divergence_notes: Tensor  # [T, 3]
     top_ids: Tensor  # [T, topk]
@@ -59,11 +60,11 @@ def summarize(
     softmax_scratch, top_scratch = student.buffer(), student.buffer()
     zeros = torch.zeros(0, dtype=request.dtype, device=student.device).new_zeros
     top_ids = ids.new_zeros(count, request.topk)
-    summary = Summary(zeros(ids.shape), zeros(count), zeros(count, 2), zeros(count), zeros(count, 3), top_ids)
+    summary = Summary(*map(zeros, (ids.shape, count, count, (count, 2), count, (count, 3))), top_ids=top_ids)
     picked_quantity = zeros(ids.shape if divergence else 0)
 
     for rows in spans(count, shape.rows):
-        softmax = RunningSoftmax(student.scale, softmax_scratch)
+        softmax = RunningSoftmax(student.scale, softmax_scratch, request.entropy)
         top = RunningTop(request.topk, rows.stop - rows.start, shape.columns, top_scratch) if request.topk else None
         for columns in spans(request.vocab_size, shape.columns):
             logits, quantity = divergence.add(rows, columns) if divergence else (student.logits(rows, columns), None)
@@ -77,8 +78,7 @@ def summarize(
                 copy_cells(quantity, cells, picked_quantity, slots)
             # Summing the other ids apart from the picked keeps their mass exact, however small it is.
             logits.view(-1).index_fill_(0, cells, MASKED)
-            averaged = _averaged(quantity, logits, request)
-            softmax.add(logits, *averaged, overwrite=not (request.entropy or holds_strips))
+            softmax.add(logits, quantity, overwrite=not holds_strips)
             if holds_strips:
                 logits.view(-1).index_copy_(0, cells, summary.picked.view(-1).index_select(0, slots))
 
@@ -86,19 +86,16 @@ def summarize(
         if ids.shape[1] and (request.entropy or divergence):
             # The picked ids join as one more tile, which makes the softmax whole.
             logits = summary.picked[rows].masked_fill(ids[rows] < 0, MASKED)
-            softmax.add(logits, *_averaged(None if quantity is None else picked_quantity[rows], logits, request))
+            softmax.add(logits, None if quantity is None else picked_quantity[rows], overwrite=True)
         if request.entropy:
-            summary.softmax_notes[rows] = torch.stack([softmax.log2_mass(), softmax.mean(-1)], dim=1)
+            bits = softmax.entropy()
+            summary.entropy[rows] = (bits / LOG2_E).clamp_(min=0)
+            summary.softmax_notes[rows] = torch.stack([softmax.log2_mass(), softmax.log2_total() - bits], dim=1)
         if divergence:
             summary.divergence[rows], summary.divergence_notes[rows] = divergence.finish(softmax)
         if top:
             top_ids[rows] = top.ids()
     return summary
-
-
-def _averaged(quantity: Tensor | None, logits: Tensor, request: Request) -> list[Tensor]:
-    """What needs a mean under the softmax: first the divergence's quantity, last the logits for the entropy."""
-    return ([] if quantity is None else [quantity]) + ([logits] if request.entropy else [])
 
 
 def find_top(head: Projection, also: Tensor, request: Request) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
@@ -112,11 +109,11 @@ def find_top(head: Projection, also: Tensor, request: Request) -> tuple[Tensor, 
     entropy = picked.new_empty(count) if request.entropy else None
     for rows in spans(count, shape.rows):
         top = RunningTopAndRest(k, rows.stop - rows.start, shape.columns, scratch, request.temperature)
-        softmax = RunningSoftmax(head.scale, softmax_scratch)
+        softmax = RunningSoftmax(head.scale, softmax_scratch, entropy=True)
         for columns in spans(request.vocab_size, shape.columns):
             logits = head.logits(rows, columns)
             if entropy is not None:
-                softmax.add(logits, logits)
+                softmax.add(logits)
             slots, cells = ids_by_tile.within(rows, columns)
             copy_cells(logits, cells, picked, slots)
             logits.view(-1).index_fill_(0, cells, MASKED)
@@ -124,6 +121,6 @@ def find_top(head: Projection, also: Tensor, request: Request) -> tuple[Tensor, 
         distinct = picked[rows].masked_fill(~first_copies(also[rows]), MASKED)
         top_ids[rows], top_logits[rows], others[rows] = top.finish(also[rows], distinct)
         if entropy is not None:
-            entropy[rows] = (softmax.log2_mass() / LOG2_E - softmax.mean(0) / request.temperature).clamp_(min=0)
+            entropy[rows] = (softmax.entropy() / LOG2_E).clamp_(min=0)
     tempered = torch.cat([top_logits, picked], dim=1).div_(request.temperature)
     return torch.cat([top_ids, also], dim=1), tempered, others, entropy

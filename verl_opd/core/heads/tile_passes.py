@@ -69,14 +69,10 @@ class _TiledScores(torch.autograd.Function):
         # FSDP frees the weight's storage now and refills it before backward, so nothing else may refer to it.
         notes = summary.log2_others, summary.softmax_notes, summary.divergence_notes
         ctx.save_for_backward(hidden, weight, ids, teacher_hidden, teacher_weight, *notes)
-        entropy = None
-        if request.entropy:
-            log2_mass, mean_logit = summary.softmax_notes.unbind(dim=1)
-            entropy = (log2_mass / LOG2_E - mean_logit / request.temperature).clamp_(min=0)
         return (
             summary.picked.div_(request.temperature),
             summary.log2_others / LOG2_E,
-            entropy,
+            summary.entropy if request.entropy else None,
             summary.divergence if divergence else None,
             summary.top_ids if request.topk else None,
         )
@@ -101,10 +97,10 @@ class _TiledScores(torch.autograd.Function):
             return divergence.gradient(logits, rows, columns, notes[rows], per_divergence[rows])
 
         def entropy_term(logits: Tensor, rows: slice, columns: slice) -> Tensor:
-            log2_mass, mean_logit = softmax_notes[rows].split(1, dim=1)
-            probs = torch.add(-log2_mass, logits, alpha=scale, out=scratch[0].shaped(*logits.shape)).exp2_()
-            deviation = torch.sub(mean_logit, logits, out=scratch[1].shaped(*logits.shape))
-            return probs.mul_(deviation).mul_(per_entropy[rows])
+            log2_mass, mean = softmax_notes[rows].split(1, dim=1)
+            log2_probs = torch.add(-log2_mass, logits, alpha=scale, out=scratch[0].shaped(*logits.shape))
+            deviation = torch.sub(mean, log2_probs, out=scratch[1].shaped(*logits.shape))
+            return log2_probs.exp2_().mul_(deviation).mul_(per_entropy[rows])
 
         def scores_term(logits: Tensor, rows: slice, columns: slice) -> Tensor:
             slots, cells = ids_by_tile.within(rows, columns)
@@ -120,7 +116,7 @@ class _TiledScores(torch.autograd.Function):
             terms.append(divergence_term)
         if grad_entropy is not None:
             scratch = [student.buffer(), student.buffer()]
-            per_entropy = grad_entropy[:, None] / temperature**2
+            per_entropy = grad_entropy[:, None] / (temperature * LOG2_E)
             terms.append(entropy_term)
         if grad_picked is not None and grad_others is not None:  # the caller normalizes, so they come together
             ids_by_tile = IdsByTile(ids, request.vocab_size, shape)

@@ -9,42 +9,56 @@ from verl_opd.core.heads.tiles import LOG2_E, MASKED, TileBuffer
 
 
 class RunningSoftmax:
-    """The normalizer of softmax(logits), and the means of some quantities under it."""
+    """The normalizer of softmax(logits), the mean of a quantity under it and, if asked for, its entropy."""
 
-    def __init__(self, scale: float, scratch: TileBuffer) -> None:
-        self._scale, self._scratch = scale, scratch
+    def __init__(self, scale: float, scratch: TileBuffer, entropy: bool = False) -> None:
+        self._scale, self._scratch, self._has_entropy = scale, scratch, entropy
         # Each tile keeps its own shift until the end, which takes fewer small operations than rescaling as we go.
         self._shifts: list[Tensor] = []
         self._masses: list[Tensor] = []
-        self._moments: list[list[Tensor]] = []
+        self._moments: list[Tensor] = []
+        self._shifted_moments: list[Tensor] = []  # those of raw logits would lose the entropy's gradient to rounding
 
-    def add(self, logits: Tensor, *quantities: Tensor, overwrite: bool = False) -> None:
-        """Take in a tile of raw logits. It destroys all `quantities` but the last, and with `overwrite` the logits."""
+    def add(self, logits: Tensor, quantity: Tensor | None = None, overwrite: bool = False) -> None:
+        """Take in a tile of raw logits, which `overwrite` destroys."""
         # The floor gives a row that is wholly masked a mass of 0.
         shift = logits.amax(dim=1, keepdim=True).clamp_(min=MASKED / 2).mul_(-self._scale)
-        weights = logits if overwrite else self._scratch.shaped(*logits.shape)
-        torch.add(shift, logits, alpha=self._scale, out=weights).exp2_()
+        spares = self._scratch.shaped(self._has_entropy + (not overwrite), *logits.shape)
+        shifted = torch.add(shift, logits, alpha=self._scale, out=logits if overwrite else spares[0])
+        weights = torch.exp2(shifted, out=spares[-1] if self._has_entropy else shifted)
         self._shifts.append(shift)
         self._masses.append(weights.sum(dim=1, keepdim=True))
-        if quantities:
-            products = [*(quantity.mul_(weights) for quantity in quantities[:-1]), weights.mul_(quantities[-1])]
-            self._moments.append([product.sum(dim=1, keepdim=True) for product in products])
+        if self._has_entropy:
+            self._shifted_moments.append(shifted.mul_(weights).sum(dim=1, keepdim=True))
+        if quantity is not None:
+            self._moments.append(weights.mul_(quantity).sum(dim=1, keepdim=True))
 
     def log2_mass(self) -> Tensor:
         """[rows]; -inf where everything was masked."""
-        least_shift, factors = self._common_scale()
-        return (torch.cat(self._masses, dim=1) * factors).sum(dim=1).log2_() - least_shift
+        return self._total(self._masses).log2_() - self._least_shift()
 
-    def mean(self, quantity: int) -> Tensor:
-        """[rows], of the quantity at that place in `add`."""
-        _, factors = self._common_scale()
-        moments = torch.cat([tile[quantity] for tile in self._moments], dim=1)
-        return (moments * factors).sum(dim=1) / (torch.cat(self._masses, dim=1) * factors).sum(dim=1)
+    def log2_total(self) -> Tensor:
+        """[rows]. Probabilities that are made with the rounded `log2_mass` add up to 2 to this power, and not to 1."""
+        return self._total(self._masses).log2_() - (self.log2_mass() + self._least_shift())
 
-    def _common_scale(self) -> tuple[Tensor, Tensor]:
+    def mean(self) -> Tensor:
+        """[rows], of the quantity."""
+        return self._total(self._moments) / self._total(self._masses)
+
+    def entropy(self) -> Tensor:
+        """[rows], in bits."""
+        drops = self._least_shift()[:, None] - torch.cat(self._shifts, dim=1)
+        moments = torch.cat(self._shifted_moments, dim=1) + torch.cat(self._masses, dim=1) * drops
+        mass = self._total(self._masses)
+        return mass.log2() - self._total([moments]) / mass
+
+    def _least_shift(self) -> Tensor:
+        return torch.cat(self._shifts, dim=1).amin(dim=1)
+
+    def _total(self, by_tile: list[Tensor]) -> Tensor:
+        """At the least shift."""
         shifts = torch.cat(self._shifts, dim=1)
-        least = shifts.amin(dim=1)
-        return least, (least[:, None] - shifts).exp2_()
+        return (torch.cat(by_tile, dim=1) * (shifts.amin(dim=1, keepdim=True) - shifts).exp2_()).sum(dim=1)
 
 
 class RunningTop:

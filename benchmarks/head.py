@@ -22,7 +22,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from head_cases import CASES, CPU_FLOOR_BLOCK, make_inputs
+from head_cases import CASES, CPU_FLOOR_BLOCK, Inputs, Pass, make_inputs
 from head_floor_probe import FloorProbe
 from peak_memory import resident_bytes
 
@@ -30,6 +30,7 @@ MIB = 2**20
 # By device: the sizes for every case, and the long ones.
 _SIZES = {"cpu": ([(1024, 256), (256, 1024), (256, 2048)], [(10240, 256)]), "cuda": ([(16384, 2048)], [(65536, 2048)])}
 _WARM_UP_POSITIONS, _WARM_UP_VOCAB = 128, 8192
+_SECONDS_ON_A_GPU = 1.5
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,17 @@ def _clock(device: str) -> float:
     return time.thread_time() if _on_one_thread(device) else time.perf_counter()
 
 
+def _sustained_seconds(run: Pass, inputs: Inputs) -> float:
+    """A GPU runs a lone pass at a clock that its power limit does not let it keep."""
+    times: list[float] = []
+    while sum(times) < _SECONDS_ON_A_GPU:
+        inputs.hidden.grad = inputs.weight.grad = None
+        start = _clock("cuda")
+        run()
+        times.append(_clock("cuda") - start)
+    return median(times)
+
+
 def measure(job: Job) -> Measurement:
     case, dtype = CASES[job.case], getattr(torch, job.dtype)
     inputs = make_inputs(job.positions, job.width, job.vocab, dtype, job.device)
@@ -93,6 +105,7 @@ def measure(job: Job) -> Measurement:
         seconds = _clock(job.device) - start
     peak = torch.cuda.max_memory_allocated() if job.device == "cuda" else resident_bytes("VmHWM")
     gradient = 0 if inputs.weight.grad is None else inputs.weight.grad.nbytes
+    seconds = _sustained_seconds(run, inputs) if job.device == "cuda" else seconds
     floor = probe.seconds_per_block() * job.positions * job.vocab / (rows * columns) if probe else None
     return Measurement(seconds, (peak - before - gradient) / MIB, None if loss is None else loss.item(), floor)
 

@@ -23,7 +23,7 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 from verl_opd.core.comparison import DivergenceChoice, SamplingSpec, TeacherStates, compare
 from verl_opd.core.divergences import Divergence, jsd, reverse_kl
-from verl_opd.core.heads import linear, projection, triton_passes
+from verl_opd.core.heads import linear, projection, triton_fused_passes, triton_passes
 from verl_opd.core.symbols import SharedVocabulary, SymbolScores, top_symbols
 
 TOPK = 64
@@ -99,9 +99,11 @@ def _counting_memory_accesses() -> Iterator[list[int]]:
 
 
 @contextmanager
-def without_data(launch: Callable[..., None]) -> Iterator[None]:
+def without_data(launch: Callable[..., None], on_hopper: bool = False) -> Iterator[None]:
     """Sends tensors on the meta device down a GPU's route, and each kernel to `launch`."""
     with (
+        patch.object(triton_fused_passes, "_hopper_processors", lambda device: 132 * on_hopper),
+        patch.object(triton_fused_passes, "_launch", lambda kernel, _, *rest, **more: launch(kernel, *rest, **more)),
         patch.object(linear, "passes_for", lambda *_: triton_passes),
         patch.object(projection, "_widens_in_products", lambda hidden, weight: hidden.itemsize == 2),
         patch.object(triton_passes, "_launch", launch),

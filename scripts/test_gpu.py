@@ -32,7 +32,7 @@ def stages(on_cpu: bool) -> list[Stage]:
     workers = ["-n", str(min(6, os.cpu_count() or 1))] if importlib.util.find_spec("xdist") else []
     marked = "triton and not gpu" if on_cpu else "gpu"
     tests = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *workers, "-m", marked]
-    tests += ["tests/kernels/test_triton_head.py", "tests/kernels/test_kernel_choice.py"]
+    tests += [f"tests/kernels/test_{name}.py" for name in ("triton_head", "fused_head", "kernel_choice")]
     tests += [] if on_cpu else ["tests/core/test_linear_head.py", "tests/core/test_linear_head_usage.py"]
     head = ["benchmarks/head.py", "--rounds", "1", "--long-sizes", "--cases", "floor", "ours-top64", "triton-top64"]
     head += ["verl-top64", *(["--sizes", "64x64"] if on_cpu else ["liger-reverse-kl"])]

@@ -52,7 +52,7 @@ def test_imports(module):
     outside = {name[0] for name in names} - set(sys.stdlib_module_names) - {"verl_opd"}
     assert part == "integration" or not outside & FRAMEWORKS
     assert part not in ("core", "objectives") or outside <= {"torch", "triton"}
-    assert "triton" not in outside or module == "verl_opd.core.heads.triton_kernels"
+    assert "triton" not in outside or module.startswith("verl_opd.core.heads.triton_")
     assert all(name[1] == part or height(name[1]) < height(part) for name in names if name[0] == "verl_opd")
 
 

@@ -11,6 +11,7 @@ import torch
 from tests.support.heads import (
     DEVICES,
     KINDS,
+    assert_as_exact_as_plain_fp32,
     assert_likeliest,
     assert_matches_naive,
     assert_within,
@@ -158,6 +159,11 @@ def test_rest_is_exact_when_the_ids_hold_nearly_all_the_mass(gap, small_tiles):
 def test_models_far_apart_neither_overflow_nor_underflow(kind, small_tiles):
     teacher = FullTeacher(*layer(spread=50), DIVERGENCES[kind])
     assert_matches_naive(*layer(spread=50), torch.randint(101, (11, 3)), bound=1e-4, entropy=True, teacher=teacher)
+
+
+@pytest.mark.parametrize(("output", "kind"), [("entropy", None), ("divergence", "reverse_kl"), ("divergence", "jsd")])
+def test_gradients_at_large_logits_are_as_exact_as_plain_fp32(output, kind, small_tiles):
+    assert_as_exact_as_plain_fp32("torch", output, kind, positions=11)
 
 
 @pytest.mark.parametrize("kind", KINDS)

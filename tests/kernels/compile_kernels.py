@@ -25,7 +25,8 @@ def usage(kernel):
         file.flush()
         report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     numbers = {name.lower(): int(number) for name, number in re.findall(r"(REG|STACK|LOCAL):(\d+)", report)}
-    return numbers | {"name": kernel.name, "has_wide_loads": "ld.global.v4" in kernel.asm["ptx"]}
+    has = {what: what in kernel.asm["ptx"] for what in ("ld.global.v4", "cp.async.bulk.tensor", "wgmma")}
+    return numbers | has | {"name": kernel.name, "shared": kernel.metadata.shared}
 
 
 def main(capability):
@@ -39,9 +40,9 @@ def main(capability):
         result = kernel.run(*arguments, grid=(1,), warmup=True, **options)
         compiled[result.hash] = result
 
-    with without_data(compile_only):
-        for dtype, divergence in product(kernel_trial._DTYPES, kernel_trial._DIVERGENCES):
-            kernel_trial._results(triton_passes, torch.device("meta"), kernel_trial.TWO_BLOCKS, dtype, divergence)
+    with without_data(compile_only, on_hopper=capability == 90):
+        for dtype, case in product(kernel_trial._DTYPES, kernel_trial._CASES):
+            kernel_trial._results(triton_passes, torch.device("meta"), kernel_trial.TWO_BLOCKS, dtype, *case)
         by_the_check = len(compiled)
         for (positions, vocab), run in product(
             [(1, 50_257), (16, 151_936), (1283, 151_669), (16_385, 32_001)], PASSES.values()

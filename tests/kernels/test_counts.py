@@ -26,10 +26,11 @@ def test_few_positions_take_little_memory():
     assert count("student, top 64", 512)[2] < 100
 
 
+@pytest.mark.parametrize("on_hopper", [False, True])
 @pytest.mark.parametrize("name", PASSES)
-def test_no_pass_waits_for_the_device(name):
+def test_no_pass_waits_for_the_device(name, on_hopper):
     launched = []
-    with without_data(lambda kernel, *_, **__: launched.append(kernel)):
+    with without_data(lambda kernel, *_, **__: launched.append(kernel), on_hopper):
         PASSES[name](Step(2000, 151_936, 2048))
     assert launched
 

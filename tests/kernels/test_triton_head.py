@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import pytest
 import torch
-from triton.runtime import interpreter
 
+from tests.kernels.interpreter import multiply_as_a_gpu_does
 from tests.support import reference
 from tests.support.heads import (
     DEVICES,
     KINDS,
+    assert_as_exact_as_plain_fp32,
     assert_likeliest,
     assert_matches_naive,
     assert_within,
     layer,
-    multiply_without_upcasting,
     naive_scores,
 )
 from verl_opd.core import head_log_probs
@@ -96,6 +96,11 @@ def test_full_divergences_match_float64(kind, spread, bound, small_tiles):
     assert_matches(*layer(3, 43, spread=spread), ids, bound=bound, **options)
 
 
+@pytest.mark.parametrize(("output", "kind"), [("entropy", None), ("divergence", "reverse_kl"), ("divergence", "jsd")])
+def test_gradients_at_large_logits_are_as_exact_as_plain_fp32(output, kind):
+    assert_as_exact_as_plain_fp32("triton", output, kind, positions=3)
+
+
 @pytest.mark.parametrize("kind", ["mixed_kl", "jsd"])
 @pytest.mark.parametrize("positions", [2, 3], ids=["one product", "a sum of products"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -103,20 +108,10 @@ def test_16_bit_inputs_give_fp32_values_and_gradients_within_one_eps(
     dtype, positions, kind, device, small_tiles, monkeypatch
 ):
     if device == "cpu":
-        multiply_without_upcasting(monkeypatch)
-        round_as_a_gpu_does(monkeypatch)
+        multiply_as_a_gpu_does(monkeypatch)
     teacher = FullTeacher(*layer(positions, 43, 5, dtype), DIVERGENCES[kind], merged_ids=(0, 2))
     options = {"entropy": True, "topk": 3, "teacher": teacher, "grad_bound": torch.finfo(dtype).eps}
     assert_matches(*layer(positions, 43, dtype=dtype), torch.randint(43, (positions, 5)), **options)
-
-
-def round_as_a_gpu_does(monkeypatch):
-    """The interpreter cuts off the bits that bf16 lacks."""
-
-    def to_nearest(values, *_):
-        return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
-
-    monkeypatch.setattr(interpreter, "_convert_float", to_nearest)
 
 
 def test_inputs_may_differ_in_dtype_and_be_strided(small_tiles):

@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 
+from verl_opd.core.divergences import DIVERGENCES
 from verl_opd.core.heads import projection
 from verl_opd.core.heads.linear import LinearHead
-from verl_opd.core.heads.protocol import Scores
+from verl_opd.core.heads.protocol import FullTeacher, Scores
 from verl_opd.core.log_probs import ABSENT, NO_ID
 
 KINDS = ("reverse_kl", "forward_kl", "mixed_kl", "jsd")
@@ -16,9 +17,14 @@ needs_cuda = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_cuda)]
 
 
+def normal(*shape):
+    """The same numbers on every device."""
+    return torch.randn(shape, device="cpu").to(torch.get_default_device())
+
+
 def layer(positions=11, vocab=101, width=8, dtype=torch.float32, spread=3.0):
     """Hidden states and a weight whose logits have a standard deviation of `spread`."""
-    hidden, weight = torch.randn(positions, width), torch.randn(vocab, width) * spread / math.sqrt(width)
+    hidden, weight = normal(positions, width), normal(vocab, width) * spread / math.sqrt(width)
     return hidden.to(dtype).requires_grad_(), weight.to(dtype).requires_grad_()
 
 
@@ -69,7 +75,7 @@ def assert_matches_naive(hidden, weight, ids, *, bound=1e-5, grad_bound=None, ke
     )
     names = [name for name in DIFFERENTIABLE if getattr(expected, name) is not None]
     assert names == [name for name in DIFFERENTIABLE if getattr(actual, name) is not None]
-    upstream = {name: torch.randn(getattr(actual, name).shape) for name in names}
+    upstream = {name: normal(*getattr(actual, name).shape) for name in names}
     for name in names:
         assert getattr(actual, name).dtype == torch.promote_types(hidden.dtype, torch.float32)
         assert_within(getattr(actual, name), getattr(expected, name), bound)
@@ -84,6 +90,29 @@ def assert_matches_naive(hidden, weight, ids, *, bound=1e-5, grad_bound=None, ke
         assert actual.top_ids is None
     else:
         assert_likeliest(actual.top_ids, hidden, weight, options["topk"], options.get("vocab_size"))
+
+
+def assert_as_exact_as_plain_fp32(kernel, output, kind, positions):
+    """Over many draws, since at a spread of 50 no fp32 method keeps to a fixed bound on all of them."""
+
+    def gradient(values):
+        return torch.autograd.grad(values.sum(), hidden)[0]
+
+    def plain(dtype):
+        q, p = ((h.to(dtype) @ w.to(dtype).T / 0.7).log_softmax(dim=1) for h, w in ((hidden, weight), theirs))
+        return gradient(DIVERGENCES[kind](q, p) if kind else -(q.exp() * q).sum(dim=1))
+
+    errors = []
+    for _ in range(15):
+        (hidden, weight), theirs = layer(positions, spread=50), layer(positions, spread=50)
+        options = {"teacher": FullTeacher(*theirs, DIVERGENCES[kind])} if kind else {"entropy": True}
+        scores = LinearHead(hidden, weight, kernel).score(
+            torch.tensor([[0, 5]] * positions), temperature=0.7, **options
+        )
+        exact, sides = plain(torch.float64), (gradient(getattr(scores, output)), plain(torch.float32))
+        errors.append(torch.stack([(side - exact).abs().max() / exact.abs().max().clamp(min=1) for side in sides]))
+    ours, plains = torch.stack(errors).quantile(0.75, dim=0)
+    assert ours <= 8 * plains
 
 
 def assert_likeliest(ids, hidden, weight, k, vocab_size=None):

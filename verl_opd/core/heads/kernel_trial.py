@@ -13,8 +13,8 @@ from verl_opd.core.heads.projection import Request
 from verl_opd.core.log_probs import NO_ID
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_DIVERGENCES = (None, mixed_kl, jsd)
-_WIDTH = 16
+# A divergence and a width. Hopper's fused kernels take the first, in three steps with a ragged end.
+_CASES = ((None, 144), (None, 12), (mixed_kl, 16), (jsd, 16))
 # Of the largest magnitude. Gradients may be rounded to bf16, or multiplied in TF32.
 VALUE_BOUND, GRADIENT_BOUND = 1e-4, 2**-5
 
@@ -42,22 +42,22 @@ class Difference:
 
 def differences(passes: Passes, device: torch.device, size: Size) -> Iterator[Difference]:
     for dtype in _DTYPES:
-        for divergence in _DIVERGENCES:
+        for case in _CASES:
             # The call may come from any pass, also one without gradients.
             with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-                actual, expected = (_results(each, device, size, dtype, divergence) for each in (passes, tile_passes))
+                actual, expected = (_results(each, device, size, dtype, *case) for each in (passes, tile_passes))
             for name, right in expected.items():
                 error = (actual[name] - right).abs().max() / right.abs().max()
                 yield Difference(f"{name}, in {dtype}", float(error.nan_to_num(torch.inf)), "gradient" in name)
 
 
 def _results(
-    passes: Passes, device: torch.device, size: Size, dtype: torch.dtype, divergence: Divergence | None
+    passes: Passes, device: torch.device, size: Size, dtype: torch.dtype, divergence: Divergence | None, width: int
 ) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)  # the run's own random numbers stay as they are
     # Eighths give the same logits in any order of summing, and many ties.
     hidden, weight, their_hidden, their_weight = (
-        (torch.randint(-12, 13, (rows, _WIDTH), generator=generator, device="cpu") / 8).to(device, dtype)
+        (torch.randint(-12, 13, (rows, width), generator=generator, device="cpu") / 8).to(device, dtype)
         for rows in (size.positions, size.vocab) * 2
     )
     ids = torch.tensor([[0, size.vocab - 1, NO_ID]] * size.positions, device=device)

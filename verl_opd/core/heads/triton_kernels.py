@@ -16,7 +16,7 @@ import triton.language as tl
 from verl_opd.core.heads.tiles import MASKED
 
 _MASKED = tl.constexpr(MASKED)
-_IDS_AT_ONCE = tl.constexpr(128)
+IDS_AT_ONCE = tl.constexpr(128)
 # The numbers that `summarize` and `compare` leave for each row.
 SUMMARY_NOTES, COMPARISON_NOTES = tl.constexpr(5), tl.constexpr(6)
 # The forms of a divergence over the full vocabulary.
@@ -36,8 +36,8 @@ def _block_at(row, start, width, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _ids_at(ids, start, count):
-    slots = start + tl.arange(0, _IDS_AT_ONCE)
+def ids_at(ids, start, count):
+    slots = start + tl.arange(0, IDS_AT_ONCE)
     return slots, tl.load(ids + slots, mask=slots < count, other=-1)
 
 
@@ -58,6 +58,17 @@ def _below_peak(peak, logits, scale):
 def _add_to_softmax(mass, moment, below, drop, quantity):
     decay, weights = tl.exp(drop), tl.exp(below)
     return mass * decay + tl.sum(weights), moment * decay + tl.sum(weights * quantity)
+
+
+@triton.jit
+def store_summary(notes, peak, mass, moment, scale, mask):
+    """Some ids' log-sum-exp and their own entropy, then their peak, log mass and mean logit."""
+    log_mass, mean = tl.log(mass), tl.where(mass == 0, 0.0, moment / mass)
+    tl.store(notes, peak * scale + log_mass, mask)
+    tl.store(notes + 1, tl.where(mass == 0, 0.0, log_mass - mean), mask)
+    tl.store(notes + 2, peak, mask)
+    tl.store(notes + 3, log_mass, mask)
+    tl.store(notes + 4, mean, mask)
 
 
 @triton.jit
@@ -113,23 +124,23 @@ def rank(logits, stride, width, top_ids, top_stride, k, BLOCK: tl.constexpr, DEP
 def summarize(logits, stride, width, ids, picked, count, notes, scale, BLOCK: tl.constexpr):
     """Copies the logits at `count` ids to `picked`, and masks them. An id past the vocabulary picks NaN.
 
-    `notes` gets the other ids' log-sum-exp and their own entropy, then their peak, log mass and mean logit.
+    `notes` gets the summary of the other ids.
     """
     index = tl.program_id(0).to(tl.int64)
     row, notes = logits + index * stride, notes + index * SUMMARY_NOTES
     ids, picked = ids + index * count, picked + index * count
     start = 0
     while start < count:
-        slots, columns = _ids_at(ids, start, count)
+        slots, columns = ids_at(ids, start, count)
         values = tl.load(row + columns, mask=(columns >= 0) & (columns < width), other=0.0)
         tl.store(picked + slots, tl.where(columns < width, values, math.nan), mask=slots < count)
-        start += _IDS_AT_ONCE
+        start += IDS_AT_ONCE
     tl.debug_barrier()  # another thread may hold a repeat of the same id
     start = 0
     while start < count:
-        slots, columns = _ids_at(ids, start, count)
+        slots, columns = ids_at(ids, start, count)
         tl.store(row + columns, _MASKED, mask=(columns >= 0) & (columns < width))
-        start += _IDS_AT_ONCE
+        start += IDS_AT_ONCE
     tl.debug_barrier()
 
     peak, mass, moment = _empty_softmax()
@@ -138,12 +149,7 @@ def summarize(logits, stride, width, ids, picked, count, notes, scale, BLOCK: tl
         peak, below, drop = _below_peak(peak, _block_at(row, start, width, BLOCK), scale)
         mass, moment = _add_to_softmax(mass, moment + mass * drop, below, drop, below)
         start += BLOCK
-    log_mass, mean = tl.log(mass), tl.where(mass == 0, 0.0, moment / mass)
-    tl.store(notes, peak * scale + log_mass)
-    tl.store(notes + 1, tl.where(mass == 0, 0.0, log_mass - mean))
-    tl.store(notes + 2, peak)
-    tl.store(notes + 3, log_mass)
-    tl.store(notes + 4, mean)
+    store_summary(notes, peak, mass, moment, scale, None)
 
 
 @triton.jit(do_not_specialize=["width", "notes"])
@@ -245,7 +251,7 @@ def differentiate(
     tl.debug_barrier()  # the picked ids are not among the others, so their cells are written again
     start = 0
     while start < count:
-        slots, columns = _ids_at(ids, start, count)
+        slots, columns = ids_at(ids, start, count)
         columns -= first_id
         is_here = (columns >= 0) & (columns < width)
         at_ids = tl.load(per_picked + slots, mask=is_here, other=0.0)
@@ -254,4 +260,4 @@ def differentiate(
             their_ids = _floored(tl.load(teacher_row + columns, mask=is_here), is_here)
             at_ids += per_divergence * _divergence_slope(our_ids, their_ids, compared, scale, w, FORM)
         tl.store(grad + columns, at_ids, mask=is_here)
-        start += _IDS_AT_ONCE
+        start += IDS_AT_ONCE

@@ -1,7 +1,8 @@
 """A linear head's passes on a GPU: torch's matrix products, each followed by one Triton kernel. None waits for it.
 
 Forward goes by strips of whole rows, so that no kernel carries a state from one launch to the next. Backward goes
-by tiles of many rows, so that a tile gives the weight's gradient at its ids in one product.
+by tiles of many rows, so that a tile gives the weight's gradient at its ids in one product. On Hopper, a pass with no
+ranking and no teacher's logits fuses the kernel into its product.
 """
 
 import math
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from verl_opd.core.heads import triton_fused_passes as fused
 from verl_opd.core.heads import triton_kernels as kernels
 from verl_opd.core.heads.passes import RawScores
 from verl_opd.core.heads.projection import Projection, Request, TeacherLogits
@@ -21,7 +23,7 @@ from verl_opd.core.heads.tiles import MASKED, TileBuffer, TileShape, first_copie
 
 @dataclass(frozen=True)
 class Sizes:
-    """Reasoned and counted, never timed. Each strip or tile reads a whole operand again, so few large ones are best."""
+    """Each strip or tile reads a whole operand again, so few large ones are best."""
 
     budget: int = 800 << 20  # bytes, for the tiles and the fp32 sum of the hidden states' gradient
     least_budget: int = 256 << 20  # for the tiles, however large that sum is
@@ -41,7 +43,7 @@ _LEAST_DEPTH = 256  # one compiled `rank` then serves up to a million ids
 def score(
     hidden: Tensor, weight: Tensor, ids: Tensor, teacher: tuple[Tensor, Tensor] | None, request: Request
 ) -> RawScores:
-    picked, others, others_entropy, divergence, top_ids = _FusedScores.apply(
+    picked, others, others_entropy, divergence, top_ids = _Scores.apply(
         hidden, weight, ids, *(teacher or (None, None)), request
     )
     is_first = ids >= 0
@@ -70,7 +72,7 @@ def _entropy(picked: Tensor, is_first: Tensor, others: Tensor, others_entropy: T
     return probs[:, -1] * others_entropy - (probs * log_probs).sum(dim=1)
 
 
-class _FusedScores(torch.autograd.Function):
+class _Scores(torch.autograd.Function):
     """The tempered logits at distinct `ids`, the others' log-sum-exp and entropy, any divergence and any top ids."""
 
     @staticmethod
@@ -89,14 +91,16 @@ class _FusedScores(torch.autograd.Function):
         widths = ids.shape[1], kernels.SUMMARY_NOTES.value, kernels.COMPARISON_NOTES.value
         picked, notes, compared = (hidden.new_empty(len(ids), width, dtype=request.dtype) for width in widths)
         top_ids = ids.new_empty(len(ids), request.topk) if request.topk else None
-        for rows, logits, teacher_logits in _strips(student, teacher, request.vocab_size):
-            if teacher_logits is not None:
-                _compare(logits, teacher_logits, compared[rows], 1 / request.temperature, request)
-            if top_ids is not None:
-                _rank(logits, top_ids[rows], request.topk)
-            _summarize(
-                logits, ids[rows], picked[rows], notes[rows], 1 / request.temperature
-            )  # last, since it masks the ids
+        if fused.can_take(student) and not (teacher or request.topk):
+            fused.summarize(student, request.vocab_size, ids, picked, notes, _budget(student, request.vocab_size, 0))
+        else:
+            for rows, logits, teacher_logits in _strips(student, teacher, request.vocab_size):
+                if teacher_logits is not None:
+                    _compare(logits, teacher_logits, compared[rows], 1 / request.temperature, request)
+                if top_ids is not None:
+                    _rank(logits, top_ids[rows], request.topk)
+                # Last, since it masks the ids.
+                _summarize(logits, ids[rows], picked[rows], notes[rows], 1 / request.temperature)
 
         ctx.request = request
         ctx.set_materialize_grads(False)
@@ -125,15 +129,20 @@ class _FusedScores(torch.autograd.Function):
         per_picked = (
             (zero.expand(ids.shape) if grad_picked is None else grad_picked) / request.temperature
         ).contiguous()
-        shape = _tile_shape(student, teacher, request.vocab_size)
+        is_fused = fused.can_take(student) and not teacher
+        shape = _tile_shape(student, 0 if is_fused else 2 if teacher else 1, request.vocab_size)
         buffers = student.buffer(), student.buffer(), TileBuffer(student.hidden.dtype, student.device)
 
         def gradient_at(rows: slice, columns: slice) -> Tensor:
             ours, theirs, grad = buffers
+            tile = _padded(grad, rows, columns, shape.columns)
+            if is_fused:
+                of_rows = ids[rows], per_picked[rows], upstream[rows], notes[rows]
+                fused.differentiate(student, rows, columns, tile, of_rows)
+                return tile
             logits = teacher_logits = student.logits(rows, columns, _padded(ours, rows, columns, shape.columns))
             if teacher:
                 teacher_logits = teacher.logits(rows, columns, _padded(theirs, rows, columns, shape.columns))
-            tile = _padded(grad, rows, columns, shape.columns)
             _launch(
                 kernels.differentiate,
                 *(logits, teacher_logits, tile, tile.stride(0), columns.start, tile.shape[1]),
@@ -174,12 +183,12 @@ def _strips(
         yield rows, logits, teacher.logits(rows, columns, _padded(theirs, rows, columns, stride)) if teacher else None
 
 
-def _tile_shape(student: Projection, teacher: TeacherLogits | None, vocab_size: int) -> TileShape:
+def _tile_shape(student: Projection, tiles_of_logits: int, vocab_size: int) -> TileShape:
     count, width = student.hidden.shape
     rows, wide, block = max(1, min(count, SIZES.tile_rows)), student.dtype.itemsize, SIZES.backward_block
     budget = _budget(student, vocab_size, count * width * wide)
     # An id takes a column of each tile, and perhaps a row of an upcast weight and of its gradient's fp32 sum.
-    per_id = rows * (wide * (2 if teacher else 1) + student.hidden.itemsize) + 2 * width * wide
+    per_id = rows * (wide * tiles_of_logits + student.hidden.itemsize) + 2 * width * wide
     most = vocab_size if student.hidden.itemsize < wide else min(vocab_size, _MOST_IDS_IN_FP32)
     return TileShape(rows, min(max(1, budget // per_id // block) * block, _rounded_up(most, block)))
 

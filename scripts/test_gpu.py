@@ -38,9 +38,9 @@ def stages(on_cpu: bool) -> list[Stage]:
     head += ["verl-top64", *(["--sizes", "64x64"] if on_cpu else ["liger-reverse-kl"])]
     selftest = ["-m", "verl_opd", "selftest", "hardware=cpu" if on_cpu else "trainer.n_gpus_per_node=1"]
     return [
-        Stage("kernels", tests, 140, ("triton", "pytest"), {"TRITON_INTERPRET": "1"} if on_cpu else {}),
-        Stage("benchmark", head, 80),
-        Stage("selftest", [*selftest, "actor_rollout_ref.rollout.name=transformers"], 230),
+        Stage("kernels", tests, 80, ("triton", "pytest"), {"TRITON_INTERPRET": "1"} if on_cpu else {}),
+        Stage("benchmark", head, 90),
+        Stage("selftest", [*selftest, "actor_rollout_ref.rollout.name=transformers"], 300),
         Stage("selftest-vllm", [*selftest, "actor_rollout_ref.rollout.name=vllm"], 900, ("vllm",)),
     ]
 

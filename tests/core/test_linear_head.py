@@ -175,8 +175,10 @@ def test_a_model_does_not_diverge_from_itself(kind, small_tiles):
         assert tensor.abs().max() < 1e-5
 
 
-@pytest.mark.parametrize(("kind", "positions"), [("mixed_kl", 6), ("jsd", 6), ("mixed_kl", 1)])
-def test_a_real_vocabulary_matches_float64_at_the_real_tile_sizes(kind, positions):
+@pytest.mark.parametrize(("kind", "positions", "threads"), [("mixed_kl", 6, 2), ("jsd", 6, 1), ("mixed_kl", 1, 1)])
+def test_a_real_vocabulary_matches_float64_at_the_real_tile_sizes(kind, positions, threads, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
     sizes = {"positions": positions, "vocab": 151_936, "width": 16}
     teacher = FullTeacher(*layer(**sizes), DIVERGENCES[kind], merged_ids=(151_643, 151_645))
     assert_matches_naive(

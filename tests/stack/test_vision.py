@@ -1,6 +1,7 @@
 """A tiny random Qwen2-VL as student and teacher. Its processor needs torchvision."""
 
 import io
+import sys
 
 import numpy as np
 import pyarrow
@@ -123,6 +124,22 @@ def test_colocated_and_pool_teachers_see_the_students_images(train, setup):
     assert run.curve("actor/grad_norm") == pytest.approx([first[1], second[1]], rel=1e-3)
     # At the first token the text is the same, so only the image can have moved the teacher.
     assert all(abs(before - after) > 1e-4 for before, after in zip(first_mass, second_mass, strict=True))
+
+
+def test_an_image_that_cannot_be_read_is_named_and_not_taken_for_too_long(setup, tmp_path):
+    _, teacher, overrides = setup
+    rows = pyarrow.parquet.read_table(overrides[2].partition("=")[2]).to_pylist()
+    rows[2]["images"] = [{"bytes": b"no picture"}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), broken := tmp_path / "broken.parquet")
+    with pytest.raises(UserError, match=r"verl cannot read row 3 .* cannot identify image file"):
+        check([*overrides, f"{TEACHER}.model_path={teacher}", f"data.train_files={broken}"])
+
+
+def test_a_missing_reader_of_images_is_named(setup, monkeypatch):
+    monkeypatch.setitem(sys.modules, "qwen_vl_utils", None)
+    with pytest.raises(UserError, match="need the package qwen-vl-utils") as refusal:
+        check([*setup[2], f"{TEACHER}.model_path={setup[1]}"])
+    assert "max_prompt_length" not in str(refusal.value)
 
 
 def test_processors_that_disagree_are_refused(setup, tmp_path):

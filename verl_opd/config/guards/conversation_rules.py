@@ -121,6 +121,9 @@ def prompts_are_rendered_whole(config: DictConfig, facts: Facts) -> Findings:
                 elif is_begun(prompt) and (obstacle := _obstacle_to_continuing(config, facts, loop)):
                     text = f"The assistant has the last words in {named_row(key, number, raw)}, and {obstacle}"
                     faults.add(text, "End such prompts with the user's turn")
+                elif number in failed and facts.has_media(config):
+                    text = f"verl cannot read {named_row(key, number, raw)}, or its media: {failed[number]}"
+                    faults.add(text, "Correct or remove such rows. Images and videos need the package qwen-vl-utils")
                 elif number in failed:
                     raise CannotCarry(failed[number])
                 elif loop == SINGLE_TURN and novelty.picks(number, prompt, bool(tools)):

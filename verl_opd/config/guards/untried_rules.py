@@ -73,8 +73,6 @@ def engines_have_run(config: DictConfig, facts: Facts) -> Findings:
                 f"{key}.name=trtllm is not supported: we have never run it, and do not know which log-probs it "
                 f"reports. Set {key}.name=vllm."
             )
-        elif engine.name == TRANSFORMERS_ROLLOUT and not is_on_cpu(config):
-            yield Untested(f"{key}.name={engine.name} on a GPU")
         yield from _untested(engine, _OF_AN_ENGINE, f"{key}.")
         yield from _untested(engine, _OF_AN_ENGINE_BEYOND_SELFTEST, f"{key}.", is_selftested=False)
 

@@ -32,8 +32,8 @@ def _product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
 def _add_product(left: Tensor, right: Tensor, total: Tensor) -> Tensor:
     if left.dtype != total.dtype:
         return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    # With so few rows, MKL adds each term to the total by itself, and the small ones are rounded away.
-    return total.add_(left @ right) if len(left) < 4 else total.addmm_(left, right)
+    # With so few rows for each thread, MKL adds each term to the total by itself, and the small ones are rounded away.
+    return total.add_(left @ right) if len(left) < 4 * torch.get_num_threads() else total.addmm_(left, right)
 
 
 class Projection:

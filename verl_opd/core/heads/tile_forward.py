@@ -60,7 +60,9 @@ def summarize(
     softmax_scratch, top_scratch = student.buffer(), student.buffer()
     zeros = torch.zeros(0, dtype=request.dtype, device=student.device).new_zeros
     top_ids = ids.new_zeros(count, request.topk)
-    summary = Summary(*map(zeros, (ids.shape, count, count, (count, 2), count, (count, 3))), top_ids=top_ids)
+    summary = Summary(
+        zeros(ids.shape), zeros(count), zeros(count), zeros(count, 2), zeros(count), zeros(count, 3), top_ids
+    )
     picked_quantity = zeros(ids.shape if divergence else 0)
 
     for rows in spans(count, shape.rows):

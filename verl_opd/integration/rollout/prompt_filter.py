@@ -1,11 +1,14 @@
 """Has verl's length filter measure what the student will read, such as a row's tools or a given conversation."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import io
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager, redirect_stdout
+from types import SimpleNamespace
 from typing import Any
 
 import datasets
 from omegaconf import DictConfig
+from verl.utils.dataset import rl_dataset
 from verl.utils.dataset.rl_dataset import RLHFDataset
 
 from verl_opd.chat.template import ChatTemplate
@@ -36,13 +39,16 @@ def whole_prompts_measured(config: DictConfig, is_train: bool) -> Iterator[dict[
 
     def filtered(dataset: Any, dataframe: Any) -> Any:
         has_media = {dataset.image_key, dataset.video_key, dataset.audio_key} & set(dataframe.column_names)
-        if has_media or not (dataset.filter_overlong_prompts and is_stock(dataset)):
+        if not (dataset.filter_overlong_prompts and is_stock(dataset)):
             return verls(dataset, dataframe)
+        fits_with_media = _length_test_of(verls, dataset) if has_media else None
         template = ChatTemplate(dataset.tokenizer, options, dataset.processor)
         prompt_key, limit, configured = dataset.prompt_key, dataset.max_prompt_length, dataset.tool_schemas or []
 
         def measured(row: dict[str, Any]) -> dict[str, Any]:
             try:
+                if fits_with_media:
+                    return {"fits": fits_with_media(row), "failure": ""}
                 is_single_turn = (row.get("agent_name") or default_loop) == SINGLE_TURN
                 prompts = [(read_prompt(row[prompt_key]), (tools_of(row) if is_single_turn else []) or configured)]
                 if column and isinstance(row.get(column), list):
@@ -64,6 +70,26 @@ def whole_prompts_measured(config: DictConfig, is_train: bool) -> Iterator[dict[
         yield failures
 
 
+def _length_test_of(verls_filter: Callable[[Any, Any], Any], dataset: Any) -> Callable[[dict[str, Any]], bool]:
+    """verl's own, but it raises where verl would print the error and take the row for too long."""
+    tests: list[Callable[[dict[str, Any]], bool]] = []
+
+    def take_test(test: Callable[[dict[str, Any]], bool], **options: Any) -> Sized:
+        tests.append(test)
+        return ()
+
+    def raise_again() -> None:
+        raise
+
+    def fits(row: dict[str, Any]) -> bool:
+        with replaced(rl_dataset, "traceback", SimpleNamespace(print_exc=raise_again)):
+            return tests[0](row)
+
+    with redirect_stdout(io.StringIO()):  # it would say that no row is left
+        verls_filter(dataset, SimpleNamespace(filter=take_test))
+    return fits
+
+
 @contextmanager
 def data_sets_of_whole_prompts(config: DictConfig, warn: Callable[[str], None]) -> Iterator[None]:
     """For the trainer, which makes both of its data sets in one step."""
@@ -77,8 +103,8 @@ def data_sets_of_whole_prompts(config: DictConfig, warn: Callable[[str], None]) 
         if failures and (is_train or validates(config)):
             number, cause = next(iter(failures.items()))
             warn(
-                f"{len(failures):,} row(s) of data.{'train' if is_train else 'val'}_files are left out, since the chat "
-                f"template makes no prompt of them. The first is row {number + 1:,}: {cause}."
+                f"{len(failures):,} row(s) of data.{'train' if is_train else 'val'}_files are left out, since no "
+                f"prompt can be made of them. The first is row {number + 1:,}: {cause}."
             )
         return dataset
 

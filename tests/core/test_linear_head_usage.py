@@ -163,9 +163,10 @@ def test_outputs_without_a_gradient_cost_nothing_in_backward(kind):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_autocast_changes_nothing(dtype, kind, device):
-    (hidden, weight), ids = layer(dtype=dtype), torch.arange(27).view(9, 3)
-    teacher = FullTeacher(*layer(dtype=dtype), kind, merged_ids=(0, 2))
+@pytest.mark.parametrize("positions", [3, 9])
+def test_autocast_changes_nothing(positions, dtype, kind, device):
+    (hidden, weight), ids = layer(positions, dtype=dtype), torch.arange(3 * positions).view(-1, 3)
+    teacher = FullTeacher(*layer(positions, dtype=dtype), kind, merged_ids=(0, 2))
 
     def run():
         outputs, top = outputs_of(hidden, weight, ids, teacher), LinearHead(hidden, weight).top(4, ids)

@@ -32,8 +32,10 @@ def _product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
 def _add_product(left: Tensor, right: Tensor, total: Tensor) -> Tensor:
     if left.dtype != total.dtype:
         return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
-    # With so few rows for each thread, MKL adds each term to the total by itself, and the small ones are rounded away.
-    return total.add_(left @ right) if len(left) < 4 * torch.get_num_threads() else total.addmm_(left, right)
+    if total.is_cpu and len(left) < 4 * torch.get_num_threads():
+        # With so few rows for a thread, MKL adds each term to the total by itself, and the small ones are rounded away.
+        return total.add_(_product(left, right, torch.empty_like(total)))  # `@` would follow autocast
+    return total.addmm_(left, right)
 
 
 class Projection:

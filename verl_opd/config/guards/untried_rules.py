@@ -40,7 +40,10 @@ _OF_TRAINING_BEYOND_SELFTEST = {
     "reward.reward_model.enable": (False,),
 }
 _FP16 = ("fp16", "float16")
-_DTYPES = (f"{ACTOR}.fsdp_config.dtype", f"{ACTOR}.fsdp_config.mixed_precision.param_dtype", f"{_MEGATRON}.dtype")
+_DTYPES, _MIXED = (
+    (f"{ACTOR}.fsdp_config.dtype", f"{_MEGATRON}.dtype"),
+    f"{ACTOR}.fsdp_config.mixed_precision.param_dtype",
+)
 _MEGATRONS_SIZES = ("tensor_model", "pipeline_model", "expert_model", "context")
 
 
@@ -85,7 +88,8 @@ def training_has_run(config: DictConfig, facts: Facts) -> Findings:
                 f"Set {key}=false."
             )
     yield from _untested(config, _OF_TRAINING)
-    yield from (Untested(f"{key}={dtype}") for key in _DTYPES if (dtype := OmegaConf.select(config, key)) in _FP16)
+    dtypes = _DTYPES if config.actor_rollout_ref.actor.strategy == "fsdp2" else (*_DTYPES, _MIXED)
+    yield from (Untested(f"{key}={dtype}") for key in dtypes if (dtype := OmegaConf.select(config, key)) in _FP16)
     if is_megatron(config):
         keys = (f"{_MEGATRON}.{size}_parallel_size" for size in _MEGATRONS_SIZES)
         sizes = [f"{key}={size}" for key in keys if (size := OmegaConf.select(config, key)) not in (None, 1)]

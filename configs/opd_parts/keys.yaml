@@ -15,6 +15,8 @@ algorithm:
     discount: 0.0
     # Each token's log-ratio is clipped to ± this
     clip: null
+    # With several updates on a batch, take it anew at each, from the student as it then is
+    refresh: false
   # A function that gives the advantage under the policy loss.
   token_advantage:
     # A built-in, or your own
@@ -69,6 +71,18 @@ distillation:
     steps: null
     # The weight of their negative log-likelihood
     nll_coef: 0.0
+  # Training rollouts stop early. Validation keeps the whole length.
+  horizon:
+    # The most tokens of an answer in step 1
+    start: null
+    # Where the line ends, or the most that `fn` may choose; null is `data.max_response_length`
+    end: null
+    # The step at which a straight line reaches `end`
+    steps: null
+    # In place of the line: `adaptive`, or your own function of the last step's metrics
+    fn: null
+    # Its keyword arguments. Add each with `+`
+    options: {}
   # One of the teachers. The first one's name is `teacher_model`.
   teacher_models:
     teacher_model:

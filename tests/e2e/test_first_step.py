@@ -34,6 +34,7 @@ def base_run(train, tiny, tmp_path_factory):
         f"{ACTOR}.optim.lr=2e-3",
         f"{ACTOR}.use_kl_loss=true",
         f"{ACTOR}.kl_loss_coef=0",
+        *(f"distillation.horizon.{key}" for key in (f"start={RESPONSE_LENGTH}", "end=6", "steps=5")),
         "trainer.total_training_steps=6",
         "trainer.val_before_train=true",
         "trainer.test_freq=1",
@@ -58,6 +59,12 @@ def test_the_student_nears_the_teacher_on_the_answers_that_it_began_with(base_ru
     trained = load_model(base_run.folder / "global_step_6" / "actor" / "huggingface")
     loss, _ = reference.distillation_step(trained, load_model(tiny.teacher), episodes, temperature=0.7, merged=stops)
     assert loss < 0.9 * base_run.first_step[0]
+
+
+def test_the_horizon_limits_the_rollouts_and_no_validation(base_run):
+    assert base_run.curve("response_length/max") == base_run.curve("training/horizon") == [10, 9, 8, 7, 6, 6]
+    assert max(sample.length for sample in base_run.steps[6].samples if sample.split == "val") == RESPONSE_LENGTH
+    assert base_run.curve("training/repeated_share") == [0] * 6 and not base_run.curve("training/drift_kl")
 
 
 def test_no_pass_is_wasted_and_no_reference_is_built(base_run):

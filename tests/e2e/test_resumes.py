@@ -19,8 +19,8 @@ def batch_of(texts):
     return sorted(map(prompt_ids, texts))
 
 
-def greedy_loss(student, teacher, texts):
-    episodes = reference.greedy_episodes(student, texts, RESPONSE_LENGTH, [CHAT_STOP])
+def greedy_loss(student, teacher, texts, length=RESPONSE_LENGTH):
+    episodes = reference.greedy_episodes(student, texts, length, [CHAT_STOP])
     return reference.distillation_step(student, load_model(teacher), episodes)[0]
 
 
@@ -30,6 +30,11 @@ def sweep(start, tiny, tmp_path_factory):
     data = save_prompts(tmp_path_factory.mktemp("data") / "first.parquet", make_prompts(48))
     overrides = ("algorithm=opd", GREEDY, f"data.train_files={data}", f"data.val_files={tiny.data}")
     overrides += ("trainer.total_training_steps=4", "trainer.save_freq=2", "trainer.test_freq=4", "trainer.quiet=true")
+    overrides += (
+        "distillation.horizon.start=4",
+        "distillation.horizon.fn=adaptive",
+        "+distillation.horizon.options.factor=1.1",
+    )
     return overrides, start(*overrides, f"{ACTOR}.optim.lr=1e12,-1,1e-2", "-m").wait(expect_success=False)
 
 
@@ -67,7 +72,8 @@ def test_another_rate_teacher_and_smaller_data_take_effect_with_loader_workers(a
     assert run.updates == [(5, batch_of(texts[:8]), 1e-5), (6, batch_of(texts[8:]), 1e-5)]
     assert (run.weights(6) - run.weights(4)).abs().max() < 1e-4
     student = load_model(run.folder / "global_step_4" / "actor" / "huggingface")
-    right = greedy_loss(student, tiny.steady_teacher, texts[:8])
+    right = greedy_loss(student, tiny.steady_teacher, texts[:8], length=8)
+    assert run.curve("response_length/max") == run.curve("training/horizon") == [4, 5, 6, 7, 8, 9]
     assert run.steps[5].metrics["actor/distillation/loss"] == pytest.approx(right, rel=1e-4)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import reference
-from tests.support.runs import ACTOR, LOSS, ROLLOUT, TEACHER
+from tests.support.runs import ACTOR, LOSS, REWARD, ROLLOUT, TEACHER
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import load_model
 
@@ -34,6 +34,7 @@ def plain_step(run, step, student, teacher):
 def test_every_step_of_an_async_run_with_a_url_teacher(train, tiny):
     with serve_model(tiny.teacher) as server:
         overrides = (*LEARN, TWO_RANKS, "trainer.v1.trainer_mode=colocate_async", f"{TEACHER}.url={server.url}")
+        overrides += (*REWARD, "distillation.horizon.start=4", "distillation.horizon.steps=3")
         run = train(*overrides, env={"SPY_KEEP_SAMPLES": "1"})
     teacher, staleness = load_model(tiny.teacher), []
     for step, got in enumerate(zip(run.curve("actor/loss"), run.curve("actor/grad_norm"), strict=True), start=1):
@@ -43,6 +44,10 @@ def test_every_step_of_an_async_run_with_a_url_teacher(train, tiny):
         assert got == pytest.approx(right, rel=1e-4)
         staleness.append(log_ratio)
     assert len(staleness) == STEPS and max(staleness) > 0.1 and "old pass   skipped" in run.log
+    assert run.curve("response_length/max")[0] <= 7 and run.curve("training/horizon") == [4, 7, 10]
+    for sample in (sample for step in run.steps.values() for sample in step.samples):
+        is_cut = sample.tokens[-1].strip() != "<end>" and sample.length < 10
+        assert (sample.reward is None) == is_cut and (not is_cut or sample.length in (4, 7))
 
 
 def test_a_loop_without_log_probs_stops_a_run_whose_answers_are_stale(start, tmp_path):

@@ -3,8 +3,9 @@ import re
 
 import pytest
 
+from verl_opd.objectives.horizons import HORIZON, REPEATED, TRUNCATED
 from verl_opd.report import write_report
-from verl_opd.report.runs import ENTROPY, GRADIENT_NORM, GRADIENT_STEPS, LENGTH, LOSS, REWARD, TEACHER_KL, TRUNCATED
+from verl_opd.report.runs import DRIFT, ENTROPY, GRADIENT_NORM, GRADIENT_STEPS, LENGTH, LOSS, REWARD, TEACHER_KL
 from verl_opd.runs.folder import PositionKL, RunFolder, Sample, Step
 
 ACCURACY = "val-core/openai/gsm8k/acc/mean@16"
@@ -34,7 +35,7 @@ def x_positions(html, axis):
 
 def test_every_curve_and_nothing_from_the_network(page):
     validation = {ACCURACY: 0.5, TEACHER_KL: 1.0}
-    training = dict.fromkeys([LOSS, REWARD, LENGTH, TRUNCATED, ENTROPY], 0.25)
+    training = dict.fromkeys([LOSS, REWARD, LENGTH, TRUNCATED, HORIZON, REPEATED, DRIFT, ENTROPY], 0.25)
     html = page({"run": [Step(0, validation, []), Step(1, training | validation, [], PositionKL([0, 8], [2.0, 1.0]))]})
     assert re.findall("<h3>(.*?)</h3>", html) == [
         "Distillation loss",
@@ -43,6 +44,9 @@ def test_every_curve_and_nothing_from_the_network(page):
         "Validation KL to the teacher",
         "Answer length, in tokens",
         "Share cut off at the length limit",
+        "Horizon, in tokens",
+        "Share that ends in a loop",
+        "Drift within a batch, in nats",
         "Entropy, in nats",
         "KL by position in the answer",
     ]
@@ -118,6 +122,8 @@ def test_only_chosen_settings_leave_the_config(page, tmp_path):
         (LENGTH, [400] * 5 + [100] * 5, []),
         (TRUNCATED, [0.1] * 5 + [0.6] * 5, ["Length explosion"]),
         (TRUNCATED, [1.0] * 10, ["Answers are cut off"]),
+        (REPEATED, [0.0] * 5 + [0.3] * 5, ["Answers loop"]),
+        (REPEATED, [0.6] * 5 + [0.1] * 5, []),
         (TRUNCATED, [1.0] * 5 + [0.0] * 5, []),
         (ENTROPY, [1.0] * 5 + [math.nan] + [0.05] * 5, ["Entropy collapse"]),
         (ENTROPY, [3.0] * 5 + [0.4] * 5, []),
@@ -136,3 +142,13 @@ def test_only_chosen_settings_leave_the_config(page, tmp_path):
 )
 def test_flags(page, metric, values, expected):
     assert re.findall(r'class="flag"><b>(.*?)\.</b>', page({"run": steps_of(metric, values)})) == expected
+
+
+@pytest.mark.parametrize(("whole", "expected"), [(1000, []), (500, ["Answers are cut off"])])
+def test_lengths_are_flagged_only_once_the_horizon_is_whole(page, tmp_path, whole, expected):
+    RunFolder(tmp_path / "run").add_launch(0, {}, {"data": {"max_response_length": whole}})
+    lengths = enumerate([100, 200, 300, 400, 500, 500, 500], start=1)
+    html = page(
+        {"run": [Step(step, {HORIZON: tokens, LENGTH: tokens, TRUNCATED: 1.0}, []) for step, tokens in lengths]}
+    )
+    assert re.findall(r'class="flag"><b>(.*?)\.</b>', html) == expected

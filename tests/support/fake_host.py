@@ -35,6 +35,7 @@ class Row:
     is_given: bool = False
     version: int | None = None  # of the weights that answered; None until it is finished
     is_scored: bool = False
+    horizon: int | None = None
 
 
 class FakeHost:
@@ -52,6 +53,7 @@ class FakeHost:
         self.signal, self.outcome, self.broken_teachers = None, Updates(applied=1), {}
         self.ranks_hang = self.server_hangs = self.is_listening = self.rewards_are_equal = False
         self.silence, self.failures, self.warnings, self.validation_score = 0.0, Counter(), [], lambda step: step
+        self.horizons, self.answer_metrics = {}, lambda step: {}
         self.run = TrainingRun(spec, self.loop_spec, Host(self, self, self, self))
 
     def event(self, name):
@@ -132,6 +134,9 @@ class FakeHost:
         if self.spec.given:
             for row, is_given in zip(rows, self.run.dispatch({row.uid: str(row.prompt) for row in rows}), strict=True):
                 row.is_given = is_given
+        if self.run.horizon:
+            for row, tokens in zip(rows, self.run.horizon.limits(len(rows)), strict=True):
+                row.horizon = tokens
         self.event("dispatch")
 
     def _take(self, rows, size):
@@ -156,6 +161,7 @@ class FakeHost:
         self.event("update")
         self.require(all(row.is_scored for row in batch) or not self.spec.teachers, "no teacher has scored the batch")
         self.infos.append(info)
+        self.horizons.setdefault(self.step, set()).update(row.horizon for row in batch)
         self.staleness += [self.step - 1 - row.version for row in batch if not row.is_given]
         self.updates.add(self.outcome)
         self.weights += [[[row.prompt, row.is_given] for row in batch]] * self.outcome.applied
@@ -272,7 +278,7 @@ class FakeHost:
 
     def learnt_rows(self, batch):
         self.event("describe")
-        return _Scored(len(batch) * TOKENS_OF_A_ROW, self.step)
+        return _Scored(len(batch) * TOKENS_OF_A_ROW, self.step, partial(self.answer_metrics, self.step))
 
     compared_rows = learnt_rows
 
@@ -280,9 +286,9 @@ class FakeHost:
 class _Scored:
     sampler_mismatch_metrics = metrics_by_teacher = alignment_metrics = dict
 
-    def __init__(self, tokens, step):
+    def __init__(self, tokens, step, answer_metrics):
         self.tokens = self.taught_tokens = tokens
-        self.step = step
+        self.step, self.answer_metrics = step, answer_metrics
 
     def total_teacher_kl(self):
         return self.tokens / (1 + self.step)

@@ -21,7 +21,7 @@ _ADAPTERS = re.compile(rf"{ADAPTER}|{_TEACHER}\.adapter_path")
 _TABLES = re.compile(r"data\.(train|val)_files")
 _CODE = re.compile(
     rf"{'|'.join(slot.key for slot in SLOTS)}|{_TEACHER}\.prompt_fn|openenv\.(action|observation)_fn"
-    r"|(reward\.(custom_reward_function|reward_manager\.module)|data\.custom_cls)\.path"
+    r"|distillation\.horizon\.fn|(reward\.(custom_reward_function|reward_manager\.module)|data\.custom_cls)\.path"
 )
 # Under `verl_opd.fingerprints`. The others go by their keys.
 _STORED_AS = {STUDENT: "student", ADAPTER: "adapter", DATA: "data"}

@@ -181,7 +181,7 @@ def _needs(config: DictConfig, objective: Objective) -> Iterator[Need]:
     if config.algorithm.teacher_advantage.enabled:
         key = "algorithm.teacher_advantage.enabled"
         yield Need(Input.TEACHER_SCORES, f"{key}=true", f"{key}=null")
-    if objective.teacher_term:
+    if objective.teacher_term and not objective.teacher_term.refresh:
         yield Need(Input.OLD_LOG_PROBS, "the teacher term")
     if config.actor_rollout_ref.actor.use_kl_loss or config.algorithm.use_kl_in_reward:
         yield Need(Input.REFERENCE, "the KL term")

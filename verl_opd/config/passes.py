@@ -139,6 +139,7 @@ def old_log_prob_pass(config: DictConfig, objective: Objective, dropout: bool) -
 @dataclass(frozen=True)
 class Batching:
     updates: int | None  # of each batch, however many rows it has; None: verl counts them from its rows
+    has_several_updates: bool  # in a step
     rows_multiple: int  # every pass can divide a batch of this many rows among its ranks and micro-batches
     training_samples: int  # for each prompt
     validation_samples: int
@@ -155,6 +156,7 @@ def batching_of(config: DictConfig, objective: Objective) -> Batching:
     updates = mini_batches_per_step(config) if given_answers_of(config, objective) else None
     return Batching(
         updates=1 if trains_on_whole_batches(config) else updates,
+        has_several_updates=mini_batches_per_step(config) * actor.ppo_epochs > 1,
         rows_multiple=multiple,
         training_samples=rollout.n,
         validation_samples=rollout.val_kwargs.n,

@@ -19,7 +19,7 @@ _OUTPUTS = (
     "trainer.validation_data_dir",
     "global_profiler.save_path",
 )
-_FUNCTIONS = ("openenv.action_fn", "openenv.observation_fn", *(slot.key for slot in SLOTS))
+_FUNCTIONS = ("openenv.action_fn", "openenv.observation_fn", "distillation.horizon.fn", *(slot.key for slot in SLOTS))
 
 
 def is_rays_copy(folder: Path) -> bool:

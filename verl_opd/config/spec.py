@@ -8,6 +8,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.given import GivenAnswers, given_answers_of
+from verl_opd.config.horizon import HorizonSpec, horizon_of
 from verl_opd.config.lookups import TEACHER_KL_METRIC, uses_lora, uses_openenv
 from verl_opd.config.objective import Objective, objective_of
 from verl_opd.config.passes import Batching, batching_of, old_log_prob_pass, tail_reads_sampler
@@ -83,6 +84,7 @@ class RunSpec:
     settings: Settings  # every key of ours, as the guards left it
     objective: Objective
     given: GivenAnswers | None
+    horizon: HorizonSpec | None
     sampling: SamplingSpec
     vocabulary: SharedVocabulary  # of the ids that are compared, as the student sees it
     student: ModelSummary
@@ -162,6 +164,7 @@ def spec_from(config: DictConfig, objective: Objective, teachers: tuple[Teacher,
         settings=typed_settings(config),
         objective=objective,
         given=given_answers_of(config, objective),
+        horizon=horizon_of(config),
         sampling=SamplingSpec(temperature, student.vocab_size),
         vocabulary=shared_vocabulary(config, student, teacher_models, teachers),
         student=student,

@@ -1,9 +1,11 @@
 """Signs that a run went wrong. A rule looks for bad steps, or compares the run's first steps with its last."""
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 from statistics import fmean
 
+from verl_opd.objectives.horizons import REPEATED, TRUNCATED
 from verl_opd.report.formatting import short_number
 from verl_opd.report.runs import (
     ALL_MASKED,
@@ -14,7 +16,6 @@ from verl_opd.report.runs import (
     LOSS,
     REWARD_FAILURES,
     SKIPPED_UPDATES,
-    TRUNCATED,
     ZERO_GRADIENT,
     Run,
 )
@@ -22,6 +23,7 @@ from verl_opd.report.runs import (
 _LENGTH_GROWTH = 2.0
 _TRUNCATED_SHARE = 0.5
 _TRUNCATED_GROWTH = 0.25
+_REPEATED_SHARE = 0.2
 # Both must hold: a base model that learns from a confident teacher loses most of its entropy, and is well.
 _ENTROPY_SHARE_LEFT = 0.25
 _ENTROPY_NATS = 0.1
@@ -42,6 +44,7 @@ def flags(run: Run) -> list[Flag]:
         _zero_gradient,
         _rewards_failed,
         _length_explosion,
+        _answers_loop,
         _entropy_collapse,
     )
     return [flag for rule in rules if (flag := rule(run))]
@@ -113,11 +116,11 @@ def _not_finite(run: Run, metric: str, *, title: str, subject: str, advice: str)
 
 def _length_explosion(run: Run) -> Flag | None:
     evidence = []
-    exploded = False
-    if (length := _start_and_end(run, LENGTH)) and length[1] >= _LENGTH_GROWTH * length[0] > 0:
+    exploded, cut = False, run.steps_under_a_horizon()
+    if (length := _start_and_end(run, LENGTH, cut)) and length[1] >= _LENGTH_GROWTH * length[0] > 0:
         evidence.append(f"Mean length went from {short_number(length[0])} to {short_number(length[1])} tokens.")
         exploded = True
-    if (truncated := _start_and_end(run, TRUNCATED)) and truncated[1] >= _TRUNCATED_SHARE:
+    if (truncated := _start_and_end(run, TRUNCATED, cut)) and truncated[1] >= _TRUNCATED_SHARE:
         evidence.append(f"{truncated[1]:.0%} of answers hit the length limit, against {truncated[0]:.0%} at the start.")
         exploded |= truncated[1] - truncated[0] >= _TRUNCATED_GROWTH
     if not evidence:
@@ -127,6 +130,17 @@ def _length_explosion(run: Run) -> Flag | None:
         "if they are still reasoning, they may need a higher data.max_response_length."
     )
     return Flag("Length explosion" if exploded else "Answers are cut off", " ".join([*evidence, advice]))
+
+
+def _answers_loop(run: Run) -> Flag | None:
+    repeated = _start_and_end(run, REPEATED)
+    if repeated is None or repeated[1] < _REPEATED_SHARE:
+        return None
+    return Flag(
+        "Answers loop",
+        f"{repeated[1]:.0%} of answers end by repeating themselves, against {repeated[0]:.0%} at the start. Read the "
+        "samples. Mix in forward KL, which teaches stopping, or cut the loops short with distillation.horizon.",
+    )
 
 
 def _entropy_collapse(run: Run) -> Flag | None:
@@ -141,9 +155,9 @@ def _entropy_collapse(run: Run) -> Flag | None:
     )
 
 
-def _start_and_end(run: Run, metric: str) -> tuple[float, float] | None:
+def _start_and_end(run: Run, metric: str, left_out: Container[int] = ()) -> tuple[float, float] | None:
     """Means over the first and the last tenth of the run, within 3 to 50 steps, so that one odd batch is no alarm."""
-    values = run.finite_values(metric)
+    values = [value for step, value in run.series(metric) if math.isfinite(value) and step not in left_out]
     if len(values) < 2:
         return None
     window = min(max(len(values) // 10, 3), 50, len(values) // 2)

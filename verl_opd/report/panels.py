@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from verl_opd.objectives.horizons import HORIZON, REPEATED, TRUNCATED
 from verl_opd.report.charts import Chart, Line, Style, draw
 from verl_opd.report.formatting import short_number
 from verl_opd.report.runs import (
     CUSTOM_FUNCTIONS,
+    DRIFT,
     ENTROPY,
     GIVEN_LOSS,
     GIVEN_NLL,
@@ -18,7 +20,6 @@ from verl_opd.report.runs import (
     REWARD,
     TEACHER_KL,
     TEACHERS_KL,
-    TRUNCATED,
     VALIDATION_SCORE,
     Run,
 )
@@ -62,6 +63,9 @@ def curve_panels(runs: Sequence[Run], axes: Mapping[str, XAxis]) -> list[Panel]:
         TEACHER_KL: "Validation KL to the teacher",
         LENGTH: "Answer length, in tokens",
         TRUNCATED: "Share cut off at the length limit",
+        HORIZON: "Horizon, in tokens",
+        REPEATED: "Share that ends in a loop",
+        DRIFT: "Drift within a batch, in nats",
         ENTROPY: "Entropy, in nats",
     }
     return [

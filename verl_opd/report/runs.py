@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from verl_opd.errors import UserError
+from verl_opd.objectives.horizons import HORIZON, REPEATED, TRUNCATED
 from verl_opd.runs.folder import Launch, RunFolder, Step
 from verl_opd.runs.outline import Outline
 from verl_opd.runs.score_table import teachers_score
@@ -17,7 +18,7 @@ LOSS = "actor/distillation/loss"
 REWARD = "critic/score/mean"
 TEACHER_KL = "val-aux/teacher_kl"
 LENGTH = "response_length/mean"
-TRUNCATED = "actor/distillation/truncated_share"
+DRIFT = "training/drift_kl"
 ENTROPY = "actor/entropy"
 GRADIENT_STEPS = "training/gradient_steps"
 TOKENS = "training/tokens"
@@ -46,6 +47,7 @@ TIMED_PARTS = {
 # A step logs about a hundred metrics. Only these, the validation scores and each teacher's KL are kept in memory.
 _SHOWN = {LOSS, REWARD, TEACHER_KL, LENGTH, TRUNCATED, ENTROPY, GRADIENT_STEPS, TOKENS, GRADIENT_NORM}
 _SHOWN |= {ALL_MASKED, DIVERGED, SKIPPED_UPDATES, ON_POLICY_LOSS, GIVEN_LOSS, GIVEN_NLL, SCHEDULED_SHARE}
+_SHOWN |= {HORIZON, REPEATED, DRIFT}
 _SHOWN |= {ZERO_GRADIENT, REWARD_FAILURES, *CUSTOM_FUNCTIONS, *TIMED_PARTS, STEP_SECONDS}
 
 
@@ -69,6 +71,10 @@ class Run:
 
     def finite_values(self, metric: str) -> list[float]:
         return [value for _, value in self.outline.series(metric) if math.isfinite(value)]
+
+    def steps_under_a_horizon(self) -> set[int]:
+        whole = self.setting("data.max_response_length") or math.inf
+        return {step for step, tokens in self.outline.series(HORIZON) if tokens < whole}
 
     def gradient_steps(self) -> dict[int, float] | None:
         """The gradient steps done by each step; None if the run trained without logging them."""

@@ -51,11 +51,27 @@ class KLScale:
 
 
 @dataclass
+class ChosenHorizon:
+    """What `distillation.horizon.fn` has chosen for the next step."""
+
+    if_deleted: ClassVar[str] = "a horizon's function then goes on from distillation.horizon.start"
+
+    tokens: int | None = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.tokens = msgspec.convert(state, ChosenHorizon).tokens
+
+
+@dataclass
 class RunState:
     """All that the trainer keeps from step to step. A new member is saved, checked and loaded like the others."""
 
     progress: Progress = field(default_factory=Progress)
     kl_scale: KLScale = field(default_factory=KLScale)
+    horizon: ChosenHorizon = field(default_factory=ChosenHorizon)
 
     def save(self, checkpoint: Path) -> None:
         for path, member in self._files(checkpoint).items():

@@ -6,6 +6,7 @@ from itertools import compress
 from verl_opd.config.given import GivenAnswers
 from verl_opd.config.loop import LoopSpec
 from verl_opd.training.host import Loop, Metrics, RowCounts
+from verl_opd.training.prompts import steps_of_the_latest
 
 # verl's metrics of rollouts and rewards. It has no way to log none of them.
 OF_ROLLOUTS = (
@@ -27,7 +28,7 @@ class GivenPrompts:
 
     def choose(self, texts: Mapping[str, str]) -> list[bool]:
         """Takes the rows that are being sent, by uid, and says of each whether its answer is given."""
-        steps = self._steps_of(len(texts))
+        steps = steps_of_the_latest(len(texts), self._loop_spec, self._loop)
         is_given = [self._given.chooses(step, text) for step, text in zip(steps, texts.values(), strict=True)]
         chosen = set(compress(texts, is_given))
         if self.are_sent_ahead:
@@ -35,13 +36,6 @@ class GivenPrompts:
         if self.share:
             self._sampled |= texts.keys() - chosen
         return is_given
-
-    def _steps_of(self, count: int) -> list[int]:
-        """The steps that the latest prompts are meant for. The async modes send them some batches ahead."""
-        if not self.are_sent_ahead:
-            return [self._loop.step] * count
-        waiting = len(self._loop.queued_prompts())
-        return [self._loop.step + place // self._loop_spec.batch_size for place in range(waiting - count, waiting)]
 
     def need_no_rollout(self) -> bool:
         if not self.share:

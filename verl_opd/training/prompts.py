@@ -4,6 +4,14 @@ from verl_opd.config.loop import LoopSpec
 from verl_opd.training.host import Loop
 
 
+def steps_of_the_latest(count: int, loop_spec: LoopSpec, loop: Loop) -> list[int]:
+    """The steps that the prompts which are being sent are meant for. The async modes send them some batches ahead."""
+    if not loop_spec.is_async:
+        return [loop.step] * count
+    waiting = len(loop.queued_prompts())
+    return [loop.step + place // loop_spec.batch_size for place in range(waiting - count, waiting)]
+
+
 class PromptWindow:
     def __init__(self, loop_spec: LoopSpec, loop: Loop) -> None:
         self._loop_spec, self._loop = loop_spec, loop

@@ -12,11 +12,13 @@ from typing import Generic
 from verl_opd.config.loop import LoopSpec
 from verl_opd.config.spec import RunSpec
 from verl_opd.errors import UserError, original_error
+from verl_opd.objectives.horizons import HORIZON
 from verl_opd.runs.folder import RunFolder
 from verl_opd.runs.learning import RuinedWeights
 from verl_opd.runs.states import RunState
 from verl_opd.training.checkpoints import Checkpoints
 from verl_opd.training.engines import RolloutEngines
+from verl_opd.training.horizon import Horizon
 from verl_opd.training.host import Batch, Host, Metrics, RowCounts
 from verl_opd.training.off_policy import OF_ROLLOUTS, GivenPrompts
 from verl_opd.training.prompts import PromptWindow
@@ -38,6 +40,7 @@ class TrainingRun(Generic[Batch]):
         self._stopping = Stopping(spec, loop_spec, loop, state.progress, self._checkpoints, records)
         self._prompts = PromptWindow(loop_spec, loop)
         self.given = GivenPrompts(spec.given, loop_spec, loop) if spec.given else None
+        self.horizon = Horizon(spec.horizon, state.horizon, loop_spec, loop) if spec.horizon else None
         self._engines = RolloutEngines(loop_spec, loop, host.engines, self.given)
         self._watch = RolloutWatch(spec, loop_spec.batch_size, records.notify, records.warn)
         self.updater = Updater(spec, loop_spec, host, state.progress, records, self._stopping.count)
@@ -103,8 +106,12 @@ class TrainingRun(Generic[Batch]):
         with self._watch.step(episodes, metrics), self._stopping.step():
             batch = proceed()
         metrics.update(self._counts())
+        if self.horizon:
+            metrics[HORIZON] = self.horizon.tokens
         known = {name: value for name, value in metrics.items() if not name.startswith(OF_ROLLOUTS)}
         self._records.note_learnt_step(known, self.updater.samples, self.updater.position_kl)
+        if self.horizon:
+            self.horizon.choose_next(metrics)
         self._delete_spares_if_sound()
         if self.given:
             self._rows = self._host.ranks.count_rows(batch)

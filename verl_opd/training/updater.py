@@ -91,7 +91,7 @@ class Updater(Generic[Batch]):
         scored, tokenizer = self._ranks.learnt_rows(batch), self._ranks.tokenizer
         if not self._spec.old_policy_is_recomputed:
             metrics.update(scored.sampler_mismatch_metrics())
-        metrics.update(scored.metrics_by_teacher() | scored.alignment_metrics())
+        metrics.update(scored.answer_metrics() | scored.metrics_by_teacher() | scored.alignment_metrics())
         self._progress.tokens += scored.tokens
         self.samples = [each for split in ("train", "given") for each in scored.samples(split, _SAMPLES, tokenizer)]
         self.position_kl = scored.position_kl()

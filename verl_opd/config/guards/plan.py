@@ -113,7 +113,8 @@ def _advantage(config: DictConfig, objective: Objective) -> str:
     parts = [f"the {'grpo' if estimator == 'opd_grpo' else estimator} advantage"] if objective.task_rewards else []
     if term := objective.teacher_term:
         coef = f"{term.coef:g}" + ("" if term.final_coef is None else f" to {term.final_coef:g}")
-        parts.append(f"the teacher term (coef {coef}, discount {term.discount:g}, clip {shown(term.clip)})")
+        anew = ", taken anew at each update" if term.refresh else ""
+        parts.append(f"the teacher term (coef {coef}, discount {term.discount:g}, clip {shown(term.clip)}{anew})")
     if not (custom_fn := objective.token_advantage):
         return " plus ".join(parts)
     given = parts if "advantage" in custom_fn.fields else parts[:1] if "reward_advantage" in custom_fn.fields else []

@@ -6,6 +6,7 @@ from omegaconf import DictConfig, OmegaConf
 from pydantic import Field
 
 from verl_opd.config.schema.kinds import AmongVerls, Automatic, Group, Text, Url, function_name
+from verl_opd.objectives import horizons
 from verl_opd.objectives.slots import TOKEN_LOSS
 from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING
 
@@ -27,6 +28,11 @@ class TeacherAdvantage(Group):
     )
     discount: float = Field(0.0, ge=0, le=1, description="How much of the later tokens' terms each token inherits")
     clip: float | None = Field(None, gt=0, examples=[10.0], description="Each token's log-ratio is clipped to ± this")
+    refresh: bool = Field(
+        False,
+        description="With [several updates on a batch](fewer-rollouts.md#several-updates-on-a-batch), take it anew at "
+        "each, from the student as it then is",
+    )
 
 
 class _TakesAFunction(Group):
@@ -73,6 +79,23 @@ class OffPolicy(Group):
     response_key: Text = Field("response", description="The data column with those answers: a text, or messages")
     steps: int | None = Field(None, ge=1, examples=[100], description="The last step that has any; null is every step")
     nll_coef: float = Field(0.0, ge=0, examples=[1.0], description="The weight of their negative log-likelihood")
+
+
+class Horizon(Group):
+    """Training rollouts [stop early](fewer-rollouts.md#a-horizon). Validation keeps the whole length."""
+
+    start: int | None = Field(None, ge=1, examples=[256], description="The most tokens of an answer in step 1")
+    end: int | None = Field(
+        None,
+        ge=1,
+        examples=[2048],
+        description="Where the line ends, or the most that `fn` may choose; null is `data.max_response_length`",
+    )
+    steps: int | None = Field(None, ge=2, examples=[100], description="The step at which a straight line reaches `end`")
+    fn: Annotated[str, function_name(*horizons.BUILT_INS)] | None = Field(
+        None, description="In place of the line: `adaptive`, or your own function of the last step's metrics"
+    )
+    options: dict[str, Any] = Field({}, description="Its keyword arguments. Add each with `+`")
 
 
 class Loss(AmongVerls):
@@ -195,6 +218,7 @@ class Distillation(AmongVerls):
     )
     distillation_loss: Loss
     off_policy: OffPolicy
+    horizon: Horizon
     teacher_models: dict[str, TeacherKeys]
     teacher_requests: TeacherRequests
 

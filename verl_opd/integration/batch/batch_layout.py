@@ -8,6 +8,7 @@ from torch import Tensor
 
 ROW_ID = "opd_row_id"  # [B] strings. Only in a rank's own copy of the batch, and never stored
 TEACHER = "opd_teacher"  # [B, 1], the index of the row's teacher, or NO_TEACHER
+HORIZON = "opd_horizon"  # [B], the most tokens of an answer. Only on a training prompt's way to its agent worker
 GIVEN = "opd_given"  # [B, 1], whether the answer is from the data. Only in training, and in a run that has any
 TEACHER_PROMPT = "opd_teacher_prompt"
 TEACHER_RESPONSE = "opd_teacher_response"  # in its own tokens, if bytes are compared. Scores first come at those

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from verl_opd.integration.batch import batch_layout, sampler_mismatch
 from verl_opd.integration.batch.ragged import RaggedRows
 from verl_opd.integration.rollout.scoring import is_unscored
 from verl_opd.integration.worker.report import RECORD, RankReport
+from verl_opd.objectives.horizons import LOOP_WINDOW, REPEATED, ends_in_a_loop
 from verl_opd.runs.folder import PositionKL, Sample
 from verl_opd.selftest.evidence import Answer
 from verl_opd.training.scores import RowId
@@ -88,6 +90,22 @@ class ScoredBatch:
         compared = self._columns["log_probs"], self._live.flat(self._data["rollout_log_probs"]), self._on_policy.long()
         correction = sampler_mismatch.correction(self._live, *compared, self._spec.rollout_correction)
         return sampler_mismatch.probability_gaps(*compared) | correction.metrics
+
+    def answer_metrics(self) -> dict[str, float]:
+        """Of the sampled answers: how many loop, and how far the student has moved from their sampler."""
+        if not (rows := (self._is_answer & ~self._is_given).nonzero()[:, 0].tolist()):
+            return {}
+        answers = self._data["responses"].unbind()
+        metrics = {REPEATED: fmean(ends_in_a_loop(answers[row][-LOOP_WINDOW:].tolist()) for row in rows)}
+        if self._spec.batching.has_several_updates and "rollout_log_probs" in self._data and self._on_policy.any():
+            log_ratio = (self._last_log_probs() - self._live.flat(self._data["rollout_log_probs"]))[self._on_policy]
+            metrics["training/drift_kl"] = float((log_ratio.expm1() - log_ratio).mean())
+        return metrics
+
+    def _last_log_probs(self) -> Tensor:
+        later = {row: values for report in self._reports for row, values in report.last_log_probs.items()}
+        firsts = zip(self._row_ids, self._columns["log_probs"].split(self._live.counts), strict=True)
+        return torch.cat([later.get(row, first) for row, first in firsts])
 
     def metrics_by_teacher(self) -> dict[str, float]:
         metrics: dict[str, float] = {}

@@ -9,7 +9,7 @@ from verl.trainer.ppo.v1.trainer_base import get_trainer_cls, register_trainer
 
 from verl_opd.config.lookups import TRAINER_MODES, TRAINER_PREFIX
 from verl_opd.config.loop import loop_of
-from verl_opd.integration.driver import building, given_rows, passes, wiring
+from verl_opd.integration.driver import building, dispatching, given_rows, passes, wiring
 from verl_opd.integration.driver.host import VerlEngines, VerlLoop, VerlRanks
 from verl_opd.integration.driver.rewards import BatchRewards
 from verl_opd.integration.driver.storage import VerlStorage
@@ -49,7 +49,7 @@ def _forwarding(verls: Any) -> type:
             """It sends the weights, so `init` calls verl's once the run has loaded them."""
 
         def fit(self, agent_loop_manager: Any) -> None:
-            given_rows.watch_dispatch(agent_loop_manager, self.replay_buffer, self.run, self.spec)
+            dispatching.watch_dispatch(agent_loop_manager, self.replay_buffer, self.run, self.spec)
             self.run.fit(partial(super().fit, agent_loop_manager))
 
         def on_train_begin(self) -> None:

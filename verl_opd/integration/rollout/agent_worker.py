@@ -62,6 +62,7 @@ class _OpenPrompt:
 
     playing: int = 0
     not_failed: int = 0
+    is_limited: bool = False  # by a horizon short of the response length
 
 
 # verl offers only the finished Ray actor, which cannot be subclassed.
@@ -105,6 +106,8 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         prompt.not_failed += 1
         if not self.rollout_config.ignore_eos:
             sampling_params = sampling_params | {"stop_token_ids": list(self._spec.vocabulary.known_stop_ids)}
+        if (horizon := int(row.pop(batch_layout.HORIZON, 0))) and horizon < self._spec.max_response_length:
+            sampling_params, prompt.is_limited = sampling_params | {"max_tokens": horizon}, True
         try:
             with self._groups.playing(row):
                 await asyncio.sleep(0)  # so that the prompt's other episodes are counted before this one can fail
@@ -175,7 +178,9 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
                 f"answers. Have it return them, or set {LOSS}.tail=bucket."
             )
         # Before verl would score it: a `prompt_fn` needs the reward, and a failed row no teacher.
-        has_failed = bool(outputs) and await self._reward_fails(outputs, row, validate)
+        has_failed = bool(outputs) and (
+            self._is_cut(outputs[-1], row) or await self._reward_fails(outputs, row, validate)
+        )
         given = self._spec.given if row.get(batch_layout.GIVEN) else None
         if self._spec.teachers and given and not given.are_taught:
             self._leave_unscored(outputs[0], batch_layout.NO_TEACHER, is_masked=False)
@@ -184,6 +189,13 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
             keeps_untaught = learns_untaught and not validate
             await self._route_and_score(outputs, row, validate, keeps_untaught, has_failed)
         await super()._agent_loop_postprocess(outputs, validate, **row)
+
+    def _is_cut(self, output: _OutputWithFields, row: dict[str, Any]) -> bool:
+        """An answer that the horizon has cut gets no reward, and no `prompt_fn` shows it to a teacher."""
+        is_sampled = not row.get(batch_layout.GIVEN)
+        if is_cut := is_sampled and self._open_prompts[row["uid"]].is_limited and output.extra_fields["truncated"]:
+            mark_unscored(output)
+        return bool(is_cut)
 
     async def _reward_fails(self, outputs: list[_OutputWithFields], row: dict[str, Any], validate: bool) -> bool:
         """Raises where the episode is of no use without a reward. Otherwise the teacher still sees it."""

@@ -100,7 +100,7 @@ class Learner:
                     output = train(batch)
             finally:
                 self.report.updates = checks.updates
-        self.report.records = loss.records
+        self.report.records, self.report.last_log_probs = loss.records, loss.last_log_probs
         for local in self._averaged if update.ends_batch else []:
             local.follow_student(local.teacher.ema or 0.0)
         return output

@@ -198,7 +198,7 @@ class _Terms:
         from_rewards = batch.masked("advantages")
         if not term:
             return from_rewards
-        student = batch.old_symbol_log_probs()
+        student = batch.symbol_log_probs.detach() if term.refresh else batch.old_symbol_log_probs()
 
         def on_rows(group: PaddedRows) -> Tensor:
             advantages: Tensor = get_adv_estimator_fn("opd")(

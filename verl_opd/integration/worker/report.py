@@ -18,6 +18,7 @@ class RankReport:
 
     broken_teachers: dict[int, str] = field(default_factory=dict)
     records: dict[RowId, Tensor] = field(default_factory=dict)  # [live tokens, RECORD]
+    last_log_probs: dict[RowId, Tensor] = field(default_factory=dict)  # of the last epoch, if there are several
     tallies: dict[tuple[RowId, int], Tally] = field(default_factory=dict)  # by row and teacher, if bytes are compared
     updates: Updates = field(default_factory=Updates)
     top_ids: dict[RowId, Tensor] = field(default_factory=dict)  # the teacher's; only in a selftest

@@ -148,6 +148,7 @@ class ComparisonPass(TokenPass):
         self._choice, self._with_distribution = choice, with_distribution
         self._last_scores: BatchScores | None = None
         self.records: dict[RowId, Tensor] = {}
+        self.last_log_probs: dict[RowId, Tensor] = {}
 
     @property
     def reads_whole_rows(self) -> bool:
@@ -191,8 +192,11 @@ class ComparisonPass(TokenPass):
         missing = torch.full_like(outputs["log_probs"], torch.nan)
         records = torch.stack([columns.get(name, missing).detach() for name in RECORD], dim=-1).cpu()
         for row, record in scores.index.by_row_id(records).items():
-            # A later epoch does not replace the first. A view would be pickled with all the other rows.
-            self.records.setdefault(row, record.clone())
+            # A view would be pickled with all the other rows.
+            if row in self.records:  # a later epoch
+                self.last_log_probs[row] = record[:, RECORD.index("log_probs")].clone()
+            else:
+                self.records[row] = record.clone()
 
     def __call__(self, model_output: dict[str, Tensor], data: TensorDict, dp_group: Any = None) -> tuple[Tensor, dict]:
         scores = self.settled(model_output, data)

@@ -6,25 +6,19 @@ It needs TRL, matplotlib and the models of `make demo-models`. A run that FOLDER
 """
 
 import argparse
-import json
 import math
-import os
 import random
 import shutil
-import subprocess
-import sys
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import learning_clock
 import learning_task as task
 import pyarrow as pa
 import pyarrow.parquet as pq
 from learning_results import Curve, draw, table
+from learning_runs import HERE, Runs
 
-_HERE = Path(__file__).parent.resolve()
 _GIVEN = "distillation.off_policy"
 
 
@@ -58,26 +52,7 @@ class Benchmark:
     def __init__(self, folder: Path, steps: int, every: int) -> None:
         self._folder, self._steps, self._every = folder, steps, every
         self._answered = folder / "answered.parquet"
-        folder.mkdir(parents=True, exist_ok=True)
-
-    def _remembered(self, name: str, measure: Callable[[], Any]) -> Any:
-        file = self._folder / f"{name}.json"
-        if not file.exists():
-            print(f"Running {name}", file=sys.stderr)
-            file.write_text(json.dumps(measure()))
-        return json.loads(file.read_text())
-
-    def _clocked(self, name: str, *command: object) -> dict[int, float]:
-        clock, log = self._folder / f"{name}.clock", self._folder / f"{name}.log"
-        clock.unlink(missing_ok=True)
-        variables = {learning_clock.ROOT: str(os.getpid()), learning_clock.FILE: str(clock), "PYTHONPATH": str(_HERE)}
-        with open(log, "w") as file:
-            finished = subprocess.run(
-                [sys.executable, *map(str, command)], env=os.environ | variables, stdout=file, stderr=file
-            )
-        if finished.returncode:
-            sys.exit(f"It failed; see {log}")
-        return learning_clock.seconds_by_step(clock)
+        self._runs = Runs(folder)
 
     def _overrides(self, data: Path) -> list[str]:
         return [
@@ -92,8 +67,8 @@ class Benchmark:
         for earlier in self._folder.glob("answered.*"):
             earlier.unlink()
         greedy = ("actor_rollout_ref.rollout.temperature=0", "actor_rollout_ref.rollout.max_num_seqs=128")
-        command = (_HERE / "learning_generate.py", self._answered, *self._overrides(prompts), *greedy)
-        return self._clocked("generate", *command)[0]
+        command = (HERE / "learning_generate.py", self._answered, *self._overrides(prompts), *greedy)
+        return self._runs.clocked("generate", *command)[0]
 
     def _data(self, seed: int) -> Path:
         """Shuffled here, so that every trainer meets the same prompts at the same step."""
@@ -103,15 +78,17 @@ class Benchmark:
         return path
 
     def _train(self, name: str, arm: Arm, seed: int) -> dict[str, Any]:
-        answer_seconds = self._remembered("generate", self._generate)
+        answer_seconds = self._runs.remembered("generate", self._generate)
         folder, data = self._folder / name, self._data(seed)
         shutil.rmtree(folder, ignore_errors=True)
         if arm.trl_beta is None:
-            command = ["-m", "verl.trainer.main_ppo", *self._launch(arm, seed, data, folder)]
+            seconds = self._runs.clocked(name, "-m", "verl.trainer.main_ppo", *self._launch(arm, seed, data, folder))
         else:
-            command = [_HERE / "learning_trl.py", data, folder, seed, self._steps, self._every, arm.trl_beta]
-        seconds = self._clocked(name, *command)
-        scores = [self._remembered("student", lambda: task.held_out_score(task.STUDENT))]
+            sizes = {"steps": self._steps, "every": self._every, "batch": task.BATCH, "tokens": task.ANSWER_TOKENS}
+            choices = {"rate": task.LEARNING_RATE, "beta": arm.trl_beta, "seed": seed}
+            models = {"student": task.STUDENT, "teacher": task.TEACHER}
+            seconds = self._runs.clocked_trl(name, data=data, folder=folder, **models, **sizes, **choices)
+        scores = [self._runs.remembered("student", lambda: task.held_out_score(task.STUDENT))]
         for step in seconds:
             scores.append(task.held_out_score(folder / f"global_step_{step}" / "actor" / "huggingface"))
             shutil.rmtree(folder / f"global_step_{step}")
@@ -133,10 +110,10 @@ class Benchmark:
 
     def curve(self, arm: str, seed: int) -> Curve:
         name = f"{arm}, seed {seed}"
-        return Curve(**self._remembered(name, lambda: self._train(name, ARMS[arm], seed)))
+        return Curve(**self._runs.remembered(name, lambda: self._train(name, ARMS[arm], seed)))
 
     def teachers_score(self) -> float:
-        return self._remembered("teacher", lambda: task.held_out_score(task.TEACHER))
+        return self._runs.remembered("teacher", lambda: task.held_out_score(task.TEACHER))
 
 
 def main() -> None:

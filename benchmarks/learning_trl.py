@@ -1,11 +1,11 @@
-"""TRL's side of `learning.py`: its DistillationTrainer, with the optimizer's settings that verl has."""
+"""TRL's side of the learning benchmarks: its DistillationTrainer, with the optimizer's settings that verl has."""
 
 import argparse
+import json
 from pathlib import Path
 from typing import Any
 
 import datasets
-import learning_task as task
 from learning_clock import mark, paused
 from transformers import AutoTokenizer, TrainerCallback
 from trl import DistillationConfig, DistillationTrainer
@@ -26,19 +26,21 @@ class Checkpoints(TrainerCallback):
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, kind in {"data": str, "folder": Path, "seed": int, "steps": int, "every": int, "beta": float}.items():
-        parser.add_argument(name, type=kind)
+    kinds = {str: "data student teacher", Path: "folder", int: "seed steps every batch tokens", float: "rate beta"}
+    for kind, names in kinds.items():
+        for name in names.split():
+            parser.add_argument(f"--{name}", type=kind, required=True)
     arguments = parser.parse_args()
     config = DistillationConfig(
         output_dir=str(arguments.folder),
         beta=arguments.beta,
         seed=arguments.seed,
         max_steps=arguments.steps,
-        per_device_train_batch_size=task.BATCH,
-        learning_rate=task.LEARNING_RATE,
+        per_device_train_batch_size=arguments.batch,
+        learning_rate=arguments.rate,
         lr_scheduler_type="constant",
         weight_decay=0.01,
-        max_completion_length=task.ANSWER_TOKENS,
+        max_completion_length=arguments.tokens,
         shuffle_dataset=False,
         model_init_kwargs={"dtype": "float32"},
         teacher_model_init_kwargs={"dtype": "float32"},
@@ -50,14 +52,17 @@ def main() -> None:
         report_to="none",
         logging_steps=1,
     )
-    DistillationTrainer(
-        model=task.STUDENT,
-        teacher_model=task.TEACHER,
+    trainer = DistillationTrainer(
+        model=arguments.student,
+        teacher_model=arguments.teacher,
         args=config,
         train_dataset=datasets.Dataset.from_parquet(arguments.data).select_columns("prompt"),
-        processing_class=AutoTokenizer.from_pretrained(task.TEACHER),
+        processing_class=AutoTokenizer.from_pretrained(arguments.teacher),
         callbacks=[Checkpoints(arguments.folder, arguments.every)],
-    ).train()
+    )
+    trainer.train()
+    lengths = (logged.get("completions/mean_length") for logged in trainer.state.log_history if "loss" in logged)
+    (arguments.folder / "tokens.json").write_text(json.dumps([arguments.batch * length for length in lengths]))
 
 
 if __name__ == "__main__":

@@ -151,6 +151,13 @@ def test_given_answers(capsys):
     assert "up to step 50; 0 of 512 answers will be cut" in plan
 
 
+def test_fewer_rollouts(capsys):
+    save_python_files("docs/fewer-rollouts.md")
+    epochs, line, function = run("".join(blocks("docs/fewer-rollouts.md")), capsys)
+    assert "4 gradient steps" in epochs and "old pass   skipped" in epochs
+    assert "256 tokens in step 1, and 2,048 from step 100 on" in line and "by horizon.py:once_learnt" in function
+
+
 def test_another_tokenizer(capsys):
     run("".join(blocks("docs/tokenizers.md")), capsys)
 

@@ -83,3 +83,16 @@ def test_the_weights_and_the_drift_match_a_plain_loop_and_the_teacher_scores_onc
 def test_taking_the_term_anew_changes_the_result(results):
     stale, fresh = (results[0][objective, "four epochs"][0]["lm_head.weight"] for objective in ("term", "fresh term"))
     assert (stale - fresh).abs().max() > 1e-4
+
+
+def test_the_update_sheds_the_rows_own_columns_unless_a_registered_loss_may_read_them(monkeypatch):
+    from verl.trainer.distillation.losses import DISTILLATION_LOSS_REGISTRY
+    from verl.utils.tensordict_utils import get_tensordict
+
+    from verl_opd.integration.batch.batch_layout import ROW_ID, unread_columns
+    from verl_opd.integration.registries.loss_modes import shows_the_batch
+
+    columns = {"responses": torch.ones(2), ROW_ID: ["a", "b"], "multi_modal_inputs": [{}, {}], "hint": ["c", "d"]}
+    assert unread_columns(get_tensordict(columns, {"temperature": 1.0})) == ["hint"]
+    monkeypatch.setitem(DISTILLATION_LOSS_REGISTRY, "mine", print)
+    assert [shows_the_batch(mode) for mode in (None, "reverse_kl", "mine.py:f", "mine")] == [False, False, False, True]

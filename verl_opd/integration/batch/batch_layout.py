@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from tensordict import TensorDict
+from tensordict import NonTensorStack, TensorDict
 from torch import Tensor
 
 ROW_ID = "opd_row_id"  # [B] strings. Only in a rank's own copy of the batch, and never stored
@@ -31,6 +31,12 @@ def row_values(data: TensorDict, field: str) -> list[int]:
 
 def row_ids(data: TensorDict) -> list[str]:
     return list(data.get(ROW_ID).tolist())
+
+
+def unread_columns(data: TensorDict) -> list[str]:
+    """The rows' Python objects, such as the data's own columns. verl copies them one by one for each micro-batch."""
+    objects = (name for name, column in data.items() if isinstance(column, NonTensorStack))
+    return [name for name in objects if name not in (ROW_ID, "multi_modal_inputs")]
 
 
 def teacher_of_rows(data: TensorDict) -> list[int]:

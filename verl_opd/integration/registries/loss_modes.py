@@ -14,6 +14,13 @@ def register(losses: ModuleType) -> None:
     losses.register_distillation_loss(settings)(per_token_divergence)
 
 
+def shows_the_batch(loss_mode: str | None) -> bool:
+    """Whether an entry of verl's registry other than ours may be called, which can read any column."""
+    from verl.trainer.distillation.losses import DISTILLATION_LOSS_REGISTRY
+
+    return DISTILLATION_LOSS_REGISTRY.get(loss_mode, per_token_divergence) is not per_token_divergence
+
+
 def per_token_divergence(
     config: Any, distillation_config: Any, model_output: dict[str, Tensor], data: Any
 ) -> tuple[Tensor, dict[str, Any]]:

@@ -16,7 +16,9 @@ from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.engine_workers import TrainingWorker
 
 from verl_opd.config.spec import RunSpec
+from verl_opd.integration.batch.batch_layout import unread_columns
 from verl_opd.integration.batch.score_fields import SCORE_FIELDS
+from verl_opd.integration.registries.loss_modes import shows_the_batch
 from verl_opd.integration.repairs.engines import repair_student
 from verl_opd.integration.repairs.optimizer_settings import keeping_optimizer_settings
 from verl_opd.integration.repairs.saved_student import finish_saved_student
@@ -107,14 +109,15 @@ class Learner:
 
     @contextmanager
     def _using_scores(self, data: TensorDict, is_trained_on: bool) -> Iterator[TensorDict]:
-        """Gives the batch without the servers' scores, which verl would copy whenever it splits it."""
+        """Gives the batch without what no pass reads from it, since verl copies all whenever it splits it."""
         table = self._scoring.table
         try:
             self._scoring.cover(data, is_trained_on)
             self.report.tallies = {(row, teacher): scores.tally for row, teacher, scores in table if scores.tally}
             if self._spec.is_selftest and is_trained_on:
                 self.report.top_ids = {row: scores.symbols.ids.clone() for row, _, scores in table}
-            yield data.exclude(*SCORE_FIELDS.values())
+            unread = [] if shows_the_batch(self._spec.objective.loss_mode) else unread_columns(data)
+            yield data.exclude(*SCORE_FIELDS.values(), *unread)
         finally:
             self._scoring.clear()  # memory that the rollouts need back
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_opd.config.lookups import is_on_cpu
+from verl_opd.config.lookups import filters_groups, is_on_cpu
 from verl_opd.secrecy import hide_secrets
 
 # A stored config is the trainer's. The launch and verl have filled these in, or they only choose the checkpoint.
@@ -79,7 +79,7 @@ def _is_filled_in(key: str, before: Any, config: DictConfig) -> bool:
     if key == "data.gen_batch_size":
         return before == 1 and config.data.gen_batch_size is None
     if key == "algorithm.filter_groups.metric":  # its default is not the same in every verl
-        return not OmegaConf.select(config, "algorithm.filter_groups.enable")
+        return not filters_groups(config)
     if key == "openenv.url":
         return bool(config.openenv.app)
     if key in ("reward.reward_model.nnodes", "reward.reward_model.n_gpus_per_node"):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from omegaconf import DictConfig
 
+from verl_opd.config.lookups import has_colocated_reward_model
 from verl_opd.config.teachers import replica_width
 from verl_opd.config.wording import counted
 
@@ -101,8 +102,7 @@ def describe_nodes(nodes: Sequence[Node], device: str) -> str:
 
 def cpus_per_device(config: DictConfig) -> int:
     """One for each process that Ray places on the device."""
-    reward_model = config.reward.reward_model
-    return 2 if reward_model.enable and not reward_model.enable_resource_pool else 1
+    return 2 if has_colocated_reward_model(config) else 1
 
 
 def demand_of_training(config: DictConfig) -> Demand:

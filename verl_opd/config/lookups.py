@@ -39,6 +39,15 @@ def uses_critic(config: DictConfig) -> bool:
     return bool(config.algorithm.adv_estimator == "gae" if enable is None else enable)
 
 
+def filters_groups(config: DictConfig) -> bool:
+    return bool(OmegaConf.select(config, "algorithm.filter_groups.enable"))
+
+
+def has_colocated_reward_model(config: DictConfig) -> bool:
+    reward_model = config.reward.reward_model
+    return bool(reward_model.enable and not reward_model.enable_resource_pool)
+
+
 def loaded_contents(config: DictConfig) -> list[str]:
     contents = config.actor_rollout_ref.actor.checkpoint.load_contents
     return ["model", "optimizer", "extra"] if contents is None else list(contents)

@@ -1,11 +1,11 @@
 """Refuses given answers that nothing would learn from, and features that need every row to be a rollout."""
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from verl_opd.config.given import given_answers_of
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Caution, Findings, Refusal
-from verl_opd.config.lookups import uses_critic
+from verl_opd.config.lookups import filters_groups, uses_critic
 from verl_opd.config.wording import shown
 from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING
 
@@ -58,7 +58,7 @@ def features_do_without_a_rollout(config: DictConfig, facts: Facts) -> Findings:
         f"{ACTOR}.policy_loss.loss_mode=vanilla": policy_loss == "bypass_mode"
         and "verl's policy loss bypass_mode fails on a micro-batch of those alone",
         "algorithm.adv_estimator=grpo critic.enable=false": uses_critic(config) and "a critic would learn no reward",
-        "algorithm.filter_groups.enable=false": OmegaConf.select(config, "algorithm.filter_groups.enable")
+        "algorithm.filter_groups.enable=false": filters_groups(config)
         and "the filter would keep every one of them, and drop only the student's",
         f"{ROLLOUT}.enable_rollout_routing_replay=false": config.actor_rollout_ref.rollout.enable_rollout_routing_replay
         and "there are no routes to replay",

@@ -1,13 +1,14 @@
 """A horizon must be whole and within the response length, and nothing in the run may need whole answers."""
 
 from collections import defaultdict
+from functools import partial
 
 from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT, Findings, Note, Refusal
 from verl_opd.config.horizon import KEYS, HorizonSpec, horizon_of
-from verl_opd.config.lookups import SINGLE_TURN
+from verl_opd.config.lookups import SINGLE_TURN, filters_groups, has_colocated_reward_model
 from verl_opd.errors import UserError
 
 _MADE_UP_METRICS = (0.1, 0.5)
@@ -40,7 +41,7 @@ def _function_works(horizon: HorizonSpec) -> Findings:
         return
     try:
         for value in _MADE_UP_METRICS:
-            horizon.by_function(2, horizon.start, defaultdict(value.__float__))
+            horizon.by_function(2, horizon.start, defaultdict(partial(float, value)))
     except UserError as error:
         yield Refusal(str(error))
         return
@@ -53,10 +54,10 @@ def answers_may_be_cut(config: DictConfig, facts: Facts) -> Findings:
     cuts = f"{KEYS} cuts answers short"
     if facts.objective.task_rewards:
         yield Refusal(f"{cuts}, and this run trains on rewards, which need whole ones. Use algorithm=opd, {_WITHOUT}.")
-    elif (config.algorithm.get("filter_groups") or {}).get("enable"):
+    elif filters_groups(config):
         key = "algorithm.filter_groups.enable"
         yield Refusal(f"{cuts}, and {key}=true goes by the rewards of whole ones. Set {key}=false, {_WITHOUT}.")
-    if config.reward.reward_model.enable and not config.reward.reward_model.enable_resource_pool:
+    if has_colocated_reward_model(config):
         key = "reward.reward_model.enable_resource_pool"
         yield Refusal(f"{cuts}, and a reward model on the student's GPUs would grade them. Set {key}=true, {_WITHOUT}.")
     if loop := _loop_of_several_turns(config, facts):

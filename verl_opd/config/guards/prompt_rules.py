@@ -11,7 +11,7 @@ from verl_opd.chat.template import ChatTemplate
 from verl_opd.chat.turns import CannotCarry, Rendering, prompt_text
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT, Caution, Findings, Note, Refusal
-from verl_opd.config.lookups import SINGLE_TURN, agent_loop_of, uses_openenv
+from verl_opd.config.lookups import SINGLE_TURN, agent_loop_of, has_colocated_reward_model, uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher
 from verl_opd.config.wording import both_ends
@@ -25,7 +25,6 @@ _MADE_UP_ANSWER = "[another answer]"
 
 
 def prompt_functions_can_work(config: DictConfig, facts: Facts) -> Findings:
-    judge = config.reward.reward_model
     for teacher in facts.teachers:
         if not (name := teacher.prompt_spec.prompt_fn):
             continue
@@ -37,7 +36,7 @@ def prompt_functions_can_work(config: DictConfig, facts: Facts) -> Findings:
                 f"{named} cannot be loaded ({first_line(error)}). Set it to file.py:function or module:function."
             )
             facts.unloadable_prompt_fns.add(name)
-        if judge.enable and not judge.enable_resource_pool:
+        if has_colocated_reward_model(config):
             yield Refusal(
                 f"{named} is called once rewards are known, and a reward model on the student's devices gives them too "
                 "late. Set reward.reward_model.enable_resource_pool=true."

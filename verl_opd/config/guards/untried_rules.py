@@ -40,10 +40,8 @@ _OF_TRAINING_BEYOND_SELFTEST = {
     "reward.reward_model.enable": (False,),
 }
 _FP16 = ("fp16", "float16")
-_DTYPES, _MIXED = (
-    (f"{ACTOR}.fsdp_config.dtype", f"{_MEGATRON}.dtype"),
-    f"{ACTOR}.fsdp_config.mixed_precision.param_dtype",
-)
+_DTYPES = (f"{ACTOR}.fsdp_config.dtype", f"{_MEGATRON}.dtype")
+_MIXED = f"{ACTOR}.fsdp_config.mixed_precision.param_dtype"
 _MEGATRONS_SIZES = ("tensor_model", "pipeline_model", "expert_model", "context")
 
 

@@ -15,7 +15,7 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopOutput, DictConfigW
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ, AgentLoopWorkerTQ
 
 from verl_opd.config.guards.findings import LOSS
-from verl_opd.config.lookups import SINGLE_TURN
+from verl_opd.config.lookups import SINGLE_TURN, filters_groups
 from verl_opd.config.spec import spec_of
 from verl_opd.data.given_answers import tools_of
 from verl_opd.environments.failures import EpisodeFailed
@@ -79,8 +79,7 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         pairs = vocabulary_pairs(self._spec, self.tokenizer, config.actor_rollout_ref.model.trust_remote_code)
         self._answers = TeacherAnswers(self._spec, pairs)
         forward_warnings(self._spec.launch_marker)
-        filters_groups = (config.algorithm.get("filter_groups") or {}).get("enable")
-        self._rewards_decide = self._spec.objective.task_rewards or filters_groups  # else they are only logged
+        self._rewards_decide = self._spec.objective.task_rewards or filters_groups(config)  # else they are only logged
         self._reports = {False: AgentReport(), True: AgentReport()}  # by whether they are of validation
         self._open_prompts: dict[str, _OpenPrompt] = {}  # by uid
         self._contexts: dict[str, Context] = {}  # by uid

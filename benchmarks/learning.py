@@ -1,140 +1,119 @@
-"""How well the demo's student learns for its CPU seconds: with given answers, on-policy, with both, and under TRL.
+"""Held-out score for the tokens sampled and the CPU seconds spent, beside a tuned TRL.
 
-    scripts/isolated python benchmarks/learning.py FOLDER [--seeds 0 1] [--arms NAME ...]
+    OMP_NUM_THREADS=1 scripts/isolated python benchmarks/learning.py TASK FOLDER [--arms NAME ...] [--seeds 1 2 3]
 
-It needs TRL, matplotlib and the models of `make demo-models`. A run that FOLDER already holds is not repeated.
+It needs TRL and matplotlib. Each arm takes its best trial on seed 0, and is reported on other seeds.
+FOLDER keeps finished runs, so the benchmark can be run in parts.
 """
 
 import argparse
-import math
-import random
+import json
 import shutil
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
-import learning_task as task
 import pyarrow as pa
 import pyarrow.parquet as pq
+from learning_arms import ACTOR, PEER, TASKS, Trial
 from learning_results import Curve, draw, table
-from learning_runs import HERE, Runs
+from learning_runs import Runs
 
-_GIVEN = "distillation.off_policy"
+from verl_opd.runs.folder import RunFolder
 
-
-@dataclass(frozen=True)
-class Arm:
-    share: float = 0.0
-    given_part: float = 1.0  # of the steps
-    overrides: tuple[str, ...] = ()
-    trl_beta: float | None = None
-
-
-ARMS = {
-    "given": Arm(share=1),
-    "on-policy": Arm(),
-    "mixture": Arm(share=0.5),
-    "two stages": Arm(share=1, given_part=1 / 4),
-    "TRL": Arm(trl_beta=0.0),
-    "on-policy, forward KL": Arm(overrides=("distillation.distillation_loss.loss_mode=forward_kl",)),
-    "NLL alone": Arm(
-        share=1,
-        overrides=(
-            f"{_GIVEN}.nll_coef=1",
-            "distillation.distillation_loss.loss_mode=null",
-            "distillation.distillation_loss.use_policy_gradient=true",
-        ),
-    ),
-}
+_TUNING_SEED = 0
 
 
 class Benchmark:
-    def __init__(self, folder: Path, steps: int, every: int) -> None:
-        self._folder, self._steps, self._every = folder, steps, every
-        self._answered = folder / "answered.parquet"
+    def __init__(self, task: str, folder: Path) -> None:
+        self._task, self._arms, self._every = TASKS[task]
         self._runs = Runs(folder)
+        self._models = {name: self._task.model(name, folder) for name in ("student", "teacher")}
 
-    def _overrides(self, data: Path) -> list[str]:
-        return [
-            *("recipe=demo", f"data.train_files={data}", "data.val_files=null", "data.shuffle=false"),
-            *(f"data.train_batch_size={task.BATCH}", f"data.max_response_length={task.ANSWER_TOKENS}"),
-            f"actor_rollout_ref.actor.optim.lr={task.LEARNING_RATE}",
-        ]
+    def untrained(self, model: str) -> float:
+        return self._runs.remembered(model, lambda: self._task.held_out_score(self._models[model]))
 
-    def _generate(self) -> float:
-        prompts = self._folder / "prompts.parquet"
-        pq.write_table(pa.Table.from_pylist(task.training_rows()), prompts)
-        for earlier in self._folder.glob("answered.*"):
-            earlier.unlink()
-        greedy = ("actor_rollout_ref.rollout.temperature=0", "actor_rollout_ref.rollout.max_num_seqs=128")
-        command = (HERE / "learning_generate.py", self._answered, *self._overrides(prompts), *greedy)
-        return self._runs.clocked("generate", *command)[0]
+    def best_trial(self, arm: str) -> Trial:
+        trials = self._arms[arm].trials
+        if len(trials) == 1:
+            return trials[0]
+        scores = {trial: self.curve(arm, trial, _TUNING_SEED).scores[-1] for trial in trials}
+        print(f"{arm}:", "; ".join(f"{score:.3f} at {trial}" for trial, score in scores.items()), flush=True)
+        return max(scores, key=scores.__getitem__)
 
-    def _data(self, seed: int) -> Path:
-        """Shuffled here, so that every trainer meets the same prompts at the same step."""
-        rows, rng, path = pq.read_table(self._answered).to_pylist(), random.Random(seed), self._folder / "data.parquet"
-        epochs = range(math.ceil(self._steps * task.BATCH / len(rows)))
-        pq.write_table(pa.Table.from_pylist([row for _ in epochs for row in rng.sample(rows, len(rows))]), path)
-        return path
+    def curve(self, arm: str, trial: Trial, seed: int) -> Curve:
+        name = f"{arm} {trial} seed {seed}".replace(",", "")
+        return Curve(**self._runs.remembered(name, lambda: asdict(self._train(name, arm, trial, seed))))
 
-    def _train(self, name: str, arm: Arm, seed: int) -> dict[str, Any]:
-        answer_seconds = self._runs.remembered("generate", self._generate)
-        folder, data = self._folder / name, self._data(seed)
+    def _train(self, name: str, arm: str, trial: Trial, seed: int) -> Curve:
+        task, steps, folder = self._task, self._arms[arm].steps, self._runs.folder / name
+        every, data = steps if seed == _TUNING_SEED else self._every, folder / "prompts.parquet"
         shutil.rmtree(folder, ignore_errors=True)
-        if arm.trl_beta is None:
-            seconds = self._runs.clocked(name, "-m", "verl.trainer.main_ppo", *self._launch(arm, seed, data, folder))
+        folder.mkdir()
+        pq.write_table(pa.table({"prompt": task.training_prompts(seed, steps * task.BATCH)}), data)
+        if arm == PEER:
+            sizes = {"steps": steps, "every": every, "batch": task.BATCH, "tokens": task.ANSWER_TOKENS}
+            settings = self._models | sizes | trial._asdict()
+            seconds = self._runs.clocked_trl(name, data=data, folder=folder, seed=seed, **settings)
+            tokens = list(accumulate(json.loads((folder / "tokens.json").read_text())))
         else:
-            sizes = {"steps": self._steps, "every": self._every, "batch": task.BATCH, "tokens": task.ANSWER_TOKENS}
-            choices = {"rate": task.LEARNING_RATE, "beta": arm.trl_beta, "seed": seed}
-            models = {"student": task.STUDENT, "teacher": task.TEACHER}
-            seconds = self._runs.clocked_trl(name, data=data, folder=folder, **models, **sizes, **choices)
-        scores = [self._runs.remembered("student", lambda: task.held_out_score(task.STUDENT))]
+            overrides = self._overrides(trial.rate, seed, steps, every, data)
+            seconds = self._runs.clocked(name, "-m", "verl.trainer.main_ppo", *overrides, *self._arms[arm].overrides)
+            tokens = [step.metrics["training/tokens"] for step in RunFolder(folder).steps()]
+        scores = []
         for step in seconds:
-            scores.append(task.held_out_score(folder / f"global_step_{step}" / "actor" / "huggingface"))
+            scores.append(task.held_out_score(folder / f"global_step_{step}/actor/huggingface"))
             shutil.rmtree(folder / f"global_step_{step}")
-        return asdict(Curve([0, *seconds], scores, [0.0, *seconds.values()], answer_seconds if arm.share else 0.0))
+        return Curve(list(seconds), scores, [tokens[step - 1] for step in seconds], list(seconds.values()))
 
-    def _launch(self, arm: Arm, seed: int, data: Path, folder: Path) -> list[str]:
-        stage = [f"{_GIVEN}.steps={round(arm.given_part * self._steps)}"] if arm.given_part < 1 else []
-        return [
-            *self._overrides(data),
-            *(f"data.seed={seed}", f"actor_rollout_ref.rollout.seed={seed}", f"{_GIVEN}.share={arm.share}", *stage),
-            *(
-                f"trainer.total_training_steps={self._steps}",
-                f"trainer.save_freq={self._every}",
-                "trainer.test_freq=-1",
-            ),
-            *(f"trainer.default_local_dir='{folder}'", f"hydra.run.dir='{folder}'"),
-            *("actor_rollout_ref.model.external_lib=learning_marks", *arm.overrides),
-        ]
-
-    def curve(self, arm: str, seed: int) -> Curve:
-        name = f"{arm}, seed {seed}"
-        return Curve(**self._runs.remembered(name, lambda: self._train(name, ARMS[arm], seed)))
-
-    def teachers_score(self) -> float:
-        return self._runs.remembered("teacher", lambda: task.held_out_score(task.TEACHER))
+    def _overrides(self, rate: float, seed: int, steps: int, every: int, data: Path) -> list[str]:
+        settings = {
+            "algorithm": "opd",
+            "hardware": "cpu",
+            "actor_rollout_ref.model.path": f"'{self._models['student']}'",
+            "distillation.teacher_models.teacher_model.model_path": f"'{self._models['teacher']}'",
+            "data.train_files": f"'{data}'",
+            "data.shuffle": "false",
+            "data.train_batch_size": self._task.BATCH,
+            "data.max_prompt_length": self._task.PROMPT_TOKENS,
+            "data.max_response_length": self._task.ANSWER_TOKENS,
+            f"{ACTOR}.optim.lr": rate,
+            f"+{ACTOR}.optim.override_optimizer_config.fused": "true",  # as TRL's is
+            f"{ACTOR}.checkpoint.save_contents": "[hf_model]",
+            "actor_rollout_ref.rollout.seed": seed,
+            "actor_rollout_ref.model.external_lib": "learning_marks",
+            "trainer.total_training_steps": steps,
+            "trainer.save_freq": every,
+            "trainer.resume_mode": "disable",
+            **dict.fromkeys(("trainer.default_local_dir", "hydra.run.dir"), f"'{data.parent}'"),
+        }
+        return [f"{key}={value}" for key, value in settings.items()]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("task", choices=list(TASKS))
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="for the logs, the results and learning.png")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
-    parser.add_argument("--arms", nargs="+", choices=list(ARMS), default=list(ARMS), metavar="NAME")
-    parser.add_argument("--steps", type=int, default=16)
-    parser.add_argument("--every", type=int, default=2, help="steps between two held-out scores")
+    parser.add_argument("--arms", nargs="+", metavar="NAME", help="those of learning_arms.py; all by default")
+    parser.add_argument("--seeds", type=int, nargs="*", default=[1, 2, 3], help="with none, it only tunes")
     arguments = parser.parse_args()
+    known = list(TASKS[arguments.task].arms)
+    if unknown := set(arguments.arms or ()) - set(known):
+        parser.error(f"{arguments.task} has no arm {min(unknown)!r}. Choose from {known}.")
+    if _TUNING_SEED in arguments.seeds:
+        parser.error(f"Seed {_TUNING_SEED} is for tuning. Report on others.")
 
-    folder = arguments.folder.resolve() / f"{arguments.steps}_steps_every_{arguments.every}"
-    benchmark = Benchmark(folder, arguments.steps, arguments.every)
-    curves: dict[str, list[Curve]] = {arm: [] for arm in arguments.arms}
+    folder = arguments.folder.resolve() / arguments.task
+    benchmark = Benchmark(arguments.task, folder)
+    trials = {arm: benchmark.best_trial(arm) for arm in arguments.arms or known}
+    curves: dict[str, list[Curve]] = {arm: [] for arm in trials}
     for seed in arguments.seeds:  # the arms take turns, since a machine's speed drifts
-        for arm in curves:
-            curves[arm].append(benchmark.curve(arm, seed))
-    draw(curves, benchmark.teachers_score(), folder / "learning.png")
-    print(
-        table(curves), f"The teacher scores {benchmark.teachers_score():.2f}. See {folder / 'learning.png'}", sep="\n\n"
-    )
+        for arm, trial in trials.items():
+            curves[arm].append(benchmark.curve(arm, trial, seed))
+    if len(arguments.seeds) > 1:
+        student, teacher = benchmark.untrained("student"), benchmark.untrained("teacher")
+        print(f"The student starts at {student:.2f}, and the teacher scores {teacher:.2f}.\n\n{table(curves)}")
+        draw(curves, student, teacher, folder / "learning.png")
 
 
 if __name__ == "__main__":

@@ -1,69 +1,58 @@
-"""The table and the picture of `learning.py`."""
+"""The table and the picture of `learning.py`: means over the seeds, with 95% t intervals."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-
-PEER = "TRL"
+from learning_arms import PEER
+from scipy import stats
 
 
 @dataclass(frozen=True)
 class Curve:
+    """The steps with a score, and the tokens and CPU seconds up to each."""
+
     steps: list[int]
     scores: list[float]
-    training_seconds: list[float]
-    answer_seconds: float  # what `generate` took before the first step
-
-    @property
-    def seconds(self) -> list[float]:
-        return np.add(self.training_seconds, self.answer_seconds).tolist()
+    tokens: list[float]
+    seconds: list[float]
 
 
-def _spread(values: Sequence[float], digits: int) -> str:
-    return f"{np.mean(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+def _mean(runs: list[Curve], quantity: str) -> np.ndarray:
+    return np.mean([getattr(run, quantity) for run in runs], axis=0)
 
 
-def _share_of_peers_seconds(curve: Curve, peers: list[Curve], seconds: list[float]) -> str:
-    """Up to the first score that is at least the mean of the peer's last."""
-    target, budget = np.mean([each.scores[-1] for each in peers]), np.mean([each.seconds[-1] for each in peers])
-    reached = (spent for spent, score in zip(seconds, curve.scores, strict=True) if score >= target - 1e-9)
-    return next((f"{spent / budget:.2f}" for spent in reached), "never")
+def _half_interval(runs: list[Curve]) -> np.ndarray:
+    return stats.t.ppf(0.975, len(runs) - 1) * stats.sem([run.scores for run in runs])
 
 
 def table(curves: dict[str, list[Curve]]) -> str:
-    lines = []
+    """An arm, the peer too, reaches the peer's last score at its first step whose mean is as high."""
+    target = _mean(curves[PEER], "scores")[-1] if PEER in curves else np.inf
+    lines = [f"| Arm | Step | Tokens | CPU seconds | Score | {PEER}'s last score |", "|---" * 6 + "|"]
     for arm, runs in curves.items():
-        cells = {
-            "Arm": arm,
-            "Last score": _spread([run.scores[-1] for run in runs], 2),
-            "Mean of all scores after step 0": _spread([np.mean(run.scores[1:]) for run in runs], 2),
-            "CPU seconds of training": _spread([run.training_seconds[-1] for run in runs], 0),
-            "Of `generate`": f"{np.mean([run.answer_seconds for run in runs]):.0f}",
-        }
-        if peers := curves.get(PEER):
-            shares = [_share_of_peers_seconds(run, peers, run.seconds) for run in runs]
-            cells[f"Share of {PEER}'s seconds to reach its last score, by seed"] = ", ".join(shares)
-            shares = [_share_of_peers_seconds(run, peers, run.training_seconds) for run in runs]
-            cells["Without `generate`"] = ", ".join(shares)
-        lines.append(f"| {' | '.join(cells.values())} |")
-    return "\n".join([f"| {' | '.join(cells)} |", "|---" * len(cells) + "|", *lines])
+        steps, tokens, seconds, scores = (_mean(runs, each) for each in ("steps", "tokens", "seconds", "scores"))
+        reached = next(iter(np.flatnonzero(scores >= target)), None)
+        for at, half in enumerate(_half_interval(runs)):
+            cost, note = f"{tokens[at]:,.0f} | {seconds[at]:.1f}", "reached" if at == reached else ""
+            lines.append(f"| {arm} | {steps[at]:.0f} | {cost} | {scores[at]:.3f} ± {half:.3f} | {note} |")
+    return "\n".join(lines)
 
 
-def draw(curves: dict[str, list[Curve]], teachers_score: float, path: Path) -> None:
+def draw(curves: dict[str, list[Curve]], student: float, teacher: float, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    labels = {"steps": "Steps", "seconds": "CPU seconds, with generate and without start-up"}
+    figure = Figure(figsize=(10, 3.4), layout="constrained")
+    labels = {"tokens": "Tokens sampled", "seconds": "CPU seconds, without start-up"}
     for axes, (along, label) in zip(figure.subplots(1, 2, sharey=True), labels.items(), strict=True):
         for arm, runs in curves.items():
-            x, scores = np.mean([getattr(run, along) for run in runs], axis=0), np.array([run.scores for run in runs])
-            (line,) = axes.plot(x, scores.mean(axis=0), "--" if arm == PEER else "-", marker=".", label=arm)
-            axes.fill_between(x, scores.min(axis=0), scores.max(axis=0), color=line.get_color(), alpha=0.12, lw=0)
-        axes.axhline(teachers_score, color="grey", linestyle=":", label="the teacher")
-        axes.set(xlabel=label, ylim=(0, 1.02), xlim=(0, None))
+            spent, scores = np.r_[0, _mean(runs, along)], np.r_[student, _mean(runs, "scores")]
+            half = np.r_[0, _half_interval(runs)]
+            (line,) = axes.plot(spent, scores, "--" if arm == PEER else "-", marker=".", label=arm)
+            axes.fill_between(spent, scores - half, scores + half, color=line.get_color(), alpha=0.12, lw=0)
+        axes.axhline(teacher, color="grey", linestyle=":", label="the teacher")
+        axes.set(xlabel=label, xlim=(0, None))
         axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].set_ylabel("Held-out score: mean, lowest and highest")
+    figure.axes[0].set(ylabel="Held-out score, with its 95% interval", ylim=(0, None))
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=100)

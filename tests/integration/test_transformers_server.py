@@ -47,6 +47,26 @@ def test_a_batch_of_unequal_prompts_decodes_like_each_alone(tiny):
     assert widths[0][0] == 8 and {width for _, width in widths[1:]} == {1} and widths[-1][0] < 8
 
 
+def test_requests_that_come_one_by_one_share_a_batch(tiny, monkeypatch):
+    server, prompts, rows = make_server(tiny.student), [prompt_ids(text) for text in tiny.prompts], []
+    server._model.register_forward_pre_hook(lambda _, a, given: rows.append(len(given["input_ids"])), with_kwargs=True)
+    sleep, requests = asyncio.sleep, []
+
+    async def one_more_comes(seconds):
+        if prompts:
+            requests.append(asyncio.create_task(server.generate(prompts.pop(), {"max_tokens": 1}, "id")))
+        await sleep(0)
+
+    async def run():
+        await one_more_comes(0)
+        for request in requests:
+            await request
+
+    monkeypatch.setattr(asyncio, "sleep", one_more_comes)
+    asyncio.run(run())
+    assert rows == [8]
+
+
 @pytest.mark.parametrize(("mode", "temperature"), [("processed_logprobs", 0.7), ("raw_logprobs", 1.0)])
 def test_log_probs_follow_logprobs_mode(tiny, mode, temperature):
     prompt = prompt_ids(tiny.prompts[0])

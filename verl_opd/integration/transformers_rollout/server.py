@@ -135,7 +135,7 @@ class TransformersServer:
             loop.call_soon_threadsafe(self._release, request)
 
         while self._waiting and not self._is_paused:
-            await asyncio.sleep(_GATHER_SECONDS)
+            await self._gather()
             batch = self._next_batch()
             try:
                 await self._on_the_model(self._decode, self._model, batch, on_finish, lambda: self._is_paused)
@@ -145,6 +145,13 @@ class TransformersServer:
                         self._waiting.pop(request).set_exception(error)
         for request in list(self._waiting):
             self._release(request)
+
+    async def _gather(self) -> None:
+        """Until no more requests come. One that just misses a batch would take as long again."""
+        seen = 0
+        while seen < len(self._waiting) < self._config.max_num_seqs:
+            seen = len(self._waiting)
+            await asyncio.sleep(_GATHER_SECONDS)
 
     def _next_batch(self) -> list[Request]:
         batch = list(self._waiting)[: self._config.max_num_seqs]

@@ -1,4 +1,4 @@
-"""The task of `chains.py`, and its two tiny models, which learn it from scratch.
+"""The task with long answers, and its two tiny models, which learn it from scratch.
 
 A prompt names four tables, a state and a count. The answer looks the state up that many times, with each step written
 out among filler, and then once in a table that no prompt names. The student has learnt some false entries.
@@ -15,9 +15,9 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, logging
 
-BATCH, ANSWER_TOKENS = 16, 190
+BATCH, PROMPT_TOKENS, ANSWER_TOKENS = 16, 7, 190
 _STATES, _PLACES, _TABLES_A_PLACE, _FILLERS, _COUNTS = 17, 4, 6, 8, range(24, 37)
-_LAST_TABLE, _HELD_OUT, _PROMPT_TOKENS = _PLACES * _TABLES_A_PLACE, 256, _PLACES + 3
+_LAST_TABLE, _HELD_OUT = _PLACES * _TABLES_A_PLACE, 256
 _SIZES = {"s": _STATES, "o": _LAST_TABLE, "n": _COUNTS.stop, "w": _FILLERS}
 _WORDS = ["<pad>", "<eos>", "go", "ans", *(f"{kind}{n}" for kind, size in _SIZES.items() for n in range(size))]
 _IDS = {word: number for number, word in enumerate(_WORDS)}
@@ -68,8 +68,8 @@ def questions(draw: random.Random, held_out: bool = False) -> Iterator[Question]
             yield question
 
 
-def training_prompts(seed: int, count: int) -> list[str]:
-    return [question.text for question in islice(questions(random.Random(1000 + seed)), count)]
+def training_prompts(seed: int, count: int) -> list[list[dict[str, str]]]:
+    return [[{"role": "user", "content": each.text}] for each in islice(questions(random.Random(1000 + seed)), count)]
 
 
 def _encoded(texts: list[list[str]]) -> torch.Tensor:
@@ -77,7 +77,13 @@ def _encoded(texts: list[list[str]]) -> torch.Tensor:
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
 
-def pretrain(name: str, folder: Path) -> None:
+def model(name: str, folder: Path) -> str:
+    if not (folder / name / "tokenizer.json").exists():
+        _pretrain(name, folder / name)
+    return str(folder / name)
+
+
+def _pretrain(name: str, folder: Path) -> None:
     (width, steps), draw = _MODELS[name], random.Random(5)
     torch.manual_seed(0)
     shape = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -87,8 +93,8 @@ def pretrain(name: str, folder: Path) -> None:
     for step in range(1, steps + 1):
         optimizer.param_groups[0]["lr"] = 6e-3 * min(1, step / 30, (steps - step + 1) / (0.3 * steps))
         batch = _encoded([each.text.split() + each.answer(draw, name == "student") for each in islice(asked, 12)])
-        logits = model(batch[:, :-1], use_cache=False).logits[:, _PROMPT_TOKENS - 1 :]
-        torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch[:, _PROMPT_TOKENS:], ignore_index=0).backward()
+        logits = model(batch[:, :-1], use_cache=False).logits[:, PROMPT_TOKENS - 1 :]
+        torch.nn.functional.cross_entropy(logits.transpose(1, 2), batch[:, PROMPT_TOKENS:], ignore_index=0).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
@@ -100,7 +106,7 @@ def pretrain(name: str, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def held_out_score(folder: Path) -> float:
+def held_out_score(folder: Path | str) -> float:
     """At temperature 1, in plain transformers."""
     logging.disable_progress_bar()
     torch.manual_seed(0)
@@ -108,5 +114,5 @@ def held_out_score(folder: Path) -> float:
     prompts = _encoded([each.text.split() for each in asked])
     options = {"max_new_tokens": ANSWER_TOKENS, "do_sample": True, "top_k": 0, "eos_token_id": 1, "pad_token_id": 0}
     texts = AutoModelForCausalLM.from_pretrained(folder).generate(prompts, use_cache=True, **options)
-    answers = ([_WORDS[token] for token in ids] for ids in texts[:, _PROMPT_TOKENS:].tolist())
+    answers = ([_WORDS[token] for token in ids] for ids in texts[:, PROMPT_TOKENS:].tolist())
     return sum(map(Question.is_solved_by, asked, answers)) / len(asked)

@@ -78,7 +78,6 @@ class Benchmark:
             "data.max_prompt_length": self._task.PROMPT_TOKENS,
             "data.max_response_length": self._task.ANSWER_TOKENS,
             f"{ACTOR}.optim.lr": rate,
-            f"+{ACTOR}.optim.override_optimizer_config.fused": "true",  # as TRL's is
             f"{ACTOR}.checkpoint.save_contents": "[hf_model]",
             "actor_rollout_ref.rollout.seed": seed,
             "actor_rollout_ref.model.external_lib": "learning_marks",

@@ -36,18 +36,31 @@ def _grid(rates: tuple[float, ...], betas: tuple[float | None, ...] = (None,)) -
     return tuple(Trial(*each) for each in product(rates, betas))
 
 
-def _ours(loss_mode: str, epochs: int) -> tuple[str, ...]:
-    return f"distillation.distillation_loss.loss_mode={loss_mode}", f"{ACTOR}.ppo_epochs={epochs}"
+def _updates(epochs: int, prompts_in_each: int) -> tuple[str, ...]:
+    return f"{ACTOR}.ppo_epochs={epochs}", f"{ACTOR}.ppo_mini_batch_size={prompts_in_each}"
 
 
-_TINY_RATES, _REAL_RATES = _grid((1.5e-3, 3e-3, 6e-3)), _grid((1e-5, 3e-5, 1e-4))
+_ONCE, _REVERSE = f"{ACTOR}.ppo_epochs=1", "distillation.distillation_loss.loss_mode=reverse_kl"
+_HORIZON = "distillation.horizon.start=32", "distillation.horizon.steps=15"
+# As TRL runs on a CPU.
+_FUSED = f"+{ACTOR}.optim.override_optimizer_config.fused=true"
+_PADDED = "actor_rollout_ref.model.use_remove_padding=false", f"{ACTOR}.ppo_max_token_len_per_gpu=4096"
+
+_DEFAULTS_RATE = (Trial(3e-3),)
 _CHAINS = {
     PEER: Arm(30, _grid((1.5e-3, 3e-3, 6e-3, 1.2e-2), (0.1, 0.25, 0.5, 1.0))),
+    "default": Arm(17, _grid((1.5e-3, 3e-3, 6e-3))),
+    "reverse_kl, 1 update": Arm(17, _grid((3e-3, 6e-3)), (_REVERSE, _ONCE)),
+    "4 mini-batches": Arm(17, _DEFAULTS_RATE, _updates(1, 4)),
+    "2 epochs of 2 mini-batches": Arm(17, _DEFAULTS_RATE, _updates(2, 8)),
+    "4 epochs of 2, padded": Arm(17, _DEFAULTS_RATE, (*_updates(4, 8), _FUSED, *_PADDED)),
+    "a horizon": Arm(17, _DEFAULTS_RATE, _HORIZON),
 }
+_REAL_RATES = _grid((1e-5, 3e-5, 1e-4))
 _COUNTING = {
-    PEER: Arm(6, _grid((3e-5, 1e-4), (0.5,))),
-    "mixed_kl, 4 epochs": Arm(6, _REAL_RATES, _ours("mixed_kl", 4)),
-    "mixed_kl, 1 update": Arm(6, _REAL_RATES, _ours("mixed_kl", 1)),
-    "reverse_kl, 1 update": Arm(6, _REAL_RATES, _ours("reverse_kl", 1)),
+    PEER: Arm(6, (Trial(3e-5, 0.5), Trial(1e-4, 0.5), Trial(3e-5, 1.0))),
+    "default": Arm(6, _REAL_RATES, (_FUSED,)),
+    "1 update": Arm(6, _REAL_RATES, (_FUSED, _ONCE)),
+    "reverse_kl, 1 update": Arm(6, _REAL_RATES, (_FUSED, _REVERSE, _ONCE)),
 }
 TASKS = {"chains": Task(learning_chains, _CHAINS, 3), "counting": Task(learning_counting, _COUNTING, 1)}

@@ -22,6 +22,7 @@ SHIPPED = [
 ]
 MODEL, OPTIM, VAL = "actor_rollout_ref.model.path", f"{ACTOR}.optim", f"{ROLLOUT}.val_kwargs"
 QWEN3 = {
+    f"{ACTOR}.ppo_epochs": 1,
     f"{OPTIM}.lr": 2e-5,
     f"{OPTIM}.betas": [0.9, 0.999],
     f"{OPTIM}.weight_decay": 0.01,
@@ -85,7 +86,7 @@ PINNED = {
     "algorithm=opd": {
         f"{ROLLOUT}.name": "vllm",
         f"{ACTOR}.strategy": "fsdp2",
-        f"{LOSS}.loss_mode": "reverse_kl",
+        **dict.fromkeys((f"{LOSS}.loss_mode", f"{ACTOR}.ppo_epochs", f"{OPTIM}.lr"), "auto"),
         f"{LOSS}.topk": 64,
         f"{LOSS}.tail": "auto",
         f"{ACTOR}.ppo_mini_batch_size": 128,
@@ -114,6 +115,8 @@ PINNED = {
         f"{ROLLOUT}.gpu_memory_utilization": 0.7,
     },
     "recipe=sdpo": {
+        f"{ACTOR}.ppo_epochs": 1,
+        f"{OPTIM}.lr": 1e-5,
         f"{LOSS}.loss_mode": "jsd",
         f"{LOSS}.reverse_weight": 0.5,
         f"{LOSS}.support": "student_topk",

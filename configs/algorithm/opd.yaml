@@ -13,4 +13,13 @@ algorithm:
 distillation:
   enabled: true
   distillation_loss:
-    loss_mode: reverse_kl
+    # mixed_kl. A resumed run keeps an earlier default, here and below.
+    loss_mode: auto
+
+actor_rollout_ref:
+  actor:
+    # 4 where a divergence alone learns from fresh rollouts, and otherwise 1. The plan says which.
+    ppo_epochs: auto
+    optim:
+      # 1e-5 for a divergence alone, and otherwise verl's 1e-6.
+      lr: auto

@@ -6,8 +6,9 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import reference
+from tests.support import several_updates as plain
 from tests.support.run_events import assert_the_fake_host_does_the_same
-from tests.support.runs import ACTOR, ENDLESS, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, TEACHER
+from tests.support.runs import ACTOR, AUTO, ENDLESS, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, TEACHER
 from tests.support.tiny_models import BASE_STOP, CHAT_STOP, CHAT_TEMPLATE, load_model, save_prompts
 from verl_opd.runs.folder import RunFolder
 
@@ -137,3 +138,15 @@ def test_the_full_vocabulary_on_fsdp1_with_a_padded_teacher_and_a_padding_row(fs
 def test_a_crash_of_one_rank_ends_every_process(fsdp1_run):
     assert not list(fsdp1_run.folder.glob("global_step_*"))
     fsdp1_run.assert_no_process_is_left()
+
+
+@pytest.mark.slow
+def test_the_defaults_make_four_updates_of_mixed_kl_on_two_ranks_like_a_plain_loop(train, tiny):
+    run = train("algorithm=opd", *AUTO, *plain.OPTIMIZER, "trainer.n_gpus_per_node=2", env={"SPY_KEEP_SAMPLES": "1"})
+    samples = (row for file in run.folder.glob("samples_1_*.json") for row in json.loads(file.read_text()))
+    rows, student = [reference.Episode(*row[:3]) for row in samples], load_model(tiny.student)
+    drift = plain.train(student, load_model(tiny.teacher), [rows] * 4, "direct")
+    trained = load_model(run.folder / "global_step_1" / "actor" / "huggingface").state_dict()
+    print(error := plain.worst_error(trained, student, load_model(tiny.student)))
+    assert error < 1e-4 and run.curve("training/drift_kl") == pytest.approx([drift], rel=1e-3)
+    assert run.curve("training/gradient_steps") == [4] and run.events.count(("infer", "teacher")) == 1

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from tests.support.byte_models import texts
 from tests.support.checkpoints import COMMAND_OF_B0331F3, files_in, write_checkpoint, write_engine, write_queue
 from tests.support.configs import config_with
-from tests.support.runs import ACTOR, LOSS, ROLLOUT, SUPPORT, TEACHER
+from tests.support.runs import ACTOR, AUTO, LOSS, ROLLOUT, SUPPORT, TEACHER
 from tests.support.tiny_models import make_prompts, save_model, save_prompts
 from verl_opd.config.comparable_scores import conditions_of
 from verl_opd.config.guards import apply_guards
@@ -506,6 +506,37 @@ def test_a_checkpoints_tail_gives_way_to_a_typed_one_or_where_it_is_not_valid(la
     assert line.startswith(f"bucket: {ROLLOUT}.top_p=0.9") and line.endswith("was trained with sampled")
     save(f"{LOSS}.tail=renormalize", step=4)
     assert tail_line(launch(f"{LOSS}.topk=1").plan).startswith("sampled: ")
+
+
+def as_they_run(config):
+    actor = config.actor_rollout_ref.actor
+    return config.distillation.distillation_loss.loss_mode, actor.ppo_epochs, actor.optim.lr
+
+
+def test_auto_keeps_the_defaults_of_an_earlier_release_also_on_a_second_resume(launch):
+    earlier = launch().config
+    earlier.verl_opd.typed = []
+    saved_by(earlier)
+    for step in (4, 6):
+        resumed = launch(*AUTO)
+        assert as_they_run(resumed.config) == ("reverse_kl", 1, 1e-6) and "no setting has changed" in resumed.plan
+        assert spec_of(resumed.config).objective.divergence.function.name == "reverse_kl"
+        resumed.config.verl_opd.typed = []
+        saved_by(resumed.config, step)
+    assert as_they_run(launch(*AUTO, "trainer.resume_mode=disable").config) == ("mixed_kl", 4, 1e-5)
+
+
+def test_auto_resumes_its_own_choice_and_takes_over_no_typed_one(launch, save):
+    save(*AUTO)
+    assert "no setting has changed" in launch(*AUTO).plan
+    save(step=4)
+    assert f"changed    {LOSS}.loss_mode=mixed_kl was reverse_kl" in launch(*AUTO).plan
+
+
+def test_a_folder_that_is_named_after_an_automatic_key_is_found_again(launch, save, tmp_path):
+    named = f"trainer.default_local_dir={tmp_path}/" + "${{" + f"{ACTOR}.optim.lr" + "}}"
+    assert save(*AUTO, named) == tmp_path / "auto" / "global_step_2"
+    assert "resumes    from step 2" in launch(*AUTO, named).plan
 
 
 def as_released(checkpoint, **loss):

@@ -30,8 +30,8 @@ class Benchmark:
         self._runs = Runs(folder)
         self._models = {name: self._task.model(name, folder) for name in ("student", "teacher")}
 
-    def untrained(self, model: str) -> float:
-        return self._runs.remembered(model, lambda: self._task.held_out_score(self._models[model]))
+    def untrained(self, model: str) -> dict[str, float]:
+        return self._runs.remembered(model, lambda: self._task.held_out_scores(self._models[model]))
 
     def best_trial(self, arm: str) -> Trial:
         trials = self._arms[arm].trials
@@ -60,11 +60,12 @@ class Benchmark:
             overrides = self._overrides(trial.rate, seed, steps, every, data)
             seconds = self._runs.clocked(name, "-m", "verl.trainer.main_ppo", *overrides, *self._arms[arm].overrides)
             tokens = [step.metrics["training/tokens"] for step in RunFolder(folder).steps()]
-        scores = []
+        scored = []
         for step in seconds:
-            scores.append(task.held_out_score(folder / f"global_step_{step}/actor/huggingface"))
+            scored.append(task.held_out_scores(folder / f"global_step_{step}/actor/huggingface"))
             shutil.rmtree(folder / f"global_step_{step}")
-        return Curve(list(seconds), scores, [tokens[step - 1] for step in seconds], list(seconds.values()))
+        scores, greedy = ([each[name] for each in scored if name in each] for name in ("sampled", "greedy"))
+        return Curve(list(seconds), scores, [tokens[step - 1] for step in seconds], list(seconds.values()), greedy)
 
     def _overrides(self, rate: float, seed: int, steps: int, every: int, data: Path) -> list[str]:
         settings = {
@@ -111,8 +112,8 @@ def main() -> None:
             curves[arm].append(benchmark.curve(arm, trial, seed))
     if len(arguments.seeds) > 1:
         student, teacher = benchmark.untrained("student"), benchmark.untrained("teacher")
-        print(f"The student starts at {student:.2f}, and the teacher scores {teacher:.2f}.\n\n{table(curves)}")
-        draw(curves, student, teacher, folder / "learning.png")
+        print(f"The student starts at {student}, and the teacher scores {teacher}.\n\n{table(curves)}")
+        draw(curves, student["sampled"], teacher["sampled"], folder / "learning.png")
 
 
 if __name__ == "__main__":

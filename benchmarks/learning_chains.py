@@ -106,7 +106,7 @@ def _pretrain(name: str, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def held_out_score(folder: Path | str) -> float:
+def held_out_scores(folder: Path | str) -> dict[str, float]:
     """At temperature 1, in plain transformers."""
     logging.disable_progress_bar()
     torch.manual_seed(0)
@@ -115,4 +115,4 @@ def held_out_score(folder: Path | str) -> float:
     options = {"max_new_tokens": ANSWER_TOKENS, "do_sample": True, "top_k": 0, "eos_token_id": 1, "pad_token_id": 0}
     texts = AutoModelForCausalLM.from_pretrained(folder).generate(prompts, use_cache=True, **options)
     answers = ([_WORDS[token] for token in ids] for ids in texts[:, PROMPT_TOKENS:].tolist())
-    return sum(map(Question.is_solved_by, asked, answers)) / len(asked)
+    return {"sampled": sum(map(Question.is_solved_by, asked, answers)) / len(asked)}

@@ -38,16 +38,18 @@ def model(name: str, folder: Path) -> str:
 
 
 @torch.inference_mode()
-def held_out_score(path: Path | str) -> float:
-    """The chance that an answer at temperature 1 is the list and a stop, with or without a full stop between."""
+def held_out_scores(path: Path | str) -> dict[str, float]:
+    """Exact, from one pass over each right answer: the list and a stop, with or without a full stop between."""
     logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(_MODELS["teacher"])
     scored = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32)
-    stop, chances = tokenizer.eos_token_id, []
+    stop, chances = tokenizer.eos_token_id, {"sampled": 0.0, "greedy": 0.0}
     for numbers in _ranges(0, _HELD_OUT, held_out=True):
         prompt = tokenizer.apply_chat_template(_chat(numbers), add_generation_prompt=True)["input_ids"]
         answer = tokenizer.encode(", ".join(map(str, numbers)) + ".")
-        probs = scored(torch.tensor([prompt + answer]), logits_to_keep=len(answer) + 1).logits[0].softmax(dim=-1)
-        *listed, full_stop = probs[range(len(answer)), answer]
-        chances.append(torch.stack(listed).prod() * (probs[-2, stop] + full_stop * probs[-1, stop]))
-    return float(torch.stack(chances).mean())
+        logits = scored(torch.tensor([prompt + answer]), logits_to_keep=len(answer) + 1).logits[0]
+        policies = {"sampled": logits.softmax(dim=-1), "greedy": (logits == logits.amax(dim=-1, keepdim=True)).float()}
+        for name, probs in policies.items():
+            *listed, full_stop = probs[range(len(answer)), answer]
+            chances[name] += float(torch.stack(listed).prod() * (probs[-2, stop] + full_stop * probs[-1, stop]))
+    return {name: total / _HELD_OUT for name, total in chances.items()}

@@ -1,6 +1,6 @@
 """The table and the picture of `learning.py`: means over the seeds, with 95% t intervals."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,29 +13,36 @@ class Curve:
     """The steps with a score, and the tokens and CPU seconds up to each."""
 
     steps: list[int]
-    scores: list[float]
+    scores: list[float]  # at temperature 1
     tokens: list[float]
     seconds: list[float]
+    greedy: list[float] = field(default_factory=list)  # scores, if the task has them
 
 
 def _mean(runs: list[Curve], quantity: str) -> np.ndarray:
     return np.mean([getattr(run, quantity) for run in runs], axis=0)
 
 
-def _half_interval(runs: list[Curve]) -> np.ndarray:
-    return stats.t.ppf(0.975, len(runs) - 1) * stats.sem([run.scores for run in runs])
+def _half_interval(runs: list[Curve], quantity: str = "scores") -> np.ndarray:
+    return stats.t.ppf(0.975, len(runs) - 1) * stats.sem([getattr(run, quantity) for run in runs])
+
+
+def _cell(runs: list[Curve], quantity: str, at: int) -> str:
+    means = _mean(runs, quantity)
+    return f"{means[at]:.3f} ± {_half_interval(runs, quantity)[at]:.3f}" if means.size else ""
 
 
 def table(curves: dict[str, list[Curve]]) -> str:
     """An arm, the peer too, reaches the peer's last score at its first step whose mean is as high."""
     target = _mean(curves[PEER], "scores")[-1] if PEER in curves else np.inf
-    lines = [f"| Arm | Step | Tokens | CPU seconds | Score | {PEER}'s last score |", "|---" * 6 + "|"]
+    lines = [f"| Arm | Step | Tokens | CPU seconds | Score | Greedy | {PEER}'s last score |", "|---" * 7 + "|"]
     for arm, runs in curves.items():
         steps, tokens, seconds, scores = (_mean(runs, each) for each in ("steps", "tokens", "seconds", "scores"))
         reached = next(iter(np.flatnonzero(scores >= target)), None)
-        for at, half in enumerate(_half_interval(runs)):
+        for at, step in enumerate(steps):
             cost, note = f"{tokens[at]:,.0f} | {seconds[at]:.1f}", "reached" if at == reached else ""
-            lines.append(f"| {arm} | {steps[at]:.0f} | {cost} | {scores[at]:.3f} ± {half:.3f} | {note} |")
+            scored = " | ".join(_cell(runs, quantity, at) for quantity in ("scores", "greedy"))
+            lines.append(f"| {arm} | {step:.0f} | {cost} | {scored} | {note} |")
     return "\n".join(lines)
 
 

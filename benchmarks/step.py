@@ -45,7 +45,7 @@ _SIDES = {
         f"{_LOSS}.loss_mode=forward_kl_topk",
         f"{_LOSS}.use_task_rewards=false",
     ],
-    "verl-opd": ["algorithm=opd", f"{_LOSS}.loss_mode=reverse_kl", f"{_LOSS}.tail=bucket"],
+    "verl-opd": ["algorithm=opd", f"{_LOSS}.tail=bucket"],
 }
 _COLUMNS = {
     "old-log-prob pass": ["old_log_prob"],

@@ -89,13 +89,13 @@ def warm_megatron(tmp_path_factory):
 @pytest.fixture(scope="session")
 def start(tmp_path_factory, tiny, request):
     """Starts main_ppo on the CPU with the tiny student, teacher and prompts, unless overridden."""
-    from tests.support.runs import TEACHER, TINY, Run, with_one_plain_update
+    from tests.support.runs import TEACHER, TINY, Run
 
     runs = []
 
     def start_run(*overrides, folder=None, cold=False, env=None, simulate=None):
         paths = [f"actor_rollout_ref.model.path={tiny.student}", f"{TEACHER}.model_path={tiny.teacher}"]
-        overrides = with_one_plain_update(["hardware=cpu", *TINY, *paths, f"data.train_files={tiny.data}", *overrides])
+        overrides = ["hardware=cpu", *TINY, *paths, f"data.train_files={tiny.data}", *overrides]
         warm = "warm_megatron" if "model_engine=megatron" in overrides else "warm"
         python = None if cold else request.getfixturevalue(warm)
         runs.append(Run(folder or tmp_path_factory.mktemp("run"), overrides, python, env, simulate))

@@ -86,7 +86,8 @@ PINNED = {
     "algorithm=opd": {
         f"{ROLLOUT}.name": "vllm",
         f"{ACTOR}.strategy": "fsdp2",
-        **dict.fromkeys((f"{LOSS}.loss_mode", f"{ACTOR}.ppo_epochs", f"{OPTIM}.lr"), "auto"),
+        **dict.fromkeys((f"{ACTOR}.ppo_epochs", f"{OPTIM}.lr"), "auto"),
+        f"{LOSS}.loss_mode": "reverse_kl",
         f"{LOSS}.topk": 64,
         f"{LOSS}.tail": "auto",
         f"{ACTOR}.ppo_mini_batch_size": 128,

@@ -13,8 +13,7 @@ algorithm:
 distillation:
   enabled: true
   distillation_loss:
-    # mixed_kl. A resumed run keeps an earlier default, here and below.
-    loss_mode: auto
+    loss_mode: reverse_kl
 
 actor_rollout_ref:
   actor:

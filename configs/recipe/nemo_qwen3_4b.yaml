@@ -16,7 +16,6 @@ actor_rollout_ref:
 distillation:
   merge_stop_tokens: false
   distillation_loss:
-    loss_mode: reverse_kl
     tail: renormalize
   teacher_models:
     teacher_model:

@@ -141,8 +141,9 @@ def test_a_crash_of_one_rank_ends_every_process(fsdp1_run):
 
 
 @pytest.mark.slow
-def test_the_defaults_make_four_updates_of_mixed_kl_on_two_ranks_like_a_plain_loop(train, tiny):
-    run = train("algorithm=opd", *AUTO, *plain.OPTIMIZER, "trainer.n_gpus_per_node=2", env={"SPY_KEEP_SAMPLES": "1"})
+def test_four_updates_by_default_on_two_ranks_match_a_plain_loop(train, tiny):
+    overrides = (*AUTO, *plain.OPTIMIZER, f"{LOSS}.loss_mode=mixed_kl", "trainer.n_gpus_per_node=2")
+    run = train("algorithm=opd", *overrides, env={"SPY_KEEP_SAMPLES": "1"})
     samples = (row for file in run.folder.glob("samples_1_*.json") for row in json.loads(file.read_text()))
     rows, student = [reference.Episode(*row[:3]) for row in samples], load_model(tiny.student)
     drift = plain.train(student, load_model(tiny.teacher), [rows] * 4, "direct")

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support import tiny_models as make
 from tests.support.configs import config_with
-from tests.support.runs import TEACHER, TINY, with_one_plain_update
+from tests.support.runs import TEACHER, TINY
 from verl_opd.config.guards import apply_guards
 from verl_opd.integration.launch.inspector import VerlInspector
 
@@ -72,7 +72,7 @@ def guard(files, inspector):
             f"{TEACHER}.model_path={{teacher}}",
             "data.train_files={answered}",
         ]
-        config = config_with(*(override.format(**files) for override in with_one_plain_update([*base, *overrides])))
+        config = config_with(*(override.format(**files) for override in (*base, *overrides)))
         return SimpleNamespace(**vars(apply_guards(config, inspector, launching)))
 
     return run

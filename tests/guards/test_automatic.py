@@ -1,4 +1,4 @@
-"""What algorithm=opd takes for the divergence, the updates and the rate. test_resume.py has it on a resume."""
+"""What algorithm=opd takes for the updates and the rate. test_resume.py has it on a resume."""
 
 import pytest
 
@@ -40,8 +40,7 @@ def test_only_a_divergence_on_fresh_answers_gets_more_updates_and_a_higher_rate(
     assert (f"auto       {ACTOR}.ppo_epochs=1: " in guarded.plan) == (actor.ppo_epochs == 1)
 
 
-def test_the_default_is_mixed_kl_with_a_tail_that_is_corrected_for_the_drift(guard):
-    guarded = guard(*AUTO, f"{LOSS}.reverse_weight=0.2")
-    spec = spec_of(guarded.config)
-    assert spec.objective.divergence.function.options == {"reverse_weight": 0.2} and spec.tail_reads_sampler
-    assert "objective  mixed_kl (reverse_weight=0.2)" in guarded.plan and "4 gradient steps" in guarded.plan
+def test_the_default_tail_is_corrected_for_the_drift(guard):
+    guarded = guard(*AUTO)
+    assert spec_of(guarded.config).tail_reads_sampler and guarded.config.actor_rollout_ref.rollout.calculate_log_probs
+    assert "4 gradient steps" in guarded.plan

@@ -33,6 +33,7 @@ ON_CPU = {
     f"{LOSS}.topk=97": f"Set {LOSS}.topk=96 or less",
     f"{LOSS}.loss_max_clamp=-1": "loss_max_clamp=-1 must be a number above 0",
     f"{LOSS}.reverse_weight=1.5": "reverse_weight=1.5 must be a number from 0 to 1",
+    f"{LOSS}.reverse_weight=0.2": f"Set {LOSS}.loss_mode=mixed_kl",
     f"{LOSS}.tail=renormalise": "tail=renormalize?",
     f"{LOSS}.tail=renormalize {LOSS}.topk=1": "the loss is always 0",
     f"{LOSS}.loss_mode=k1": f"ignores the teacher. Set {LOSS}.use_policy_gradient=true",

@@ -510,27 +510,26 @@ def test_a_checkpoints_tail_gives_way_to_a_typed_one_or_where_it_is_not_valid(la
 
 def as_they_run(config):
     actor = config.actor_rollout_ref.actor
-    return config.distillation.distillation_loss.loss_mode, actor.ppo_epochs, actor.optim.lr
+    return actor.ppo_epochs, actor.optim.lr
 
 
 def test_auto_keeps_the_defaults_of_an_earlier_release_also_on_a_second_resume(launch):
-    earlier = launch().config
+    earlier = launch(f"{ACTOR}.optim.lr=1e-6").config
     earlier.verl_opd.typed = []
     saved_by(earlier)
     for step in (4, 6):
         resumed = launch(*AUTO)
-        assert as_they_run(resumed.config) == ("reverse_kl", 1, 1e-6) and "no setting has changed" in resumed.plan
-        assert spec_of(resumed.config).objective.divergence.function.name == "reverse_kl"
+        assert as_they_run(resumed.config) == (1, 1e-6) and "no setting has changed" in resumed.plan
         resumed.config.verl_opd.typed = []
         saved_by(resumed.config, step)
-    assert as_they_run(launch(*AUTO, "trainer.resume_mode=disable").config) == ("mixed_kl", 4, 1e-5)
+    assert as_they_run(launch(*AUTO, "trainer.resume_mode=disable").config) == (4, 1e-5)
 
 
 def test_auto_resumes_its_own_choice_and_takes_over_no_typed_one(launch, save):
     save(*AUTO)
     assert "no setting has changed" in launch(*AUTO).plan
     save(step=4)
-    assert f"changed    {LOSS}.loss_mode=mixed_kl was reverse_kl" in launch(*AUTO).plan
+    assert f"changed    {ACTOR}.ppo_epochs=4 was 1" in launch(*AUTO).plan
 
 
 def test_a_folder_that_is_named_after_an_automatic_key_is_found_again(launch, save, tmp_path):

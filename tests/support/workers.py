@@ -9,7 +9,7 @@ import torch
 
 from tests.support import reference
 from tests.support.configs import config_with
-from tests.support.runs import ACTOR, LOSS, REWARD, TEACHER, TINY, with_one_plain_update
+from tests.support.runs import ACTOR, LOSS, REWARD, TEACHER, TINY
 from tests.support.tiny_models import VOCAB_SIZE
 
 # Rows without a teacher stay in the batch, and with advantages of 0 only the others have a gradient.
@@ -54,7 +54,7 @@ def guarded_config(student, teacher, data_file, *overrides):
     paths = (f"actor_rollout_ref.model.path={student}", f"{TEACHER}.model_path={teacher}")
     data = (f"data.train_files={data_file}", "data.filter_overlong_prompts=false")
     settings = ("algorithm=opd", "hardware=cpu", "trainer.n_gpus_per_node=2", f"{ACTOR}.optim.clip_grad=1e9")
-    config = config_with(*with_one_plain_update([*settings, *TINY, *paths, *data, *overrides]))
+    config = config_with(*settings, *TINY, *paths, *data, *overrides)
     config.actor_rollout_ref.actor.optim.total_training_steps = 10  # the trainer's job
     return apply_guards(config, VerlInspector(), launching=False).config
 

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from tests.support.configs import config_with
 from tests.support.fake_host import FakeHost, Killed
 from tests.support.given_data import save_answered
-from tests.support.runs import REWARD, TEACHER, TINY, with_one_plain_update
+from tests.support.runs import REWARD, TEACHER, TINY
 from verl_opd.config.guards import apply_guards
 from verl_opd.config.loop import loop_of
 from verl_opd.config.spec import Resume, spec_of
@@ -37,9 +37,7 @@ def guarded(tiny, tmp_path_factory):
 
     @functools.cache
     def guard(*overrides):
-        config = apply_guards(
-            config_with(*with_one_plain_update([*base, *overrides])), inspector, launching=False
-        ).config
+        config = apply_guards(config_with(*base, *overrides), inspector, launching=False).config
         return spec_of(config), loop_of(config), OmegaConf.to_container(config.trainer, resolve=True)
 
     return guard

@@ -46,7 +46,9 @@ def settings_are_read(config: DictConfig, facts: Facts) -> Findings:
         is_default = value == defaults["distillation"]["distillation_loss"][name]
         if objective.divergence and not is_default and received.get(name) != value:
             why = f"{DIVERGENCE.options_key}.{name} is set" if name in received else "it has no option of that name"
-            yield Caution(f"{LOSS}.{name}={value} does not reach {objective.loss_mode}: {why}.")
+            text = f"{LOSS}.{name}={value} does not reach {objective.loss_mode}: {why}."
+            is_by_default = facts.is_left_at(DIVERGENCE.key, "reverse_kl") and not facts.checkpoint
+            yield Refusal(f"{text} Set {DIVERGENCE.key}=mixed_kl, or remove it.") if is_by_default else Caution(text)
 
 
 def functions_work(config: DictConfig, facts: Facts) -> Findings:

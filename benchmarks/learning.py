@@ -2,7 +2,7 @@
 
     OMP_NUM_THREADS=1 scripts/isolated python benchmarks/learning.py TASK FOLDER [--arms NAME ...] [--seeds 1 2 3]
 
-It needs TRL and matplotlib. Each arm takes its best trial on seed 0, and is reported on other seeds.
+It needs TRL, SciPy and matplotlib. Each arm takes its best trial on seed 0, and is reported on other seeds.
 FOLDER keeps finished runs, so the benchmark can be run in parts.
 """
 
@@ -112,7 +112,8 @@ def main() -> None:
             curves[arm].append(benchmark.curve(arm, trial, seed))
     if len(arguments.seeds) > 1:
         student, teacher = benchmark.untrained("student"), benchmark.untrained("teacher")
-        print(f"The student starts at {student}, and the teacher scores {teacher}.\n\n{table(curves)}")
+        print(*(f"{name}: student {student[name]:.2f}, teacher {teacher[name]:.2f}" for name in student), sep="\n")
+        print(f"\n{table(curves)}")
         draw(curves, student["sampled"], teacher["sampled"], folder / "learning.png")
 
 

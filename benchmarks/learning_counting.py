@@ -1,6 +1,6 @@
 """The task with real models: SmolLM2-135M-Instruct can count, and must learn from 360M-Instruct to do just that.
 
-A prompt asks for 14 or 15 numbers of three digits, which take 69 to 75 tokens.
+A prompt asks for 14 or 15 numbers of three digits, which take 69 to 76 tokens.
 """
 
 import random

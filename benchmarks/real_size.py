@@ -29,7 +29,6 @@ _WORDS = [*tiny_models.QWEN_WORDS, *(f"x{number}" for number in range(151_669 - 
 _BATCH, _GIVEN_BATCH, _PROMPT_WORDS = 128, 8, 59
 _SETTINGS = [
     "algorithm=opd",
-    "actor_rollout_ref.actor.ppo_epochs=1",
     "trainer.n_gpus_per_node=1",
     "data.max_prompt_length=64",
     "data.max_response_length=192",

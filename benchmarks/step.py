@@ -25,7 +25,6 @@ _SHARED = [
     "reward.custom_reward_function.path=pkg://verl_opd.rewards.math",
     "data.train_batch_size=8",
     "actor_rollout_ref.actor.ppo_mini_batch_size=8",
-    "actor_rollout_ref.actor.ppo_epochs=1",
     "data.max_prompt_length=64",
     "data.max_response_length=64",
     # Both sides sample the same tokens: the same prompts, seeds and weights, and answers of the full length.
@@ -45,7 +44,7 @@ _SIDES = {
         f"{_LOSS}.loss_mode=forward_kl_topk",
         f"{_LOSS}.use_task_rewards=false",
     ],
-    "verl-opd": ["algorithm=opd", f"{_LOSS}.tail=bucket"],
+    "verl-opd": ["algorithm=opd", "distillation.distillation_loss.tail=bucket"],
 }
 _COLUMNS = {
     "old-log-prob pass": ["old_log_prob"],

@@ -86,7 +86,7 @@ PINNED = {
     "algorithm=opd": {
         f"{ROLLOUT}.name": "vllm",
         f"{ACTOR}.strategy": "fsdp2",
-        **dict.fromkeys((f"{ACTOR}.ppo_epochs", f"{OPTIM}.lr"), "auto"),
+        f"{OPTIM}.lr": "auto",
         f"{LOSS}.loss_mode": "reverse_kl",
         f"{LOSS}.topk": 64,
         f"{LOSS}.tail": "auto",
@@ -96,7 +96,7 @@ PINNED = {
         f"{ACTOR}.use_kl_loss": False,
         "algorithm.adv_estimator": "opd",
     },
-    "recipe=demo": DEMO | {"data.max_response_length": 14},
+    "recipe=demo": DEMO | {"data.max_response_length": 14, f"{OPTIM}.lr": 7e-5, f"{ACTOR}.ppo_epochs": 2},
     "recipe=demo_openenv": DEMO | {"openenv.app": "verl_opd.demo.game:app", "openenv.max_turns": 3},
     "recipe=demo_cross_tokenizer": DEMO | {MODEL: "openai-community/gpt2", f"{TEACHER}.alignment": "auto"},
     "recipe=nemo_qwen3_4b": QWEN3

@@ -17,8 +17,6 @@ distillation:
 
 actor_rollout_ref:
   actor:
-    # 4 where a divergence alone learns from fresh rollouts, and otherwise 1. The plan says which.
-    ppo_epochs: auto
     optim:
-      # 1e-5 for a divergence alone, and otherwise verl's 1e-6.
+      # 1e-5 for a divergence alone, and otherwise verl's 1e-6. The plan says which.
       lr: auto

@@ -48,7 +48,7 @@ actor_rollout_ref:
     use_remove_padding: auto
   actor:
     strategy: ${oc.select:verl_opd.strategies.${model_engine},${model_engine}}
-    # Each update takes the whole batch.
+    # One update per batch.
     ppo_mini_batch_size: ${data.train_batch_size}
     use_dynamic_bsz: true
     checkpoint:

@@ -11,8 +11,6 @@ reward:
 
 actor_rollout_ref:
   actor:
-    # One update a batch, as in the published recipes, whose rates go with it.
-    ppo_epochs: 1
     optim:
       lr: 2.0e-5
       betas: [0.9, 0.999]

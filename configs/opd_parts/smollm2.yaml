@@ -4,8 +4,6 @@ actor_rollout_ref:
   model:
     path: HuggingFaceTB/SmolLM2-135M
   actor:
-    # On a CPU, an update costs more than sampling such short answers.
-    ppo_epochs: 1
     optim:
       lr: 1.0e-4
       # On a CPU, torch's default makes several passes over each weight.

@@ -6,6 +6,13 @@ defaults:
   - override /algorithm: opd
   - override /hardware: cpu
 
+actor_rollout_ref:
+  actor:
+    # On a CPU an update is half of a step, so more would not pay.
+    ppo_epochs: 2
+    optim:
+      lr: 7.0e-5
+
 data:
   train_files: ${verl_opd.file:demo/capitals_train.jsonl}
   val_files: ${verl_opd.file:demo/capitals_val.jsonl}
@@ -18,4 +25,5 @@ reward:
 
 trainer:
   experiment_name: demo
-  total_training_steps: 15
+  total_training_steps: 6
+  test_freq: 6

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support import reference
 from tests.support import several_updates as plain
 from tests.support.run_events import assert_the_fake_host_does_the_same
-from tests.support.runs import ACTOR, AUTO, ENDLESS, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, TEACHER
+from tests.support.runs import ACTOR, ENDLESS, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, TEACHER
 from tests.support.tiny_models import BASE_STOP, CHAT_STOP, CHAT_TEMPLATE, load_model, save_prompts
 from verl_opd.runs.folder import RunFolder
 
@@ -141,8 +141,8 @@ def test_a_crash_of_one_rank_ends_every_process(fsdp1_run):
 
 
 @pytest.mark.slow
-def test_four_updates_by_default_on_two_ranks_match_a_plain_loop(train, tiny):
-    overrides = (*AUTO, *plain.OPTIMIZER, f"{LOSS}.loss_mode=mixed_kl", "trainer.n_gpus_per_node=2")
+def test_four_updates_on_two_ranks_match_a_plain_loop(train, tiny):
+    overrides = (*plain.OPTIMIZER, *plain.OBJECTIVES["direct"], f"{ACTOR}.ppo_epochs=4", "trainer.n_gpus_per_node=2")
     run = train("algorithm=opd", *overrides, env={"SPY_KEEP_SAMPLES": "1"})
     samples = (row for file in run.folder.glob("samples_1_*.json") for row in json.loads(file.read_text()))
     rows, student = [reference.Episode(*row[:3]) for row in samples], load_model(tiny.student)

@@ -33,7 +33,7 @@ def take_a_step(train, tiny, tmp_path):
     ("recipe", "score"), [("demo", "acc"), pytest.param("demo_openenv", "reward", marks=pytest.mark.slow)]
 )
 def test_a_demo_takes_a_step_and_says_little(take_a_step, recipe, score):
-    run = take_a_step(recipe, score=score)
+    run = take_a_step(recipe, f"{ACTOR}.ppo_epochs=1", score=score)
     assert "TaskRunner" not in run.log and len(run.log.splitlines()) < 70
     assert all(text in run.log for text in ("before (score", "at step 0", "The student is saved in", "1/1"))
     assert (run.folder / "report.html").exists()

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from tests.support.byte_models import texts
 from tests.support.checkpoints import COMMAND_OF_B0331F3, files_in, write_checkpoint, write_engine, write_queue
 from tests.support.configs import config_with
-from tests.support.runs import ACTOR, AUTO, LOSS, ROLLOUT, SUPPORT, TEACHER
+from tests.support.runs import ACTOR, LOSS, ROLLOUT, SUPPORT, TEACHER
 from tests.support.tiny_models import make_prompts, save_model, save_prompts
 from verl_opd.config.comparable_scores import conditions_of
 from verl_opd.config.guards import apply_guards
@@ -376,7 +376,7 @@ def test_under_the_default_name_another_experiment_is_refused_with_both_ways_on(
 
 def test_undoing_a_setting_is_another_experiment_too(unnamed):
     saved_by(unnamed(f"{ACTOR}.optim.lr=0.001", f"+{MODEL}.override_config.attention_dropout=0.1").config)
-    assert re.search("optim.lr=1e-06 was 0.001.*attention_dropout=null was 0.1", refusal(unnamed))
+    assert re.search("optim.lr=1e-05 was 0.001.*attention_dropout=null was 0.1", refusal(unnamed))
 
 
 def test_the_same_experiment_may_run_longer_elsewhere_and_be_watched_otherwise(unnamed, tiny, tmp_path):
@@ -508,34 +508,28 @@ def test_a_checkpoints_tail_gives_way_to_a_typed_one_or_where_it_is_not_valid(la
     assert tail_line(launch(f"{LOSS}.topk=1").plan).startswith("sampled: ")
 
 
-def as_they_run(config):
-    actor = config.actor_rollout_ref.actor
-    return actor.ppo_epochs, actor.optim.lr
-
-
-def test_auto_keeps_the_defaults_of_an_earlier_release_also_on_a_second_resume(launch):
+def test_the_default_rate_of_an_earlier_release_is_kept_also_on_a_second_resume(launch):
     earlier = launch(f"{ACTOR}.optim.lr=1e-6").config
     earlier.verl_opd.typed = []
     saved_by(earlier)
     for step in (4, 6):
-        resumed = launch(*AUTO)
-        assert as_they_run(resumed.config) == (1, 1e-6) and "no setting has changed" in resumed.plan
-        resumed.config.verl_opd.typed = []
+        resumed = launch()
+        assert resumed.config.actor_rollout_ref.actor.optim.lr == 1e-6 and "no setting has changed" in resumed.plan
         saved_by(resumed.config, step)
-    assert as_they_run(launch(*AUTO, "trainer.resume_mode=disable").config) == (4, 1e-5)
+    assert launch("trainer.resume_mode=disable").config.actor_rollout_ref.actor.optim.lr == 1e-5
 
 
-def test_auto_resumes_its_own_choice_and_takes_over_no_typed_one(launch, save):
-    save(*AUTO)
-    assert "no setting has changed" in launch(*AUTO).plan
-    save(step=4)
-    assert f"changed    {ACTOR}.ppo_epochs=4 was 1" in launch(*AUTO).plan
+def test_the_automatic_rate_resumes_its_own_choice_and_takes_over_no_typed_one(launch, save):
+    save()
+    assert "no setting has changed" in launch().plan
+    save(f"{ACTOR}.optim.lr=1e-6", step=4)
+    assert f"changed    {ACTOR}.optim.lr=1e-05 was 1e-06" in launch().plan
 
 
-def test_a_folder_that_is_named_after_an_automatic_key_is_found_again(launch, save, tmp_path):
+def test_a_folder_that_is_named_after_the_automatic_rate_is_found_again(launch, save, tmp_path):
     named = f"trainer.default_local_dir={tmp_path}/" + "${{" + f"{ACTOR}.optim.lr" + "}}"
-    assert save(*AUTO, named) == tmp_path / "auto" / "global_step_2"
-    assert "resumes    from step 2" in launch(*AUTO, named).plan
+    assert save(named) == tmp_path / "auto" / "global_step_2"
+    assert "resumes    from step 2" in launch(named).plan
 
 
 def as_released(checkpoint, **loss):

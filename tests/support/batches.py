@@ -11,7 +11,7 @@ from verl.utils.metric import Metric
 from verl.workers.engine.utils import prepare_micro_batches
 
 from tests.support.configs import config_with
-from tests.support.runs import LOSS
+from tests.support.runs import ACTOR, LOSS
 from verl_opd.config.guards import record
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import Refusal, Rewrite
@@ -35,7 +35,8 @@ VOCAB, TOPK, LONGEST, STOP = 12, 4, 7, 0
 
 
 def training_loss(*overrides, vocab_size=VOCAB, progress=0.0, teacher=None):
-    config = config_with("algorithm=opd", f"{LOSS}.topk={TOPK}", f"data.max_response_length={LONGEST}", *overrides)
+    sizes = f"{LOSS}.topk={TOPK}", f"data.max_response_length={LONGEST}"
+    config = config_with("algorithm=opd", *sizes, f"{ACTOR}.optim.lr=1e-6", *overrides)
     model = {"vocab_size": vocab_size, "stop_ids": [STOP]}
     facts = Facts(inspector=None, launching=False, asked=config)
     facts.registered_loss = added_losses().get(config.distillation.distillation_loss.loss_mode)

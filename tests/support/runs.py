@@ -36,14 +36,11 @@ TINY = (
     f"data.max_response_length={RESPONSE_LENGTH}",
     "data.shuffle=false",
     f"{LOSS}.topk=8",
-    # Most references recompute one update. A test of `auto` adds AUTO.
-    f"{ACTOR}.ppo_epochs=1",
     "trainer.total_training_steps=1",
     "trainer.val_before_train=false",
 )
 # For a run that the test ends: by a signal, a kill or a server that fails.
 ENDLESS = ("trainer.total_training_steps=1000", "trainer.total_epochs=1000", "trainer.save_freq=-1")
-AUTO = (f"{ACTOR}.ppo_epochs=auto", f"{ACTOR}.optim.lr=auto")
 Update = namedtuple("Update", "number prompts lr")
 
 

@@ -133,7 +133,6 @@ def unbroken_config(setup: Setup, materials: Materials, folder: Path) -> DictCon
         f"{TEACHER}.model_path": materials.teacher,
         **{f"{LOSS}.{key}": value for key, value in setup.objective.items()},
         "algorithm.rollout_correction.rollout_is": None,
-        f"{ACTOR}.ppo_epochs": 1,
         f"{ACTOR}.optim.lr": LEARNING_RATE,
         f"{ACTOR}.optim.weight_decay": 0.0,
         f"{ACTOR}.optim.clip_grad": CLIP,

@@ -9,7 +9,6 @@ from verl_opd.config.guards import (
     adapter_rules,
     alignment_rules,
     answer_rules,
-    automatic_rules,
     conversation_rules,
     count_rules,
     data_rules,
@@ -31,6 +30,7 @@ from verl_opd.config.guards import (
     objective_rules,
     parallelism_rules,
     prompt_rules,
+    rate_rules,
     release_rules,
     resume_rules,
     reward_rules,
@@ -71,7 +71,7 @@ _KEYS = (
     key_rules.moved_keys_are_unset,
     defaults.added_teachers_get_defaults,
     inputs.read_registries,
-    automatic_rules.auto_gets_a_stand_in,
+    rate_rules.rate_gets_a_stand_in,
     value_rules.values_in_range,
 )
 KEYS_ALONE = Phases(read=_KEYS, learn=(), decide=(), refuse=())
@@ -116,7 +116,7 @@ TRAINING = Phases(
         rewrites.no_idle_reward_workers,
         server_rules.pool_has_room_for_teacher_prompts,
         server_rules.engines_are_started_for_the_runs_lengths,
-        automatic_rules.auto_is_chosen,
+        rate_rules.rate_is_chosen,
         tail_rules.tail_is_chosen,
         sampler_rules.sampler_reports_the_policy,
         resume_rules.resume_is_planned,

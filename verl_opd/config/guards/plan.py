@@ -211,4 +211,5 @@ def _batch(config: DictConfig) -> str:
     steps = mini_batches_per_step(config) * config.actor_rollout_ref.actor.ppo_epochs
     text = f"{counted(prompts, 'prompt')} × {counted(samples, 'sample')} = {counted(prompts * samples, 'sequence')}"
     ranks = counted(data_parallel_size(config), "data-parallel rank")
-    return f"{text}; {counted(steps, 'gradient step')} per policy iteration, over {ranks}"
+    rate = config.actor_rollout_ref.actor.optim.lr
+    return f"{text}; {counted(steps, 'gradient step')} per policy iteration, over {ranks}; learning rate {rate:g}"

@@ -1,1 +1,1 @@
-"""On-policy distillation for verl. The Python API is `core`, `objectives` and `report.write_report`."""
+"""On-policy distillation for verl. The Python API is `core`, `objectives`, `testing` and `report.write_report`."""

@@ -23,12 +23,16 @@ algorithm:
     fn: null
     # Its keyword-only arguments. Add each with `+`
     options: {}
+    # `batch` calls the function once, on the step's whole batch, before the first update
+    scope: row
   # A function that multiplies the direct loss, the advantage and the token loss.
   token_weight:
     # A built-in, or your own
     fn: null
     # Its keyword-only arguments. Add each with `+`
     options: {}
+    # `batch` calls the function once, on the step's whole batch, before the first update
+    scope: row
   # A function that gives one more loss for each token, with a gradient.
   token_loss:
     # A built-in, or your own
@@ -88,6 +92,13 @@ distillation:
     teacher_model:
       # `auto` is `url` if one is set, `pool` if `distillation.nnodes` is above 0, and else `colocated`
       placement: auto
+      # The factor on its divergence and its teacher term. All teachers whose `key` fits a row teach it. At 0 it only
+      # lends its fields
+      weight: 1.0
+      # Its own divergence; null is that of `distillation_loss`
+      loss_mode: null
+      # The keyword-only arguments of its divergence. Add each with `+`
+      options: null
       # The base URL of a running vLLM or SGLang server
       url: null
       # The name under which that server knows the teacher or its adapter; null finds it by `model_path`
@@ -101,7 +112,7 @@ distillation:
       prompt_key: null
       # Replaces the row's system prompt, for the teacher alone
       system_prompt: null
-      # Makes the teacher's prompt from the row and its group
+      # Makes the teacher's prompt from the row, its answer and its group
       prompt_fn: null
       # How its tokens are compared with the student's. `auto` is `ids` where the tokenizers agree, and otherwise
       # `bytes`

@@ -63,7 +63,7 @@ def compute_on_rank(cases, folders):
     from verl.utils.tensordict_utils import assign_non_tensor
 
     from verl_opd.integration.worker.actor import UPDATE_INFO
-    from verl_opd.integration.worker.loss import UpdateInfo
+    from verl_opd.training.host import UpdateInfo
 
     results = {}
     for name, overrides in cases.items():

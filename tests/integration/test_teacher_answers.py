@@ -26,7 +26,9 @@ def retell(spellers, tmp_path_factory):
     def run(names, mask=None, prompt_length=5):
         ids = student.convert_tokens_to_ids(names.split())
         output = SimpleNamespace(response_ids=ids, response_mask=mask or [1] * len(ids))
-        return teacher.convert_ids_to_tokens(asyncio.run(answers.ids(0, output, prompt_length))), output.response_mask
+        return teacher.convert_ids_to_tokens(
+            asyncio.run(answers.ids({0: prompt_length}, output))[0]
+        ), output.response_mask
 
     return run
 

@@ -58,7 +58,7 @@ class Student:
     def episode(self, prompt, teacher_prompt, answer):
         """As an agent worker hands it on."""
         output = SimpleNamespace(response_ids=answer, response_mask=[1] * len(answer))
-        retokenized = asyncio.run(self._answers.ids(0, output, len(teacher_prompt)))
+        retokenized = asyncio.run(self._answers.ids({0: len(teacher_prompt)}, output))[0]
         return Episode(prompt, answer, output.response_mask, teacher_prompt, retokenized)
 
     def learn(self, episodes):

@@ -26,9 +26,10 @@ from verl_opd.integration.batch.batch_layout import nested
 from verl_opd.integration.batch.response_index import ResponseIndex
 from verl_opd.integration.batch.score_fields import as_fields
 from verl_opd.integration.registries.user_libraries import added_losses
-from verl_opd.integration.worker.loss import TrainingLoss, UpdateInfo
+from verl_opd.integration.worker.loss import TrainingLoss
 from verl_opd.integration.worker.scoring import Scoring
 from verl_opd.objectives.needs import Input
+from verl_opd.training.host import UpdateInfo
 from verl_opd.training.scores import ScoreTable
 
 VOCAB, TOPK, LONGEST, STOP = 12, 4, 7, 0

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import count
 
+from verl_opd.objectives.logged import LoggedSums
 from verl_opd.runs.checkpoints import TRACKER_FILE
 from verl_opd.runs.folder import PositionKL, Sample
 from verl_opd.runs.learning import Updates
@@ -292,6 +293,9 @@ class _Scored:
 
     def total_teacher_kl(self):
         return self.tokens / (1 + self.step)
+
+    def logged(self):
+        return LoggedSums()
 
     def position_kl(self):
         return PositionKL([0], [self.step])

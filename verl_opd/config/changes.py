@@ -9,6 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.lookups import filters_groups, is_on_cpu
+from verl_opd.config.teachers import DEFAULT_NAME
 from verl_opd.secrecy import hide_secrets
 
 # A stored config is the trainer's. The launch and verl have filled these in, or they only choose the checkpoint.
@@ -48,10 +49,11 @@ def changes_since(stored: Mapping[str, Any], config: DictConfig, defaults: Mappi
     """`defaults` stand in for the keys that the release which stored the config did not have."""
     resolved: Any = OmegaConf.to_container(config, resolve=True)
     typed: Any = OmegaConf.to_container(config)
-    before, now = (
-        dict(settings_of(defaults)) | dict(settings_of(hide_secrets(stored))),
-        dict(settings_of(hide_secrets(resolved))),
-    )
+    of_a_teacher = defaults["distillation"]["teacher_models"][DEFAULT_NAME]
+    teachers = dict.fromkeys((stored.get("distillation") or {}).get("teacher_models") or (), of_a_teacher)
+    before = dict(settings_of(defaults)) | dict(settings_of(teachers, "distillation.teacher_models."))
+    before |= settings_of(hide_secrets(stored))
+    now = dict(settings_of(hide_secrets(resolved)))
     changes = [
         Change(key, before.get(key), now.get(key))
         for key in now | before

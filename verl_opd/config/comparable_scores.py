@@ -40,15 +40,15 @@ _OF_REWARDS = keys_under(
 )
 _OF_THE_TEACHERS_KL = keys_under(
     f"{_ROLLOUT}.temperature|distillation.(teacher_key|distillation_loss.(topk|support))",
-    r"distillation.teacher_models.[^.]+.(key|model_path|adapter_path|served_model_name|ema|alignment)",
+    r"distillation.teacher_models.[^.]+.(key|weight|model_path|adapter_path|served_model_name|ema|alignment)",
     r"distillation.teacher_models.[^.]+.(prompt_key|system_prompt|prompt_fn|chat_template(_kwargs)?|placement)",
 )
-_MAY_SAY_AUTO = keys_under("distillation.teacher_models.[^.]+.(alignment|chat_template|placement)")
+_READ_APART = keys_under("distillation.teacher_models.[^.]+.(alignment|chat_template|placement|weight)")
 
 
 def conditions_of(config: Mapping[str, Any]) -> Conditions:
     """`config` is resolved and has been through the guards, of this release or of an earlier one."""
-    settings = {key: value for key, value in settings_of(hide_secrets(config)) if not _MAY_SAY_AUTO.fullmatch(key)}
+    settings = {key: value for key, value in settings_of(hide_secrets(config)) if not _READ_APART.fullmatch(key)}
     settings |= _how_teachers_are_compared(config)
     if _MATH_REWARD.search(str(settings.get("reward.custom_reward_function.path"))):
         settings["reward.custom_reward_function.version"] = select(config, "verl_opd.math_reward_version")
@@ -73,7 +73,7 @@ def _as_a_condition(key: str, settings: Mapping[str, Any]) -> Any:
 
 
 def _how_teachers_are_compared(config: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """What became of the keys that may say `auto`."""
+    """What became of the keys that may say `auto`, and the weights that earlier releases did not have."""
     internal = config.get("verl_opd") or {}
     for name, summary in (select(internal, "facts.teachers") or {}).items():
         key, entry = f"distillation.teacher_models.{name}", config["distillation"]["teacher_models"][name]
@@ -82,6 +82,8 @@ def _how_teachers_are_compared(config: Mapping[str, Any]) -> Iterator[tuple[str,
         yield f"{key}.alignment", "ids" if not by_bytes else "cells" if "tail" in internal else "chunks"
         chose_teachers = summary.get("reads_own_template", by_bytes and summary.get("has_template"))
         yield f"{key}.chat_template", "own" if asked == "own" or (asked == "auto" and chose_teachers) else "student"
+        if (weight := entry.get("weight", 1)) != 1:
+            yield f"{key}.weight", weight
         if select(config, f"{_ROLLOUT}.temperature") not in (0, 1):  # a server's log-probs are not tempered
             placement = choose_placement(entry["placement"], bool(entry["url"]), config["distillation"]["nnodes"] > 0)
             yield f"{key}.placement", "in the trainer" if placement.in_trainer else "on a server"

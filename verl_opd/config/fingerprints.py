@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from omegaconf import ListConfig
+from omegaconf import DictConfig, ListConfig, OmegaConf
 
+from verl_opd.config.changes import settings_of
+from verl_opd.config.code_files import code_files, names_code, names_function
 from verl_opd.models.weights import BadFiles, weight_files
-from verl_opd.objectives.slots import SLOTS
-from verl_opd.paths import PACKAGE
 from verl_opd.runs.fingerprint import fingerprint
 
 STUDENT, ADAPTER = "actor_rollout_ref.model.path", "actor_rollout_ref.model.lora_adapter_path"
@@ -19,16 +19,17 @@ _TEACHER = r"distillation\.teacher_models\.[^.]+"
 _MODELS = re.compile(rf"{STUDENT}|{_TEACHER}\.model_path|reward\.reward_model\.model_path")
 _ADAPTERS = re.compile(rf"{ADAPTER}|{_TEACHER}\.adapter_path")
 _TABLES = re.compile(r"data\.(train|val)_files")
-_CODE = re.compile(
-    rf"{'|'.join(slot.key for slot in SLOTS)}|{_TEACHER}\.prompt_fn|openenv\.(action|observation)_fn"
-    r"|distillation\.horizon\.fn|(reward\.(custom_reward_function|reward_manager\.module)|data\.custom_cls)\.path"
-)
 # Under `verl_opd.fingerprints`. The others go by their keys.
 _STORED_AS = {STUDENT: "student", ADAPTER: "adapter", DATA: "data"}
 
 
 def names_files(key: str) -> bool:
-    return any(kind.fullmatch(key) for kind in (_MODELS, _ADAPTERS, _TABLES, _CODE))
+    return names_code(key) or any(kind.fullmatch(key) for kind in (_MODELS, _ADAPTERS, _TABLES))
+
+
+def settings_naming_files(config: DictConfig) -> dict[str, Any]:
+    unresolved: Any = OmegaConf.to_container(config)  # resolving all keys takes a tenth of a second
+    return {key: OmegaConf.select(config, key) for key, _ in settings_of(unresolved) if names_files(key)}
 
 
 def stored_name(key: str) -> str:
@@ -55,11 +56,8 @@ def _fingerprint(key: str, value: Any) -> str | None:
             return None
     if _ADAPTERS.fullmatch(key):
         return fingerprint(sorted(glob.glob(os.path.join(glob.escape(value), "adapter_*"))))
-    if _CODE.fullmatch(key):
-        file, _, function = str(value).removeprefix("file://").partition(".py:")
-        file = os.path.realpath(f"{file}.py" if function else file)
-        # Our own functions change with a release, and are still the same functions.
-        found = None if file.startswith(f"{PACKAGE}{os.sep}") else fingerprint([file])
-        return f"{found}:{function}" if found and function else found
+    if names_code(key):
+        found = fingerprint(code_files(key, value))
+        return f"{found}:{str(value).rpartition(':')[2]}" if found and names_function(key) else found
     names = [os.path.expanduser(str(name)) for name in (value if isinstance(value, list | ListConfig) else [value])]
     return fingerprint([file for name in names for file in sorted(glob.glob(name)) or [name]])

@@ -7,8 +7,10 @@ from typing import Any, Literal
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.schema.keys import TeacherAdvantage
+from verl_opd.config.teachers import Teacher, configured_teachers, setting_of
 from verl_opd.core.comparison import TruncatedForwardKL
 from verl_opd.core.sampled_tail import SAMPLED_TAIL
+from verl_opd.objectives.fields import BATCH_SCOPE, ROW_SCOPE
 from verl_opd.objectives.needs import Input, Need
 from verl_opd.objectives.slots import (
     DIVERGENCE,
@@ -44,6 +46,10 @@ class DivergenceSpec:
     function: NamedFunction
     support: str
     tail: str
+    by_teacher: Mapping[str, NamedFunction]  # of those that have one of their own
+
+    def function_of(self, teacher: Teacher) -> NamedFunction:
+        return self.by_teacher.get(teacher.name, self.function)
 
 
 @dataclass(frozen=True)
@@ -79,18 +85,39 @@ class Objective:
         return self.divergence is not None and self.divergence.tail == SAMPLED_TAIL
 
     @property
+    def uses_rewards(self) -> bool:
+        """Otherwise they are only logged."""
+        return self.task_rewards or self.need_of(Input.SCORED_ANSWERS) is not None
+
+    @property
     def functions(self) -> list[NamedFunction]:
-        named = (self.divergence and self.divergence.function, self.token_advantage, self.token_weight, self.token_loss)
-        return [function for function in named if function]
+        divergences = (self.divergence.function, *self.divergence.by_teacher.values()) if self.divergence else ()
+        return [each for each in (*divergences, self.token_advantage, self.token_weight, self.token_loss) if each]
+
+    @property
+    def batch_functions(self) -> list[NamedFunction]:
+        return [function for function in self.functions if function.scope == BATCH_SCOPE]
 
     def with_tail(self, tail: str | None) -> "Objective":
         return replace(self, divergence=replace(self.divergence, tail=tail)) if self.divergence and tail else self
 
-    def reads(self, field: str) -> bool:
-        return any(field in function.fields for function in self.functions)
+    def reads(self, *kinds: str) -> bool:
+        return any(function.reads(*kinds) for function in self.functions)
 
-    def need_of(self, wanted: Input) -> Need | None:
-        return next((need for need in self.needs if need.input is wanted), None)
+    def need_of(self, wanted: Input, teacher: Teacher | None = None) -> Need | None:
+        """Given a teacher, only what is asked of that one."""
+        needs = (need for need in self.needs if need.input is wanted)
+        return next((need for need in needs if teacher is None or is_asked_of(teacher, need)), None)
+
+    def need_naming(self, teacher: Teacher) -> Need | None:
+        return next((need for need in self.needs if need.teacher == teacher.name), None)
+
+    def has_divergence_to(self, teacher: Teacher) -> bool:
+        return bool(self.loss_mode and (teacher.weight or self.need_of(Input.DIRECT_LOSS, teacher)))
+
+
+def is_asked_of(teacher: Teacher, need: Need) -> bool:
+    return need.teacher == teacher.name if need.teacher else teacher.weight > 0
 
 
 def function_in(config: DictConfig, slot: Slot, registered_loss: RegisteredLoss) -> NamedFunction | None:
@@ -98,8 +125,27 @@ def function_in(config: DictConfig, slot: Slot, registered_loss: RegisteredLoss)
     name = OmegaConf.select(config, slot.key)
     if name is None or (slot is DIVERGENCE and (name in VERL_LOSS_MODES or registered_loss)):
         return None
-    options: Any = OmegaConf.to_container(OmegaConf.select(config, slot.options_key), resolve=True)
-    return read_function(slot, name, options, shared_options(config) if slot is DIVERGENCE else {})
+    shared = shared_options(config) if slot is DIVERGENCE else {}
+    scope = OmegaConf.select(config, slot.scope_key) if slot.scope_key else ROW_SCOPE
+    return read_function(slot, name, _options(config, slot), shared, scope, configured_teachers(config.distillation))
+
+
+def divergence_slot_of(teacher: str) -> Slot:
+    return replace(DIVERGENCE, key=setting_of(teacher, "loss_mode"))
+
+
+def teachers_divergence_in(config: DictConfig, teacher: str) -> NamedFunction | None:
+    """For a run whose `loss_mode` is a divergence. Options alone are laid over those of that one."""
+    slot = divergence_slot_of(teacher)
+    name, options = OmegaConf.select(config, slot.key), _options(config, slot)
+    if not name and options:
+        name, options = OmegaConf.select(config, DIVERGENCE.key), _options(config, DIVERGENCE) | options
+    return read_function(slot, name, options, shared_options(config)) if name else None
+
+
+def _options(config: DictConfig, slot: Slot) -> Any:
+    options = OmegaConf.select(config, slot.options_key)
+    return OmegaConf.to_container(options, resolve=True) if options else {}
 
 
 def shared_options(config: DictConfig) -> dict[str, Any]:
@@ -142,14 +188,16 @@ def describe_objective(config: DictConfig, registered_loss: RegisteredLoss) -> O
     has_term = config.algorithm.teacher_advantage.enabled
     if has_term is None:
         has_term = estimator == "opd_grpo" or (estimator == "opd" and loss.use_policy_gradient and not follows_verl)
-    if advantage and not any(each and "advantage" in each.fields for each in (advantage, weight, token_loss)):
+    if advantage and not any(each and each.reads("advantage") for each in (advantage, weight, token_loss)):
         has_term = False  # nothing would read it
+    teachers = configured_teachers(config.distillation) if divergence else {}
+    by_teacher = {name: own for name in teachers if (own := teachers_divergence_in(config, name))}
     objective = Objective(
         loss_mode=mode,
         loss_coef=loss.distillation_loss_coef,
         loss_max_clamp=loss.loss_max_clamp,
         loss_as_advantage=follows_verl and loss.use_policy_gradient,
-        divergence=DivergenceSpec(divergence, loss.support, "bucket" if loss.tail == "auto" else loss.tail)
+        divergence=DivergenceSpec(divergence, loss.support, "bucket" if loss.tail == "auto" else loss.tail, by_teacher)
         if divergence
         else None,
         truncated_kl=TruncatedForwardKL(loss.log_prob_min_clamp) if mode == TRUNCATED_FORWARD_KL else None,
@@ -171,7 +219,9 @@ def _needs(config: DictConfig, objective: Objective) -> Iterator[Need]:
         yield from function.needs
     if objective.divergence and (support := objective.divergence.support) != "teacher_topk":
         key = "distillation.distillation_loss.support"
-        yield Need(Input.TEACHER_STATES, f"{key}={support}", f"{key}=teacher_topk")
+        named = (need.teacher for each in objective.functions for need in each.needs if need.input is Input.DIRECT_LOSS)
+        for teacher in dict.fromkeys((None, *named)):
+            yield Need(Input.TEACHER_STATES, f"{key}={support}", f"{key}=teacher_topk", teacher)
     if objective.registered_loss:
         # It has no signature to read, so it gets what verl would give it.
         registered = f"the registered loss {objective.loss_mode}"

@@ -136,6 +136,21 @@ def old_log_prob_pass(config: DictConfig, objective: Objective, dropout: bool) -
     return False, "with one update per batch the ratio is exactly 1"
 
 
+def field_needing_a_pass(objective: Objective, has_byte_teachers: bool, has_old_log_probs: bool) -> str | None:
+    """The first field of a function of the whole batch for which the student must read the batch before the update.
+
+    Most can be taken from the old-log-prob pass instead, if that has run.
+    """
+    with_teacher_term = ["advantage"] if objective.teacher_term else []
+    kinds = ["divergence"]
+    if has_byte_teachers:  # their target leans on the student
+        kinds += ["teacher_log_prob", *with_teacher_term]
+    if not has_old_log_probs:
+        kinds += ["log_prob", "old_log_prob", "entropy", *with_teacher_term]
+    fields = ((function, *named) for function in objective.batch_functions for named in function.fields.items())
+    return next((f"the field {name} of {function}" for function, name, field in fields if field.kind in kinds), None)
+
+
 @dataclass(frozen=True)
 class Batching:
     updates: int | None  # of each batch, however many rows it has; None: verl counts them from its rows

@@ -8,9 +8,9 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_opd.config.code_files import names_function
 from verl_opd.config.teachers import Teacher
 from verl_opd.config.wording import as_literal
-from verl_opd.objectives.slots import SLOTS
 
 _INPUT_ENDINGS = ("path", "_dir", "_file", "_files")
 _OUTPUTS = (
@@ -19,7 +19,6 @@ _OUTPUTS = (
     "trainer.validation_data_dir",
     "global_profiler.save_path",
 )
-_FUNCTIONS = ("openenv.action_fn", "openenv.observation_fn", "distillation.horizon.fn", *(slot.key for slot in SLOTS))
 
 
 def is_rays_copy(folder: Path) -> bool:
@@ -53,9 +52,8 @@ def _absolute_paths(config: DictConfig, teachers: Sequence[Teacher]) -> Iterator
         return
     # No worker reads their files.
     served = [each.setting("model_path") for each in teachers if each.url and not each.prompt_spec.has_teacher_template]
-    functions = (*_FUNCTIONS, *(teacher.setting("prompt_fn") for teacher in teachers))
     for key, value in _leaves(OmegaConf.to_container(config, resolve=True)):
-        if key in functions and (source := value.rpartition(":"))[0].endswith(".py"):
+        if names_function(key) and (source := value.rpartition(":"))[0].endswith(".py"):
             yield key, f"{_anchored(source[0])}:{source[2]}"
         elif key.rstrip(".0123456789").endswith(_INPUT_ENDINGS) and not key.startswith(
             ("ray_kwargs", *served, *_OUTPUTS)

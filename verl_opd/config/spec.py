@@ -100,7 +100,7 @@ class RunSpec:
     sequence_error_threshold: float | None
     max_response_length: int
     student_has_adapter: bool
-    teacher_key: str  # the column that chooses a row's teacher
+    teacher_key: str  # the column that chooses a row's teachers
     teacher_limits: Limits  # of one agent worker, for each server
     max_failed_share: float
     max_outage_seconds: float
@@ -112,6 +112,7 @@ class RunSpec:
     run_folder: Path
     evaluation_folder: Path | None  # where `val_only` keeps its records
     launch_marker: Path | None
+    seed: int
     is_selftest: bool  # the run writes down its answers and devices, to be checked
 
     def vocabulary_of(self, teacher: int) -> SharedVocabulary:
@@ -121,6 +122,17 @@ class RunSpec:
                 summary.vocab_size, tuple(summary.stop_ids), merge_stops=True, model_size=summary.vocab_size
             )
         return replace(self.vocabulary, model_size=summary.vocab_size)
+
+    @property
+    def seats(self) -> range:
+        """A run with no teacher has one, which stays empty."""
+        return range(1 + max((teacher.seat for teacher in self.teachers), default=0))
+
+    def seated(self, seat: int) -> dict[int, Teacher]:
+        return {index: teacher for index, teacher in enumerate(self.teachers) if teacher.seat == seat}
+
+    def teacher_named(self, name: str) -> Teacher:
+        return next(teacher for teacher in self.teachers if teacher.name == name)
 
     @property
     def byte_teachers(self) -> list[int]:
@@ -192,6 +204,7 @@ def spec_from(config: DictConfig, objective: Objective, teachers: tuple[Teacher,
         run_folder=folder,
         evaluation_folder=evaluation and folder / evaluation,
         launch_marker=marker and folder / marker,
+        seed=config.data.seed or 0,
         is_selftest=config.verl_opd.get("selftest", False),
     )
 

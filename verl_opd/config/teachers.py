@@ -7,6 +7,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.lookups import attention_of, uses_lora
+from verl_opd.config.routing import EVERY_ROW, key_fits, seats_of
 from verl_opd.teachers.connection import API_KEY_VARIABLE, ApiKey
 from verl_opd.teachers.placements import Placement, choose_placement
 from verl_opd.teachers.prompts import TeacherPromptSpec
@@ -20,7 +21,9 @@ _MOST_TOKENS, _MOST_TOKENS_UNDER_A_MASK = 65536, 16384
 @dataclass(frozen=True)
 class Teacher:
     name: str
-    key: str  # the value of the `teacher_key` column that selects it
+    key: str  # the value of the `teacher_key` column that selects it, or EVERY_ROW
+    weight: float
+    seat: int  # see `seats_of`
     placement: Placement
     model_path: str | None
     adapter_path: str | None
@@ -36,6 +39,9 @@ class Teacher:
 
     def setting(self, field: str) -> str:
         return setting_of(self.name, field)
+
+    def fits(self, value: object) -> bool:
+        return key_fits(self.key, value)
 
     @property
     def named(self) -> str:
@@ -88,12 +94,16 @@ def describe_teachers(config: DictConfig, summaries: Mapping[str, Mapping[str, A
     distillation, student = config.distillation, config.actor_rollout_ref.model
     teachers, entries = [], entries_in_use(config)
     pooled = sum(placement_of(entry, distillation.nnodes).in_pool for entry in entries.values())
-    for name, entry in entries.items():
+    keys = [name if entry.key is None else str(entry.key) for name, entry in entries.items()]
+    keys = keys if len(keys) != 1 else [EVERY_ROW]
+    for (name, entry), key, seat in zip(entries.items(), keys, seats_of(keys), strict=True):
         placement = placement_of(entry, distillation.nnodes)
         teachers.append(
             Teacher(
                 name=name,
-                key=name if entry.key is None else str(entry.key),
+                key=key,
+                weight=entry.weight,
+                seat=seat,
                 placement=placement,
                 model_path=student.path if placement.is_student else entry.model_path,
                 adapter_path=entry.adapter_path,

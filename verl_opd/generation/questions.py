@@ -1,7 +1,7 @@
 """Which teacher answers a row, and the tokens that it reads."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -71,21 +71,20 @@ class Survey:
 @dataclass(frozen=True)
 class Questions:
     files: PromptFiles
-    authors: dict[str, Author]  # by their value in the column `teacher_key`
+    authors: dict[str, Author]  # by name
+    writer_of: Callable[[str], str | None]  # from a row's value in the column `teacher_key` to its author's name
     teacher_key: str
     prompt_key: str
     students_template: ChatTemplate
     longest_prompt: int | None  # in the student's tokens; training leaves out the others
 
     def author_of(self, row: Row) -> Author:
-        if len(self.authors) == 1:
-            return next(iter(self.authors.values()))
-        if (route := str(row.values.get(self.teacher_key))) not in self.authors:
+        if (name := self.writer_of(route := str(row.values.get(self.teacher_key)))) is None:
             raise UserError(
                 f"Row {row.number:,} of data.train_files has {self.teacher_key}={route}, and no teacher has that key. "
                 f"Add one with +distillation.teacher_models.NAME.key={route}, or set distillation.teacher_key."
             )
-        return self.authors[route]
+        return self.authors[name]
 
     def survey(self, store: AnswerStore) -> Survey:
         """Makes every prompt once, so that a bad row is found before any server starts. Chooses the stored answers."""

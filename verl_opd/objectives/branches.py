@@ -1,4 +1,4 @@
-"""Finds the values of `progress` at which a function takes each of its branches."""
+"""Finds the moments of a run at which a function takes each of its branches."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 START, MIDDLE, END = 0.0, 0.5, 0.999
 _GRID = (*(step / 100 for step in range(100)), END)
 _MOST_THRESHOLDS = 100
+_ROUNDING = 1e-6
 
 
 class Operations(TorchDispatchMode):
@@ -30,28 +31,37 @@ class Operations(TorchDispatchMode):
         return result
 
 
-def progress_of_each_branch(run: Callable[[float], object]) -> list[float]:
-    """Calls `run` at each hundredth, and at and between all numbers with which it compares its argument."""
+def step_at(progress: float, steps: int) -> int:
+    return 1 + int(progress * steps + _ROUNDING)
+
+
+def progress_of_each_branch(run: Callable[[float, int], object], steps: int) -> list[float]:
+    """Calls `run` with the progress and the step at each hundredth, and notes the numbers that it compares them with.
+
+    Gives those, the values between them, and one value for each set of operations.
+    """
     thresholds: set[float] = set()
-    noting, by_operations = _float_that_notes(thresholds), dict[frozenset[Any], list[float]]()
+    noting_progress = _number_that_notes(float, lambda other: thresholds.add(other))
+    noting_step = _number_that_notes(int, lambda other: thresholds.update(((other - 1) / steps, other / steps)))
+    by_operations: dict[frozenset[Any], list[float]] = {}
     for progress in _GRID:
         with Operations() as operations:
-            run(noting(progress))
+            run(noting_progress(progress), noting_step(step_at(progress, steps)))
         by_operations.setdefault(frozenset(operations.seen), []).append(progress)
-    edges = sorted({0.0, 1.0, *sorted(thresholds)[:_MOST_THRESHOLDS]})
+    edges = sorted({0.0, 1.0, *sorted(each for each in thresholds if 0 < each < 1)[:_MOST_THRESHOLDS]})
     between = [(low + high) / 2 for low, high in pairwise(edges)]
     typical = [values[len(values) // 2] for values in by_operations.values()]
     return sorted({START, MIDDLE, END, *edges[:-1], *between, *typical})
 
 
-def _float_that_notes(thresholds: set[float]) -> type[float]:
-    def noting(comparison: str) -> Callable[[float, Any], Any]:
-        def compare(self: float, other: Any) -> Any:
-            if isinstance(other, float) and 0 < float(other) < 1:
-                thresholds.add(float(other))
-            return getattr(float, comparison)(self, other)
+def _number_that_notes(kind: type, note: Callable[[float], object]) -> type:
+    def noting(comparison: str) -> Callable[[Any, Any], Any]:
+        def compare(self: Any, other: Any) -> Any:
+            if isinstance(other, int | float):
+                note(float(other))
+            return getattr(kind, comparison)(self, other)
 
         return compare
 
     comparisons = {name: noting(name) for name in ("__lt__", "__le__", "__eq__", "__ne__", "__ge__", "__gt__")}
-    return type("float", (float,), comparisons | {"__hash__": float.__hash__})
+    return type(kind.__name__, (kind,), comparisons | {"__hash__": kind.__hash__})

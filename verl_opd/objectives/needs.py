@@ -16,6 +16,8 @@ class Input(Enum):
     STUDENT_TOP_K = "the student's log-probs on the teacher's top k"
     DIRECT_LOSS = "a divergence"
     REWARDS = "task rewards"
+    SCORED_ANSWERS = "the rewards of sampled answers"
+    GROUPS = "several answers to each prompt"
     ADVANTAGE = "task rewards or the teacher term"
     REFERENCE = "the reference model"
     OLD_LOG_PROBS = "the log-probs from before the update"
@@ -26,6 +28,7 @@ class Need:
     input: Input
     by: str  # who needs it, as the user would know them
     instead: str = ""  # what to set so that the need goes away
+    teacher: str | None = None  # the one that it is asked of; None is each one with a weight
 
     def __str__(self) -> str:
         return f"{self.by} needs {self.input.value}"

@@ -1,19 +1,22 @@
 """Tries a function on made-up batches, so that what would spoil a run is found before it starts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from verl_opd import objectives
-from verl_opd.objectives.branches import START, Operations, progress_of_each_branch
-from verl_opd.objectives.fields import FIELDS
-from verl_opd.objectives.made_up import MadeUpBatch, made_up_batch
+from verl_opd.objectives.batch_scope import call_on_batch
+from verl_opd.objectives.branches import START, Operations, progress_of_each_branch, step_at
+from verl_opd.objectives.fields import BATCH_SCOPE, DISTRIBUTIONS, FIELDS, SCHEDULE
+from verl_opd.objectives.logged import LoggedMeans
+from verl_opd.objectives.made_up import MadeUpBatch, RunFacts, made_up_batch
 from verl_opd.objectives.row_dependence import Dependence, find_dependence
 from verl_opd.objectives.slots import TOKEN_WEIGHT, NamedFunction
 from verl_opd.objectives.watched import WatchedFunction
 
-_DISTRIBUTIONS = ("student_dist", "teacher_dist")
 # A whole vocabulary is slow, so it gets only a few positions, and rows are compared on fewer symbols.
 _FEW_SYMBOLS, _FEW_POSITIONS = 65, (2, 2)
 _SWEPT_ROWS, _SWEPT_TOKENS = slice(2), 8
@@ -29,9 +32,15 @@ class _Fatal(Exception):
     pass
 
 
-def try_function(function: NamedFunction, symbols: int, vocab_size: int) -> list[Finding]:
+def try_function(
+    function: NamedFunction,
+    symbols: int,
+    vocab_size: int,
+    run: RunFacts | None = None,
+    loaded: Callable[..., Any] | None = None,
+) -> list[Finding]:
     """`symbols` is the width of the distributions that it will be given. No finding follows a fatal one."""
-    trial = _Trial(function, vocab_size)
+    trial = _Trial(function, loaded or function.load(), vocab_size, run or RunFacts())
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         try:
@@ -42,10 +51,13 @@ def try_function(function: NamedFunction, symbols: int, vocab_size: int) -> list
 
 
 class _Trial:
-    def __init__(self, function: NamedFunction, vocab_size: int) -> None:
-        self._function, self._loaded, self._vocab_size = function, function.load(), vocab_size
-        self._names = function.fields if function.slot.takes_fields else _DISTRIBUTIONS
+    def __init__(self, function: NamedFunction, loaded: Callable[..., Any], vocab_size: int, run: RunFacts) -> None:
+        self._function, self._loaded, self._vocab_size, self._run = function, loaded, vocab_size, run
+        distributions = {} if function.slot.takes_fields else {name: FIELDS[name] for name in DISTRIBUTIONS}
+        self._fields = {**distributions, **function.fields}
+        self._has_schedule = function.reads(*SCHEDULE)
         self._gave_gradient = False
+        self._state: bytes | None = None
         self.doubt: str | None = None
 
     def run(self, symbols: int) -> None:
@@ -54,13 +66,12 @@ class _Trial:
             self._outcome(self._batch(min(symbols, _FEW_SYMBOLS), _FEW_POSITIONS), judges_values=True)
             return
         batch = self._batch_to_compare(symbols)
-        moments = [START]
-        if "progress" in self._names:
-            small = batch.part(_SWEPT_ROWS, _SWEPT_TOKENS)
-            self._compare_rows(batch)  # first, since it may be what makes a small batch fail
-            moments = progress_of_each_branch(lambda progress: self._call(replace(small, progress=progress)))[1:]
-        for progress in moments:
-            self._compare_rows(replace(batch, progress=progress))
+        if function.scope == BATCH_SCOPE:
+            self._follow_a_run(batch)
+            return
+        self._compare_rows(batch)  # first, since it may be what makes a small batch fail
+        for progress in self._moments(batch.part(_SWEPT_ROWS, _SWEPT_TOKENS))[1:]:
+            self._compare_rows(self._at(batch, progress))
         if function.slot.has_gradient and not self._gave_gradient:
             trained = " or ".join(name for name, field in FIELDS.items() if field.has_gradient)
             raise _Fatal(
@@ -69,14 +80,36 @@ class _Trial:
             )
 
     def _batch(self, symbols: int, *lengths: tuple[int, ...]) -> MadeUpBatch:
-        return made_up_batch(self._names, symbols, self._vocab_size, *lengths)
+        return made_up_batch(self._fields, symbols, self._vocab_size, self._run, *lengths)
+
+    def _at(self, batch: MadeUpBatch, progress: float) -> MadeUpBatch:
+        return replace(batch, progress=progress, step=step_at(progress, self._run.steps))
+
+    def _moments(self, batch: MadeUpBatch) -> list[float]:
+        if not self._has_schedule:
+            return [START]
+        return progress_of_each_branch(
+            lambda progress, step: self._call(replace(batch, progress=progress, step=step)), self._run.steps
+        )
+
+    def _follow_a_run(self, batch: MadeUpBatch) -> None:
+        """Its rows come in a fixed order, so it may depend on them all. Each call gets the state of the one before."""
+        if self._run.steps_done:
+            self._state = self._run.state
+            self._outcome(self._at(batch, min(self._run.steps_done / self._run.steps, 1)), judges_values=True)
+            self._state = None
+        for progress in self._moments(batch):
+            self._outcome(self._at(batch, progress), judges_values=True)
+        watched, _, _ = self._call(self._at(batch, 1 / self._run.steps).with_every_answer_wrong())
+        if (fault := watched.fault()) and self._function.reads("reward", "group_rewards"):
+            self.doubt = self.doubt or f"On a made-up batch in which every reward is 0, {fault}"
 
     def _batch_to_compare(self, symbols: int) -> MadeUpBatch:
-        if symbols <= _FEW_SYMBOLS or not set(_DISTRIBUTIONS) & set(self._names):
+        if symbols <= _FEW_SYMBOLS or not any(field.kind in DISTRIBUTIONS for field in self._fields.values()):
             return self._batch(symbols)
         wide = self._batch(symbols) if self._function.slot.takes_fields else self._batch(symbols, _FEW_POSITIONS)
         self._outcome(wide, judges_values=True)
-        if "progress" in self._names:  # any of its branches may need them all
+        if self._has_schedule:  # any of its branches may need them all
             return wide
         narrow = self._batch(_FEW_SYMBOLS)
         try:
@@ -94,17 +127,20 @@ class _Trial:
 
     def _call(self, batch: MadeUpBatch) -> tuple[WatchedFunction, Tensor, list[Tensor]]:
         """As training calls it. Also gives the fields that have a gradient."""
-        watched, slot = WatchedFunction(str(self._function), self._loaded), self._function.slot
-        fields, mask = batch.fields(), batch.mask
-        with torch.set_grad_enabled(slot.has_gradient):
-            if slot.takes_fields:
-                result = watched.of_fields([fields[name] for name in self._names], mask)
+        function, fields, mask = self._function, batch.fields(), batch.mask
+        watched, fields["log"] = WatchedFunction(str(function), self._loaded), LoggedMeans().logger(mask)
+        with torch.set_grad_enabled(function.slot.has_gradient):
+            if function.scope == BATCH_SCOPE:
+                result, self._state = call_on_batch(watched, function.fields, fields, self._state)
+            elif function.slot.takes_fields:
+                result = watched.of_fields([fields[name] for name in function.fields], mask)
             else:
-                values = watched.of_distributions(*(fields[name][mask] for name in _DISTRIBUTIONS))
+                student, teacher = (fields[name][mask] for name in DISTRIBUTIONS)
+                values = watched.of_distributions(student, teacher, [fields[name] for name in function.fields])
                 result = watched.finite(values.new_zeros(mask.shape).masked_scatter(mask, values), mask)
         self._gave_gradient |= watched.gave_gradient
         self._require_no_failure(watched, batch)
-        return watched, result, [fields[name] for name in self._names if FIELDS[name].has_gradient]
+        return watched, result, [fields[name] for name, field in self._fields.items() if field.has_gradient]
 
     def _outcome(self, batch: MadeUpBatch, judges_values: bool = False) -> Tensor:
         """[B, R, C]: the value, and then the gradient for each field."""
@@ -117,6 +153,8 @@ class _Trial:
             self._require_no_failure(watched, batch)
         if judges_values and (fault := watched.fault()):
             text = f"On a made-up batch{self._when(batch)}, {fault}"
+            if self._function.reads("group_rewards"):
+                text += " group_rewards holds NaN for an answer that failed, so reduce it with nanmean."
             if not result.any():
                 raise _Fatal(text)
             self.doubt = self.doubt or text  # real values may stay within its domain
@@ -128,7 +166,8 @@ class _Trial:
             raise _Fatal(f"On a made-up batch{size}{self._when(batch)}, {watched.fault()}")
 
     def _when(self, batch: MadeUpBatch) -> str:
-        return f" at progress={batch.progress:g}" if "progress" in self._names else ""
+        moments = [f"{name}={getattr(batch, name):g}" for name in SCHEDULE if name in self._fields]
+        return f" at {' and '.join(moments)}" if moments else ""
 
     def _what_depends(self, dependence: Dependence) -> str:
         consequence = "so training would change with the split into micro-batches."
@@ -138,9 +177,13 @@ class _Trial:
                 f"symbols, with dim=-1. To weigh an answer's tokens against each other, set {TOKEN_WEIGHT.key} to a "
                 "function that reads the field divergence."
             )
-        scalars = (name for name in self._names if name.endswith(("log_prob", "entropy", "advantage", "divergence")))
+        endings = ("log_prob", "entropy", "advantage", "divergence")
+        scalars = (name for name, field in self._fields.items() if field.kind.endswith(endings))
+        key = self._function.slot.scope_key
+        whole = f"set {key}" if key else f"compute it in {TOKEN_WEIGHT.key}, and set {TOKEN_WEIGHT.scope_key}"
         return (
-            f"gives a row a result that depends on {dependence.value}, {consequence} Reduce each row by itself, over "
+            f"gives a row a result that depends on {dependence.value}, {consequence} For a statistic of the whole "
+            f"batch, {whole}={BATCH_SCOPE}. Otherwise reduce each row by itself, over "
             f"the tokens in the field mask: with `x = {next(scalars, 'entropy')}.masked_fill(~mask, torch.nan)`, a "
             "row's quantile is `x.nanquantile(0.8, dim=-1, keepdim=True)`, its mean `x.nanmean(dim=-1, keepdim=True)`, "
             "its maximum `x.nan_to_num(-torch.inf).amax(dim=-1, keepdim=True)`, and its length "

@@ -36,11 +36,11 @@ class WatchedFunction:
         """[B, R], and 0 outside the mask."""
         return self.finite(self._call(fields, mask.shape, mask.device, mask), mask).masked_fill(~mask, 0)
 
-    def of_distributions(self, student: Tensor, teacher: Tensor) -> Tensor:
+    def of_distributions(self, student: Tensor, teacher: Tensor, schedule: Sequence[float] = ()) -> Tensor:
         """Pass the result through `finite` once it is known which tokens count."""
         if not student.numel():
             return student.sum(dim=-1)
-        return self._call((student, teacher), student.shape[:-1], student.device, None).to(student.dtype)
+        return self._call((student, teacher, *schedule), student.shape[:-1], student.device, None).to(student.dtype)
 
     def finite(self, values: Tensor, mask: Tensor) -> Tensor:
         return self._zero_if_not_finite(values, mask, _BAD_VALUE)

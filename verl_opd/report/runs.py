@@ -9,6 +9,7 @@ from typing import Any
 
 from verl_opd.errors import UserError
 from verl_opd.objectives.horizons import HORIZON, REPEATED, TRUNCATED
+from verl_opd.objectives.logged import PREFIX
 from verl_opd.runs.folder import Launch, RunFolder, Step
 from verl_opd.runs.outline import Outline
 from verl_opd.runs.score_table import teachers_score
@@ -32,6 +33,7 @@ ON_POLICY_LOSS, GIVEN_LOSS, GIVEN_NLL = "on_policy/loss", "off_policy/loss", "of
 SCHEDULED_SHARE = "off_policy/scheduled_share"
 VALIDATION_SCORE = re.compile(r"val-core/(?P<source>.+)/(?P<kind>acc|reward)/mean@(?P<samples>\d+)")
 TEACHERS_KL = re.compile(r"teacher/(?P<name>.+)/topk_reverse_kl")
+LOGGED = re.compile(f"{PREFIX}(?P<name>.+)")
 CUSTOM_FUNCTIONS = {f"actor/distillation/token_{slot}": slot for slot in ("advantage", "weight", "loss")}
 STEP_SECONDS, VALIDATION_SECONDS = "timing_s/step", "timing_s/testing"
 TIMED_PARTS = {
@@ -139,6 +141,7 @@ def _shown_metrics(metrics: dict[str, float]) -> dict[str, float]:
         name: value
         for name, value in metrics.items()
         if name in _SHOWN
+        or name.startswith(PREFIX)
         or (name.startswith("val-core/") and VALIDATION_SCORE.fullmatch(name))
         or (name.startswith("teacher/") and TEACHERS_KL.fullmatch(name))
     }

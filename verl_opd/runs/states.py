@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol
 
 import msgspec
 
+from verl_opd.objectives.slots import NamedFunction
 from verl_opd.runs.versioned import blamed_for_damage, read_versioned, write_versioned
 
 
@@ -66,12 +67,36 @@ class ChosenHorizon:
 
 
 @dataclass
+class FunctionStates:
+    """The field `state` of each function of the whole batch."""
+
+    if_deleted: ClassVar[str] = "the field state of your functions then starts empty"
+
+    saved: dict[str, bytes] = field(default_factory=dict)
+
+    @staticmethod
+    def key_of(function: NamedFunction) -> str:
+        """Its file may move or change, but another function starts anew."""
+        return f"{function.slot.key}={function.name.rpartition(':')[2]}"
+
+    def of(self, function: NamedFunction) -> bytes | None:
+        return self.saved.get(self.key_of(function))
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(msgspec.to_builtins(self))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.saved = msgspec.convert(state, FunctionStates).saved
+
+
+@dataclass
 class RunState:
     """All that the trainer keeps from step to step. A new member is saved, checked and loaded like the others."""
 
     progress: Progress = field(default_factory=Progress)
     kl_scale: KLScale = field(default_factory=KLScale)
     horizon: ChosenHorizon = field(default_factory=ChosenHorizon)
+    functions: FunctionStates = field(default_factory=FunctionStates)
 
     def save(self, checkpoint: Path) -> None:
         for path, member in self._files(checkpoint).items():

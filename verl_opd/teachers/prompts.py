@@ -1,6 +1,7 @@
 """What a teacher reads before the student's answer: its messages, and their tokens in its template."""
 
 import copy
+import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -49,26 +50,44 @@ class TeacherPromptSpec:
     def load_prompt_fn(self) -> Any:
         return successful_sibling if self.prompt_fn == SUCCESSFUL_SIBLING else load_function(str(self.prompt_fn))
 
+    @property
+    def reads_answer(self) -> bool:
+        return bool(self.prompt_fn) and "answer" in inspect.signature(self.load_prompt_fn()).parameters
+
     def messages(
-        self, row: Mapping[str, Any], added: Sequence[dict[str, Any]] = (), group: Sequence[dict[str, Any]] = ()
+        self,
+        row: Mapping[str, Any],
+        added: Sequence[dict[str, Any]] = (),
+        group: Sequence[dict[str, Any]] = (),
+        answer: Mapping[str, Any] | None = None,
     ) -> Messages | None:
-        """`added` is what an agent loop put after the row's prompt. None leaves the row without a teacher."""
+        """`added` is what an agent loop put after the row's prompt. None leaves the row without this teacher.
+
+        There is no `answer` where it has no reward.
+        """
+        others = {"row": dict(row), "group": list(group), "answer": answer}
         prompt, students = row[self.prompt_key or "raw_prompt"], row.get("raw_prompt", [])
         messages = read_prompt([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
         if not is_begun(students) or added:
-            return self._changed([*messages, *added], row, group)
+            return self._changed([*messages, *added], others)
         # The answer goes on from the student's first words, so those come last whatever else the teacher reads.
-        changed = self._changed(messages[:-1] if is_begun(messages) else messages, row, group)
+        changed = self._changed(messages[:-1] if is_begun(messages) else messages, others)
         return changed and [*changed, *read_prompt(students[-1:])]
 
-    def _changed(self, messages: Messages, row: Mapping[str, Any], group: Sequence[dict[str, Any]]) -> Messages | None:
+    def _changed(self, messages: Messages, others: dict[str, Any]) -> Messages | None:
         if self.system_prompt:
-            others = [message for message in messages if message["role"] != "system"]
-            messages = [{"role": "system", "content": self.system_prompt}, *others]
+            turns = [message for message in messages if message["role"] != "system"]
+            messages = [{"role": "system", "content": self.system_prompt}, *turns]
         if not self.prompt_fn:
             return messages
         # Copies, since the other answers of the group share them.
-        result = self.load_prompt_fn()(*map(copy.deepcopy, (messages, dict(row), list(group))))
+        function, inputs = self.load_prompt_fn(), copy.deepcopy({"messages": messages} | others)
+        if not self.reads_answer:
+            result = function(inputs["messages"], inputs["row"], inputs["group"])
+        elif inputs["answer"] is not None:
+            result = function(**{name: inputs[name] for name in inputs.keys() & inspect.signature(function).parameters})
+        else:
+            return None
         is_chat = isinstance(result, list) and result and all(_is_message(message) for message in result)
         if not (is_chat or result is None):
             raise TypeError(f"it returned {result!r:.80}, which is neither None nor a list of {{role, content}} dicts")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
+from verl_opd.objectives.logged import LoggedSums
 from verl_opd.runs.folder import PositionKL, Sample
 from verl_opd.runs.learning import Updates
 from verl_opd.training.reports import AgentReport
@@ -22,6 +23,11 @@ class UpdateInfo:
     progress: float = 0.0
     ends_batch: bool = True  # `separate_async` sends each mini-batch by itself
     is_all_given: bool = False  # the passes that only the student's own answers need have not run
+    step: int = 1
+
+    @property
+    def schedule(self) -> dict[str, float]:
+        return {"progress": self.progress, "step": self.step}
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,8 @@ class ScoredRows(Protocol):
     def metrics_by_teacher(self) -> Metrics: ...
 
     def alignment_metrics(self) -> Metrics: ...
+
+    def logged(self) -> LoggedSums: ...
 
     def position_kl(self) -> PositionKL | None: ...
 

@@ -18,6 +18,7 @@ from verl_opd.runs.learning import RuinedWeights
 from verl_opd.runs.states import RunState
 from verl_opd.training.checkpoints import Checkpoints
 from verl_opd.training.engines import RolloutEngines
+from verl_opd.training.functions import Functions
 from verl_opd.training.horizon import Horizon
 from verl_opd.training.host import Batch, Host, Metrics, RowCounts
 from verl_opd.training.off_policy import OF_ROLLOUTS, GivenPrompts
@@ -43,7 +44,8 @@ class TrainingRun(Generic[Batch]):
         self.horizon = Horizon(spec.horizon, state.horizon, loop_spec, loop) if spec.horizon else None
         self._engines = RolloutEngines(loop_spec, loop, host.engines, self.given)
         self._watch = RolloutWatch(spec, loop_spec.batch_size, records.notify, records.warn)
-        self.updater = Updater(spec, loop_spec, host, state.progress, records, self._stopping.count)
+        self.functions = Functions(state.functions, spec.seed)
+        self.updater = Updater(spec, loop_spec, host, state.progress, records, self._stopping.count, self.functions)
         self._comparison: Comparison[Batch] | None = None  # while a validation lasts
         # Of the step that is learnt and not yet logged. The host has let go of its rows by then.
         self._rows = RowCounts(sampled=0, given=0)
@@ -106,6 +108,7 @@ class TrainingRun(Generic[Batch]):
         with self._watch.step(episodes, metrics), self._stopping.step():
             batch = proceed()
         metrics.update(self._counts())
+        self.functions.step_is_learnt(metrics)
         if self.horizon:
             metrics[HORIZON] = self.horizon.tokens
         known = {name: value for name, value in metrics.items() if not name.startswith(OF_ROLLOUTS)}
@@ -165,7 +168,7 @@ class TrainingRun(Generic[Batch]):
     def rewards_failed(self, failures: Sequence[str]) -> bool:
         """In a reward model that scores the whole batch at once. Says whether their rows stay, with no reward."""
         self._watch.add_reward_failures(failures)
-        return bool(self._comparison) or not self._spec.objective.task_rewards
+        return bool(self._comparison) or not self._spec.objective.uses_rewards
 
     def share_out(self, batch: Batch, proceed: Callable[[Batch], Batch]) -> Batch:
         """The host gives each row its rank. It then calls the `updater` for the passes and the update."""

@@ -63,6 +63,16 @@ class ScoreTable:
     def __iter__(self) -> Iterator[tuple[RowId, int, RowScores]]:
         return ((row, teacher, scores) for (row, teacher), scores in self._entries.items())
 
+    def without_top_k(self) -> "ScoreTable":
+        """A view with a few numbers a token, of which a rank can join all its rows."""
+        table = ScoreTable()
+        for row, teacher, scores in self:
+            symbols = scores.symbols
+            table.add(
+                row, teacher, RowScores(replace(symbols, ids=symbols.ids[:, :0], log_probs=symbols.log_probs[:, :0]))
+            )
+        return table
+
     def keep_only(self, rows: Collection[RowId]) -> None:
         self._entries = {(row, teacher): scores for row, teacher, scores in self if row in rows}
 
@@ -86,12 +96,11 @@ def at_tokens(scores: SymbolScores, tokens: Tensor) -> SymbolScores:
 
 
 def joined(parts: Sequence[SymbolScores], device: torch.device) -> SymbolScores:
-    """End to end on the device, with an entropy if every part has one."""
+    """End to end on the device, without their entropies."""
 
     def join(values: list[Tensor]) -> Tensor:
         return torch.cat(values).to(device, non_blocking=True)
 
-    entropies = [part.entropy for part in parts if part.entropy is not None]
     return SymbolScores(
         ids=join([part.ids for part in parts]),
         log_probs=join([part.log_probs for part in parts]),
@@ -99,5 +108,4 @@ def joined(parts: Sequence[SymbolScores], device: torch.device) -> SymbolScores:
         sampled=join([part.sampled for part in parts]),
         stop=join([part.stop for part in parts]),
         peak=join([part.peak for part in parts]),
-        entropy=join(entropies) if len(entropies) == len(parts) else None,
     )

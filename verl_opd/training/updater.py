@@ -11,6 +11,7 @@ from verl_opd.objectives.needs import Input
 from verl_opd.runs.folder import PositionKL, Sample
 from verl_opd.runs.learning import Updates
 from verl_opd.runs.states import Progress
+from verl_opd.training.functions import Functions
 from verl_opd.training.host import Batch, Host, Metrics, UpdateInfo
 from verl_opd.training.records import Records
 from verl_opd.training.teaching import score_with_teachers
@@ -27,9 +28,10 @@ class Updater(Generic[Batch]):
         progress: Progress,
         records: Records,
         count: Callable[[Updates], None],
+        functions: Functions,
     ) -> None:
         self._spec, self._loop_spec, self._loop, self._ranks = spec, loop_spec, host.loop, host.ranks
-        self._progress, self._records, self._count = progress, records, count
+        self._progress, self._records, self._count, self._functions = progress, records, count, functions
         # Of the batch that is being learnt, or the last one.
         self._is_all_given = self._rewards_are_tied = False
         self.samples: list[Sample] = []
@@ -64,12 +66,14 @@ class Updater(Generic[Batch]):
         return not self._is_all_given or by_registered_loss or by_function
 
     def note_advantages(self, are_all_zero: bool) -> None:
-        self._rewards_are_tied = self._spec.objective.task_rewards and not self._is_all_given and are_all_zero
+        self._rewards_are_tied = self._spec.objective.uses_rewards and not self._is_all_given and are_all_zero
 
     def update(self, metrics: Metrics, proceed: Callable[[UpdateInfo], Batch]) -> Batch:
         self._records.show_activity("updating the student")
+        if self._spec.objective.teacher_term:
+            metrics["actor/distillation/teacher_coef"] = self.info.teacher_coef
         try:
-            batch = proceed(self._update_info(metrics))
+            batch = proceed(self.info)
         except UserError:  # all ranks have stopped together, perhaps after some of the batch's updates
             self._count(self._ranks.take_updates())
             raise
@@ -80,18 +84,19 @@ class Updater(Generic[Batch]):
         self._describe(batch, metrics)
         return batch
 
-    def _update_info(self, metrics: Metrics) -> UpdateInfo:
-        step, steps, coef = self._loop.step, self._loop.scheduled_steps, 1.0
-        if term := self._spec.objective.teacher_term:
-            coef = metrics["actor/distillation/teacher_coef"] = term.coef_at(step, steps)
+    @property
+    def info(self) -> UpdateInfo:
+        step, steps, term = self._loop.step, self._loop.scheduled_steps, self._spec.objective.teacher_term
         ends_batch = self._loop.batch_in_step == self._loop_spec.batches_per_step - 1
-        return UpdateInfo(coef, (step - 1) / steps, ends_batch, self._is_all_given)
+        coef = term.coef_at(step, steps) if term else 1.0
+        return UpdateInfo(coef, (step - 1) / steps, ends_batch, self._is_all_given, step)
 
     def _describe(self, batch: Batch, metrics: Metrics) -> None:
         scored, tokenizer = self._ranks.learnt_rows(batch), self._ranks.tokenizer
         if not self._spec.old_policy_is_recomputed:
             metrics.update(scored.sampler_mismatch_metrics())
         metrics.update(scored.answer_metrics() | scored.metrics_by_teacher() | scored.alignment_metrics())
+        self._functions.logged.add(scored.logged())
         self._progress.tokens += scored.tokens
         self.samples = [each for split in ("train", "given") for each in scored.samples(split, _SAMPLES, tokenizer)]
         self.position_kl = scored.position_kl()

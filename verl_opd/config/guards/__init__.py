@@ -135,7 +135,8 @@ def record(facts: Facts, config: DictConfig) -> None:
         "math_reward_version": MATH_REWARD_VERSION,
         "fingerprints": facts.fingerprints,
         "resume": facts.resume,
-        "launch_marker": None,  # the launch sets these two
+        "launch_marker": None,  # the launch sets these three
+        "code": None,
         "evaluation_dir": None,
     }
     for key, value in results.items():

@@ -9,6 +9,7 @@ from omegaconf import DictConfig
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, ROLLOUT, Caution, Findings, Note, Refusal
 from verl_opd.config.guards.prompt_rules import first_rows_of
+from verl_opd.config.guards.routing_rules import route_values
 from verl_opd.config.lookups import SINGLE_TURN, uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher, setting_of
@@ -149,17 +150,16 @@ def answers_are_one_text(config: DictConfig, facts: Facts) -> Findings:
 
 
 def _cause_of_turns(teacher: Teacher, config: DictConfig, facts: Facts) -> str | None:
-    rollout, column = config.actor_rollout_ref.rollout, config.distillation.teacher_key
+    rollout = config.actor_rollout_ref.rollout
     if uses_openenv(config):
         return "openenv names an environment"
     if rollout.agent.default_agent_loop != SINGLE_TURN:
         return f"{ROLLOUT}.agent.default_agent_loop={rollout.agent.default_agent_loop}"
     tables = {key: table for key, table in facts.tables.items() if "agent_name" in table.column_names}
     for key, table in tables.items():
-        is_routed = len(facts.teachers) > 1 and column in table.column_names
-        routes = map(str, table[column]) if is_routed else [teacher.key] * len(table)
-        for route, loop in zip(routes, table["agent_name"], strict=True):
-            if route == teacher.key and loop != SINGLE_TURN:
+        values = route_values(table, config, facts.teachers) or [teacher.key] * len(table)
+        for value, loop in zip(values, table["agent_name"], strict=True):
+            if teacher.fits(value) and loop != SINGLE_TURN:
                 return f"its rows of {key} have agent_name={loop}"
     return f"{ROLLOUT}.multi_turn.enable=true" if rollout.multi_turn.enable and not tables else None
 

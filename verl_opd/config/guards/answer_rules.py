@@ -77,8 +77,8 @@ def _surveyed(config: DictConfig, facts: Facts, given: GivenAnswers) -> _Survey:
         except BadConversation as error:
             fault: tuple[str, str] | None = str(error), "Correct or remove such rows"
         else:
-            routed = [each for each in teachers if len(teachers) == 1 or each.key == str(row.get(routing))]
-            fault = _conflict(conversation, prompt, routed[0] if routed and given.are_taught else None, has_images)
+            routed = [each for each in teachers if given.are_taught and each.fits(row.get(routing))]
+            fault = _conflict(conversation, prompt, routed, has_images)
             thought = leading_thought(conversation.turns[-1]["content"])
             survey.unfinished += not conversation.has_stopped or bool(thought and thought.answer is None)
             if (conversation.most_tokens or limit + 1) > limit:
@@ -93,14 +93,15 @@ def _surveyed(config: DictConfig, facts: Facts, given: GivenAnswers) -> _Survey:
 
 
 def _conflict(
-    conversation: Conversation, prompt: Any, teacher: Teacher | None, has_images: bool
+    conversation: Conversation, prompt: Any, teachers: list[Teacher], has_images: bool
 ) -> tuple[str, str] | None:
     as_text = "Give only the last answer, as text"
-    if teacher and teacher.by_bytes and len(conversation.turns) > 1:
+    if len(conversation.turns) > 1 and (teacher := next((each for each in teachers if each.by_bytes), None)):
         return f"has several turns, which {teacher.named} cannot follow by bytes", as_text
     if has_images and conversation.prompt[: len(prompt)] != read_prompt(prompt):
         return "is a whole conversation, which takes the place of the prompt and of its images", as_text
-    if len(conversation.prompt) != len(prompt) and teacher and teacher.prompt_spec.prompt_key:
+    teacher = next((each for each in teachers if each.prompt_spec.prompt_key), None)
+    if len(conversation.prompt) != len(prompt) and teacher:
         return f"begins within the prompt, which {teacher.setting('prompt_key')} replaces", as_text
     return None
 

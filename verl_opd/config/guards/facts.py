@@ -13,6 +13,7 @@ from verl_opd.config.teachers import Teacher
 from verl_opd.models.adapters import Adapter
 from verl_opd.models.trial import Trial
 from verl_opd.runs.resume import Checkpoint, Origin
+from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Facts:
     fingerprints: dict[str, str | None] = field(default_factory=dict)
     datasets: dict[str, Any] = field(default_factory=dict)  # by `data.train_files` and `data.val_files`
     prompt_counts: dict[str, PromptCount] = field(default_factory=dict)  # likewise
+    column_values: dict[str, list[float]] = field(default_factory=dict)  # a few of each that a function reads
     one_sided_tokens: dict[str, list[str]] = field(default_factory=dict)  # by teacher: added to only one tokenizer
     tokenizer_differences: dict[str, str | None] = field(default_factory=dict)  # by teacher, if bytes are compared
     with_the_students_tokens: set[str] = field(default_factory=set)  # teachers by bytes, whose ids alone differ
@@ -109,6 +111,17 @@ class Facts:
     @property
     def has_dropout(self) -> bool:
         return bool(self.student and self.student.summary.dropout)
+
+    def steps_of_the_run(self, config: DictConfig) -> int | None:
+        dataset, trainer = self.datasets.get("data.train_files", ()), config.trainer
+        by_epochs = len(dataset) // config.data.train_batch_size * trainer.total_epochs
+        return min(filter(None, (trainer.total_training_steps, by_epochs)), default=None)
+
+    def prompt_reads_rewards(self, teacher: Teacher) -> bool:
+        spec = teacher.prompt_spec
+        return spec.prompt_fn not in self.unloadable_prompt_fns and (
+            spec.prompt_fn == SUCCESSFUL_SIBLING or spec.reads_answer
+        )
 
     def has_media(self, config: DictConfig) -> bool:
         media = {config.data.image_key, config.data.video_key, config.data.audio_key}

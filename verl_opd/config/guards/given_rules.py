@@ -7,9 +7,8 @@ from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Caution, Findings, Refusal
 from verl_opd.config.lookups import filters_groups, uses_critic
 from verl_opd.config.wording import shown
-from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING
 
-_KEYS, _DATA = "distillation.off_policy", "data.train_files"
+_KEYS = "distillation.off_policy"
 
 
 def share_has_an_effect(config: DictConfig, facts: Facts) -> Findings:
@@ -21,18 +20,19 @@ def share_has_an_effect(config: DictConfig, facts: Facts) -> Findings:
         )
     if not given:
         return
-    share, teachers = f"{_KEYS}.share={given.share:g}", facts.teachers
+    share, teachers = f"{_KEYS}.share={given.share:g}", [each for each in facts.teachers if each.weight]
     if not (given.are_taught or given.learn_untaught):
         yield Refusal(
             f"{share} has no effect: a given answer stays out of the policy loss, and this run has no other. "
             f"Set {_KEYS}.nll_coef=1" + (f", or {LOSS}.loss_mode=forward_kl." if teachers else ".")
         )
-    elif not given.learn_untaught and all(each.prompt_spec.prompt_fn == SUCCESSFUL_SIBLING for each in teachers):
+    elif not given.learn_untaught and teachers and all(map(facts.prompt_reads_rewards, teachers)):
         yield Refusal(
-            f"{share} has no effect: a given answer has no group, so prompt_fn={SUCCESSFUL_SIBLING} leaves it "
+            f"{share} has no effect: a given answer has no group and no reward, so "
+            f"prompt_fn={teachers[0].prompt_spec.prompt_fn} leaves it "
             f"without a teacher. Set {_KEYS}.nll_coef=1."
         )
-    total = _steps_of_the_run(config, facts)
+    total = facts.steps_of_the_run(config)
     steps = min(filter(None, (given.steps, total)), default=None)
     if steps and given.share * (prompts := steps * config.data.train_batch_size) < 1:
         yield Refusal(
@@ -42,12 +42,6 @@ def share_has_an_effect(config: DictConfig, facts: Facts) -> Findings:
         yield Caution(
             f"The run ends at step {total:,}, so it never comes to the switch at {_KEYS}.steps={given.steps}."
         )
-
-
-def _steps_of_the_run(config: DictConfig, facts: Facts) -> int | None:
-    dataset, trainer = facts.datasets.get(_DATA, ()), config.trainer
-    by_epochs = len(dataset) // config.data.train_batch_size * trainer.total_epochs
-    return min(filter(None, (trainer.total_training_steps, by_epochs)), default=None)
 
 
 def features_do_without_a_rollout(config: DictConfig, facts: Facts) -> Findings:

@@ -10,6 +10,7 @@ from verl_opd.config.guards.findings import ROLLOUT, Findings, Note, Refusal
 from verl_opd.config.horizon import KEYS, HorizonSpec, horizon_of
 from verl_opd.config.lookups import SINGLE_TURN, filters_groups, has_colocated_reward_model
 from verl_opd.errors import UserError
+from verl_opd.objectives.needs import Input
 
 _MADE_UP_METRICS = (0.1, 0.5)
 _WITHOUT = f"or set {KEYS}.start=null and remove the horizon's other keys"
@@ -54,6 +55,8 @@ def answers_may_be_cut(config: DictConfig, facts: Facts) -> Findings:
     cuts = f"{KEYS} cuts answers short"
     if facts.objective.task_rewards:
         yield Refusal(f"{cuts}, and this run trains on rewards, which need whole ones. Use algorithm=opd, {_WITHOUT}.")
+    elif need := facts.objective.need_of(Input.SCORED_ANSWERS):
+        yield Refusal(f"{cuts}, and {need.by} needs the rewards of whole ones. Set {need.instead}, {_WITHOUT}.")
     elif filters_groups(config):
         key = "algorithm.filter_groups.enable"
         yield Refusal(f"{cuts}, and {key}=true goes by the rewards of whole ones. Set {key}=false, {_WITHOUT}.")

@@ -91,7 +91,9 @@ def _described(found: Estimate, card: float | None, on_cpu: bool) -> str:
 
     phases = [f"{served(found.rollout)} in rollout"]
     phases += [f"{served(server)} for the teacher {name}" for name, server in found.pools.items()]
-    phases += [f"{trained(found.teacher)} in the teacher's pass"] if found.teacher is not None else []
+    for name, amount in found.passes.items():
+        is_alone = len(found.passes) + len(found.pools) == 1
+        phases.append(f"{trained(amount)} in the " + ("teacher's pass" if is_alone else f"pass of the teacher {name}"))
     phases += [f"{trained(found.update)} in the update"]
     text = f"estimated GiB for each {'rank' if on_cpu else 'GPU'}: {', '.join(phases)}"
     if on_cpu:

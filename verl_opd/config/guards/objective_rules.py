@@ -7,7 +7,6 @@ from verl_opd.config.guards.findings import ACTOR, LOSS, ROLLOUT, Caution, Findi
 from verl_opd.config.objective import SIGNED_ESTIMATORS, Objective, TeacherTerm, teacher_term_of
 from verl_opd.config.passes import reasons_of_other_features, reasons_ratio_is_not_one
 from verl_opd.config.wording import shown
-from verl_opd.objectives.fields import FIELDS
 from verl_opd.objectives.needs import Input
 from verl_opd.objectives.slots import NamedFunction
 
@@ -117,9 +116,9 @@ def policy_loss_is_used(config: DictConfig, facts: Facts) -> Findings:
         )
     if not (advantage := objective.token_advantage):
         return
-    if objective.task_rewards and not (objective.reads("advantage") or objective.reads("reward_advantage")):
+    if objective.task_rewards and not objective.reads("advantage", "reward_advantage", "reward", "group_rewards"):
         yield Caution(f"The rewards are not trained on: {advantage} reads neither advantage nor reward_advantage.")
-    if not any(FIELDS[name].follows_the_token for name in advantage.fields):
+    if not any(field.follows_the_token for field in advantage.fields.values()):
         yield Caution(
             f"{advantage} reads nothing that depends on the sampled token. Unless it looks at later positions, its "
             "expected gradient is 0. Use it in algorithm.token_loss.fn or algorithm.token_weight.fn."

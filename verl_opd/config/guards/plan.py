@@ -8,12 +8,14 @@ from omegaconf import DictConfig
 from verl_opd.config.guards.findings import Caution, Note, Rewrite, Untested
 from verl_opd.config.lookups import is_on_cpu, uses_openenv
 from verl_opd.config.objective import Objective
-from verl_opd.config.passes import data_parallel_size, mini_batches_per_step, old_log_prob_pass
+from verl_opd.config.passes import data_parallel_size, field_needing_a_pass, mini_batches_per_step, old_log_prob_pass
+from verl_opd.config.routing import EVERY_ROW
 from verl_opd.config.spec import ModelSummary, RunSpec
 from verl_opd.config.teachers import Teacher
 from verl_opd.config.wording import brief, counted, shown
 from verl_opd.errors import printable
 from verl_opd.models.trial import ALONE, PACKED, PADDED
+from verl_opd.objectives.fields import BATCH_SCOPE
 from verl_opd.objectives.needs import Input
 from verl_opd.objectives.slots import NamedFunction
 from verl_opd.secrecy import hide_secrets
@@ -40,7 +42,7 @@ def describe_plan(
     config: DictConfig, spec: RunSpec, rewrites: list[Rewrite], cautions: list[Caution], notes: Sequence[Note] = ()
 ) -> str:
     rows = [("objective", _terms(config, spec))]
-    rows += [("fields", f"{each} reads {', '.join(each.fields)}") for each in spec.objective.functions if each.fields]
+    rows += [("fields", _fields(function)) for function in spec.objective.functions if function.fields]
     rows += [("student", _student(config, spec))]
     rows += [
         ("teacher", _teacher(config, spec, *pair)) for pair in zip(spec.teachers, spec.teacher_models, strict=True)
@@ -53,10 +55,9 @@ def describe_plan(
         rows.append(
             ("compared", f"at temperature {vocabulary.temperature:g}{untempered}, on {vocabulary.size:,} ids; {stops}")
         )
-    runs, why = old_log_prob_pass(config, spec.objective, spec.student.dropout)
     rows += [
         ("rollouts", _rollouts(config)),
-        ("old pass", f"{'runs' if runs else 'skipped'}: {why}"),
+        ("old pass", _old_pass(config, spec)),
         ("reference", _reference(spec)),
         ("batch", _batch(config)),
     ]
@@ -99,6 +100,20 @@ def _terms(config: DictConfig, spec: RunSpec) -> str:
     return f"{' + '.join(terms)}; {actor.loss_agg_mode}"
 
 
+def _fields(function: NamedFunction) -> str:
+    scope = ", once on the whole batch" if function.scope == BATCH_SCOPE else ""
+    return f"{function} reads {', '.join(function.fields)}{scope}"
+
+
+def _old_pass(config: DictConfig, spec: RunSpec) -> str:
+    objective = spec.objective
+    runs, why = old_log_prob_pass(config, objective, spec.student.dropout)
+    is_kept = runs and objective.need_of(Input.OLD_LOG_PROBS) is not None
+    if field := field_needing_a_pass(objective, bool(spec.byte_teachers), is_kept):
+        return f"runs twice: {why}; and for {field}" if runs else f"runs: for {field}, with scope={BATCH_SCOPE}"
+    return f"{'runs' if runs else 'skipped'}: {why}"
+
+
 def _times(coef: float) -> str:
     return "" if coef == 1 else f"{coef:g} × "
 
@@ -117,7 +132,7 @@ def _advantage(config: DictConfig, objective: Objective) -> str:
         parts.append(f"the teacher term (coef {coef}, discount {term.discount:g}, clip {shown(term.clip)}{anew})")
     if not (custom_fn := objective.token_advantage):
         return " plus ".join(parts)
-    given = parts if "advantage" in custom_fn.fields else parts[:1] if "reward_advantage" in custom_fn.fields else []
+    given = parts if custom_fn.reads("advantage") else parts[:1] if custom_fn.reads("reward_advantage") else []
     return _with_options(custom_fn) + (f" of {' plus '.join(given)}" if given else "")
 
 
@@ -126,7 +141,7 @@ def _direct_loss(mode: str, objective: Objective) -> str:
         return f"{mode} from verl's registry" + (", as an advantage" if objective.loss_as_advantage else "")
     if not (divergence := objective.divergence):
         return _VERL_MODES[_ALIASES.get(mode, mode)].format(topk=objective.topk)
-    name = _with_options(divergence.function)
+    name = "each teacher's divergence" if divergence.by_teacher else _with_options(divergence.function)
     if divergence.support == "full":
         return f"{name} on the whole vocabulary"
     tail = _TAILS[divergence.tail]
@@ -172,7 +187,7 @@ def _teacher(config: DictConfig, spec: RunSpec, teacher: Teacher, model: ModelSu
     )
     if teacher.placement.in_trainer:
         text += f"; {_head(spec.teachers_are_logit_free, model)}{_micro_batches(model)}"
-    if need := spec.objective.need_of(Input.TEACHER_ENTROPY):
+    if need := spec.objective.need_of(Input.TEACHER_ENTROPY, teacher):
         text += f"; computes its entropy, for {need.by}"
     if teacher.prompt_spec.has_teacher_template:
         text += "; reads its own chat template"
@@ -182,7 +197,15 @@ def _teacher(config: DictConfig, spec: RunSpec, teacher: Teacher, model: ModelSu
         text += f"; its prompt comes from {teacher.prompt_spec.prompt_fn}"
     if teacher.url and proxy_for(teacher.url):
         text += "; through a proxy"
-    return text + (f"; for {distillation.teacher_key}={teacher.key}" if len(spec.teachers) > 1 else "")
+    divergence = spec.objective.divergence
+    if divergence and divergence.by_teacher and spec.objective.has_divergence_to(teacher):
+        text += f"; by {_with_options(divergence.function_of(teacher))}"
+    if teacher.weight != 1 or len(spec.seats) > 1:
+        text += f"; weight {teacher.weight:g}"
+    if len(spec.teachers) == 1:
+        return text
+    rows = "every row" if teacher.key == EVERY_ROW else f"{distillation.teacher_key}={teacher.key}"
+    return f"{teacher.name}: {text}; for {rows}"
 
 
 def _server(found: dict[str, Any]) -> str:

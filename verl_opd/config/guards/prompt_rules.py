@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from itertools import islice
-from typing import Any
+from itertools import islice, product
+from typing import Any, NoReturn
 
 from omegaconf import DictConfig
 
@@ -13,6 +13,7 @@ from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT, Caution, Findings, Note, Refusal
 from verl_opd.config.lookups import SINGLE_TURN, agent_loop_of, has_colocated_reward_model, uses_openenv
 from verl_opd.config.model_files import ModelFiles
+from verl_opd.config.routing import EVERY_ROW
 from verl_opd.config.teachers import Teacher
 from verl_opd.config.wording import both_ends
 from verl_opd.data.given_answers import read_prompt, tools_of
@@ -22,6 +23,15 @@ from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING, TeacherPromptSpec, tex
 _ROWS_TRIED = 32
 _SHOWN_AT_EACH_END = 400  # characters
 _MADE_UP_ANSWER = "[another answer]"
+
+
+class _OnlyTheRewardKnows(KeyError):
+    pass
+
+
+class _MadeUpAnswer(dict[str, Any]):
+    def __missing__(self, key: str) -> NoReturn:
+        raise _OnlyTheRewardKnows(key)
 
 
 def prompt_functions_can_work(config: DictConfig, facts: Facts) -> Findings:
@@ -102,8 +112,13 @@ def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictCo
             f"score as text, since its chat template has no such header. Choose a teacher of the student's family."
         )
     growth, quoted, first, lost = 0, 0, None, None
-    for row in first_rows_of(teacher, config, facts):
-        if (messages := prompt_spec.messages(row, group=group)) is None:
+    answers = [_MadeUpAnswer(text=_MADE_UP_ANSWER, reward=reward) for reward in (0.0, 1.0)]
+    for row, answer in product(first_rows_of(teacher, config, facts), answers[: 1 + prompt_spec.reads_answer]):
+        try:
+            if (messages := prompt_spec.messages(row, group=group, answer=answer)) is None:
+                continue
+        except _OnlyTheRewardKnows:
+            quoted = max(quoted, 1)  # room for the answer, or for feedback as long
             continue
         tools = tools_of(row) if agent_loop_of(row, config) == SINGLE_TURN else []
         text = text_before_answer(template, students, messages, tools)
@@ -151,15 +166,15 @@ def _left_out(template: ChatTemplate, messages: list[dict[str, Any]], tools: lis
 def first_rows_of(teacher: Teacher, config: DictConfig, facts: Facts) -> Iterator[dict[str, Any]]:
     """Its training rows, as its `prompt_fn` will get them. Other rules refuse those that are left out."""
     dataset, table = facts.datasets.get("data.train_files", ()), facts.tables.get("data.train_files")
-    column, is_alone = config.distillation.teacher_key, len(facts.teachers) == 1
+    column = config.distillation.teacher_key
     numbers: Any = range(len(dataset))
     if table is not None and not (len(table) and isinstance(table[0].get(config.data.prompt_key), list)):
         return
-    if table is not None and not is_alone and column in table.column_names:
-        numbers = (number for number, key in enumerate(table[column]) if str(key) == teacher.key)
+    if table is not None and teacher.key != EVERY_ROW and column in table.column_names:
+        numbers = (number for number, value in enumerate(table[column]) if teacher.fits(value))
     for row in map(dataset.__getitem__, islice(numbers, _ROWS_TRIED)):
         prompt = row.get(teacher.prompt_spec.prompt_key or "raw_prompt")
-        if (is_alone or str(row.get(column)) == teacher.key) and prompt and isinstance(prompt, str | list):
+        if teacher.fits(row.get(column)) and prompt and isinstance(prompt, str | list):
             yield row
 
 

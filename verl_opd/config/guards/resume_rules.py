@@ -8,9 +8,10 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from verl_opd.config.changes import Change, changes_since, settings_of
+from verl_opd.config.changes import Change, changes_since
+from verl_opd.config.code_files import names_code
 from verl_opd.config.comparable_scores import MATH_REWARD_VERSION, Conditions, conditions_of, why_not_comparable
-from verl_opd.config.fingerprints import STUDENT, fingerprints_of, names_files
+from verl_opd.config.fingerprints import STUDENT, fingerprints_of, settings_naming_files
 from verl_opd.config.guards.defaults import base_defaults
 from verl_opd.config.guards.experiment_rules import has_default_name, makes_another_experiment, to_go_on, to_start_anew
 from verl_opd.config.guards.facts import Facts
@@ -31,9 +32,7 @@ _MOST_NAMED = 5
 
 
 def checkpoint_is_found(config: DictConfig, facts: Facts) -> Findings:
-    unresolved: Any = OmegaConf.to_container(config)  # resolving all keys takes a tenth of a second
-    files = {key: OmegaConf.select(config, key) for key, _ in settings_of(unresolved) if names_files(key)}
-    facts.fingerprints = fingerprints_of(files)
+    facts.fingerprints = fingerprints_of(settings_naming_files(config))
     try:
         checkpoint, findings = _chosen_checkpoint(config, facts)
         yield from findings
@@ -141,7 +140,8 @@ def _resuming(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> Findi
         return
     same = "; no setting has changed" if origin and not changes else ""
     yield Note("resumes", f"from step {checkpoint.step}, in {checkpoint.path}{same}")
-    yield from (Note("changed", f"{_described(change)}: {effect.text}") for change, effect in changes)
+    for change, effect in changes:
+        yield Note("changed", f"{_described(change)}: {effect.text}{_copies(change, effect, facts)}")
     now = _conditions_now(config, facts)
     if origin:
         yield from _new_method_across_tokenizers(facts, origin)
@@ -224,10 +224,17 @@ def _new_method_across_tokenizers(facts: Facts, origin: Origin) -> Findings:
 
 def _described(change: Change) -> str:
     if change.before == change.now:
-        return f"{change.key}={brief(change.now, _LONGEST_PATH)} now holds other files"
+        what = "has been edited" if names_code(change.key) else "now holds other files"
+        return f"{change.key}={brief(change.now, _LONGEST_PATH)} {what}"
     if ".env_vars." in change.key:  # it may be a secret
         return change.key
     return f"{change.key}={brief(change.now, _LONGEST_PATH)} was {brief(change.before, _LONGEST_PATH)}"
+
+
+def _copies(change: Change, effect: Effect, facts: Facts) -> str:
+    stored = (facts.origin.config.get("verl_opd") or {}).get("code") if facts.origin and effect != SAME_FILES else None
+    copies = [entry["copy"] for entry in stored or () if entry["key"] == change.key]
+    return f"; the earlier code is in its run folder, as {' and '.join(copies)}" if copies else ""
 
 
 def _new_run(facts: Facts, checkpoint: Checkpoint) -> str:

@@ -11,7 +11,7 @@ from verl_opd.config.guards.findings import Findings, Note, Refusal
 from verl_opd.config.lookups import TEACHER_KL_METRIC, uses_openenv, validates
 from verl_opd.config.wording import override
 from verl_opd.errors import first_line
-from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING
+from verl_opd.objectives.needs import Input
 
 _MATH_REWARD = "reward.custom_reward_function.path=pkg://verl_opd.rewards.math"
 _HIGHER_IS_BETTER = re.compile(r"val-\w+/.+/(acc|reward|score)/(mean@\d+|\w+@\d+/mean)")
@@ -60,8 +60,9 @@ def rewards_can_be_computed(config: DictConfig, facts: Facts) -> Findings:
             if problem := facts.inspector.reward_call_problem(config, loaded):
                 yield Refusal(f"reward.custom_reward_function.path={path} cannot be called: {problem}")
         return
-    picks_by_reward = any(teacher.prompt_spec.prompt_fn == SUCCESSFUL_SIBLING for teacher in facts.teachers)
-    if is_scored_elsewhere(config) or not (facts.objective.task_rewards or picks_by_reward):
+    readers = [f"prompt_fn={each.prompt_spec.prompt_fn}" for each in filter(facts.prompt_reads_rewards, facts.teachers)]
+    readers += [need.by for need in facts.objective.needs if need.input is Input.SCORED_ANSWERS]
+    if is_scored_elsewhere(config) or not (facts.objective.task_rewards or readers):
         return
     given = given_answers_of(config, facts.objective)
     is_never_sampled = given and given.replace_every_rollout
@@ -74,7 +75,7 @@ def rewards_can_be_computed(config: DictConfig, facts: Facts) -> Findings:
             yield Refusal(
                 f"This run trains on rewards, but {key} has prompts without an answer or a data_source. Add them with "
                 "`verl-opd prepare --answer`, set reward.custom_reward_function.path, or use algorithm=opd"
-                + (f" without prompt_fn={SUCCESSFUL_SIBLING}." if picks_by_reward else ".")
+                + (f" without {readers[0]}." if readers else ".")
             )
         elif unknown := [
             name for name in sorted(set(table["data_source"]), key=str) if not facts.inspector.has_builtin_reward(name)

@@ -187,5 +187,5 @@ def no_idle_reward_workers(config: DictConfig, facts: Facts) -> Findings:
     unanswered = len(facts.tables) == 2 and not any(
         "reward_model" in table.column_names for table in facts.tables.values()
     )
-    if unanswered and not custom_scorer and (uses_openenv(config) or not facts.objective.task_rewards):
+    if unanswered and not custom_scorer and (uses_openenv(config) or not facts.objective.uses_rewards):
         yield Rewrite("reward.num_workers", 0, "there are no answers to check")

@@ -13,7 +13,6 @@ from verl_opd.config.passes import Reason, samples_are_stale, tail_reads_sampler
 from verl_opd.config.teachers import Teacher, compared_temperature
 from verl_opd.config.wording import shown
 from verl_opd.core.sampled_tail import SAMPLED_TAIL, reverse_kl_share
-from verl_opd.objectives.fields import FIELDS
 
 _TAIL = f"{LOSS}.tail"
 # verl names the temperature, the cuts and the repetition penalty in each request, so no other default reaches it.
@@ -27,8 +26,8 @@ def keeps_the_bucket(teacher: Teacher, facts: Facts) -> bool:
 
 def reasons_against_sampled_tail(config: DictConfig, facts: Facts) -> list[Reason]:
     """Each is enough for `auto` to take the bucket, and for `sampled` to be refused."""
-    reasons = [*_in_the_objective(facts.objective), *_in_the_sampling(config, facts)]
-    teachers = facts.teachers
+    teachers = [teacher for teacher in facts.teachers if teacher.weight]
+    reasons = [*_in_the_objective(facts.objective, teachers), *_in_the_sampling(config, facts)]
     if teachers and all(keeps_the_bucket(teacher, facts) for teacher in teachers):
         reasons.append(_compared_by_bytes(teachers[0]))
     if (given := given_answers_of(config, facts.objective)) and given.replace_every_rollout:
@@ -43,27 +42,29 @@ def _compared_by_bytes(teacher: Teacher) -> Reason:
     )
 
 
-def _in_the_objective(objective: Objective) -> Iterator[Reason]:
+def _in_the_objective(objective: Objective, teachers: list[Teacher]) -> Iterator[Reason]:
     divergence = objective.divergence
-    if not (divergence and reverse_kl_share(divergence.function.load())):
-        weight = divergence.function.options.get("reverse_weight") if divergence else None
-        mode = f"{LOSS}.loss_mode={shown(objective.loss_mode)}"
+    functions = [*map(divergence.function_of, teachers)] or [divergence.function] if divergence else []
+    if not any(reverse_kl_share(function.load()) for function in functions):
+        key = functions[0].slot.key if functions else f"{LOSS}.loss_mode"
+        weight = functions[0].options.get("reverse_weight") if functions else None
+        mode = f"{key}={functions[0].name if functions else shown(objective.loss_mode)}"
         mode += "" if weight is None else f" at reverse_weight={weight}"
-        yield Reason(f"{mode} has no term of reverse KL on a top k", f"{LOSS}.loss_mode=reverse_kl")
+        yield Reason(f"{mode} has no term of reverse KL on a top k", f"{key}=reverse_kl")
     if divergence and divergence.support == "full":
         yield Reason(f"{LOSS}.support=full leaves no tail", f"{LOSS}.support=teacher_topk")
     if objective.loss_max_clamp is not None:
         key = f"{LOSS}.loss_max_clamp"
         yield Reason(f"{key}={objective.loss_max_clamp} would cut the estimate's large values", f"{key}=null")
     for function in objective.functions:
-        for field in function.fields:
-            if field == "divergence":
-                cause = f"{function} reads divergence, which would be a noisy estimate"
-            elif function is objective.token_weight and FIELDS[field].follows_the_token:
-                cause = f"{function} reads {field}, so its weight would follow the sampled token"
+        for name, field in function.fields.items():
+            if field.kind == "divergence":
+                cause = f"{function} reads {name}, which would be a noisy estimate"
+            elif function is objective.token_weight and field.follows_the_token:
+                cause = f"{function} reads {name}, so its weight would follow the sampled token"
             else:
                 continue
-            yield Reason(cause, f"{function.slot.key} to a function that does not read {field}")
+            yield Reason(cause, f"{function.slot.key} to a function that does not read {name}")
 
 
 def _in_the_sampling(config: DictConfig, facts: Facts) -> Iterator[Reason]:
@@ -107,7 +108,7 @@ def tail_is_chosen(config: DictConfig, facts: Facts) -> Findings:
     if not teachers or config.trainer.val_only:
         return
     reasons = reasons_against_sampled_tail(config, facts)
-    bucketed = [teacher for teacher in teachers if keeps_the_bucket(teacher, facts)]
+    bucketed = [teacher for teacher in teachers if teacher.weight and keeps_the_bucket(teacher, facts)]
     if loss.tail == SAMPLED_TAIL and (reasons or bucketed):
         for reason in dict.fromkeys([*reasons, *map(_compared_by_bytes, bucketed)]):
             yield Refusal(f"{_TAIL}={SAMPLED_TAIL} is not valid: {reason.cause}. Set {reason.remedy}, or {_TAIL}=auto.")

@@ -1,6 +1,5 @@
 """Refuses teachers that cannot give what the objective needs, or would not see what the student saw."""
 
-from collections import Counter
 from typing import Any
 
 from omegaconf import DictConfig
@@ -9,7 +8,8 @@ from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, Caution, Findings, Refusal
 from verl_opd.config.lookups import is_megatron
 from verl_opd.config.model_files import ModelFiles
-from verl_opd.config.teachers import DEFAULT_NAME, replica_width
+from verl_opd.config.objective import Objective
+from verl_opd.config.teachers import Teacher, replica_width
 from verl_opd.core.divergences import as_kl_blend
 
 
@@ -41,26 +41,13 @@ def placement_is_complete(config: DictConfig, facts: Facts) -> Findings:
 
 def self_teachers_know_more(config: DictConfig, facts: Facts) -> Findings:
     for teacher in facts.teachers:
-        if teacher.placement.is_student and not teacher.prompt_spec.keys_in_use and not facts.objective.task_rewards:
+        is_the_student = teacher.placement.is_student and not teacher.prompt_spec.keys_in_use
+        is_alone = not any(other.seat != teacher.seat for other in facts.teachers)  # or it holds the student back
+        if is_the_student and is_alone and not facts.objective.task_rewards:
             yield Caution(
                 f"A self-teacher with no {teacher.setting('prompt_key')}, system_prompt or prompt_fn has nothing to "
                 "teach: the loss starts at 0."
             )
-
-
-def teachers_can_be_told_apart(config: DictConfig, facts: Facts) -> Findings:
-    teachers, column = facts.teachers, config.distillation.teacher_key
-    if len(teachers) < 2:
-        return
-    for teacher in teachers:
-        if teacher.name == DEFAULT_NAME and teacher.key == DEFAULT_NAME:
-            yield Refusal(
-                f"There are {len(teachers)} teachers, but {teacher.setting('key')} is not set. "
-                f"Set it to the value of the column {column} that this teacher is for."
-            )
-    for key, count in Counter(teacher.key for teacher in teachers).items():
-        if count > 1:
-            yield Refusal(f"{count} of distillation.teacher_models have key={key}. Give each a key of its own.")
 
 
 def pool_is_filled(config: DictConfig, facts: Facts) -> Findings:
@@ -88,11 +75,6 @@ def top_k_fits(config: DictConfig, facts: Facts) -> Findings:
 
 def stop_tokens_agree(config: DictConfig, facts: Facts) -> Findings:
     objective = facts.objective
-    if objective.divergence:
-        blend = as_kl_blend(objective.divergence.function.load())
-        seeks_modes = blend is not None and blend.weight == 1
-    else:
-        seeks_modes = not (objective.truncated_kl or objective.registered_loss)
     for teacher, teacher_files, student in facts.teachers_with_files():
         if teacher.by_bytes:
             continue
@@ -102,17 +84,25 @@ def stop_tokens_agree(config: DictConfig, facts: Facts) -> Findings:
                 yield Caution(
                     f"{stops}, so the student is punished for stopping. Set distillation.merge_stop_tokens=true."
                 )
-            elif seeks_modes:
+            elif _seeks_modes(objective, teacher):
                 yield Caution(
                     f"{stops}. Pure reverse KL barely teaches a student to stop; {LOSS}.loss_mode=mixed_kl does."
                 )
         shared = min(teacher_files.summary.vocab_size, student.summary.vocab_size)
         last_stop = max([0, *teacher_files.summary.stop_ids, *student.summary.stop_ids])
-        if last_stop >= shared and objective.divergence and objective.divergence.support == "full":
+        is_full = objective.divergence and objective.divergence.support == "full"
+        if last_stop >= shared and is_full and objective.has_divergence_to(teacher):
             yield Refusal(
                 f"{LOSS}.support=full compares the same ids on both sides, and only one of the student and "
                 f"{teacher.model_path} has the stop id {last_stop}. Set {LOSS}.support=teacher_topk."
             )
+
+
+def _seeks_modes(objective: Objective, teacher: Teacher) -> bool:
+    if not objective.divergence:
+        return not (objective.truncated_kl or objective.registered_loss)
+    blend = as_kl_blend(objective.divergence.function_of(teacher).load())
+    return blend is not None and blend.weight == 1
 
 
 def images_look_the_same(config: DictConfig, facts: Facts) -> Findings:
@@ -155,7 +145,6 @@ def _processor_settings(files: ModelFiles) -> dict[str, Any]:
 RULES = (
     placement_is_complete,
     self_teachers_know_more,
-    teachers_can_be_told_apart,
     pool_is_filled,
     top_k_fits,
     stop_tokens_agree,

@@ -24,6 +24,7 @@ from verl_opd.config.passes import data_parallel_size, sequence_shards
 from verl_opd.config.spec import ModelSummary
 from verl_opd.config.teachers import Teacher, replica_width, token_budget
 from verl_opd.models.trial import PACKED
+from verl_opd.objectives.fields import DISTRIBUTIONS
 from verl_opd.objectives.needs import Input
 
 MIB = 2**20
@@ -61,10 +62,14 @@ class Estimate:
 
     rollout: Server
     pools: dict[str, Server]  # by teacher
-    teacher: float | None
+    passes: dict[str, float]  # by teacher, of those in the trainer
     update: float
     host: float
     is_rollout_kept: bool  # on the trainer's cards, on top of `teacher` and `update`
+
+    @property
+    def teacher(self) -> float | None:
+        return max(self.passes.values(), default=None)
 
     def kept(self, card: float) -> float:
         return self.rollout.idle(card) if self.is_rollout_kept else 0
@@ -77,7 +82,8 @@ class _Run:
         self.ranks = config.trainer.nnodes * config.trainer.n_gpus_per_node
         self.longest = rollout.prompt_length + rollout.response_length
         self.rows = -(-config.data.train_batch_size * rollout.n // data_parallel_size(config))  # of one rank
-        self.holds_states = self.objective.need_of(Input.TEACHER_STATES) is not None
+        self.with_states = [each for each in teachers if objective.need_of(Input.TEACHER_STATES, each)]
+        self.seats = len({each.seat for each in teachers})
 
     def engine(self, shape: Shape, side: Any, trained: int = 0) -> OnFsdp | OnMegatron:
         if is_megatron(self.config):
@@ -147,14 +153,17 @@ def estimate(
         others.append(run.engine(shape, section.ref))
     at_rest = sum(engine.at_rest for engine in (trainee, *others))
 
-    passes = [engines[each.name].in_pass(run.teachers_load(each, models[each.name])) for each in local]
-    heads = sum(models[each.name][0].head for each in local) * trainee.size * run.holds_states
-    if run.holds_states and is_megatron(config) and actor.megatron.tensor_model_parallel_size > 1:
+    passes = {each.name: engines[each.name].in_pass(run.teachers_load(each, models[each.name])) for each in local}
+    heads = sum(models[each.name][0].head for each in run.with_states) * trainee.size
+    if run.with_states and is_megatron(config) and actor.megatron.tensor_model_parallel_size > 1:
         heads += 2 * shape.head * trainee.size
     rows = -(-actor.ppo_mini_batch_size * section.rollout.n // data_parallel_size(config))
     load = run.load(student, actor.ppo_max_token_len_per_gpu if actor.use_dynamic_bsz else None, min(rows, run.rows))
     # A function sees whole rows, so every shard of a sequence holds all of its tokens.
-    load = replace(load, head=load.head + distributions_bytes(objective, load.tokens * sequence_shards(actor)))
+    distributions = distributions_bytes(objective, load.tokens * sequence_shards(actor))
+    # The tiles of one seat are gone before the next, but each one's logits leave a gradient.
+    further = 0 if run.is_logit_free(student[1]) else max(0, run.seats - 1) * load.head / _LOGIT_COPIES
+    load = replace(load, head=load.head + further + distributions)
 
     # Beside separate engines, verl keeps others on the trainer's cards, for the start and for validation.
     shares_cards = config.trainer.v1.trainer_mode != "separate_async" or section.get("hybrid_engine", True)
@@ -177,25 +186,29 @@ def estimate(
     return Estimate(
         rollout=rollout,
         pools=pools,
-        teacher=at_rest + max(passes) + heads if passes else None,
+        passes={name: at_rest + amount + heads for name, amount in passes.items()},
         update=at_rest + trainee.in_update(load) + heads,
-        host=_on_host(run, [trainee, *others], [models[each.name][0] for each in local]) + asleep,
+        host=_on_host(run, [trainee, *others], models) + asleep,
         is_rollout_kept=shares_cards and not sleeps,
     )
 
 
 def distributions_bytes(objective: Objective, tokens: int) -> float:
     """What a user's functions add to a micro-batch by reading both sides' top k, however long its rows are."""
-    readers = sum(bool({"student_dist", "teacher_dist"} & set(each.fields)) for each in objective.functions)
+    fields = (function.fields.values() for function in objective.functions)
+    readers = sum(len({field.teacher for field in some if field.kind in DISTRIBUTIONS}) for some in fields)
     readers += objective.registered_loss == "topk"
     return readers * _DISTRIBUTION_COPIES * FP32 * (MOST_PADDED * tokens * (objective.topk + 1) + SPARE_NUMBERS)
 
 
-def _on_host(run: _Run, engines: list[OnFsdp | OnMegatron], local_teachers: list[Shape]) -> float:
+def _on_host(run: _Run, engines: list[OnFsdp | OnMegatron], models: Mapping[str, Model]) -> float:
     config, ranks = run.config, run.config.trainer.n_gpus_per_node
-    per_token = _SCORE_BYTES * run.objective.topk * bool(run.teachers)
-    per_token += _BOUND_BYTES * run.objective.topk * any(teacher.by_bytes for teacher in run.teachers)
-    per_token += run.holds_states * engines[0].size * max((shape.width for shape in local_teachers), default=0)
+    by_seat = dict.fromkeys((teacher.seat for teacher in run.teachers), 0.0)
+    for teacher in run.teachers:
+        size: float = (_SCORE_BYTES + _BOUND_BYTES * teacher.by_bytes) * run.objective.topk
+        size += engines[0].size * models[teacher.name][0].width if teacher in run.with_states else 0
+        by_seat[teacher.seat] = max(by_seat[teacher.seat], size)
+    per_token = sum(by_seat.values())
     batch = ranks * run.rows * run.section.rollout.response_length * per_token
     # On FSDP a model is first loaded whole: by one rank, or by every rank if its embeddings are tied.
     loading = max(

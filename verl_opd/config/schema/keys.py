@@ -7,7 +7,7 @@ from pydantic import Field
 
 from verl_opd.config.schema.kinds import AmongVerls, Automatic, Group, Text, Url, function_name
 from verl_opd.objectives import horizons
-from verl_opd.objectives.slots import TOKEN_LOSS
+from verl_opd.objectives.slots import DIVERGENCE, TOKEN_LOSS
 from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING
 
 _FieldFunction = Annotated[str, function_name(*TOKEN_LOSS.built_ins)]
@@ -40,11 +40,19 @@ class _TakesAFunction(Group):
     options: dict[str, Any] = Field({}, description="Its keyword-only arguments. Add each with `+`")
 
 
-class TokenAdvantage(_TakesAFunction):
+class _HasAScope(_TakesAFunction):
+    scope: Literal["row", "batch"] = Field(
+        "row",
+        description="`batch` calls the function once, on [the step's whole batch]"
+        "(your-own-objective.md#the-whole-batch), before the first update",
+    )
+
+
+class TokenAdvantage(_HasAScope):
     """A function that gives the advantage under the policy loss."""
 
 
-class TokenWeight(_TakesAFunction):
+class TokenWeight(_HasAScope):
     """A function that multiplies the direct loss, the advantage and the token loss."""
 
 
@@ -134,6 +142,18 @@ class TeacherKeys(AmongVerls):
         "auto",
         description="`auto` is `url` if one is set, `pool` if `distillation.nnodes` is above 0, and else `colocated`",
     )
+    weight: float = Field(
+        1.0,
+        ge=0,
+        description="The factor on its divergence and its teacher term. [All teachers whose `key` fits a row]"
+        "(teachers.md#several-teachers) teach it. At 0 it only lends its fields",
+    )
+    loss_mode: Annotated[str, function_name(*DIVERGENCE.built_ins)] | None = Field(
+        None, description="Its own divergence; null is that of `distillation_loss`"
+    )
+    options: dict[str, Any] | None = Field(
+        None, description="The keyword-only arguments of its divergence. Add each with `+`"
+    )
     url: Url | None = Field(None, description="The base URL of a running vLLM or SGLang server")
     served_model_name: Text | None = Field(
         None,
@@ -155,7 +175,7 @@ class TeacherKeys(AmongVerls):
     )
     system_prompt: Text | None = Field(None, description="Replaces the row's system prompt, for the teacher alone")
     prompt_fn: Annotated[str, function_name(SUCCESSFUL_SIBLING)] | None = Field(
-        None, description="Makes the teacher's prompt from the row and its group"
+        None, description="Makes the teacher's prompt from the row, its answer and its group"
     )
     alignment: Literal["auto", "ids", "bytes"] = Field(
         "auto",

@@ -1,22 +1,34 @@
 """The fields that we add to verl's batch, and how a field with one value for each row is read."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import count, takewhile
 
 import torch
 from tensordict import NonTensorStack, TensorDict
 from torch import Tensor
 
 ROW_ID = "opd_row_id"  # [B] strings. Only in a rank's own copy of the batch, and never stored
-TEACHER = "opd_teacher"  # [B, 1], the index of the row's teacher, or NO_TEACHER
 HORIZON = "opd_horizon"  # [B], the most tokens of an answer. Only on a training prompt's way to its agent worker
 GIVEN = "opd_given"  # [B, 1], whether the answer is from the data. Only in training, and in a run that has any
+# A row has these three, and a server's scores, once for each seat.
+TEACHER = "opd_teacher"  # [B, 1], the index of the row's teacher, or NO_TEACHER
 TEACHER_PROMPT = "opd_teacher_prompt"
 TEACHER_RESPONSE = "opd_teacher_response"  # in its own tokens, if bytes are compared. Scores first come at those
 # Comparable with a teacher's, which verl's own `old_log_probs` and `ref_log_prob` need not be.
 OLD_SYMBOL_LOG_PROBS = "opd_old_symbol_log_probs"
 REF_SYMBOL_LOG_PROBS = "opd_ref_symbol_log_probs"
+OLD_ENTROPY = "opd_old_entropy"  # the reference pass overwrites verl's own `entropy`
 
-NO_TEACHER = -1  # its teacher's `prompt_fn` returned None, or none of its losses reads one
+NO_TEACHER = -1  # no key fits, a `prompt_fn` returned None, or none of the row's losses reads one
+
+
+def in_seat(name: str, seat: int) -> str:
+    """A field's or an output's name for one seat."""
+    return f"{name}_seat{seat}" if seat else name
+
+
+def all_in_seat(values: Mapping[str, Tensor], seat: int) -> dict[str, Tensor]:
+    return {in_seat(name, seat): each for name, each in values.items()}
 
 
 def nested(rows: Sequence[Tensor]) -> Tensor:
@@ -39,9 +51,10 @@ def unread_columns(data: TensorDict) -> list[str]:
     return [name for name in objects if name not in (ROW_ID, "multi_modal_inputs")]
 
 
-def teacher_of_rows(data: TensorDict) -> list[int]:
-    """0 in a run with no teachers."""
-    return row_values(data, TEACHER) if TEACHER in data else [0] * len(data)
+def teachers_by_seat(data: TensorDict) -> list[list[int]]:
+    """For each seat, each row's teacher. One seat of 0 in a run with no teachers."""
+    fields = takewhile(data.__contains__, (in_seat(TEACHER, seat) for seat in count()))
+    return [row_values(data, field) for field in fields] or [[0] * len(data)]
 
 
 def is_given(data: TensorDict) -> Tensor:

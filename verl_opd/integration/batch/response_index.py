@@ -20,7 +20,7 @@ class ResponseIndex(RaggedRows):
     def __init__(self, data: TensorDict) -> None:
         super().__init__(data["loss_mask"])
         self.data = data
-        self.teachers = batch_layout.teacher_of_rows(data)
+        self.teachers = batch_layout.teachers_by_seat(data)
         self._offsets, self._response_offsets = data["input_ids"].offsets(), data["responses"].offsets()
         self._positions = (self._offsets[1:] - self._response_offsets.diff() - 1)[self.rows] + self.columns
 
@@ -31,7 +31,7 @@ class ResponseIndex(RaggedRows):
     @cached_property
     def taught_rows(self) -> Tensor:
         """[B], whether the row has a teacher."""
-        has_teacher = [teacher != batch_layout.NO_TEACHER for teacher in self.teachers]
+        has_teacher = [max(teachers) != batch_layout.NO_TEACHER for teachers in zip(*self.teachers, strict=True)]
         return torch.tensor(has_teacher).to(self.device, non_blocking=True)
 
     @cached_property

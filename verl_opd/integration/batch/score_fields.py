@@ -9,6 +9,7 @@ from torch import Tensor
 
 from verl_opd.core.log_probs import NO_ID
 from verl_opd.core.symbols import SymbolScores
+from verl_opd.integration.batch.batch_layout import in_seat
 from verl_opd.training.scores import compact
 
 # A checkpoint of an async run stores rows under these names.
@@ -23,6 +24,10 @@ def from_fields(values: Mapping[str, Tensor]) -> SymbolScores:
     return SymbolScores(**{name: values[field] for name, field in SCORE_FIELDS.items() if field in values})
 
 
+def is_score_field(name: str) -> bool:
+    return name.startswith(tuple(SCORE_FIELDS.values()))
+
+
 def unscored_fields(topk: int) -> dict[str, Tensor]:
     """For a row that no server has scored: TransferQueue wants every field of every row of a batch.
 
@@ -32,7 +37,8 @@ def unscored_fields(topk: int) -> dict[str, Tensor]:
     return as_fields(SymbolScores(torch.full((1, topk), NO_ID), nan.repeat(1, topk), nan, nan, nan, nan))
 
 
-def served_scores(data: TensorDict, rows: list[int]) -> list[SymbolScores]:
+def served_scores(data: TensorDict, rows: list[int], seat: int) -> list[SymbolScores]:
     """Of rows that a server has scored, at every token of the answer as that server read it."""
-    columns = {field: data[field].unbind() for field in SCORE_FIELDS.values() if rows and field in data}
+    stored = {field: in_seat(field, seat) for field in SCORE_FIELDS.values()}
+    columns = {field: data[name].unbind() for field, name in stored.items() if rows and name in data}
     return [from_fields({field: column[row] for field, column in columns.items()}) for row in rows]

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
 
 import transfer_queue as tq
 from omegaconf import DictConfig
@@ -12,7 +14,7 @@ from verl.trainer.ppo.padding_utils import upsample_batch_to_divisible_size
 from verl.trainer.ppo.v1 import trainer_base
 
 from verl_opd.config.spec import RunSpec
-from verl_opd.integration.driver import reward_advantages
+from verl_opd.integration.driver import ranks, reward_advantages, row_fields, whole_batch
 from verl_opd.integration.driver.stored_rows import fetch
 from verl_opd.integration.replacing import replaced
 from verl_opd.integration.worker.actor import UPDATE_INFO
@@ -43,11 +45,26 @@ def advantages(
     trainer: trainer_base.PPOTrainer, spec: RunSpec, run: TrainingRun[KVBatchMeta], batch: KVBatchMeta, metrics: Metrics
 ) -> KVBatchMeta:
     algorithm, controller = trainer.config.algorithm, getattr(trainer, "kl_ctrl_in_reward", None)
-    data = fetch(batch, reward_advantages.INPUT_FIELDS)
+    data = fetch(batch, list(dict.fromkeys([*reward_advantages.INPUT_FIELDS, *row_fields.sources(spec)])))
     with _kept_in(run.state.kl_scale, controller, algorithm.kl_ctrl.kl_coef):
         fields, more_metrics = reward_advantages.advantage_fields(data, batch.keys, algorithm, spec, controller)
     metrics.update(more_metrics)
-    run.updater.note_advantages(are_all_zero=not fields["advantages"].values().any())
+    if spec.objective.task_rewards:
+        run.updater.note_advantages(are_all_zero=not fields["advantages"].values().any())
+    else:
+        run.updater.note_advantages(are_all_zero=spec.objective.uses_rewards and row_fields.rewards_are_tied(data))
+    fields.update(row_fields.row_fields(data, batch, spec))
+    return tq.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=fields)
+
+
+def batch_functions(workers: Any, spec: RunSpec, run: TrainingRun[KVBatchMeta], batch: KVBatchMeta) -> KVBatchMeta:
+    """Stores the results of the functions of the whole batch. `workers` is verl's group of the student's ranks."""
+    if not spec.objective.batch_functions:
+        return batch
+    update = run.updater.info
+    from_ranks, data = ranks.gather_fields(workers, batch, update), fetch(batch, whole_batch.input_fields(spec))
+    call = partial(run.functions.on_whole_batch, update=update)
+    fields = whole_batch.results(data, batch.keys, from_ranks, spec, call)
     return tq.kv_batch_put(keys=batch.keys, partition_id=batch.partition_id, fields=fields)
 
 

@@ -13,18 +13,23 @@ from verl_opd.config.spec import RunSpec
 from verl_opd.integration.batch import batch_layout, sampler_mismatch
 from verl_opd.integration.batch.ragged import RaggedRows
 from verl_opd.integration.rollout.scoring import is_unscored
-from verl_opd.integration.worker.report import RECORD, RankReport
+from verl_opd.integration.worker.report import RECORD, SEAT_RECORD, RankReport
 from verl_opd.objectives.horizons import LOOP_WINDOW, REPEATED, ends_in_a_loop
+from verl_opd.objectives.logged import LoggedSums
 from verl_opd.runs.folder import PositionKL, Sample
 from verl_opd.selftest.evidence import Answer
 from verl_opd.training.scores import RowId
 
-INPUT_FIELDS = ["prompts", "responses", "loss_mask", "rm_scores", "rollout_log_probs", "extra_fields"]
-INPUT_FIELDS += [batch_layout.TEACHER, batch_layout.GIVEN]
+_INPUT_FIELDS = ["prompts", "responses", "loss_mask", "rm_scores", "rollout_log_probs", "extra_fields"]
 _POSITION_BINS = 32
 # What is stored of a longer answer. Its end shows whether it stops or loops.
 _HEAD_TOKENS, _TAIL_TOKENS = 1536, 512
 _CHARACTER_TOKENS = 4  # the most that one character can span
+
+
+def input_fields(spec: RunSpec) -> list[str]:
+    teachers = (batch_layout.in_seat(batch_layout.TEACHER, seat) for seat in spec.seats)
+    return [*_INPUT_FIELDS, *teachers, batch_layout.GIVEN]
 
 
 class ScoredBatch:
@@ -42,8 +47,9 @@ class ScoredBatch:
         self._data, self._row_ids, self._reports, self._spec = data, row_ids, reports, spec
         self._padding = set(padding)
         self._live = live = RaggedRows(data["loss_mask"])
-        self._teachers = torch.tensor(batch_layout.teacher_of_rows(data))
-        self._has_teacher, self._is_given = self._teachers != batch_layout.NO_TEACHER, batch_layout.is_given(data)
+        self._teachers = torch.tensor(batch_layout.teachers_by_seat(data))
+        self._has_teacher = (self._teachers != batch_layout.NO_TEACHER).any(dim=0)
+        self._is_given = batch_layout.is_given(data)
         self._taught, self._on_policy = self._has_teacher[live.rows], ~self._is_given[live.rows]
         self._is_answer = (live.row_tokens > 0) | ~self._has_teacher
         self._is_answer[list(padding)] = False
@@ -52,7 +58,18 @@ class ScoredBatch:
     def _columns(self) -> dict[str, Tensor]:
         records = {row: record for report in self._reports for row, record in report.records.items()}
         parts = [records[row] for row, count in zip(self._row_ids, self._live.counts, strict=True) if count]
-        return dict(zip(RECORD, torch.cat([torch.zeros(0, len(RECORD)), *parts]).unbind(dim=1), strict=True))
+        seats = range(len(self._teachers)) if len(self._teachers) > 1 else ()
+        names = [*RECORD, *(f"{name} of seat {seat}" for seat in seats for name in SEAT_RECORD)]
+        return dict(zip(names, torch.cat([torch.zeros(0, len(names)), *parts]).unbind(dim=1), strict=True))
+
+    def _of_seat(self, name: str, seat: int) -> Tensor:
+        return self._columns.get(f"{name} of seat {seat}", self._columns[name])
+
+    def logged(self) -> LoggedSums:
+        logged = LoggedSums()
+        for report in self._reports:
+            logged.add(report.logged)
+        return logged
 
     def _in_response(self, row: int, values: Tensor) -> Tensor:
         """One row of `values`, with 0 at its tokens that are not live."""
@@ -112,11 +129,11 @@ class ScoredBatch:
         if len(self._spec.teachers) < 2:
             return metrics
         for index, teacher in enumerate(self._spec.teachers):
-            tokens, prefix = (self._teachers == index)[self._live.rows], f"teacher/{teacher.name}"
+            tokens, prefix = (self._teachers[teacher.seat] == index)[self._live.rows], f"teacher/{teacher.name}"
             metrics[f"{prefix}/token_share"] = int(tokens.sum()) / max(1, self.tokens)
             if (tokens := tokens & self._on_policy).any():
-                metrics[f"{prefix}/topk_reverse_kl"] = float(self._columns["topk_reverse_kl"][tokens].mean())
-                metrics[f"{prefix}/sampled_reverse_kl"] = float(self._columns["disagreement"][tokens].mean())
+                for metric, name in (("topk_reverse_kl", "topk_reverse_kl"), ("sampled_reverse_kl", "disagreement")):
+                    metrics[f"{prefix}/{metric}"] = float(self._of_seat(name, teacher.seat)[tokens].mean())
         return metrics
 
     def alignment_metrics(self) -> dict[str, float]:
@@ -130,7 +147,7 @@ class ScoredBatch:
         }
 
     def _aligned(self, teachers: list[int]) -> dict[str, float]:
-        routes = enumerate(self._teachers.tolist())
+        routes = (pair for of_seat in self._teachers.tolist() for pair in enumerate(of_seat))
         if not (rows := [row for row, teacher in routes if teacher in teachers and row not in self._padding]):
             return {}
         tokens, live = (sum(sizes[row] for row in rows) for sizes in (self._live.lengths, self._live.counts))

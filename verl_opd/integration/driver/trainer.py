@@ -91,7 +91,8 @@ def _forwarding(verls: Any) -> type:
             )
 
         def _compute_advantage(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
-            return passes.advantages(self, self.spec, self.run, batch, metrics)
+            batch = passes.advantages(self, self.spec, self.run, batch, metrics)
+            return passes.batch_functions(self.actor_rollout_wg, self.spec, self.run, batch)
 
         def _update_actor(self, batch: KVBatchMeta, metrics: Metrics) -> KVBatchMeta:
             return self.run.updater.update(metrics, partial(passes.update, super()._update_actor, batch, metrics))

@@ -111,8 +111,8 @@ def with_weights(config: DictConfig, folder: Path) -> DictConfig:
 
 def teacher(config: DictConfig, facts: Facts, chosen: Teacher, base: Subject, overrides: Sequence[str]) -> Subject:
     """It answers the rows that are routed to it, and reads them as it does for `verl-opd generate`."""
-    files, is_alone = facts.teacher_files[chosen.name], len(facts.teacher_files) == 1
-    rows = [row for row in base.rows if is_alone or str(row.get(config.distillation.teacher_key)) == chosen.key]
+    files = facts.teacher_files[chosen.name]
+    rows = [row for row in base.rows if chosen.fits(row.get(config.distillation.teacher_key))]
     if chosen.placement.is_student and not chosen.prompt_spec.keys_in_use:
         return replace(
             base, name=chosen.name, rows=rows, adapter=None if chosen.is_adapter_off else base.adapter, teacher=chosen

@@ -58,7 +58,7 @@ def generate(output: Path, overrides: Sequence[str], selection: Selection) -> Co
             jobs = {
                 author.name: _job(config, facts, teacher, author, survey, store, overrides)
                 for teacher in teachers_of(config)
-                if survey.unanswered[(author := questions.authors[teacher.key]).name]
+                if survey.unanswered[(author := questions.authors[teacher.name]).name]
             }
             print(_plan(config, survey), *map(printable, untested), sep="\n", flush=True)
             try:
@@ -82,12 +82,16 @@ def _questions(config: DictConfig, facts: Facts) -> Questions:
     files = PromptFiles(list(map(str, names)), data.train_max_samples or 0, data.shuffle, data.seed)
     if media := {data.image_key, data.video_key, data.audio_key} & set(files.schema.names):
         raise UserError(f"data.train_files has the column {min(media)}, and `generate` takes only text. Remove it.")
-    authors = {
-        each.key: author_of(config, each, facts.teacher_files[each.name], student) for each in teachers_of(config)
-    }
+    teachers = teachers_of(config)
+    authors = {each.name: author_of(config, each, facts.teacher_files[each.name], student) for each in teachers}
+    heaviest_first = sorted((each for each in teachers if each.weight), key=lambda each: -each.weight)
+
+    def writer_of(value: str) -> str | None:
+        return next((each.name for each in heaviest_first if each.fits(value)), None)
+
     template = student.template(config)
     longest = data.max_prompt_length if data.filter_overlong_prompts else None
-    return Questions(files, authors, config.distillation.teacher_key, data.prompt_key, template, longest)
+    return Questions(files, authors, writer_of, config.distillation.teacher_key, data.prompt_key, template, longest)
 
 
 def _try_reward(reward: Reward, questions: Questions, selection: Selection) -> None:
@@ -108,7 +112,7 @@ def _settings(config: DictConfig, questions: Questions) -> dict[str, Any]:
     keys += [teacher.setting(key) for teacher in teachers_of(config) for key in _TEACHER_KEYS]
     settings: Any = OmegaConf.to_container(OmegaConf.create({key: OmegaConf.select(config, key) for key in keys}))
     for teacher in teachers_of(config):
-        has_template = questions.authors[teacher.key].prompt_spec.has_teacher_template
+        has_template = questions.authors[teacher.name].prompt_spec.has_teacher_template
         settings[teacher.setting("model_path")] = teacher.model_path
         settings[teacher.setting("chat_template")] = "own" if has_template else "student"
     return dict(settings)

@@ -13,7 +13,9 @@ import ray
 from omegaconf import DictConfig, OmegaConf
 from ray.runtime_env import RuntimeEnv
 
+from verl_opd.config.code_files import keep_copies
 from verl_opd.config.devices import demand_of_training
+from verl_opd.config.fingerprints import settings_naming_files
 from verl_opd.config.guards import Guarded, apply_guards
 from verl_opd.config.guards.resume_rules import parts_loaded
 from verl_opd.config.lookups import TRAINER_PREFIX, has_preset, is_on_cpu
@@ -134,6 +136,7 @@ def _start_preset(config: DictConfig, asked: DictConfig, stack: ExitStack) -> No
     anchor_paths(config, teachers)
     anchor_paths_and_keep_links(asked, teachers)
     store_asked(asked, records)
+    config.verl_opd.code = keep_copies(settings_naming_files(config), records)
     config.verl_opd.launch_marker = stack.enter_context(marked(config.trainer.default_local_dir))
     if config.openenv.app:
         from verl_opd.environments.server import serve

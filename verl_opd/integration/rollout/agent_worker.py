@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 import ray
-import torch
 from omegaconf import DictConfig
 from pydantic import PrivateAttr
 from torch import Tensor
@@ -21,14 +20,14 @@ from verl_opd.data.given_answers import tools_of
 from verl_opd.environments.failures import EpisodeFailed
 from verl_opd.errors import UserError
 from verl_opd.integration.batch import batch_layout
-from verl_opd.integration.batch.score_fields import unscored_fields
 from verl_opd.integration.cluster.worker_warnings import forward_warnings
+from verl_opd.integration.rollout.episode_teachers import EpisodeTeachers
 from verl_opd.integration.rollout.given_loop import GivenAnswerLoop
 from verl_opd.integration.rollout.prompting import row_for_its_loop, student_template
-from verl_opd.integration.rollout.scoring import EpisodeScorer, complete, mark_unscored
+from verl_opd.integration.rollout.scoring import EpisodeScorer, complete, is_unscored, mark_unscored
 from verl_opd.integration.rollout.server_teachers import ServerTeachers
 from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
-from verl_opd.integration.rollout.teacher_prompts import Answer, Context, Groups, TeacherPrompts
+from verl_opd.integration.rollout.teacher_prompts import Context, Groups, Siblings, TeacherPrompts
 from verl_opd.integration.rollout.vocabularies import vocabulary_pairs
 from verl_opd.rewards.failures import RewardFailed
 from verl_opd.teachers.reply import TeacherError
@@ -72,18 +71,18 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         self.distillation_enabled = False  # verl would score only an episode's last output
         self._spec = spec_of(config)
         self._template = student_template(self)
-        self._scorer = EpisodeScorer(self, self._spec.objective.task_rewards)
-        self._servers = ServerTeachers(self._spec, teacher_client or {})
-        self._prompts, self._groups = TeacherPrompts(self._spec, config, self._template), Groups()
+        self._scorer = EpisodeScorer(self, self._spec.objective.uses_rewards)
+        servers, self._groups = ServerTeachers(self._spec, teacher_client or {}), Groups()
         self._tool_schemas = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in self.tools]
         pairs = vocabulary_pairs(self._spec, self.tokenizer, config.actor_rollout_ref.model.trust_remote_code)
-        self._answers = TeacherAnswers(self._spec, pairs)
+        prompts, answers = TeacherPrompts(self._spec, config, self._template), TeacherAnswers(self._spec, pairs)
+        self._teachers = EpisodeTeachers(self._spec, prompts, answers, servers)
         forward_warnings(self._spec.launch_marker)
-        self._rewards_decide = self._spec.objective.task_rewards or filters_groups(config)  # else they are only logged
+        self._rewards_decide = self._spec.objective.uses_rewards or filters_groups(config)  # else they are only logged
         self._reports = {False: AgentReport(), True: AgentReport()}  # by whether they are of validation
         self._open_prompts: dict[str, _OpenPrompt] = {}  # by uid
         self._contexts: dict[str, Context] = {}  # by uid
-        self._services = [(service, TEACHER_RETRIES) for service in self._servers.services]
+        self._services = [(service, TEACHER_RETRIES) for service in servers.services]
         if self._spec.environment:
             from verl_opd.integration.rollout.openenv_loop import shared_environment  # also registers the loop
 
@@ -182,7 +181,7 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         )
         given = self._spec.given if row.get(batch_layout.GIVEN) else None
         if self._spec.teachers and given and not given.are_taught:
-            self._leave_unscored(outputs[0], batch_layout.NO_TEACHER, is_masked=False)
+            self._leave_unscored(outputs[0], [], is_masked=False)
         elif self._spec.teachers and outputs:
             learns_untaught = given.learn_untaught if given else self._spec.objective.task_rewards
             keeps_untaught = learns_untaught and not validate
@@ -216,52 +215,38 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         keeps_untaught: bool,
         has_failed: bool,
     ) -> None:
-        index = self._teacher_index(row)
-        teacher, context = self._spec.teachers[index], self._contexts[row["uid"]]
-        if teacher.prompt_spec.keys_in_use and len(outputs) > 1:
+        fitting, context = self._teachers.of_row(row, validate), self._contexts[row["uid"]]
+        teachers, siblings = [self._spec.teachers[index] for index in fitting], Siblings()
+        if len(outputs) > 1 and (teacher := next((each for each in teachers if each.prompt_spec.keys_in_use), None)):
             raise UserError(
                 f"{teacher.setting(teacher.prompt_spec.keys_in_use[0])} gives one prompt for each row, but this agent "
                 f"loop returns {len(outputs)} outputs with prompts of their own. Do not set it."
             )
-        group = (
-            await self._groups.others(row, None if has_failed else self._answer(outputs[0]))
-            if teacher.prompt_spec.prompt_fn
-            else []
-        )
+        if any(teacher.prompt_spec.prompt_fn for teacher in teachers):
+            siblings = await self._siblings(outputs[0], row, has_failed)
         try:
             for each in outputs:
-                if (prompt_ids := await self._prompts.ids(index, each, row, group, context)) is None:
+                if fields := await self._teachers.fields(fitting, each, row, siblings, context):
+                    each._tensors = fields
+                else:
                     self._reports[validate].counts[WITHOUT_TEACHER] += 1
-                    self._leave_unscored(each, batch_layout.NO_TEACHER, is_masked=not keeps_untaught)
-                    continue
-                answer_ids = await self._answers.ids(index, each, len(prompt_ids))
-                each._tensors = self._routing_fields(index, prompt_ids, answer_ids if teacher.by_bytes else [])
-                if not teacher.placement.in_trainer and any(each.response_mask):
-                    each._tensors |= await self._servers.fields(index, prompt_ids, answer_ids, each)
+                    self._leave_unscored(each, [], is_masked=not keeps_untaught)
         except TeacherError as error:
             self._note_failure(TEACHER_FAILURES, error, validate)
             for each in outputs:
-                self._leave_unscored(each, index, is_masked=True)
+                self._leave_unscored(each, fitting, is_masked=True)
 
-    def _answer(self, output: AgentLoopOutput) -> Answer:
+    async def _siblings(self, output: AgentLoopOutput, row: dict[str, Any], has_failed: bool) -> Siblings:
         text = self.tokenizer.decode(output.response_ids, skip_special_tokens=True)
-        return {"text": text, "reward": output.reward_score}
+        answer = {"text": text, "reward": output.reward_score}
+        others = await self._groups.others(row, None if has_failed else answer)
+        has_reward = not (is_unscored(output.extra_fields) or row.get(batch_layout.GIVEN))
+        return Siblings(output.extra_fields["reward_extra_info"] | answer if has_reward else None, others)
 
-    def _leave_unscored(self, output: _OutputWithFields, index: int, is_masked: bool) -> None:
-        output._tensors = self._routing_fields(index, output.prompt_ids, [])
+    def _leave_unscored(self, output: _OutputWithFields, teachers: list[int], is_masked: bool) -> None:
+        output._tensors = self._teachers.unscored_fields(teachers)
         if is_masked:
             output.response_mask = [0] * len(output.response_mask)
-
-    def _routing_fields(self, index: int, prompt_ids: list[int], retokenized: list[int]) -> dict[str, Tensor]:
-        """Every row of a batch must have every field, whichever teacher it goes to."""
-        teachers, fields = self._spec.teachers, {batch_layout.TEACHER: torch.tensor([index])}
-        if any(teacher.placement.in_trainer and teacher.prompt_spec.keys_in_use for teacher in teachers):
-            fields[batch_layout.TEACHER_PROMPT] = torch.tensor(prompt_ids)
-        if self._spec.byte_teachers:
-            fields[batch_layout.TEACHER_RESPONSE] = torch.tensor(retokenized or [0])
-        if not all(teacher.placement.in_trainer for teacher in teachers):
-            fields |= unscored_fields(self._spec.objective.topk)
-        return fields
 
     def _completed(self, output: AgentLoopOutput, validate: bool) -> _OutputWithFields:
         # verl 0.9.0 stores `extra_fields` only if the loop has set them.
@@ -269,17 +254,6 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         complete(output, self._spec.vocabulary.known_stop_ids, self.rollout_config.calculate_log_probs)
         self._reports[validate].counts.update(output.extra_fields.pop(EVENTS, {}))
         return output
-
-    def _teacher_index(self, row: dict[str, Any]) -> int:
-        keys = [teacher.key for teacher in self._spec.teachers]
-        if len(keys) == 1:
-            return 0
-        column = self._spec.teacher_key
-        value = row.get(column)
-        key = str(value.item() if hasattr(value, "item") else value)  # type: ignore[union-attr]
-        if key not in keys:
-            raise UserError(f"No teacher has the key {key!r}, which a row has in the column {column}. Add one.")
-        return keys.index(key)
 
 
 class AgentManager(AgentLoopManagerTQ):

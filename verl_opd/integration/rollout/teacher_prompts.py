@@ -1,7 +1,7 @@
 """The prompts of teachers that read something else than the student, and the groups that their `prompt_fn` sees."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +27,14 @@ class Context:
 
     tools: list[Any]
     given: tuple[Conversation, Seam] | None = None
+
+
+@dataclass(frozen=True)
+class Siblings:
+    """What a `prompt_fn` sees of the answers to a prompt."""
+
+    own: Answer | None = None  # None if it has no reward
+    others: Sequence[Answer] = ()
 
 
 class Groups:
@@ -71,26 +79,27 @@ class TeacherPrompts:
         self._templates = [teacher.prompt_spec.template(tokenizer, students) for teacher, tokenizer in pairs]
 
     async def ids(
-        self, index: int, output: Any, row: dict[str, Any], group: list[Answer], context: Context
+        self, index: int, output: Any, row: dict[str, Any], siblings: Siblings, context: Context
     ) -> list[int] | None:
-        """None if the row has no teacher. Raises TeacherError if its prompt cannot be made."""
+        """None if the row goes without this teacher. Raises TeacherError if its prompt cannot be made."""
         if not (keys := self._spec.teachers[index].keys_in_use):
             return list(output.prompt_ids)
         if any((output.multi_modal_data or {}).values()):
             raise TeacherError(f"An episode holds an image, video or sound, which a prompt from {keys} cannot carry.")
         try:
             # A user's function may block.
-            return await asyncio.to_thread(self._rendered, index, output, row, group, context)
+            return await asyncio.to_thread(self._rendered, index, output, row, siblings, context)
         except Exception as error:
             raise TeacherError(
                 f"No prompt could be made from {keys}: {type(error).__name__}: {first_line(error)}."
             ) from error
 
     def _rendered(
-        self, index: int, output: Any, row: dict[str, Any], group: list[Answer], context: Context
+        self, index: int, output: Any, row: dict[str, Any], siblings: Siblings, context: Context
     ) -> list[int] | None:
         prompt_spec, template = self._spec.teachers[index].prompt_spec, self._templates[index]
-        if (messages := prompt_spec.messages(row, output.extra_fields.get(ADDED_MESSAGES, []), group)) is None:
+        added = output.extra_fields.get(ADDED_MESSAGES, [])
+        if (messages := prompt_spec.messages(row, added, siblings.others, siblings.own)) is None:
             return None
         text = text_before_answer(template, self._students, messages, context.tools, context.given)
         return prompt_spec.ids(self._tokenizers[index], template, text)

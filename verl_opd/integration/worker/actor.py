@@ -72,6 +72,12 @@ class ActorWorker:
         return TensorDict()
 
     @register(dispatch_mode=ON_ACTOR_RANKS_WITH_IDS)
+    def gather_fields(self, data: TensorDict, ids: DataProto | None = None) -> TensorDict:
+        update = tensordict_utils.pop(data, UPDATE_INFO, default=UpdateInfo())
+        self.opd.learner.gather_fields(with_row_ids(data, ids), update)
+        return TensorDict()
+
+    @register(dispatch_mode=ON_ACTOR_RANKS_WITH_IDS)
     def update_actor(self, data: TensorDict, ids: DataProto | None = None) -> TensorDict:
         update = tensordict_utils.pop(data, UPDATE_INFO, default=UpdateInfo())
         return self.opd.learner.update(with_row_ids(data, ids), update, self._verls().update_actor)

@@ -1,4 +1,4 @@
-"""The teachers' scores of one micro-batch: read from the table by each row's id, and laid out as its live tokens."""
+"""One seat's scores of one micro-batch: read from the table by each row's id, and laid out as its live tokens."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -15,13 +15,14 @@ from verl_opd.training.scores import RowScores, ScoreTable, at_tokens, joined
 
 
 class BatchScores:
-    def __init__(self, table: ScoreTable, index: ResponseIndex, topk: int) -> None:
+    def __init__(self, table: ScoreTable, index: ResponseIndex, topk: int, seat: int) -> None:
         self._table, self.index, self._topk = table, index, topk
+        self.seat, self.teachers = seat, index.teachers[seat]
 
     @cached_property
     def _rows(self) -> list[RowScores | None]:
         """None for a row with no teacher or no live token."""
-        rows = zip(self.index.row_ids, self.index.teachers, self.index.counts, strict=True)
+        rows = zip(self.index.row_ids, self.teachers, self.index.counts, strict=True)
         return [
             self._table.get(row, teacher, count) if count and teacher != NO_TEACHER else None
             for row, teacher, count in rows
@@ -37,7 +38,7 @@ class BatchScores:
         """Nothing counts these, but they are computed on with the other rows'."""
         zeros, shape = torch.zeros(count), (count, self._topk)
         ids = torch.full(shape, NO_ID, dtype=torch.int32)
-        return SymbolScores(ids, torch.full(shape, ABSENT), zeros, zeros, zeros + ABSENT, zeros, zeros)
+        return SymbolScores(ids, torch.full(shape, ABSENT), zeros, zeros, zeros + ABSENT, zeros)
 
     def at(self, slots: Tensor) -> SymbolScores:
         scores = at_tokens(self.symbols, slots)
@@ -62,11 +63,13 @@ class BatchScores:
         return bound_impossible(self.symbols.sampled)
 
     def entropy(self) -> Tensor:
-        assert self.symbols.entropy is not None, "the guards refuse a teacher that cannot give it"
-        return self.symbols.entropy
+        """0 for a teacher that has not been asked for it, whose rows no function then reads."""
+        rows = zip((row.symbols.entropy if row else None for row in self._rows), self.index.counts, strict=True)
+        parts = [torch.zeros(count) if entropy is None else entropy for entropy, count in rows]
+        return torch.cat(parts).to(self.index.device, non_blocking=True)
 
     def _of_teacher(self, teacher: int) -> list[RowScores | None]:
-        return [row if each == teacher else None for row, each in zip(self._rows, self.index.teachers, strict=True)]
+        return [row if each == teacher else None for row, each in zip(self._rows, self.teachers, strict=True)]
 
     def hidden_states(self, teacher: int, slots: Tensor) -> Tensor:
         """[n, H] on the device, for live tokens of this teacher's rows."""
@@ -81,5 +84,5 @@ class BatchScores:
     def bounds(self, teacher: int) -> tuple[Tensor, list[Bounds]]:
         """The slots of the rows of a teacher with another tokenizer, and their bounds on the host."""
         parts = [row.bounds for row in self._of_teacher(teacher) if row and row.bounds]
-        is_teachers = torch.tensor([each == teacher for each in self.index.teachers], device=self.index.device)
+        is_teachers = torch.tensor([each == teacher for each in self.teachers], device=self.index.device)
         return is_teachers[self.index.rows].nonzero()[:, 0], [Bounds.none(self._topk), *parts]

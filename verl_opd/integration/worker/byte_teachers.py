@@ -11,7 +11,7 @@ from verl_opd.core.comparison import DivergenceChoice, SamplingSpec, TruncatedFo
 from verl_opd.core.heads.protocol import Head
 from verl_opd.core.sampled_tail import SAMPLED_TAIL, reverse_kl_share, tail_term
 from verl_opd.core.symbols import SymbolScores
-from verl_opd.integration.batch.batch_layout import OLD_SYMBOL_LOG_PROBS
+from verl_opd.integration.batch.batch_layout import OLD_SYMBOL_LOG_PROBS, all_in_seat, in_seat
 from verl_opd.integration.worker.batch_scores import BatchScores
 from verl_opd.teachers.alignment.pair import VocabularyPair
 from verl_opd.teachers.alignment.projection import Projector
@@ -44,10 +44,10 @@ class ByteTeacher:
         index, (slots, parts) = scores.index, scores.bounds(self._teacher)
         floors, bounds = scores.at(slots), Bounds.joined(parts).to(slots.device)
         names = ("student_dist", "symbol_log_probs", "overlap_ratio")
-        cells, sampled, overlap = (index.live_outputs(outputs[name])[slots] for name in names)
+        cells, sampled, overlap = (index.live_outputs(outputs[in_seat(name, scores.seat)])[slots] for name in names)
         student, earlier = replace(floors, log_probs=cells[:, :-1], tail=cells[:, -1], sampled=sampled), sampled
-        if OLD_SYMBOL_LOG_PROBS in index.data:
-            earlier = index.live_outputs(index.data[OLD_SYMBOL_LOG_PROBS])[slots]
+        if (old := in_seat(OLD_SYMBOL_LOG_PROBS, scores.seat)) in index.data:
+            earlier = index.live_outputs(index.data[old])[slots]
         rows = index.rows[slots]
         teacher = nearest_target(floors, bounds, student, earlier, rows.diff(prepend=rows[:1] - 1) != 0)
         scores.set_target(slots, teacher)
@@ -58,5 +58,5 @@ class ByteTeacher:
             symbols = self.folding.symbols[index.at_live("responses")[slots]]
             term = tail_term(student, teacher, symbols, sampled - sampled.detach())
             found["tail_term"] = reverse_kl_share(choice.function) * term
-        for name, values in found.items():
+        for name, values in all_in_seat(found, scores.seat).items():
             outputs[name] = index.with_outputs_at(outputs.get(name), slots, values)

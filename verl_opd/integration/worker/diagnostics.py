@@ -12,6 +12,7 @@ from verl.utils.tensordict_utils import get_non_tensor_data
 
 from verl_opd.core.symbols import SharedVocabulary
 from verl_opd.integration.batch.response_index import ResponseIndex
+from verl_opd.integration.worker.seats import Seats
 
 # The kinds of tokens that a mean is taken over.
 LIVE, ON_POLICY, GIVEN = "live", "on_policy", "given"
@@ -118,16 +119,20 @@ class Diagnostics:
             self.add_mean_at_ends("off_policy/truncated_share", goes_on, GIVEN)
             self.add_row_mean("off_policy/response_length", self._kinds[LIVE].tokens, GIVEN)
 
-    def describe_comparison(self, outputs: dict[str, Tensor], log_ratio: Tensor, teachers_stop: Tensor) -> None:
-        means = {name: outputs[name] for name in ("topk_reverse_kl", "student_mass", "teacher_mass", "overlap_ratio")}
-        means["sampled_reverse_kl"] = means["loss"] = -log_ratio  # until a distillation loss replaces it
-        means["sampled_k3"] = log_ratio.clamp(max=20).expm1() - log_ratio
+    def describe_comparison(self, seats: Seats) -> None:
+        names = ("topk_reverse_kl", "student_mass", "teacher_mass", "overlap_ratio")
+        log_ratios = [seat.log_ratio for seat in seats]
+        means = {name: seats.mean_output(name) for name in names}
+        means["sampled_reverse_kl"] = -seats.weighted_mean(log_ratios)
+        means["loss"] = -seats.weighted_sum(log_ratios)  # until a distillation loss replaces it
+        means["sampled_k3"] = seats.weighted_mean([each.clamp(max=20).expm1() - each for each in log_ratios])
         for name, values in means.items():
             self.add_token_mean(f"distillation/{name}", values, ON_POLICY_TAUGHT)
         for name in ("student_mass", "teacher_mass"):
-            self.add_range(f"distillation/{name}", outputs[name], ON_POLICY_TAUGHT)
-        self.add_mean_at_ends("distillation/teacher_stop_prob", teachers_stop.exp(), ON_POLICY_TAUGHT)
-        self.note_clamped(outputs["clamped"] > 0)
+            self.add_range(f"distillation/{name}", means[name], ON_POLICY_TAUGHT)
+        stop = seats.weighted_mean([seat.scores.symbols.stop.exp() for seat in seats])
+        self.add_mean_at_ends("distillation/teacher_stop_prob", stop, ON_POLICY_TAUGHT)
+        self.note_clamped(seats.mean_output("clamped") > 0)
 
     def describe_divergence(self, per_token: Tensor) -> None:
         self.add_range("distillation/loss", per_token, TAUGHT)

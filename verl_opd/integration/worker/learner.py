@@ -17,12 +17,13 @@ from verl.workers.engine_workers import TrainingWorker
 
 from verl_opd.config.spec import RunSpec
 from verl_opd.integration.batch.batch_layout import unread_columns
-from verl_opd.integration.batch.score_fields import SCORE_FIELDS
+from verl_opd.integration.batch.score_fields import is_score_field
 from verl_opd.integration.registries.loss_modes import shows_the_batch
 from verl_opd.integration.repairs.engines import repair_student
 from verl_opd.integration.repairs.optimizer_settings import keeping_optimizer_settings
 from verl_opd.integration.repairs.saved_student import finish_saved_student
 from verl_opd.integration.worker.averaged_teachers import load_average, save_average
+from verl_opd.integration.worker.before_update import FieldsPass
 from verl_opd.integration.worker.byte_teachers import ByteTeacher
 from verl_opd.integration.worker.head_access import head_access_for
 from verl_opd.integration.worker.local_teachers import LocalTeacher
@@ -89,6 +90,19 @@ class Learner:
             self.student.worker.infer_batch(batch)
         self.report.records = comparison.records
 
+    def gather_fields(self, data: TensorDict, update: UpdateInfo) -> None:
+        """`data` has been scored, and the scores stay for its update."""
+        configs = self._actor_config, self._distillation_config
+        fields = FieldsPass(self._spec, *configs, update, self._scoring.table, self._by_bytes)
+        batch = self._without_unread(data)
+        if fields.needs_the_student(batch):
+            tensordict_utils.assign_non_tensor(batch, global_batch_size=len(batch))  # for metrics that nothing reads
+            self.student.select(fields, batch)
+            self.student.worker.infer_batch(batch)
+        elif self._engine.is_mp_src_rank_with_outputs():
+            fields.take_from_earlier_passes(batch)
+        self.report.fields = fields.rows
+
     def update(self, data: TensorDict, update: UpdateInfo, train: Callable[[TensorDict], TensorDict]) -> TensorDict:
         """`train` is verl's loop over mini-batches."""
         configs = self._actor_config, self._distillation_config
@@ -103,23 +117,27 @@ class Learner:
             finally:
                 self.report.updates = checks.updates
         self.report.records, self.report.last_log_probs = loss.records, loss.last_log_probs
+        self.report.logged = loss.logged.summed()
         for local in self._averaged if update.ends_batch else []:
             local.follow_student(local.teacher.ema or 0.0)
         return output
 
     @contextmanager
     def _using_scores(self, data: TensorDict, is_trained_on: bool) -> Iterator[TensorDict]:
-        """Gives the batch without what no pass reads from it, since verl copies all whenever it splits it."""
         table = self._scoring.table
         try:
             self._scoring.cover(data, is_trained_on)
             self.report.tallies = {(row, teacher): scores.tally for row, teacher, scores in table if scores.tally}
             if self._spec.is_selftest and is_trained_on:
                 self.report.top_ids = {row: scores.symbols.ids.clone() for row, _, scores in table}
-            unread = [] if shows_the_batch(self._spec.objective.loss_mode) else unread_columns(data)
-            yield data.exclude(*SCORE_FIELDS.values(), *unread)
+            yield self._without_unread(data)
         finally:
             self._scoring.clear()  # memory that the rollouts need back
+
+    def _without_unread(self, data: TensorDict) -> TensorDict:
+        """verl copies all of a batch whenever it splits it."""
+        unread = [] if shows_the_batch(self._spec.objective.loss_mode) else unread_columns(data)
+        return data.exclude(*filter(is_score_field, data.keys()), *unread)
 
     def _size_mini_batches(self, data: TensorDict) -> None:
         batching, ranks = self._spec.batching, self._engine.get_data_parallel_size()

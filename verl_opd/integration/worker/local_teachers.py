@@ -20,6 +20,7 @@ from verl_opd.config.megatron import teacher_overrides
 from verl_opd.config.passes import micro_batch_group, sequence_shards
 from verl_opd.config.spec import ModelSummary, RunSpec
 from verl_opd.config.teachers import Teacher, token_budget
+from verl_opd.integration.batch.batch_layout import TEACHER_PROMPT, in_seat
 from verl_opd.integration.batch.teacher_batch import retokenized, teacher_batch
 from verl_opd.integration.worker.head_access import HeadAccess, head_access_for
 from verl_opd.integration.worker.token_passes import TeacherOutput, TeacherPass
@@ -69,8 +70,9 @@ class LocalTeacher:
         size = math.ceil(most / multiple) * multiple
         readable = self._spec.vocabulary_of(self._index).readable
         if self.teacher.by_bytes:
-            data = retokenized(data, self._spec.teacher_models[self._index].position_rows)
-        batch = teacher_batch(data, rows, size, bool(self.teacher.prompt_spec.keys_in_use), readable)
+            data = retokenized(data, self._spec.teacher_models[self._index].position_rows, self.teacher.seat)
+        prompts = in_seat(TEACHER_PROMPT, self.teacher.seat) if self.teacher.prompt_spec.keys_in_use else None
+        batch = teacher_batch(data, rows, size, prompts, readable)
         # The teacher's own prompts may be longer than any that the configured budget allows for.
         longest = _largest_of_all_ranks(int(batch["input_ids"].offsets().diff().max()))
         is_packed = self._engine.model_config.use_remove_padding

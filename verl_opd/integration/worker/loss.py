@@ -1,66 +1,35 @@
 """The training loss of every preset, on one micro-batch. It is the same for every engine."""
 
-from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
-from verl.trainer.distillation.losses import DISTILLATION_LOSS_REGISTRY
-from verl.trainer.ppo.core_algos import get_adv_estimator_fn, kl_penalty
+from verl.trainer.ppo.core_algos import kl_penalty
 from verl.utils.metric import AggregationType, Metric
 
-from verl_opd.config.spec import RunSpec
-from verl_opd.core.comparison import DivergenceChoice
-from verl_opd.core.divergences import as_kl_blend
-from verl_opd.core.log_probs import bound_impossible
-from verl_opd.integration.batch import batch_layout
+from verl_opd.config.objective import SAMPLED_ESTIMATORS, TeacherTerm
+from verl_opd.integration.batch.function_fields import applied_rows, field_of_rows, stored_result
 from verl_opd.integration.batch.ragged import PaddedRows
-from verl_opd.integration.registries.loss_modes import per_token_divergence
-from verl_opd.integration.worker.byte_teachers import ByteTeacher
 from verl_opd.integration.worker.diagnostics import LIVE, ON_POLICY, ON_POLICY_TAUGHT, TAUGHT
 from verl_opd.integration.worker.micro_batch import MicroBatch
+from verl_opd.integration.worker.objective_pass import ObjectivePass
 from verl_opd.integration.worker.policy_gradient import policy_gradient
-from verl_opd.integration.worker.registered_loss import per_token_registered_loss
-from verl_opd.integration.worker.token_passes import ComparisonPass
-from verl_opd.objectives.fields import zero_outside
-from verl_opd.objectives.needs import Input
-from verl_opd.objectives.slots import DIVERGENCE, TOKEN_ADVANTAGE, NamedFunction, Slot
-from verl_opd.objectives.watched import WatchedFunction
-from verl_opd.training.host import UpdateInfo
-from verl_opd.training.scores import ScoreTable
+from verl_opd.integration.worker.token_fields import TokenFields, students_side
+from verl_opd.objectives.fields import BATCH_SCOPE, Extent, zero_outside
+from verl_opd.objectives.logged import LoggedMeans
+from verl_opd.objectives.slots import TOKEN_ADVANTAGE, NamedFunction
 
 _K3_CLAMP = 10  # built into verl's k3
-_OF_ROWS = ("progress", "on_policy")  # the fields that have no value for each token
 
 
-class TrainingLoss(ComparisonPass):
+class TrainingLoss(ObjectivePass):
     """policy loss + direct loss + token loss + NLL − entropy bonus + reference KL, whichever of them are on."""
 
-    def __init__(
-        self,
-        spec: RunSpec,
-        actor_config: Any,
-        distillation_config: Any,
-        update: UpdateInfo,
-        table: ScoreTable,
-        by_bytes: Mapping[int, ByteTeacher],
-    ) -> None:
-        objective = spec.objective
-        self.actor_config, self.distillation_config, self.update = actor_config, distillation_config, update
-        self.watched = _watched_functions(spec)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.logged = LoggedMeans()
         self._token_counts: list[Tensor] = []
-        choice = None
-        if divergence := objective.divergence:
-            watched = self.watched.get(DIVERGENCE)
-            function = watched.of_distributions if watched else divergence.function.load()
-            choice = DivergenceChoice(function, divergence.support, divergence.tail)
-        with_distribution = objective.need_of(Input.STUDENT_TOP_K) is not None
-        super().__init__(spec, table, by_bytes, choice or objective.truncated_kl, with_distribution)
-
-    def fault(self) -> str | None:
-        """What has gone wrong in a user's function on this rank."""
-        return next(filter(None, (function.fault() for function in self.watched.values())), None)
 
     def take_token_counts(self) -> list[Tensor]:
         """For each micro-batch since the last call: its live tokens, those that count, and those where it is NaN."""
@@ -69,11 +38,16 @@ class TrainingLoss(ComparisonPass):
 
     def __call__(self, model_output: dict[str, Tensor], data: Any, dp_group: Any = None) -> tuple[Tensor, dict]:
         batch = MicroBatch(self.spec, self.actor_config, model_output, self.settled(model_output, data))
-        model_output.pop("student_dist", None)  # Megatron keeps each micro-batch's outputs until the last has run
-        self.keep_records(batch.scores, batch.outputs)
+        self.drop_distributions(model_output)  # Megatron keeps each micro-batch's outputs until the last has run
+        self.keep_records(batch.seats)
+        batch.diagnostics.describe_student(batch.outputs, self.spec.vocabulary)
+        if self.spec.teachers:
+            batch.diagnostics.describe_comparison(batch.seats)
         kinds = batch.index.row_tokens, batch.mask, batch.outputs["log_probs"].isnan()
         self._token_counts.append(torch.stack([tokens.sum() for tokens in kinds]))
         objective, actor, parts = self.spec.objective, self.actor_config, _Terms(self, batch, model_output)
+        if objective.teacher_term:
+            parts.describe_teacher_term(objective.teacher_term)
         terms = []
         if objective.has_policy_loss:
             terms.append(parts.policy_loss())
@@ -92,36 +66,39 @@ class TrainingLoss(ComparisonPass):
         return torch.stack(terms).sum(), batch.diagnostics.metrics()
 
 
-def _watched_functions(spec: RunSpec) -> dict[Slot, WatchedFunction]:
-    """All but the divergences with a gradient derived by hand, which the heads must get as they are."""
-    objective = spec.objective
-    loaded = [(named, named.load()) for named in objective.functions]
-    watched = {named.slot: WatchedFunction(str(named), each) for named, each in loaded if not as_kl_blend(each)}
-    if objective.registered_loss:
-        watched[DIVERGENCE] = WatchedFunction(f"{DIVERGENCE.key}={objective.loss_mode}", per_token_registered_loss)
-    return watched
-
-
 class _Terms:
-    """Each tensor is [N, ...], and is computed when a term or a function first asks for it."""
-
     def __init__(self, loss: TrainingLoss, batch: MicroBatch, model_output: dict[str, Tensor]) -> None:
-        self._loss, self._batch, self._model_output = loss, batch, model_output
-        self._objective, self._diagnostics = loss.spec.objective, batch.diagnostics
+        self._loss, self._batch, self._fields = loss, batch, TokenFields(loss, batch, model_output)
+        self._objective, self._diagnostics, self._seats = loss.spec.objective, batch.diagnostics, batch.seats
+
+    def describe_teacher_term(self, term: TeacherTerm) -> None:
+        summed = self._seats.weighted_sum(self._fields.teacher_terms)
+        self._diagnostics.add_token_mean("distillation/teacher_advantage", summed, ON_POLICY_TAUGHT)
+        if term.clip is not None:
+            gaps = ((seat.teacher_log_probs - students_side(term, seat)).abs() for seat in self._seats)
+            self._note_clamped([self._batch.index.on_policy & (gap > term.clip) for gap in gaps])
+
+    def _note_clamped(self, by_seat: list[Tensor]) -> None:
+        self._diagnostics.note_clamped(self._seats.weighted_mean(by_seat) > 0)
 
     def policy_loss(self) -> Tensor:
         actor, custom_fn = self._loss.actor_config, self._objective.token_advantage
-        advantages = self._weighted(self._custom_advantage(custom_fn) if custom_fn else self._advantage)
+        advantages = self._weighted(self._custom_advantage(custom_fn) if custom_fn else self._fields.advantage())
         loss = self._policy_gradient(actor.policy_loss.loss_mode, actor, advantages, "actor/")
         self._diagnostics.add_share_of_total("actor/pg_loss", loss, ON_POLICY)
         return loss
 
     def direct_loss(self) -> Tensor:
-        objective, batch, per_token = self._objective, self._batch, self._divergence
+        objective, batch, by_seat = self._objective, self._batch, self._fields.divergences
+        per_token = self._seats.weighted_sum(by_seat)
         self._diagnostics.describe_divergence(per_token)
-        if objective.loss_max_clamp is not None:
-            self._diagnostics.note_clamped(per_token.abs() > objective.loss_max_clamp)
-            per_token = per_token.clamp(-objective.loss_max_clamp, objective.loss_max_clamp)
+        if objective.loss_mode in SAMPLED_ESTIMATORS:
+            self._diagnostics.add_token_mean("distillation/abs_loss", per_token.abs(), TAUGHT)
+        if objective.loss_mode in ("k3", "low_var_kl"):
+            self._note_clamped([values >= _K3_CLAMP for values in by_seat])
+        if (most := objective.loss_max_clamp) is not None:
+            self._note_clamped([values.abs() > most for values in by_seat])
+            per_token = self._seats.weighted_sum([values.clamp(-most, most) for values in by_seat])
         if objective.loss_as_advantage:
             advantages = self._weighted(-per_token.detach().masked_fill(~batch.on_policy, 0))
             loss_config = self._loss.distillation_config.distillation_loss
@@ -145,106 +122,47 @@ class _Terms:
     @cached_property
     def _token_weight(self) -> Tensor | None:
         function = self._objective.token_weight
-        return self._result_of(function, "token_weight").where(self._is_read(function), 1) if function else None
+        return self._result_of(function, "token_weight", otherwise=1) if function else None
 
     def _custom_advantage(self, function: NamedFunction) -> Tensor:
-        result = self._result_of(function, "token_advantage")
-        return result.where(self._is_read(function), self._batch.masked("advantages"))
+        return self._result_of(function, "token_advantage", otherwise=self._batch.masked("advantages"))
 
-    def _is_read(self, function: NamedFunction) -> Tensor:
-        """A function that needs a teacher sees no row without one."""
-        reads_teacher = any(need.input is Input.TEACHER_SCORES for need in function.needs)
-        return ~(self._batch.mask & ~self._batch.taught & reads_teacher)
-
-    def _result_of(self, function: NamedFunction, metric: str) -> Tensor:
-        # Outside no_grad, since another term may need the gradient of a field that is first asked for here.
-        is_advantage = function.slot is TOKEN_ADVANTAGE
-        mask = (self._batch.on_policy if is_advantage else self._batch.mask) & self._is_read(function)
-        fields = {name: zero_outside(mask, self._field(name, mask)) for name in function.fields if name not in _OF_ROWS}
-        index, watched = self._batch.index, self._loss.watched[function.slot]
-
-        def on_rows(group: PaddedRows) -> Tensor:
-            inputs: dict[str, Tensor | float] = {name: group.pad(values) for name, values in fields.items()}
-            inputs |= {"progress": self._loss.update.progress, "on_policy": index.on_policy_rows[group.rows]}
-            with torch.set_grad_enabled(function.slot.has_gradient):
-                return watched.of_fields([inputs[name] for name in function.fields], group.pad(mask))
-
-        result = index.by_token(on_rows, width=max((values.shape[1:].numel() for values in fields.values()), default=1))
-        self._diagnostics.add_token_mean(f"distillation/{metric}", result, ON_POLICY if is_advantage else LIVE)
+    def _result_of(self, function: NamedFunction, metric: str, otherwise: Tensor | float = 0) -> Tensor:
+        """`otherwise` is for the rows to which it is not applied."""
+        batch, index = self._batch, self._batch.index
+        is_applied = applied_rows(function, self._loss.spec, batch.data).to(index.device, non_blocking=True)[index.rows]
+        if function.scope == BATCH_SCOPE:
+            result = batch.masked(stored_result(function))
+        else:
+            result = self._called_on_rows(function, batch.mask & is_applied)
+        result = result.where(is_applied | ~batch.mask, otherwise)
+        kind = ON_POLICY if function.slot is TOKEN_ADVANTAGE else LIVE
+        self._diagnostics.add_token_mean(f"distillation/{metric}", result, kind)
         return result
 
-    def _field(self, name: str, mask: Tensor) -> Tensor:
-        batch = self._batch
-        per_token: dict[str, Callable[[], Tensor]] = {
-            "log_prob": lambda: batch.symbol_log_probs,
-            "old_log_prob": batch.old_symbol_log_probs,
-            "teacher_log_prob": lambda: batch.teacher_log_probs,
-            "ref_log_prob": lambda: batch.comparable(batch_layout.REF_SYMBOL_LOG_PROBS),
-            "student_dist": lambda: batch.outputs["student_dist"],
-            "teacher_dist": lambda: bound_impossible(batch.scores.symbols.with_tail()),
-            "divergence": lambda: self._divergence,
-            "entropy": lambda: batch.outputs["entropy"],
-            "teacher_entropy": batch.scores.entropy,
-            "reward_advantage": lambda: batch.masked("advantages"),
-            "advantage": lambda: self._advantage,
-            "mask": lambda: mask,
-            "tokens": lambda: batch.index.at_live("responses").long(),
+    def _called_on_rows(self, function: NamedFunction, mask: Tensor) -> Tensor:
+        index, watched, named = self._batch.index, self._loss.watched[function.slot], function.fields.items()
+        # Outside no_grad, since another term may need the gradient of a field that is first asked for here.
+        of_tokens = {
+            name: mask if name == "mask" else zero_outside(mask, self._fields.of(field))
+            for name, field in named
+            if field.extent is Extent.TOKEN
         }
-        return per_token[name]()
-
-    @cached_property
-    def _advantage(self) -> Tensor:
-        batch, term = self._batch, self._objective.teacher_term
-        from_rewards = batch.masked("advantages")
-        if not term:
-            return from_rewards
-        student = batch.symbol_log_probs.detach() if term.refresh else batch.old_symbol_log_probs()
+        of_rows = {
+            name: field_of_rows(index.data, name).to(index.device, non_blocking=True)
+            for name, field in named
+            if field.extent is Extent.ROW
+        }
 
         def on_rows(group: PaddedRows) -> Tensor:
-            advantages: Tensor = get_adv_estimator_fn("opd")(
-                token_level_rewards=None,
-                response_mask=group.pad(batch.taught & batch.on_policy),
-                config={"teacher_advantage": term.model_dump() | {"coef": self._loss.update.teacher_coef}},
-                teacher_log_probs=group.pad(batch.teacher_log_probs),
-                old_log_probs=group.pad(student),
-            )[0]
-            return advantages
+            counted = group.pad(mask)
+            inputs: dict[str, Any] = {name: group.pad(values) for name, values in of_tokens.items()}
+            inputs |= {name: values[group.rows] for name, values in of_rows.items()}
+            inputs |= self._loss.update.schedule | {"log": self._loss.logged.logger(counted)}
+            with torch.set_grad_enabled(function.slot.has_gradient):
+                return watched.of_fields([inputs[name] for name in function.fields], counted)
 
-        teacher_term = batch.index.by_token(on_rows)
-        self._diagnostics.add_token_mean("distillation/teacher_advantage", teacher_term, ON_POLICY_TAUGHT)
-        if term.clip is not None:
-            is_clipped = (batch.teacher_log_probs - student).abs() > term.clip
-            self._diagnostics.note_clamped(batch.index.on_policy & is_clipped)
-        return from_rewards + teacher_term
-
-    @cached_property
-    def _divergence(self) -> Tensor:
-        values, watched = self._unchecked_divergence(), self._loss.watched.get(DIVERGENCE)
-        values = values.masked_fill(self._batch.mask & ~self._batch.taught, 0)
-        return watched.finite(values, self._batch.mask) if watched else values
-
-    def _unchecked_divergence(self) -> Tensor:
-        objective, batch, loss = self._objective, self._batch, self._loss
-        mode = objective.loss_mode
-        if objective.divergence:
-            values = batch.outputs["divergence"]
-            if "tail_term" in batch.outputs:
-                values = values + batch.tail_term()
-            registered = DISTILLATION_LOSS_REGISTRY.get(mode, per_token_divergence)
-            if registered is per_token_divergence:  # which would lay the batch out again, and wait for the device
-                return values
-            model_output = self._model_output | {"divergence": batch.index.to_sequences(values)}
-            padded = registered(loss.actor_config, loss.distillation_config, model_output, batch.data)[0]
-            return batch.index.whole.unpad(padded)
-        if objective.registered_loss:
-            return per_token_registered_loss(batch, objective, loss.actor_config, loss.distillation_config)
-        if objective.truncated_kl:
-            return batch.outputs["divergence"]
-        per_token = kl_penalty(batch.symbol_log_probs, batch.teacher_log_probs, mode)
-        self._diagnostics.add_token_mean("distillation/abs_loss", per_token.abs(), TAUGHT)
-        if mode in ("k3", "low_var_kl"):
-            self._diagnostics.note_clamped(per_token >= _K3_CLAMP)
-        return per_token
+        return index.by_token(on_rows, width=max((each.shape[1:].numel() for each in of_tokens.values()), default=1))
 
     def _policy_gradient(self, mode: str, clips: Any, advantages: Tensor, metric_prefix: str) -> Tensor:
         # In bypass mode the ratio is already against the sampler.

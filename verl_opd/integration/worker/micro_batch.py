@@ -1,5 +1,7 @@
 """One micro-batch as tensors [N] at its live tokens: which count, their importance weights, and verl's aggregation."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,62 +10,70 @@ from verl.trainer.ppo.core_algos import agg_loss
 
 from verl_opd.config.spec import RunSpec
 from verl_opd.core.sampled_tail import staleness_ratio
-from verl_opd.integration.batch import batch_layout, sampler_mismatch
+from verl_opd.integration.batch import sampler_mismatch
 from verl_opd.integration.worker.batch_scores import BatchScores
 from verl_opd.integration.worker.diagnostics import ON_POLICY, Diagnostics
+from verl_opd.integration.worker.seats import Seats
 
 
 class MicroBatch:
-    def __init__(self, spec: RunSpec, actor_config: Any, model_output: dict[str, Tensor], scores: BatchScores) -> None:
-        self._spec, self.aggregation, self.scores = spec, actor_config.loss_agg_mode, scores
-        self.index = index = scores.index
-        self.data = data = index.data
+    def __init__(
+        self,
+        spec: RunSpec,
+        actor_config: Any,
+        model_output: dict[str, Tensor],
+        scores: Sequence[BatchScores],
+        is_learnt: bool = True,
+    ) -> None:
+        """Unless it `is_learnt`, it is only read for its fields, and `model_output` need hold no more than those."""
+        self._spec, self._actor_config, self.aggregation = spec, actor_config, actor_config.loss_agg_mode
+        self.index = index = scores[0].index
+        self.data = index.data
         self.outputs = {name: index.live_outputs(output) for name, output in model_output.items()}
-        self.totals = {
-            "dp_size": data["dp_size"],
-            "batch_num_tokens": max(1, data["batch_num_tokens"]),
-            "global_batch_size": max(1, data["global_batch_size"]),
-            # verl would take the micro-batch's own width, which changes with the split.
-            "loss_scale_factor": actor_config.loss_scale_factor or spec.max_response_length,
-        }
-        self.diagnostics = Diagnostics(index, self.totals, spec.given is not None)
-        self.diagnostics.describe_student(self.outputs, spec.vocabulary)
-        self.symbol_log_probs = self.outputs["symbol_log_probs"]
-        if spec.teachers:
-            self.teacher_log_probs = scores.log_probs()
-            log_ratio = self.teacher_log_probs - self.symbol_log_probs.detach()
-            self.diagnostics.describe_comparison(self.outputs, log_ratio, scores.symbols.stop)
-
+        self.seats = Seats(spec, scores, self.outputs)
         self.mask = index.at_live("response_mask").bool()
-        self.importance_weights = self.masked("rollout_is_weights") if "rollout_is_weights" in data else None
-        self._correct_for_sampler()
+        self.importance_weights = self.masked("rollout_is_weights") if "rollout_is_weights" in self.data else None
+        if is_learnt:
+            self._correct_for_sampler()
         self.on_policy = self.mask & index.on_policy
         self.taught = self.mask & index.taught if spec.keeps_untaught_rows else self.mask
-        self.log_probs = self.outputs["log_probs"].masked_fill(~self.mask, 0)
-        # Without the old-log-prob pass the ratio is exactly 1, and its gradient is that of the log-prob.
-        self.old_log_probs = self.masked("old_log_probs") if "old_log_probs" in data else self.log_probs.detach()
+
+    @cached_property
+    def totals(self) -> dict[str, int]:
+        return {
+            "dp_size": self.data["dp_size"],
+            "batch_num_tokens": max(1, self.data["batch_num_tokens"]),
+            "global_batch_size": max(1, self.data["global_batch_size"]),
+            # verl would take the micro-batch's own width, which changes with the split.
+            "loss_scale_factor": self._actor_config.loss_scale_factor or self._spec.max_response_length,
+        }
+
+    @cached_property
+    def diagnostics(self) -> Diagnostics:
+        return Diagnostics(self.index, self.totals, self._spec.given is not None)
+
+    @cached_property
+    def log_probs(self) -> Tensor:
+        return self.outputs["log_probs"].masked_fill(~self.mask, 0)
+
+    @cached_property
+    def old_log_probs(self) -> Tensor:
+        """Without the old-log-prob pass the ratio is exactly 1, and its gradient is that of the log-prob."""
+        return self.masked("old_log_probs") if "old_log_probs" in self.data else self.log_probs.detach()
 
     def masked(self, field: str) -> Tensor:
         return self.index.at_live(field).masked_fill(~self.mask, 0)
 
-    def comparable(self, field: str) -> Tensor:
-        """The log-probs that an earlier pass left for a comparison with the teacher's."""
-        return self.index.live_outputs(self.data[field])
-
-    def old_symbol_log_probs(self) -> Tensor:
-        if batch_layout.OLD_SYMBOL_LOG_PROBS in self.data:
-            return self.comparable(batch_layout.OLD_SYMBOL_LOG_PROBS)
-        return self.symbol_log_probs.detach()
-
-    def tail_term(self) -> Tensor:
-        """The sampled tail, corrected for as much of the samples' staleness as the importance weights leave."""
+    @cached_property
+    def staleness(self) -> Tensor:
+        """The factor that corrects the sampled tail for as much of it as the importance weights leave."""
         if self.importance_weights is not None:
             drawn_from = self.old_log_probs if "rollout_is_weights" in self.data else self.log_probs
         elif self._spec.tail_reads_sampler and "rollout_log_probs" in self.data:
             drawn_from = self.index.at_live("rollout_log_probs")
         else:
             drawn_from = self.log_probs
-        return self.outputs["tail_term"] * staleness_ratio(self.log_probs, drawn_from, self.on_policy)
+        return staleness_ratio(self.log_probs, drawn_from, self.on_policy)
 
     def aggregated(self, per_token: Tensor, tokens: Tensor | None = None) -> Tensor:
         """Over `tokens`, which are whole rows of the mask, and under the denominator of the whole batch."""

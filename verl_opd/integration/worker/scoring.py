@@ -6,7 +6,7 @@ from tensordict import TensorDict
 from verl.utils import tensordict_utils
 
 from verl_opd.config.spec import RunSpec
-from verl_opd.integration.batch.batch_layout import TEACHER_RESPONSE
+from verl_opd.integration.batch.batch_layout import TEACHER_RESPONSE, in_seat
 from verl_opd.integration.batch.response_index import ResponseIndex
 from verl_opd.integration.batch.score_fields import served_scores
 from verl_opd.integration.worker.byte_teachers import ByteTeacher
@@ -32,15 +32,15 @@ class Scoring:
         index = ResponseIndex(data)
         self.table.keep_only(present := set(index.row_ids))
         new = [row for row, row_id in enumerate(index.row_ids) if index.counts[row] and row_id not in self._done]
-        keeps_states = is_trained_on and self._spec.objective.need_of(Input.TEACHER_STATES) is not None
-        for teacher in range(len(self._spec.teachers)):
-            rows = [row for row in new if index.teachers[row] == teacher]
+        for teacher, named in enumerate(self._spec.teachers):
+            keeps_states = is_trained_on and self._spec.objective.need_of(Input.TEACHER_STATES, named) is not None
+            rows = [row for row in new if index.teachers[named.seat][row] == teacher]
             if teacher in self._local:
                 found = self._of_local_teacher(teacher, index, rows, keeps_states)
             else:
                 found = self._of_server(teacher, index, rows)
             if found and teacher in self._by_bytes:
-                found = _converted(self._by_bytes[teacher], index, found)
+                found = _converted(self._by_bytes[teacher], index, found, named.seat)
             for row, scores in found.items():
                 self.table.add(index.row_ids[row], teacher, scores)
         self._done = present
@@ -54,7 +54,7 @@ class Scoring:
         return {row: output.rows[index.row_ids[row]] for row in rows if output.rows}
 
     def _of_server(self, teacher: int, index: ResponseIndex, rows: list[int]) -> dict[int, RowScores]:
-        arrived = zip(rows, served_scores(index.data, rows), strict=True)
+        arrived = zip(rows, served_scores(index.data, rows, self._spec.teachers[teacher].seat), strict=True)
         if teacher in self._by_bytes:
             return {row: RowScores(scores) for row, scores in arrived}
         live = index.split(index.columns)
@@ -70,6 +70,8 @@ class Scoring:
         self._done = set()
 
 
-def _converted(teacher: ByteTeacher, index: ResponseIndex, found: dict[int, RowScores]) -> dict[int, RowScores]:
-    answers, retokenized = index.split(index.at_live("responses")), index.data[TEACHER_RESPONSE].unbind()
+def _converted(
+    teacher: ByteTeacher, index: ResponseIndex, found: dict[int, RowScores], seat: int
+) -> dict[int, RowScores]:
+    answers, retokenized = index.split(index.at_live("responses")), index.data[in_seat(TEACHER_RESPONSE, seat)].unbind()
     return {row: teacher.converted(answers[row], retokenized[row], each.symbols) for row, each in found.items()}

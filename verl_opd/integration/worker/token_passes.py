@@ -1,7 +1,7 @@
 """Passes over a model that look only at live response tokens. Each engine runs them through its `HeadAccess`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -26,16 +26,26 @@ from verl_opd.core.heads.protocol import Head
 from verl_opd.core.heads.shards import ShardedHead
 from verl_opd.core.symbols import top_symbols
 from verl_opd.errors import UserError
-from verl_opd.integration.batch.batch_layout import NO_TEACHER, OLD_SYMBOL_LOG_PROBS, REF_SYMBOL_LOG_PROBS
+from verl_opd.integration.batch.batch_layout import (
+    NO_TEACHER,
+    OLD_ENTROPY,
+    OLD_SYMBOL_LOG_PROBS,
+    REF_SYMBOL_LOG_PROBS,
+    all_in_seat,
+    in_seat,
+)
 from verl_opd.integration.batch.response_index import ResponseIndex
 from verl_opd.integration.batch.score_fields import as_fields, from_fields
 from verl_opd.integration.worker.batch_scores import BatchScores
 from verl_opd.integration.worker.byte_teachers import ByteTeacher
-from verl_opd.integration.worker.report import RECORD
+from verl_opd.integration.worker.report import RECORD, SEAT_RECORD
+from verl_opd.integration.worker.seats import Seats
 from verl_opd.objectives.needs import Input
 from verl_opd.training.scores import RowId, RowScores, ScoreTable
 
 _HIDDEN = "hidden"
+_OF_THE_POLICY = ("log_probs", "entropy")  # the same beside every teacher
+Choice = DivergenceChoice | TruncatedForwardKL | None
 
 
 class TokenPass(ABC):
@@ -68,16 +78,23 @@ class LogProbPass(TokenPass):
         self._field = REF_SYMBOL_LOG_PROBS if is_reference else OLD_SYMBOL_LOG_PROBS
         objective = spec.objective
         self._is_compared = objective.reads("ref_log_prob") if is_reference else objective.need_of(Input.OLD_LOG_PROBS)
+        self._keeps_entropy = not is_reference and any(each.reads("entropy") for each in objective.batch_functions)
+        self._seats = spec.seats[:1] if is_reference else spec.seats
 
     def at_tokens(self, head: Head, index: ResponseIndex, slots: Tensor) -> dict[str, Tensor]:
         if not self._is_compared:
             return score_policy(head, index.at_live("responses")[slots], self._spec.sampling)
+        outputs: dict[str, Tensor] = {}
         if self._foldings:
-            outputs = _by_teacher(self._spec, partial(self._score, index), head, index, slots)
+            for seat in self._seats:
+                outputs |= _by_teacher(self._spec, seat, partial(self._score, index), self._kind_of, head, index, slots)
         else:  # all rows are scored alike, with a teacher or without
             outputs = self._score(index, head, slots, NO_TEACHER)
-        outputs[self._field] = outputs.pop("symbol_log_probs")
-        return outputs
+        outputs = {name.replace("symbol_log_probs", self._field): values for name, values in outputs.items()}
+        return outputs | ({OLD_ENTROPY: outputs["entropy"]} if self._keeps_entropy else {})
+
+    def _kind_of(self, teacher: int) -> Hashable:
+        return teacher if teacher in self._foldings else None
 
     def _score(self, index: ResponseIndex, head: Head, slots: Tensor, teacher: int) -> dict[str, Tensor]:
         spec, sampled = self._spec, index.at_live("responses")[slots]
@@ -99,13 +116,12 @@ class TeacherPass(TokenPass):
 
     def __init__(self, spec: RunSpec, teacher: int, keeps_states: bool) -> None:
         self._spec, self._vocabulary, self._keeps_states = spec, spec.vocabulary_of(teacher), keeps_states
+        self._with_entropy = spec.objective.need_of(Input.TEACHER_ENTROPY, spec.teachers[teacher]) is not None
         self.output = TeacherOutput()
 
     def at_tokens(self, head: Head, index: ResponseIndex, slots: Tensor) -> dict[str, Tensor]:
         sampled = index.at_live("responses")[slots]
-        objective = self._spec.objective
-        with_entropy = objective.need_of(Input.TEACHER_ENTROPY) is not None
-        scores = top_symbols(head, objective.topk, sampled, self._vocabulary, with_entropy)
+        scores = top_symbols(head, self._spec.objective.topk, sampled, self._vocabulary, self._with_entropy)
         outputs = as_fields(scores)
         if self._keeps_states:
             outputs[_HIDDEN] = self._hidden_states(head)
@@ -141,12 +157,12 @@ class ComparisonPass(TokenPass):
         spec: RunSpec,
         table: ScoreTable,
         by_bytes: Mapping[int, ByteTeacher],
-        choice: DivergenceChoice | TruncatedForwardKL | None = None,
+        choices: Mapping[int, Choice] | None = None,
         with_distribution: bool = False,
     ) -> None:
         self.spec, self.table, self._by_bytes = spec, table, by_bytes
-        self._choice, self._with_distribution = choice, with_distribution
-        self._last_scores: BatchScores | None = None
+        self._choices, self._with_distribution = choices or {}, with_distribution
+        self._last_scores: list[BatchScores] = []
         self.records: dict[RowId, Tensor] = {}
         self.last_log_probs: dict[RowId, Tensor] = {}
 
@@ -155,12 +171,24 @@ class ComparisonPass(TokenPass):
         return bool(self.table.head_weights)
 
     def at_tokens(self, head: Head, index: ResponseIndex, slots: Tensor) -> dict[str, Tensor]:
-        self._last_scores = scores = BatchScores(self.table, index, self.spec.objective.topk)
-        with_states = sorted(self.table.head_weights)
-        return _by_teacher(self.spec, partial(self._compare, scores), head, index, slots, with_states)
+        self._last_scores = self._scores_of(index)
+        outputs: dict[str, Tensor] = {}
+        for scores in self._last_scores:
+            score = partial(self._compare, scores)
+            outputs |= _by_teacher(self.spec, scores.seat, score, self._kind_of, head, index, slots)
+        return outputs
+
+    def _scores_of(self, index: ResponseIndex) -> list[BatchScores]:
+        return [BatchScores(self.table, index, self.spec.objective.topk, seat) for seat in self.spec.seats]
+
+    def _kind_of(self, teacher: int) -> Hashable:
+        """Hidden states mean something only with their own teacher's head, and cells with its own vocabulary."""
+        is_unlike_others = teacher in self._by_bytes or teacher in self.table.head_weights
+        return teacher if is_unlike_others else self._choices.get(teacher)
 
     def _compare(self, scores: BatchScores, head: Head, slots: Tensor, teacher: int) -> dict[str, Tensor]:
-        spec, choice, states, sampled = self.spec, self._choice, None, scores.index.at_live("responses")[slots]
+        spec, states, sampled = self.spec, None, scores.index.at_live("responses")[slots]
+        choice = self._choices.get(teacher)
         if teacher == NO_TEACHER:
             return score_student(head, sampled, spec.sampling, spec.vocabulary)
         if spec.teachers[teacher].by_bytes:
@@ -173,25 +201,31 @@ class ComparisonPass(TokenPass):
         symbols = scores.at(slots)
         return compare(head, sampled, symbols, spec.sampling, spec.vocabulary, choice, states, self._with_distribution)
 
-    def settled(self, model_output: dict[str, Tensor], data: TensorDict) -> BatchScores:
-        """Completes the comparison by bytes, which needs whole answers, in `model_output` and in the scores."""
-        index, scores, self._last_scores = self.index_of(data), self._last_scores, None
-        if scores is None or scores.index is not index:
-            scores = BatchScores(self.table, index, self.spec.objective.topk)
-        for teacher in self._by_bytes.values():
-            teacher.compare(scores, model_output, self._choice)
+    def settled(self, model_output: dict[str, Tensor], data: TensorDict) -> list[BatchScores]:
+        """Completes the comparison by bytes, which needs whole answers, in `model_output` and in each seat's scores."""
+        index, scores, self._last_scores = self.index_of(data), self._last_scores, []
+        if not scores or scores[0].index is not index:
+            scores = self._scores_of(index)
+        for number, teacher in self._by_bytes.items():
+            teacher.compare(scores[self.spec.teachers[number].seat], model_output, self._choices.get(number))
         if not self._with_distribution:
-            model_output.pop("student_dist", None)
+            self.drop_distributions(model_output)
         return scores
 
-    def keep_records(self, scores: BatchScores, outputs: dict[str, Tensor]) -> None:
-        """`outputs` are at the live tokens."""
-        columns = dict(outputs)
+    def drop_distributions(self, model_output: dict[str, Tensor]) -> None:
+        for seat in self.spec.seats:
+            model_output.pop(in_seat("student_dist", seat), None)
+
+    def keep_records(self, seats: Seats) -> None:
+        columns = [seats[0].output("log_probs")]
         if self.spec.teachers:
-            columns["disagreement"] = outputs["symbol_log_probs"] - scores.log_probs()
-        missing = torch.full_like(outputs["log_probs"], torch.nan)
-        records = torch.stack([columns.get(name, missing).detach() for name in RECORD], dim=-1).cpu()
-        for row, record in scores.index.by_row_id(records).items():
+            of_seats = [(-seat.log_ratio, seat.output("topk_reverse_kl")) for seat in seats]
+            columns += [seats.weighted_mean(values) for values in zip(*of_seats, strict=True)]
+            columns += [values for of_seat in of_seats for values in of_seat] if len(of_seats) > 1 else []
+        else:
+            columns += [torch.full_like(columns[0], torch.nan)] * len(SEAT_RECORD)
+        records = torch.stack(columns, dim=-1).detach().cpu()
+        for row, record in seats.index.by_row_id(records).items():
             # A view would be pickled with all the other rows.
             if row in self.records:  # a later epoch
                 self.last_log_probs[row] = record[:, RECORD.index("log_probs")].clone()
@@ -200,39 +234,49 @@ class ComparisonPass(TokenPass):
 
     def __call__(self, model_output: dict[str, Tensor], data: TensorDict, dp_group: Any = None) -> tuple[Tensor, dict]:
         scores = self.settled(model_output, data)
-        self.keep_records(scores, {name: scores.index.live_outputs(output) for name, output in model_output.items()})
+        outputs = {name: scores[0].index.live_outputs(output) for name, output in model_output.items()}
+        self.keep_records(Seats(self.spec, scores, outputs))
         model_output.clear()
         return super().__call__(model_output, data)
 
 
 def _by_teacher(
     spec: RunSpec,
+    seat: int,
     score: Callable[[Head, Tensor, int], dict[str, Tensor]],
+    kind_of: Callable[[int], Hashable],
     head: Head,
     index: ResponseIndex,
     slots: Tensor,
-    with_states: Iterable[int] = (),
 ) -> dict[str, Tensor]:
-    """Calls `score` for the tokens of each teacher that needs a call of its own, and joins the results.
+    """One seat's outputs. Calls `score` once for the tokens of each kind of teacher, under the first of that kind."""
+    firsts: dict[Hashable, int] = {}
+    first_of = {teacher: firsts.setdefault(kind_of(teacher), teacher) for teacher in spec.seated(seat)}
+    of_rows = [first_of.get(teacher, NO_TEACHER) for teacher in index.teachers[seat]]
+    live = (first for first, count in zip(of_rows, index.counts, strict=True) if count)
+    called = list(dict.fromkeys([*firsts.values(), *live])) or [NO_TEACHER]
+    if len(called) == 1:
+        outputs = score(head, slots, called[0])
+    else:
+        of_tokens = slots.new_tensor(of_rows)[index.rows[slots]]
+        groups = {first: (of_tokens == first).nonzero()[:, 0] for first in called}
+        # Only the first seat gives the student's own outputs, which the rows without a teacher need too.
+        parts = [
+            {} if seat and first == NO_TEACHER else score(head.rows(at), slots[at], first)
+            for first, at in groups.items()
+        ]
+        outputs = _joined(parts, list(groups.values()))
+    return all_in_seat({name: each for name, each in outputs.items() if not (seat and name in _OF_THE_POLICY)}, seat)
 
-    Hidden states mean something only with their own teacher's head, and cells with its own vocabulary. All other
-    teachers are alike, and go by the first of them.
-    """
-    alike = [number for number, teacher in enumerate(spec.teachers) if not teacher.by_bytes][:1]
-    kinds = [*([*with_states] or alike), *spec.byte_teachers] or [NO_TEACHER]
-    if spec.keeps_untaught_rows and NO_TEACHER in index.teachers:
-        kinds.append(NO_TEACHER)
-    if len(kinds) == 1:
-        return score(head, slots, kinds[0])
-    kind_of_row = slots.new_tensor([teacher if teacher in kinds else kinds[0] for teacher in index.teachers])
-    kind_of_token = kind_of_row[index.rows[slots]]
-    groups = {kind: (kind_of_token == kind).nonzero()[:, 0] for kind in kinds}
-    parts = [score(head.rows(at), slots[at], kind) for kind, at in groups.items()]
-    order = torch.cat(list(groups.values())).argsort()
-    outputs = {name: like for part in parts for name, like in part.items()}
-    return {name: torch.cat([_or_zeros(part, name, like) for part in parts])[order] for name, like in outputs.items()}
 
+def _joined(parts: list[dict[str, Tensor]], places: list[Tensor]) -> dict[str, Tensor]:
+    """With 0 for what a part lacks: it has no teacher or no divergence, or is compared by bytes and gets it later."""
+    order, likes = torch.cat(places).argsort(), {name: like for part in parts for name, like in part.items()}
 
-def _or_zeros(outputs: dict[str, Tensor], name: str, like: Tensor) -> Tensor:
-    """Tokens with no teacher have only the student's own outputs, and those compared by bytes get the others later."""
-    return outputs[name] if name in outputs else like.new_zeros((len(outputs["log_probs"]), *like.shape[1:]))
+    def column(name: str, like: Tensor) -> Tensor:
+        pairs = zip(parts, places, strict=True)
+        return torch.cat(
+            [part[name] if name in part else like.new_zeros((len(at), *like.shape[1:])) for part, at in pairs]
+        )
+
+    return {name: column(name, like)[order] for name, like in likes.items()}

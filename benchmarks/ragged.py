@@ -55,6 +55,8 @@ def verls_old_log_prob_metrics(lengths: list[int]) -> Work:
 CASES: dict[str, tuple[Callable[[list[int]], Work], list[int]]] = {
     "Driver: metrics and samples": (uneven.metrics_on_driver, BATCH),
     "Driver: advantages and importance weights": (uneven.advantages_on_driver, BATCH),
+    "Driver: a function of the whole batch, 512 answers": (uneven.batch_function_on_driver, [200] * 511 + [20_000]),
+    "Driver: the same, all of 20,000 tokens": (uneven.batch_function_on_driver, [20_000] * 512),
     "Worker: head and reverse KL": (uneven.loss_in_worker, MICRO_BATCH),
     "Worker: the same with a token loss": (token_loss, MICRO_BATCH),
     "Worker: both losses without the head": (partial(token_loss, with_head=False), MICRO_BATCH),

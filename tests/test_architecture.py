@@ -17,7 +17,7 @@ LAYERS = [
     {"core", "errors", "paths", "releases", "secrecy", "whole_file"},
     {"user_functions", "models", "services"},
     {"objectives", "data"},
-    {"chat"},
+    {"chat", "testing"},
     {"teachers", "environments", "runs", "rewards"},
     {"config", "report", "demo", "generation"},
     {"selftest"},
@@ -51,7 +51,7 @@ def test_imports(module):
     part, names = module.split(".")[1], [name.split(".") for name in imports_of(module)]
     outside = {name[0] for name in names} - set(sys.stdlib_module_names) - {"verl_opd"}
     assert part == "integration" or not outside & FRAMEWORKS
-    assert part not in ("core", "objectives") or outside <= {"torch", "triton"}
+    assert part not in ("core", "objectives", "testing") or outside <= {"torch", "triton"}
     assert "triton" not in outside or module.startswith("verl_opd.core.heads.triton_")
     assert all(name[1] == part or height(name[1]) < height(part) for name in names if name[0] == "verl_opd")
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import runpy
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import datasets
 import pytest
 
 from tests.support.batches import DenseBatch, run_loss, training_loss
+from tests.support.plain_methods import published_files
 from tests.support.tiny_models import make_prompts, save_model, save_prompts
 from verl_opd.cli.main import main
 from verl_opd.config.guards import guard_evaluation
@@ -81,7 +83,9 @@ def stand_ins(tmp_path_factory):
         saved = datasets.DatasetDict(train=datasets.Dataset.from_list(rows))
         saved.save_to_disk(root / "understand-r1-zero/datasets/train" / name)
     for name in ("train", "val"):
-        save_prompts(root / f"{name}.parquet", prompts, hint=prompts, data_source=["math", "code"] * 256)
+        save_prompts(
+            root / f"{name}.parquet", prompts, hint=prompts, data_source=["math", "code"] * 256, difficulty=[1, 2] * 256
+        )
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(root)
         patch.setattr(sys, "path", sys.path.copy())  # check adds its folder
@@ -106,11 +110,14 @@ def test_your_own_objective(capsys):
     save_python_files("docs/your-own-objective.md")
     script, batch = "".join(blocks("docs/your-own-objective.md")), DenseBatch.random(0)
     plans = run(script, capsys)
-    assert len(plans) == 6 and not any("made-up" in plan or "padding" in plan for plan in plans)
-    for command in commands(script):
+    assert len(plans) == 13 and not any("made-up" in plan or "padding" in plan for plan in plans)
+    # The functions of the whole batch and the published methods take their steps on the real worker.
+    for command in (each for each in commands(script) if "my_" in str(each) and "scope=batch" not in str(each)):
         loss = training_loss(*command[3:])
         _, gradient, _ = run_loss(loss, batch, batch.as_nested(loss.spec, ["advantages", "ref_log_prob"]))
         assert loss.fault() is None and gradient.isfinite().all() and gradient.any()
+    assert [len(source.splitlines()) < 15 for source in published_files().values()] == [True] * 6
+    runpy.run_path("test_objectives.py")["test_my_weights"]()
 
 
 def test_the_overrides_in_the_tables_of_objectives(capsys):
@@ -141,7 +148,7 @@ def test_the_teachers(capsys):
     save_python_files("docs/teachers.md")
     launch, *others = blocks("docs/teachers.md")
     expected = ["in a pool of 2 devices", "at http://localhost:8000", "a moving average", "system Be brief."]
-    expected += [r"This answer is wrong:\n[another answer]", "for data_source=code"]
+    expected += [r"This answer is wrong:\n[another answer]", "for data_source=code", "512 with teacher_model and big"]
     for more, words in zip([block for block in others if block.startswith("$")], expected, strict=True):
         assert words in run(f"{launch.rstrip()} {more}", capsys)[0]
 

@@ -16,10 +16,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.data.test_memory import PREPARE_AND_PRINT_PEAK
-from tests.e2e.test_teachers import added
 from tests.support import templates
 from tests.support.configs import config_with
-from tests.support.runs import REWARD, ROLLOUT, SUPPORT, TEACHER
+from tests.support.runs import REWARD, ROLLOUT, SUPPORT, TEACHER, added_teacher
 from tests.support.teacher_server import serve_teacher
 from tests.support.tiny_models import (
     CHAT_STOP,
@@ -145,7 +144,7 @@ def test_the_teacher_reads_its_own_template_and_its_opening_belongs_to_the_answe
 
 def test_each_teacher_answers_its_own_rows(generate, tiny):
     with serve_teacher(None, model=tiny.student, write=lambda _: ("w5", "stop")) as other:
-        rows = generate(f"{TEACHER}.key=a", *added("b", model_path=tiny.student, url=other.url))
+        rows = generate(f"{TEACHER}.key=a", *added_teacher("b", model_path=tiny.student, url=other.url))
     assert_whole(rows[::2], range(0, 40, 2))
     assert [row["response"] for row in rows[1::2]] == ["w5"] * 20
 

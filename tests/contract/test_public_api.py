@@ -2,7 +2,7 @@
 
 import inspect
 
-from verl_opd import core, objectives
+from verl_opd import core, objectives, testing
 
 SIGNATURES = {
     "divergence": "student_log_probs, teacher_log_probs, *, kind, tail='bucket', reverse_weight=0.5",
@@ -33,3 +33,10 @@ def test_the_built_in_objectives():
 
 def test_the_functions_of_core():
     assert {name: without_types(getattr(core, name)) for name in core.__all__} == SIGNATURES
+
+
+def test_the_check_of_an_objective():
+    assert without_types(testing.check_objective) == (
+        "function, slot, *, scope='row', options=None, teachers=('teacher_model',), columns=None, topk=64, "
+        "vocab_size=1024, group_size=4, steps=1000"
+    )

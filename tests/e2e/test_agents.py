@@ -6,10 +6,9 @@ import signal
 import pytest
 import yaml
 
-from tests.e2e.test_teachers import added
 from tests.support import reference
 from tests.support.environments import read_stats, reward_for, serve_test_environment
-from tests.support.runs import ACTOR, GREEDY, RESPONSE_LENGTH, ROLLOUT, TEACHER
+from tests.support.runs import ACTOR, GREEDY, RESPONSE_LENGTH, ROLLOUT, TEACHER, added_teacher
 from tests.support.tiny_models import CHAT_STOP, chat, load_model, make_prompts, make_tokenizer, save_prompts
 
 pytestmark = [pytest.mark.e2e, pytest.mark.slow]
@@ -118,7 +117,7 @@ def test_every_output_of_an_episode_is_scored_in_one_update_by_a_colocated_and_a
         "algorithm=opd",
         f"data.train_files={data}",
         f"{TEACHER}.key=near",
-        *added("pooled", model_path=tiny.teacher, placement="pool"),
+        *added_teacher("pooled", model_path=tiny.teacher, placement="pool"),
         f"{ROLLOUT}.agent.agent_loop_config_path={loops}",
         GREEDY,
     )

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.e2e.test_teachers import added, greedy_episodes
+from tests.e2e.test_teachers import greedy_episodes
 from tests.support import reference
-from tests.support.runs import ACTOR, ENDLESS, GREEDY, LOSS, RESPONSE_LENGTH, SUPPORT, TEACHER
+from tests.support.runs import ACTOR, ENDLESS, GREEDY, LOSS, RESPONSE_LENGTH, SUPPORT, TEACHER, added_teacher
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import (
     CHAT_STOP,
@@ -126,9 +126,9 @@ def test_every_placement_in_an_async_run_until_its_agent_worker_crashes(start, t
             *("algorithm=opd", *gentle.paths, *OFFLOAD, *ENDLESS, f"data.train_files={data}"),
             "trainer.v1.trainer_mode=colocate_async",
             f"{TEACHER}.key=near",
-            *added("pooled", model_path=gentle.teacher, placement="pool"),
-            *added("far", model_path=gentle.teacher, url=server.url),
-            *added("averaged", placement="self", ema=0.5),
+            *added_teacher("pooled", model_path=gentle.teacher, placement="pool"),
+            *added_teacher("far", model_path=gentle.teacher, url=server.url),
+            *added_teacher("averaged", placement="self", ema=0.5),
             simulate=["--bf16"],
         )
         run.after_step(2).assert_a_crash_loses_no_step("AgentWorker")
@@ -149,7 +149,7 @@ def test_a_separate_server_follows_an_adapter_that_learns_from_a_pool_and_from_i
         *("algorithm=opd", f"data.train_files={data}", f"data.val_files={data}"),
         *("trainer.v1.trainer_mode=separate_async", "actor_rollout_ref.hybrid_engine=false", "trainer.nnodes=1"),
         *("actor_rollout_ref.rollout.n_gpus_per_node=1", f"{TEACHER}.placement=pool", f"{TEACHER}.key=pooled"),
-        *added("base", placement="self", prompt_key="hint"),
+        *added_teacher("base", placement="self", prompt_key="hint"),
         *(f"{MODEL}.lora_rank=4", f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.optim.lr=1e-2", GREEDY),
         *("trainer.test_freq=3", "trainer.total_training_steps=3"),
         simulate=["--nodes", "3"],

@@ -14,12 +14,11 @@ import torch
 from transformers import AutoTokenizer
 
 from tests.e2e.test_agents import TURN_TOKENS, TURNS, play
-from tests.e2e.test_teachers import added
 from tests.support import byte_models, reference
 from tests.support.environments import serve_test_environment
 from tests.support.given_data import save_answered
 from tests.support.run_extras import letters, low_words
-from tests.support.runs import ACTOR, RESPONSE_LENGTH, REWARD, ROLLOUT, TEACHER, TINY, require_isolation
+from tests.support.runs import ACTOR, RESPONSE_LENGTH, REWARD, ROLLOUT, TEACHER, TINY, added_teacher, require_isolation
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import (
     CHAT_STOP,
@@ -265,7 +264,10 @@ def test_before_any_training_with_a_served_teacher_and_one_in_the_pool(tiny, lau
 
     with serve_model(tiny.teacher, write=write) as server:
         teachers = (f"{TEACHER}.url={server.url}", f"{TEACHER}.key=a", f"{TEACHER}.prompt_key=hint")
-        teachers += (*added("b", model_path=tiny.deep_teacher, placement="pool"), "distillation.n_gpus_per_node=1")
+        teachers += (
+            *added_teacher("b", model_path=tiny.deep_teacher, placement="pool"),
+            "distillation.n_gpus_per_node=1",
+        )
         result = run_eval(folder, *launch, *teachers, f"{MODEL}.lora_adapter_path={adapter}", python=warm)
 
     assert list(result.metrics) == ["base", "teacher_model", "b"]

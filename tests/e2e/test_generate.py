@@ -9,9 +9,8 @@ import time
 import pyarrow.parquet as pq
 import pytest
 
-from tests.e2e.test_teachers import added
 from tests.support import reference
-from tests.support.runs import RESPONSE_LENGTH, ROLLOUT, TEACHER, TINY, require_isolation
+from tests.support.runs import RESPONSE_LENGTH, ROLLOUT, TEACHER, TINY, added_teacher, require_isolation
 from tests.support.tiny_models import CHAT_STOP, load_model, make_prompts, make_tokenizer, save_prompts
 
 pytestmark = [pytest.mark.e2e, pytest.mark.slow]
@@ -60,7 +59,11 @@ def test_killed_halfway_it_ends_with_the_teachers_greedy_answers(tiny, warm, tmp
 
 def test_a_teacher_in_the_pool_and_the_student_itself(tiny, warm, tmp_path):
     data = save_prompts(tmp_path / "prompts.parquet", PROMPTS[:8], data_source=["a"] * 4 + ["b"] * 4)
-    teachers = (f"{TEACHER}.placement=self", f"{TEACHER}.key=a", *added("b", model_path=tiny.teacher, placement="pool"))
+    teachers = (
+        f"{TEACHER}.placement=self",
+        f"{TEACHER}.key=a",
+        *added_teacher("b", model_path=tiny.teacher, placement="pool"),
+    )
     overrides = (f"actor_rollout_ref.model.path={tiny.student}", *teachers, f"data.train_files={data}")
     assert start_generate(tmp_path / "out.parquet", *overrides, python=warm).wait(600) == 0
     expected = greedy_answers(tiny.student, PROMPTS[:4])[1] + greedy_answers(tiny.teacher, PROMPTS[4:8])[1]

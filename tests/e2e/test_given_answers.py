@@ -5,13 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.e2e.test_teachers import added
 from tests.support import reference
 from tests.support.environments import serve_test_environment
 from tests.support.given_data import given_episode, save_answered
 from tests.support.run_events import assert_the_fake_host_does_the_same
 from tests.support.run_extras import low_words
-from tests.support.runs import ACTOR, LOSS, REWARD, ROLLOUT, TEACHER
+from tests.support.runs import ACTOR, LOSS, REWARD, ROLLOUT, TEACHER, added_teacher
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import load_model, make_prompts, make_tokenizer, prompt_ids
 from verl_opd.report import write_report
@@ -129,8 +128,8 @@ def test_on_megatrons_interleaved_pipeline_with_a_teacher_in_each_place(train, t
         run = train(
             *(*GRPO, f"data.train_files={data}", NLL, f"{GIVEN}.share=0.5", "trainer.save_freq=-1"),
             *(f"{MODEL}.path={models.student}", f"{TEACHER}.model_path={models.teacher}", f"{TEACHER}.key=near"),
-            *added("far", model_path=models.teacher, url=server.url),
-            *added("pooled", model_path=models.teacher, placement="pool"),
+            *added_teacher("far", model_path=models.teacher, url=server.url),
+            *added_teacher("pooled", model_path=models.teacher, placement="pool"),
             *("model_engine=megatron", TWO_RANKS, f"{ACTOR}.megatron.pipeline_model_parallel_size=2"),
             f"{ACTOR}.megatron.virtual_pipeline_model_parallel_size=2",
             simulate=[],

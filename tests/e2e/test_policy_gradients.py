@@ -11,9 +11,8 @@ from statistics import mean
 import pytest
 import torch
 
-from tests.e2e.test_teachers import added
 from tests.support.run_events import assert_the_fake_host_does_the_same
-from tests.support.runs import ACTOR, ENDLESS, REWARD, ROLLOUT, SUPPORT, TEACHER
+from tests.support.runs import ACTOR, ENDLESS, REWARD, ROLLOUT, SUPPORT, TEACHER, added_teacher
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import save_prompts
 
@@ -120,7 +119,7 @@ def test_separate_async_learns_from_stale_rollouts_and_a_server_that_often_fails
         run = train(
             *("algorithm=opd", "trainer.v1.trainer_mode=separate_async", *LEARN),
             *(f"{TEACHER}.model_path={tiny.steady_teacher}", f"{TEACHER}.key=near"),
-            *added("far", model_path=tiny.steady_teacher, url=server.url),
+            *added_teacher("far", model_path=tiny.steady_teacher, url=server.url),
             *(f"data.train_files={data}", f"data.val_files={data}"),
             *("trainer.val_before_train=true", "trainer.test_freq=6"),
         )

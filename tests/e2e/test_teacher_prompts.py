@@ -5,10 +5,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.e2e.test_teachers import added
 from tests.support import reference
 from tests.support.run_extras import low_words
-from tests.support.runs import ACTOR, REWARD, ROLLOUT, SUPPORT, TEACHER
+from tests.support.runs import ACTOR, REWARD, ROLLOUT, SUPPORT, TEACHER, added_teacher
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import (
     CHAT_TEMPLATE,
@@ -69,7 +68,7 @@ def prompted(start, tiny, tmp_path_factory):
             place = {"far": {"url": server.url, "api_key_env": variable}, "pooled": {"placement": "pool"}}.get(
                 where, {}
             )
-            overrides += added(name, model_path=model, **place, **KEYS[kind])
+            overrides += added_teacher(name, model_path=model, **place, **KEYS[kind])
         run = start(
             *("algorithm=opd", f"data.train_files={data}", f"{ROLLOUT}.n=2", *REWARD, *overrides),
             *("trainer.total_training_steps=2", "trainer.quiet=true", "trainer.max_outage_seconds=15"),

@@ -8,7 +8,7 @@ import torch
 from tests.support import reference
 from tests.support.given_data import answer_of
 from tests.support.run_extras import low_words
-from tests.support.runs import ACTOR, GREEDY, RESPONSE_LENGTH, ROLLOUT, SUPPORT, TEACHER
+from tests.support.runs import ACTOR, GREEDY, RESPONSE_LENGTH, ROLLOUT, SUPPORT, TEACHER, added_teacher
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import CHAT_STOP, load_model, make_prompts, make_tokenizer, prompt_ids, save_prompts
 from verl_opd.teachers.probe import PROBE_IDS
@@ -21,10 +21,6 @@ UNREWARDED, UNSCORED = 0, 5
 
 def greedy_episodes(student, prompts):
     return reference.greedy_episodes(student, prompts, RESPONSE_LENGTH, [CHAT_STOP])
-
-
-def added(name, **keys):
-    return [f"+distillation.teacher_models.{name}.{key}={value}" for key, value in keys.items()]
 
 
 @pytest.fixture(scope="module")
@@ -46,8 +42,8 @@ def mixed(start, tiny, tmp_path_factory):
     with serve_model(tiny.teacher, misbehave=misbehave) as server:
         run = start(
             *("algorithm=opd", f"data.train_files={data}", f"{TEACHER}.key=near", GREEDY),
-            *added("pooled", model_path=tiny.tied_student, placement="pool"),
-            *added("far", model_path=tiny.teacher, url=server.url, prompt_key="hint"),
+            *added_teacher("pooled", model_path=tiny.tied_student, placement="pool"),
+            *added_teacher("far", model_path=tiny.teacher, url=server.url, prompt_key="hint"),
             f"reward.custom_reward_function.path={SUPPORT}/run_extras.py",
             *("reward.custom_reward_function.name=fickle", "distillation.teacher_requests.max_failed_share=0.3"),
             *("trainer.n_gpus_per_node=2", "trainer.total_training_steps=2"),

@@ -3,11 +3,10 @@
 import pytest
 import torch
 
-from tests.e2e.test_teachers import added
 from tests.support import reference
 from tests.support.byte_models import texts
 from tests.support.byte_reference import Comparison, Speaker
-from tests.support.runs import ACTOR, ENDLESS, LOSS, RESPONSE_LENGTH, ROLLOUT, SUPPORT, TEACHER
+from tests.support.runs import ACTOR, ENDLESS, LOSS, RESPONSE_LENGTH, ROLLOUT, SUPPORT, TEACHER, added_teacher
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import save_prompts
 from verl_opd.report import write_report
@@ -57,10 +56,10 @@ def mixed(launch, spellers):
                 "distillation.teacher_requests.max_failed_share=0.2",
                 "data.max_response_length=16",
             ),
-            *added("far", model_path=spellers["digits"], url=server.url),
-            *added("pooled", model_path=spellers["digits"], placement="pool"),
-            *added("pieces", model_path=spellers["pieces"]),
-            *added("lacks_d", model_path=spellers["lacks_d"]),
+            *added_teacher("far", model_path=spellers["digits"], url=server.url),
+            *added_teacher("pooled", model_path=spellers["digits"], placement="pool"),
+            *added_teacher("pieces", model_path=spellers["pieces"]),
+            *added_teacher("lacks_d", model_path=spellers["lacks_d"]),
         ).wait()
     student, teachers = (
         Speaker(spellers["student"]),

@@ -89,7 +89,7 @@ ON_CPU = {
     f"{TEACHER}.prompt_key=hint data.train_files={{hinted}}": "it must read 315",
     ROUTED: f"{TEACHER}.key is not set",
     f"{ROUTED} {TEACHER}.key=a": "data_source=b, and no teacher has that key",
-    f"{ROUTED} {TEACHER}.key=a {SECOND}.key=a": "2 of distillation.teacher_models have key=a",
+    f"{ROUTED} {TEACHER}.key=a {SECOND}.key=a": "data_source=b, and no teacher has that key",
     f"{ROUTED} {TEACHER}.key=a {SECOND}.key=b distillation.teacher_key=topic": (
         "no column distillation.teacher_key=topic"
     ),

@@ -1,5 +1,6 @@
 """What the plan says of a resume, and which ones it refuses. tests/e2e/test_resumes.py shows the changes at work."""
 
+import itertools
 import re
 import shlex
 import shutil
@@ -7,14 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, open_dict
 
 from tests.support.byte_models import texts
 from tests.support.checkpoints import COMMAND_OF_B0331F3, files_in, write_checkpoint, write_engine, write_queue
 from tests.support.configs import config_with
-from tests.support.runs import ACTOR, LOSS, ROLLOUT, SUPPORT, TEACHER
+from tests.support.runs import ACTOR, LOSS, ROLLOUT, SUPPORT, TEACHER, added_teacher
 from tests.support.tiny_models import make_prompts, save_model, save_prompts
+from verl_opd.config.code_files import keep_copies
 from verl_opd.config.comparable_scores import conditions_of
+from verl_opd.config.fingerprints import settings_naming_files
 from verl_opd.config.guards import apply_guards
 from verl_opd.config.guards.findings import Refused
 from verl_opd.config.spec import spec_of
@@ -313,6 +316,7 @@ def test_a_checkpoint_of_a_later_release_is_not_passed_over(launch, save):
         ("reward.custom_reward_function.name=letters", REWARD, [ACCURACY]),
         (f"{TEACHER}.model_path={{steady_teacher}}", "", [KL]),
         (f"{TEACHER}.system_prompt=w1", "", [KL]),
+        (f"{TEACHER}.weight=2", "", [KL]),
         (f"{TEACHER}.chat_template=student", f"{TEACHER}.model_path={{other_template}}", [KL]),
         (f"{LOSS}.topk=4", "", [KL]),
         (f"{ROLLOUT}.temperature=0.5", "", [KL]),
@@ -401,7 +405,52 @@ def test_other_files_at_the_same_paths_are_another_experiment(unnamed, tmp_path)
     saved_by(unnamed(*overrides).config)
     save_model(teacher, seed=4)
     reward.write_text("def compute_score(**_): return 1.0")
-    assert refusal(unnamed, *overrides).count("now holds other files") == 2
+    assert re.search("teacher now holds other files; reward.*reward.py has been edited", refusal(unnamed, *overrides))
+
+
+@pytest.mark.parametrize("name", ["{folder}/edited.py:mine", "edited:mine"])
+def test_a_resume_names_an_edited_function_and_the_copy_of_its_earlier_code(launch, tmp_path, monkeypatch, name):
+    monkeypatch.syspath_prepend(tmp_path)
+    (file := tmp_path / "edited.py").write_text("def mine(mask): return mask")
+    function = f"algorithm.token_weight.fn={name.format(folder=tmp_path)}"
+    config = launch(function).config
+    config.verl_opd.code = [copy] = keep_copies(settings_naming_files(config), tmp_path)
+    saved_by(config)
+    assert "no setting has changed" in launch(function).plan
+    file.write_text("def mine(mask): return 2 * mask")
+    assert (
+        f"mine has been edited: applied; the earlier code is in its run folder, as {copy['copy']}"
+        in launch(function).plan
+    )
+    assert keep_copies(settings_naming_files(config), tmp_path) != [copy]
+    assert (tmp_path / copy["copy"]).read_text() == "def mine(mask): return mask"
+
+
+def test_a_function_that_cannot_go_on_from_the_checkpoints_state_is_refused(launch, save, tmp_path):
+    source = "def mine(mask, state, step):\n    if step == 1: state['first'] = 1\n    return mask * state['first']"
+    (tmp_path / "mine.py").write_text(source)
+    function = f"algorithm.token_weight.fn={tmp_path}/mine.py:mine", "algorithm.token_weight.scope=batch"
+    save(*function)
+    assert re.search("at step=3, .* raises KeyError: 'first'", refusal(launch, *function))
+
+
+def test_a_checkpoint_from_before_the_teachers_had_weights_is_the_same_experiment(unnamed):
+    routed = ("data.train_files={routed}", f"{TEACHER}.key=a", *added_teacher("b", model_path="{teacher}"))
+    routed += (
+        "data.val_files={routed}",
+        "trainer.test_freq=2",
+        "trainer.keep_best.count=1",
+        f"trainer.keep_best.metric={KL}",
+    )
+    config = unnamed(*routed).config
+    for teacher, key in itertools.product(
+        config.distillation.teacher_models.values(), ("weight", "loss_mode", "options")
+    ):
+        with open_dict(teacher):
+            del teacher[key]
+    saved_by(config)
+    plan = unnamed(*routed).plan
+    assert "no setting has changed" in plan and "ranks only" not in plan
 
 
 def test_a_recipes_name_is_a_default_and_a_chosen_name_or_folder_is_not(unnamed, inspector):

@@ -10,6 +10,7 @@ from transfer_queue import KVBatchMeta
 from verl.trainer.ppo.core_algos import AdaptiveKLController
 from verl.utils.tensordict_utils import get_tensordict
 
+from tests.support.batches import training_loss
 from verl_opd.errors import UserError
 from verl_opd.integration.batch.batch_layout import GIVEN
 from verl_opd.integration.driver import building, given_rows, passes, rewards
@@ -69,13 +70,15 @@ def test_an_adaptive_kl_penalty_goes_on_after_a_resume_as_in_verls_unbroken_cont
         controller.update(current_kl=1.0, n_steps=8)
         return {"advantages": torch.nested.as_nested_tensor([torch.ones(1)] * 5, layout=torch.jagged)}, {"beta": used}
 
+    spec = training_loss("algorithm=opd_grpo").spec
+
     def launch(steps):
         config = OmegaConf.create({"algorithm": {"kl_ctrl": {"kl_coef": 0.5}}})
         trainer = SimpleNamespace(config=config, kl_ctrl_in_reward=AdaptiveKLController(0.5, 0.1, 16))
         run = SimpleNamespace(state=RunState(), updater=SimpleNamespace(note_advantages=lambda are_all_zero: None))
         run.state.load(tmp_path)
         for _ in range(steps):
-            passes.advantages(trainer, None, run, rows.batch, metrics := {})
+            passes.advantages(trainer, spec, run, rows.batch, metrics := {})
             yield metrics["beta"]
         run.state.save(tmp_path)
 

@@ -10,11 +10,11 @@ import pytest
 from tests.e2e import test_eval as evaluation
 from tests.e2e.test_generate import PROMPTS, answers_in, greedy_answers, start_generate
 from tests.e2e.test_policy_gradients import LEARN, REWARD, change
-from tests.e2e.test_teachers import added, greedy_episodes
+from tests.e2e.test_teachers import greedy_episodes
 from tests.support import reference
 from tests.support.byte_models import texts
 from tests.support.given_data import save_answered
-from tests.support.runs import ACTOR, GREEDY, ROLLOUT, TEACHER, TINY
+from tests.support.runs import ACTOR, GREEDY, ROLLOUT, TEACHER, TINY, added_teacher
 from tests.support.selftests import Selftest
 from tests.support.tiny_models import load_adapted, load_model, save_adapter, save_prompts
 from tests.support.vllm_server import CPU_ENVIRONMENT, serve_vllm
@@ -41,8 +41,8 @@ def vllm_everywhere(tiny, tmp_path):
             f"{ROLLOUT}.checkpoint_engine.update_weights_bucket_megabytes=16",
             f"{TEACHER}.model_path={teacher}",
             f"{TEACHER}.key=near",
-            *added("pooled", model_path=teacher, placement="pool"),
-            *added("pooled.inference", **pool),
+            *added_teacher("pooled", model_path=teacher, placement="pool"),
+            *added_teacher("pooled.inference", **pool),
         )
 
     return overrides
@@ -57,7 +57,7 @@ def test_a_teacher_behind_vllm_serve_agrees_with_the_colocated_one(train, tiny, 
     prompts = tiny.prompts[:4] * 2
     data = save_prompts(tmp_path / "twice.parquet", prompts, data_source=["near"] * 4 + ["far"] * 4)
     with serve_vllm(tiny.teacher, "--api-key=secret-4711", "--served-model-name=big") as url:
-        far = added("far", model_path=tiny.teacher, url=url, served_model_name="big", api_key_env="FAR_KEY")
+        far = added_teacher("far", model_path=tiny.teacher, url=url, served_model_name="big", api_key_env="FAR_KEY")
         overrides = ("algorithm=opd", f"data.train_files={data}", f"{TEACHER}.key=near", *far, GREEDY)
         run = train(*overrides, env={"FAR_KEY": "secret-4711"})
     assert "(vllm, by /inference/v1/generate)" in run.log
@@ -76,7 +76,7 @@ def test_another_tokenizer_on_vllm_agrees_with_the_colocated_teacher(train, spel
         run = train(
             *("algorithm=opd", *vllm_everywhere(spellers["digits"]), GREEDY, "data.train_batch_size=9"),
             *(f"actor_rollout_ref.model.path={spellers['student']}", f"data.train_files={data}"),
-            *added("far", model_path=spellers["digits"], url=url),
+            *added_teacher("far", model_path=spellers["digits"], url=url),
             env=CPU_ENVIRONMENT,
         )
     for name in ("topk_reverse_kl", "sampled_reverse_kl"):
@@ -158,7 +158,7 @@ def test_eval_runs_one_vllm_after_another_and_a_served_teacher(tiny, tmp_path):
 
     at_once, finished = [], threading.Event()
     with serve_vllm(tiny.deep_teacher) as url:
-        served = added("b", model_path=tiny.deep_teacher, url=url)
+        served = added_teacher("b", model_path=tiny.deep_teacher, url=url)
         threading.Thread(target=count_the_commands_engines, args=(engines(),), daemon=True).start()
         try:
             result = evaluation.run_eval(folder, *overrides, *served, env=CPU_ENVIRONMENT)

@@ -12,10 +12,9 @@ import transformers
 from PIL import Image
 from tokenizers.pre_tokenizers import ByteLevel
 
-from tests.e2e.test_teachers import added
 from tests.support import reference
 from tests.support.byte_models import texts
-from tests.support.runs import ACTOR, GREEDY, RESPONSE_LENGTH, TEACHER
+from tests.support.runs import ACTOR, GREEDY, RESPONSE_LENGTH, TEACHER, added_teacher
 from tests.support.tiny_models import chat, save_prompts
 from verl_opd.errors import UserError
 from verl_opd.integration.launch.start import check
@@ -113,7 +112,7 @@ def test_colocated_and_pool_teachers_see_the_students_images(train, setup):
     teachers = (
         f"{TEACHER}.model_path={teacher}",
         f"{TEACHER}.key=near",
-        *added("pooled", model_path=teacher, placement="pool"),
+        *added_teacher("pooled", model_path=teacher, placement="pool"),
     )
     # With no learning, the second step differs from the first only in its images.
     run = train(*overrides, *teachers, f"{ACTOR}.optim.lr=0", "trainer.total_training_steps=2", GREEDY)
@@ -156,7 +155,7 @@ def test_on_text_a_vision_model_can_be_compared_by_bytes(train, setup, spellers,
     run = train(
         *("algorithm=opd", f"actor_rollout_ref.model.path={student}", f"data.train_files={data}", GREEDY),
         *(f"{TEACHER}.model_path={teacher}", f"{TEACHER}.key=near", "data.max_prompt_length=64"),
-        *added("pooled", model_path=teacher, placement="pool"),
+        *added_teacher("pooled", model_path=teacher, placement="pool"),
     )
     colocated, pooled = (run.curve(f"teacher/{name}/topk_reverse_kl") for name in ("teacher_model", "pooled"))
     assert colocated == pytest.approx(pooled, rel=1e-4) and colocated[0] > 0

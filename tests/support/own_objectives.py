@@ -1,4 +1,4 @@
-"""A user's own file: a function for each slot, which between them read every field."""
+"""A user's own file: functions for each slot, which between them read every field."""
 
 import torch
 
@@ -42,3 +42,30 @@ def squared_log_ratio(student, teacher):
 
 def half_where_given(mask, on_policy):
     return mask * (0.5 + 0.5 * on_policy[:, None])
+
+
+def by_the_batch(entropy, teacher_log_prob, row_difficulty, reward, group, truncated, mask, step, state, log):
+    state["usual"] = (state.get("usual", 1.0) + entropy[mask].mean()) / 2
+    state["steps"] = state.get("steps", 0) + step
+    in_group = group[:, None] == group
+    above_group = reward - (in_group * reward).sum(dim=-1) / in_group.sum(dim=-1)
+    of_rows = row_difficulty + above_group + truncated + state["steps"] / 4
+    log("usual", state["usual"])
+    log("max_of_rows", of_rows)
+    return of_rows[:, None] * entropy / state["usual"] * teacher_log_prob / teacher_log_prob[mask].mean()
+
+
+def above_the_median(divergence, mask):
+    return divergence > divergence[mask].median()
+
+
+def by_its_row(group_rewards, row_is_hard, truncated, step, mask, log):
+    failed = group_rewards.isnan().sum(dim=-1)
+    if failed[mask.any(dim=-1)].any():  # so that only some micro-batches log it
+        log("failed", failed)
+    return mask * (group_rewards.nanmean(dim=-1) + failed + ~row_is_hard + 2 * truncated + step)[:, None]
+
+
+def second_opinion(student_dist_b, teacher_dist_b, divergence_b, teacher_entropy_b, teacher_entropy, log_prob):
+    gap = (student_dist_b.exp() - teacher_dist_b.exp()).square().sum(dim=-1)
+    return gap + divergence_b * teacher_entropy_b + teacher_entropy * log_prob

@@ -32,3 +32,9 @@ def starts_low(solution_str, extra_info, **_):
 
 def only_short_questions(messages, row, group):
     return messages if messages[-1]["content"].count(" ") < 3 else None
+
+
+def only_when_poor(messages, answer):
+    """`acc` is what the reward manager adds to a plain number."""
+    assert answer["acc"] == answer["reward"] and isinstance(answer["text"], str)
+    return messages if answer["reward"] < 0.5 else None

@@ -44,6 +44,10 @@ ENDLESS = ("trainer.total_training_steps=1000", "trainer.total_epochs=1000", "tr
 Update = namedtuple("Update", "number prompts lr")
 
 
+def added_teacher(name, **keys):
+    return tuple(f"+distillation.teacher_models.{name}.{key}={value}" for key, value in keys.items())
+
+
 def require_isolation():
     """Ray asks cloud metadata addresses on every start."""
     if [name for _, name in socket.if_nameindex() if psutil.net_if_stats()[name].isup] != ["lo"]:

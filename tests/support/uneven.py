@@ -3,9 +3,12 @@
 Each function makes the inputs, and returns the work as a function.
 """
 
+import pickle
+from functools import partial
 from types import SimpleNamespace
 
 import torch
+from transfer_queue import KVBatchMeta
 from verl.utils.tensordict_utils import get_tensordict
 
 from tests.support.batches import fill_table, training_loss
@@ -18,9 +21,14 @@ from verl_opd.integration.batch import batch_layout
 from verl_opd.integration.batch.batch_layout import nested
 from verl_opd.integration.batch.response_index import ResponseIndex
 from verl_opd.integration.batch.score_fields import as_fields
+from verl_opd.integration.driver import whole_batch
 from verl_opd.integration.driver.reward_advantages import advantage_fields
+from verl_opd.integration.driver.row_fields import row_fields
 from verl_opd.integration.driver.scored_batch import ScoredBatch
 from verl_opd.integration.worker.report import RankReport
+from verl_opd.runs.states import FunctionStates
+from verl_opd.training.functions import Functions
+from verl_opd.training.host import UpdateInfo
 
 VOCAB, WIDTH, TOPK = 128, 32, 64
 TOKEN_LOSS = f"algorithm.token_loss.fn={__file__}:top_k_gap"
@@ -81,6 +89,27 @@ def advantages_on_driver(lengths):
     algorithm, spec = config_with(*overrides).algorithm, training_loss(*overrides).spec
     data, keys = rollouts(lengths)
     return lambda: advantage_fields(data, keys, algorithm, spec, None)
+
+
+def above_the_batch(entropy, teacher_log_prob, log_prob, reward, group, mask, state):
+    state["entropy"] = entropy[mask].quantile(0.8)
+    return (entropy > state["entropy"]) * (teacher_log_prob - log_prob) * (1 - reward)[:, None]
+
+
+def batch_function_on_driver(lengths):
+    """From the ranks' pickled reports to the fields that are stored."""
+    named = f"algorithm.token_weight.fn={__file__}:above_the_batch", "algorithm.token_weight.scope=batch"
+    spec, (data, keys) = training_loss(*named).spec, rollouts(lengths)
+    rows = zip(keys, data["old_log_probs"].unbind(), strict=True)
+    fields = {key: {"entropy": -x, "teacher_log_prob": 2 * x, "log_prob": 1 * x, "mask": x < 1} for key, x in rows}
+    sent, batch = pickle.dumps(RankReport(fields=fields)), KVBatchMeta(keys=keys, tags=[{}] * len(keys))
+    call = partial(Functions(FunctionStates(), 0).on_whole_batch, update=UpdateInfo())
+
+    def work():
+        data.update(row_fields(data, batch, spec))
+        return whole_batch.results(data, keys, pickle.loads(sent).fields, spec, call)
+
+    return work
 
 
 def loss_in_worker(lengths, *overrides, with_head=True):

@@ -37,7 +37,8 @@ def _packed(state: dict[Any, Any]) -> bytes | None:
     """None unless it can also be read back."""
     file = io.BytesIO()
     try:
-        torch.save(state, file)
+        # A view would be saved with all of the tensor that it is from.
+        torch.save({key: value.clone() if isinstance(value, Tensor) else value for key, value in state.items()}, file)
         read_state(file.getvalue())
     except Exception:
         return None

@@ -57,7 +57,7 @@ class _Trial:
         self._fields = {**distributions, **function.fields}
         self._has_schedule = function.reads(*SCHEDULE)
         self._gave_gradient = False
-        self._state: bytes | None = None
+        self._state = run.state
         self.doubt: str | None = None
 
     def run(self, symbols: int) -> None:
@@ -88,19 +88,25 @@ class _Trial:
     def _moments(self, batch: MadeUpBatch) -> list[float]:
         if not self._has_schedule:
             return [START]
-        return progress_of_each_branch(
-            lambda progress, step: self._call(replace(batch, progress=progress, step=step)), self._run.steps
-        )
+
+        def call(progress: float, step: int) -> None:
+            try:
+                self._call(replace(batch, progress=progress, step=step))
+            except _Fatal:
+                if not self._function.reads("state"):  # which may lack what a step that was left out would have set
+                    raise
+
+        return progress_of_each_branch(call, self._run.steps)
 
     def _follow_a_run(self, batch: MadeUpBatch) -> None:
         """Its rows come in a fixed order, so it may depend on them all. Each call gets the state of the one before."""
         if self._run.steps_done:
-            self._state = self._run.state
             self._outcome(self._at(batch, min(self._run.steps_done / self._run.steps, 1)), judges_values=True)
-            self._state = None
-        for progress in self._moments(batch):
+        moments, self._state = self._moments(batch), None
+        for progress in moments:
             self._outcome(self._at(batch, progress), judges_values=True)
-        watched, _, _ = self._call(self._at(batch, 1 / self._run.steps).with_every_answer_wrong())
+        # Also the second call of a function that names no step.
+        watched, _, _ = self._call(self._at(batch, moments[-1]).with_every_answer_wrong())
         if (fault := watched.fault()) and self._function.reads("reward", "group_rewards"):
             self.doubt = self.doubt or f"On a made-up batch in which every reward is 0, {fault}"
 

@@ -45,6 +45,8 @@ def some_teacher_has_a_weight(config: DictConfig, facts: Facts) -> Findings:
 def every_row_has_its_teachers(config: DictConfig, facts: Facts) -> Findings:
     teachers, column = facts.teachers, config.distillation.teacher_key
     for key, table in facts.tables.items() if teachers else ():
+        if key != _TRAINING and config.data.val_files == config.data.train_files:
+            continue
         if (values := route_values(table, config, teachers)) is None:
             yield Refusal(
                 f"{key} has no column distillation.teacher_key={column}. "

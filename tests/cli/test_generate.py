@@ -149,6 +149,13 @@ def test_each_teacher_answers_its_own_rows(generate, tiny):
     assert [row["response"] for row in rows[1::2]] == ["w5"] * 20
 
 
+def test_of_a_rows_teachers_the_heaviest_answers(generate, tiny):
+    with serve_teacher(None, model=tiny.student, write=lambda _: ("w5", "stop")) as other:
+        rows = generate(f"{TEACHER}.key='*'", *added_teacher("b", model_path=tiny.student, url=other.url, weight=2))
+    assert_whole(rows[::2], range(0, 40, 2))
+    assert [row["response"] for row in rows[1::2]] == ["w5"] * 20
+
+
 def test_it_answers_the_prompts_that_training_would_use(generate, tmp_path, capsys):
     from verl.utils.dataset.rl_dataset import RLHFDataset
 

@@ -16,7 +16,13 @@ ANSWER = f"{TEACHER}.prompt_fn=FILE:mine {WEIGHT}.fn=null"
 
 @pytest.fixture(scope="module")
 def data(tiny, tmp_path_factory):
-    columns = {"level": [0, 1, 2, 1] * 2, "flag": [True, False] * 4, "word": ["1"] * 8, "gaps": [1.0] * 7 + [None]}
+    columns = {
+        "level": [0, 1, 2, 1] * 2,
+        "flag": [True, False] * 4,
+        "word": ["1"] + ["hard"] * 7,
+        "csv": ["0.5", " 3"] * 4,
+        "gaps": [1.0] * 7 + [None],
+    }
     columns |= {"nan": [float("nan")] * 8, "data_source": ["a"] * 5 + ["b"] * 3, "response": ["w1"] * 8}
     return save_prompts(tmp_path_factory.mktemp("columns") / "data.parquet", tiny.prompts, **columns)
 
@@ -36,7 +42,8 @@ REFUSED = [
     ("teacher_entropy_teacher_modl: 1", "", "Did you mean teacher_entropy_teacher_model?"),
     ("mask, row_limit=3: mask", "", "put a `*` before it"),
     ("row_levl, mask: mask", "", "needs a column levl, which data.train_files lacks (it has: "),
-    ("row_word, mask: mask", "", "8 row(s) of data.train_files have none: row 1 has '1'"),
+    ("row_word, mask: mask", "", "7 row(s) of data.train_files have none: row 2 has 'hard'"),
+    ("row_index, mask: mask", "", "verl has a field of that name"),
     ("row_gaps, mask: mask", "", "1 row(s) of data.train_files have none: row 8 has None"),
     ("row_nan, mask: mask", "", "row 1 has nan"),
     ("row_level, mask: mask * torch.ones(2)[row_level, None]", "", "IndexError"),
@@ -80,6 +87,7 @@ REFUSED = [
         "takes one teacher for a row",
     ),
     ("messages, answer: messages if answer['reward'] else 1", ANSWER, "it returned 1"),
+    ("", f"{TEACHER}.prompt_fn=torch:exp", "cannot be loaded (no signature"),
     ("prompt, answer: prompt", ANSWER, "missing 1 required positional argument: 'prompt'"),
 ]
 
@@ -99,6 +107,7 @@ def test_whatever_reads_a_reward_needs_something_that_scores(weighted, source, o
 
 
 PLANNED = [
+    ("row_csv, mask: mask * row_csv[:, None]", "", "reads row_csv, mask"),
     ("row_flag, mask: mask & ~row_flag[:, None]", "", "reads row_flag, mask"),
     ("row_level, mask: mask * torch.ones(3)[row_level, None]", "", "tail       sampled"),
     ("reward, mask: mask * reward[:, None]", "", "objective  reverse_kl on the teacher's top 8, with a tail bucket"),

@@ -4,6 +4,7 @@ import functools
 import re
 
 import pytest
+from omegaconf import OmegaConf
 from transformers import AutoConfig
 
 from tests.support.configs import config_with
@@ -53,6 +54,19 @@ def warnings_of(*overrides):
     findings = list(findings_on_memory(config := config_with(*overrides), teachers_of(config), estimate_of))
     print(findings[0].text)
     return [finding.text for finding in findings if isinstance(finding, Caution)]
+
+
+def test_teachers_on_one_row_add_their_scores_and_routed_ones_do_not():
+    def on_host(first, second):
+        keys = f"{TEACHER}.key='{first}'", f"+distillation.teacher_models.b.key='{second}'"
+        config = config_with("recipe=nemo_qwen3_4b", *keys, "distillation.distillation_loss.topk=16384")
+        teachers = config.distillation.teacher_models
+        teachers.b = OmegaConf.to_container(teachers.teacher_model) | dict(teachers.b)
+        found = estimate_of(config)
+        assert list(found.passes) == ["teacher_model", "b"]
+        return found.host
+
+    assert on_host("a", "b") < on_host("a", "a") == on_host("*", "b")
 
 
 def test_the_sizes_are_those_of_the_model_cards():

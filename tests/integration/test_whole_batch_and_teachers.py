@@ -183,7 +183,7 @@ def assert_metrics(metrics, views):
     for name, logged in (("a", "teacher/teacher_model"), ("b", "teacher/b")):
         right[f"{logged}/topk_reverse_kl"] = plain.token_mean(view.divergence(name) for view in views).item()
         right[f"{logged}/sampled_reverse_kl"] = -plain.token_mean(view.gap(name) for view in views).item()
-        right[f"{logged}/token_share"] = 1
+        right[f"{logged}/token_share"], right[f"{logged}/loss"] = 1, right[f"{logged}/topk_reverse_kl"]
     assert metrics == pytest.approx(right, rel=1e-5)
 
 

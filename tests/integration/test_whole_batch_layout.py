@@ -53,10 +53,10 @@ def test_an_episode_counts_once_in_its_group_and_a_failed_one_is_nan(spec_for):
     torch.testing.assert_close(found, torch.tensor([[1, NAN, 0.5]] * 3 + [[NAN] * 3] * 2), equal_nan=True)
 
 
-@pytest.mark.parametrize(("cell", "dtype"), [(True, torch.bool), (3, torch.int64), (0.5, torch.float32)])
-def test_a_column_keeps_its_kind(spec_for, cell, dtype):
+@pytest.mark.parametrize(("cell", "value"), [(True, True), (3, 3), (0.5, 0.5), ("3", 3.0), ("FALSE", False)])
+def test_a_column_keeps_its_kind(spec_for, cell, value):
     (found,) = fields_of({"a_0_0": row("a", 0.0, level=cell)}, spec_for("row_level")).values()
-    assert found.dtype == dtype and found.item() == cell
+    torch.testing.assert_close(found, torch.tensor([[value]]))
 
 
 def test_a_cell_that_the_guards_could_not_see_stops_the_run(spec_for):

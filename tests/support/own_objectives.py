@@ -69,3 +69,7 @@ def by_its_row(group_rewards, row_is_hard, truncated, step, mask, log):
 def second_opinion(student_dist_b, teacher_dist_b, divergence_b, teacher_entropy_b, teacher_entropy, log_prob):
     gap = (student_dist_b.exp() - teacher_dist_b.exp()).square().sum(dim=-1)
     return gap + divergence_b * teacher_entropy_b + teacher_entropy * log_prob
+
+
+def away_from_b(log_prob, teacher_log_prob_b):
+    return log_prob * teacher_log_prob_b.exp()

@@ -257,6 +257,24 @@ def test_no_reply_of_a_model_that_is_swapped_in_between_two_requests_is_used(kin
         assert_right(reply, response)
 
 
+def test_no_reply_to_a_request_that_was_sent_while_another_model_was_known_to_be_there_is_used(kind):
+    def score(ids):
+        swap(server, BIGRAMS)  # the right one is back before the check of this reply
+        return BIGRAMS[::-1][ids]
+
+    async def run():
+        server.score_fn, server.root = score, "org/other"
+        with pytest.raises(service.Transient):
+            await client._watch.check()
+        reply = await client.score(PROMPT, RESPONSE)
+        await client.close()
+        return reply
+
+    with teacher(kind) as server:
+        client = client_of(server, retries=0)
+        assert_right(asyncio.run(asyncio.wait_for(run(), 60)), RESPONSE)
+
+
 def test_a_model_that_keeps_coming_and_going_fails_the_sample():
     def score(ids):
         """The other one answers each sample and the check after it."""

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from verl_opd.config.wording import as_literal
 from verl_opd.objectives.slots import SLOTS
 from verl_opd.paths import PACKAGE
 from verl_opd.whole_file import replace_when_whole
@@ -62,5 +63,5 @@ def keep_copies(settings: Mapping[str, Any], folder: Path) -> list[dict[str, str
             (folder / copy).parent.mkdir(parents=True, exist_ok=True)
             with replace_when_whole(folder / copy) as draft:
                 draft.write_bytes(content)
-            copies.append({"key": key, "copy": str(copy)})
+            copies.append({"key": key, "copy": as_literal(str(copy))})
     return copies

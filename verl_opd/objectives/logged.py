@@ -25,22 +25,24 @@ class LoggedSums:
         self.tokens.update(other.tokens)
 
     def metrics(self) -> dict[str, float]:
-        return {PREFIX + name: total / self.tokens[name] for name, total in self.sums.items() if self.tokens[name]}
+        return {name: total / self.tokens[name] for name, total in self.sums.items() if self.tokens[name]}
 
 
 class LoggedMeans:
     def __init__(self) -> None:
         self._calls: list[tuple[str, Tensor, Tensor]] = []  # on the device, so that no micro-batch waits for them
 
+    def add(self, metric: str, values: Tensor, mask: Tensor) -> None:
+        self._calls.append((metric, torch.where(mask, values.detach(), 0).sum(), mask.sum()))
+
     def logger(self, mask: Tensor) -> Callable[[str, Any], None]:
         def log(name: str, value: Any) -> None:
             if not (isinstance(name, str) and _NAME.fullmatch(name)):
                 raise ValueError(f"log needs a name of letters, digits and _./- first, and got {name!r:.60}")
-            values = torch.as_tensor(value, dtype=torch.float32, device=mask.device).detach()
+            values = torch.as_tensor(value, dtype=torch.float32, device=mask.device)
             if values.shape not in ((), (1,), mask.shape[:1], (len(mask), 1), mask.shape):
                 raise ValueError(f"log({name!r}) got the shape {list(values.shape)}, and takes a number, [B] or [B, R]")
-            by_token = values[:, None] if values.dim() == 1 else values
-            self._calls.append((name, torch.where(mask, by_token, 0).sum(), mask.sum()))
+            self.add(PREFIX + name, values[:, None] if values.dim() == 1 else values, mask)
 
         return log
 

@@ -44,7 +44,7 @@ class IdentityWatch:
 
     def __init__(self, connection: TeacherConnection, identity: Identity, route: Route, probe: Question) -> None:
         self._connection, self._identity, self._route, self._probe = connection, identity, route, probe
-        self._swaps_seen = 0
+        self._swaps_seen, self._is_swapped = 0, False
         self._checks_begun = self._last_passed = 0
         self._turn = asyncio.Lock()
 
@@ -61,6 +61,8 @@ class IdentityWatch:
         await self.check_name()
         if self._identity.probe_scores:
             self._require_same(replace(self._identity, probe_scores=await self.score_probe()))
+        # The way back counts too: a request that was sent in between may have met the other model.
+        self._swaps_seen, self._is_swapped = self._swaps_seen + self._is_swapped, False
 
     async def score_probe(self) -> list[float]:
         try:
@@ -71,7 +73,7 @@ class IdentityWatch:
 
     def _require_same(self, found: Identity) -> None:
         if difference := found.difference(self._identity):
-            self._swaps_seen += 1
+            self._swaps_seen, self._is_swapped = self._swaps_seen + 1, True
             raise Transient(difference)
 
     async def stamped(self, attempt: Awaitable[Result]) -> tuple[Result, int]:

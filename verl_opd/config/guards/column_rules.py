@@ -13,6 +13,18 @@ from verl_opd.objectives.columns import as_number
 
 _DATA = "data.train_files"
 _VALUES_TRIED = 5
+# verl writes its own values over these on their way to the update.
+_OVERWRITTEN: tuple[str, ...] = (
+    "index",
+    "uid",
+    "global_steps",
+    "entropy",
+    "log_probs",
+    "old_log_probs",
+    "ref_log_prob",
+    "values",
+)
+_OVERWRITTEN += ("advantages", "returns", "token_level_rewards", "loss_mask", "input_ids", "position_ids")
 
 
 def columns_are_numbers(config: DictConfig, facts: Facts) -> Findings:
@@ -24,6 +36,9 @@ def columns_are_numbers(config: DictConfig, facts: Facts) -> Findings:
         if field.column
     }
     for column, reader in readers.items() if _DATA in facts.datasets else ():
+        if column in _OVERWRITTEN:
+            yield Refusal(f"{reader} cannot read the column {column}, since verl has a field of that name. Rename it.")
+            continue
         values, names = _values_of(column, config, facts)
         if column not in names:
             guess = nearest(column, names)
@@ -38,7 +53,7 @@ def columns_are_numbers(config: DictConfig, facts: Facts) -> Findings:
             yield Refusal(
                 f"{reader} needs a finite number or a boolean in the column {column}, but {len(bad):,} row(s) of "
                 f"{_DATA} have none: row {bad[0] + 1:,} has {values[bad[0]]!r:.60}. "
-                "Store numbers there, with no text and no gaps."
+                "Give every row one."
             )
         elif distinct := sorted({number for number in numbers if number is not None}):
             places = (place * (len(distinct) - 1) // (_VALUES_TRIED - 1) for place in range(_VALUES_TRIED))

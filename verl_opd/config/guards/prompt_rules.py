@@ -1,5 +1,6 @@
 """Tries each teacher's own prompt on the data, shows it, and learns how long it can be."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from itertools import islice, product
@@ -40,7 +41,7 @@ def prompt_functions_can_work(config: DictConfig, facts: Facts) -> Findings:
             continue
         named = f"{teacher.setting('prompt_fn')}={name}"
         try:
-            teacher.prompt_spec.load_prompt_fn()
+            inspect.signature(teacher.prompt_spec.load_prompt_fn())
         except Exception as error:
             yield Refusal(
                 f"{named} cannot be loaded ({first_line(error)}). Set it to file.py:function or module:function."

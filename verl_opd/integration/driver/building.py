@@ -31,6 +31,8 @@ def checked_spec(config: DictConfig) -> RunSpec:
     import_user_libraries(config.actor_rollout_ref.model.external_lib)
     spec = spec_of(config)
     require_marker(spec.launch_marker)
+    for function in spec.objective.batch_functions:
+        function.load()  # this node may not see its file
     _require_one_node_for_own_environment(spec.environment)
     return spec
 

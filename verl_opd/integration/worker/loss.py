@@ -92,6 +92,8 @@ class _Terms:
         objective, batch, by_seat = self._objective, self._batch, self._fields.divergences
         per_token = self._seats.weighted_sum(by_seat)
         self._diagnostics.describe_divergence(per_token)
+        if len(by_seat) > 1 or (objective.divergence and objective.divergence.by_teacher):
+            self._log_each_teachers_loss()
         if objective.loss_mode in SAMPLED_ESTIMATORS:
             self._diagnostics.add_token_mean("distillation/abs_loss", per_token.abs(), TAUGHT)
         if objective.loss_mode in ("k3", "low_var_kl"):
@@ -108,6 +110,13 @@ class _Terms:
         if objective.follows_verl:
             self._diagnostics.add_share_of_total("distillation/loss", loss, TAUGHT)
         return loss
+
+    def _log_each_teachers_loss(self) -> None:
+        for seat, values in zip(self._seats, self._fields.divergences, strict=True):
+            for index, teacher in seat.teachers.items():
+                if self._objective.has_divergence_to(teacher):
+                    tokens = self._batch.mask & seat.tokens_of([index])
+                    self._loss.logged.add(f"teacher/{teacher.name}/loss", values, tokens)
 
     def token_loss(self, function: NamedFunction) -> Tensor:
         return self._aggregated_with_weights(self._result_of(function, "token_loss"))

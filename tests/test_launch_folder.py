@@ -1,11 +1,13 @@
 """Which paths of a config are tied to the launch's folder. tests/e2e/test_cluster.py runs with them."""
 
+from itertools import permutations
+
 import pytest
 from omegaconf import OmegaConf
 
 from tests.support.configs import config_with
 from tests.support.runs import ROLLOUT, TEACHER
-from verl_opd.config.paths import anchor_paths
+from verl_opd.config.paths import anchor_paths, anchor_paths_and_keep_links
 from verl_opd.config.teachers import teachers_of
 
 MODEL = "actor_rollout_ref.model"
@@ -63,3 +65,20 @@ def test_a_served_models_own_template_is_found_from_every_node(tmp_path, monkeyp
 def test_in_a_ray_job_each_node_reads_its_own_copy(tmp_path, monkeypatch):
     config = anchored(tmp_path / "runtime_resources" / "working_dir_files" / "_ray_pkg_0", monkeypatch)
     assert config.actor_rollout_ref.model.path == "./student"
+
+
+@pytest.mark.parametrize("order", permutations(["default_local_dir", "rollout_data_dir", "validation_data_dir"]))
+def test_a_stored_path_that_starts_with_another_gets_the_launchs_folder_once(tmp_path, monkeypatch, order):
+    first, second, third = (f"trainer.{name}" for name in order)
+    config = config_with("algorithm=opd")
+    for key, link in {
+        first: "out/${trainer.experiment_name}",
+        second: f"${{{first}}}",
+        third: f"${{{second}}}/x",
+    }.items():
+        OmegaConf.update(config, key, link)
+    monkeypatch.chdir(tmp_path)
+    anchor_paths_and_keep_links(config, ())
+    config.trainer.experiment_name = "next"
+    found = [OmegaConf.select(config, key) for key in (first, second, third)]
+    assert found == [f"{tmp_path}/out/next", f"{tmp_path}/out/next", f"{tmp_path}/out/next/x"]

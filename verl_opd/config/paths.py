@@ -36,12 +36,21 @@ def anchor_paths(config: DictConfig, teachers: Sequence[Teacher]) -> None:
 def anchor_paths_and_keep_links(config: DictConfig, teachers: Sequence[Teacher]) -> None:
     """For a config that is stored: a path that is made of `${...}` goes on following those keys."""
     typed, paths = dict(_leaves(OmegaConf.to_container(config))), dict(_absolute_paths(config, teachers))
-    for key in sorted(paths.keys() & typed.keys(), key=lambda key: "${" in typed[key]):
+    relative_links = []
+    for key in paths.keys() & typed.keys():
         path = OmegaConf.select(config, key)
         if "${" not in typed[key] or path.startswith("file://"):
             OmegaConf.update(config, key, as_literal(paths[key]))
         elif path != paths[key] and not os.path.isabs(path):
-            OmegaConf.update(config, key, f"{as_literal(os.getcwd())}/{typed[key]}")
+            relative_links.append(key)
+    # All get the folder in front. Each then loses it again if it starts with another key's path, in whatever order.
+    in_folder = {key: f"{as_literal(os.getcwd())}/{typed[key]}" for key in relative_links}
+    for key, path in in_folder.items():
+        OmegaConf.update(config, key, path)
+    for key, path in in_folder.items():
+        OmegaConf.update(config, key, typed[key])
+        if not os.path.isabs(OmegaConf.select(config, key)):
+            OmegaConf.update(config, key, path)
 
 
 def _absolute_paths(config: DictConfig, teachers: Sequence[Teacher]) -> Iterator[tuple[str, str]]:

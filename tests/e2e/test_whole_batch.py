@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 
-from tests.support import whole_runs
+from tests.support import reference, whole_runs
 from tests.support.own_reference import FILE
-from tests.support.runs import ACTOR, ROLLOUT, SUPPORT, TEACHER, added_teacher
+from tests.support.runs import ACTOR, RESPONSE_LENGTH, ROLLOUT, SUPPORT, TEACHER, added_teacher
 from tests.support.teacher_server import serve_model
-from tests.support.tiny_models import load_model, make_prompts, prompt_ids, save_prompts
+from tests.support.tiny_models import CHAT_STOP, load_model, make_prompts, prompt_ids, save_prompts
 from verl_opd.report import write_report
 from verl_opd.runs.folder import RunFolder
 
@@ -41,6 +41,7 @@ def run(train, tiny, tmp_path_factory):
                 "reward.custom_reward_function.name=fickle",
             ),
             *("distillation.teacher_requests.max_failed_share=0.3", "trainer.total_training_steps=2"),
+            *(f"data.val_files={tiny.data}", "trainer.test_freq=2"),
             *(f"{ACTOR}.optim.lr=1e-3", *whole_runs.KEEPING),
             folder=folder,
             env=whole_runs.SPYING,
@@ -56,6 +57,16 @@ def recomputed(run, tiny):
 def test_each_step_matches_a_plain_recomputation(run, recomputed):
     for step, right, _ in recomputed:
         assert {name: run.steps[step].metrics[name] for name in right} == pytest.approx(right, rel=1e-4)
+
+
+def test_validation_gives_the_weighted_mean_of_the_teachers_kl(run, tiny):
+    student = whole_runs.student_before(run, 3, tiny.student)
+    episodes = reference.greedy_episodes(student, tiny.prompts, RESPONSE_LENGTH, [CHAT_STOP])
+    a, b = (
+        reference.token_losses(student, load_model(each), episodes).mean().item()
+        for each in (tiny.teacher, tiny.tied_student)
+    )
+    assert run.curve("val-aux/teacher_kl") == pytest.approx([(0.7 * a + 1.5 * b) / 2.2], rel=1e-4)
 
 
 def test_a_row_is_left_out_if_its_reward_or_any_of_its_teachers_fails(run, recomputed):

@@ -71,8 +71,8 @@ ON_FSDP = {
         of_each(lambda view: 0.7 * view.divergence(tail="sampled") + 1.5 * view.divergence("b", "jsd", weight=0.2)),
     ),
     "the whole vocabulary": (
-        (*BOTH, f"{LOSS}.support=full"),
-        of_each(partial(plain.summed, shares=SHARES, support="full")),
+        (*BY_THE_BATCH, f"{LOSS}.support=full"),
+        partial(by_the_batch, support="full"),
     ),
     "each teacher term is clipped": (
         (*BOTH, "algorithm=opd_pg", "algorithm.teacher_advantage.clip=1"),

@@ -85,9 +85,9 @@ def summed(view, shares, **options):
     return sum(share * view.divergence(name, **options) for name, share in shares.items())
 
 
-def by_the_batch(views, shares, step):
+def by_the_batch(views, shares, step, **options):
     weights, _ = weights_by_the_batch(views, shares, step, {})
-    return [weight * summed(view, shares) for weight, view in zip(weights, views, strict=True)]
+    return [weight * summed(view, shares, **options) for weight, view in zip(weights, views, strict=True)]
 
 
 def above_the_median(views, shares):

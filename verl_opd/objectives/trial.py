@@ -100,8 +100,8 @@ class _Trial:
 
     def _follow_a_run(self, batch: MadeUpBatch) -> None:
         """Its rows come in a fixed order, so it may depend on them all. Each call gets the state of the one before."""
-        if self._run.steps_done:
-            self._outcome(self._at(batch, min(self._run.steps_done / self._run.steps, 1)), judges_values=True)
+        if 0 < self._run.steps_done < self._run.steps:
+            self._outcome(self._at(batch, self._run.steps_done / self._run.steps), judges_values=True)
         moments, self._state = self._moments(batch), None
         for progress in moments:
             self._outcome(self._at(batch, progress), judges_values=True)

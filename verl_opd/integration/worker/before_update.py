@@ -7,12 +7,14 @@ from tensordict import TensorDict
 from torch import Tensor
 
 from verl_opd.config.passes import field_needing_a_pass
+from verl_opd.config.spec import RunSpec
 from verl_opd.integration.batch.batch_layout import OLD_ENTROPY, OLD_SYMBOL_LOG_PROBS, in_seat
 from verl_opd.integration.batch.response_index import ResponseIndex
 from verl_opd.integration.worker.batch_scores import BatchScores
 from verl_opd.integration.worker.micro_batch import MicroBatch
 from verl_opd.integration.worker.objective_pass import ObjectivePass
 from verl_opd.integration.worker.token_fields import TokenFields
+from verl_opd.integration.worker.token_passes import Choice
 from verl_opd.objectives.fields import Extent, zero_outside
 from verl_opd.training.scores import RowId
 
@@ -21,6 +23,10 @@ class FieldsPass(ObjectivePass):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.rows: dict[RowId, dict[str, Tensor]] = {}  # at the live tokens, on the host
+
+    def _choices_of(self, spec: RunSpec) -> dict[int, Choice]:
+        is_read = any(function.reads("divergence") for function in spec.objective.batch_functions)
+        return super()._choices_of(spec) if is_read else {}
 
     def needs_the_student(self, data: TensorDict) -> bool:
         spec = self.spec

@@ -90,9 +90,13 @@ class Objective:
         return self.task_rewards or self.need_of(Input.SCORED_ANSWERS) is not None
 
     @property
+    def divergences(self) -> list[NamedFunction]:
+        """The run's, and then the teachers' own."""
+        return [self.divergence.function, *self.divergence.by_teacher.values()] if self.divergence else []
+
+    @property
     def functions(self) -> list[NamedFunction]:
-        divergences = (self.divergence.function, *self.divergence.by_teacher.values()) if self.divergence else ()
-        return [each for each in (*divergences, self.token_advantage, self.token_weight, self.token_loss) if each]
+        return [each for each in (*self.divergences, self.token_advantage, self.token_weight, self.token_loss) if each]
 
     @property
     def batch_functions(self) -> list[NamedFunction]:

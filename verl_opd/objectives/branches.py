@@ -41,7 +41,7 @@ def progress_of_each_branch(run: Callable[[float, int], object], steps: int) -> 
     Gives those, the values between them, and one value for each set of operations.
     """
     thresholds: set[float] = set()
-    noting_progress = _number_that_notes(float, lambda other: thresholds.add(other))
+    noting_progress = _number_that_notes(float, thresholds.add)
     noting_step = _number_that_notes(int, lambda other: thresholds.update(((other - 1) / steps, other / steps)))
     by_operations: dict[frozenset[Any], list[float]] = {}
     for progress in _GRID:

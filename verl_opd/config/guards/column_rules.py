@@ -14,17 +14,10 @@ from verl_opd.objectives.columns import as_number
 _DATA = "data.train_files"
 _VALUES_TRIED = 5
 # verl writes its own values over these on their way to the update.
-_OVERWRITTEN: tuple[str, ...] = (
-    "index",
-    "uid",
-    "global_steps",
-    "entropy",
-    "log_probs",
-    "old_log_probs",
-    "ref_log_prob",
-    "values",
+_OVERWRITTEN = (
+    *("index", "uid", "global_steps", "entropy", "log_probs", "old_log_probs", "ref_log_prob", "values"),
+    *("advantages", "returns", "token_level_rewards", "loss_mask", "input_ids", "position_ids"),
 )
-_OVERWRITTEN += ("advantages", "returns", "token_level_rewards", "loss_mask", "input_ids", "position_ids")
 
 
 def columns_are_numbers(config: DictConfig, facts: Facts) -> Findings:

@@ -75,7 +75,7 @@ def settings_are_read(config: DictConfig, facts: Facts) -> Findings:
     objective, defaults = facts.objective, base_defaults()
     if not objective.token_loss and objective.token_loss_coef != defaults["algorithm"]["token_loss"]["coef"]:
         yield Caution(f"algorithm.token_loss.coef is not used, since {TOKEN_LOSS.key} is not set.")
-    divergences = [function for function in objective.functions if not function.slot.takes_fields]
+    divergences = objective.divergences
     for name, value in shared_options(config).items():
         is_default = value == defaults["distillation"]["distillation_loss"][name]
         if divergences and not is_default and all(each.options.get(name) != value for each in divergences):

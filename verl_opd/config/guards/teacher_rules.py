@@ -42,7 +42,7 @@ def placement_is_complete(config: DictConfig, facts: Facts) -> Findings:
 def self_teachers_know_more(config: DictConfig, facts: Facts) -> Findings:
     for teacher in facts.teachers:
         is_the_student = teacher.placement.is_student and not teacher.prompt_spec.keys_in_use
-        is_alone = not any(other.seat != teacher.seat for other in facts.teachers)  # or it holds the student back
+        is_alone = all(other.seat == teacher.seat for other in facts.teachers)  # or it holds the student back
         if is_the_student and is_alone and not facts.objective.task_rewards:
             yield Caution(
                 f"A self-teacher with no {teacher.setting('prompt_key')}, system_prompt or prompt_fn has nothing to "

@@ -27,6 +27,11 @@ def in_seat(name: str, seat: int) -> str:
     return f"{name}_seat{seat}" if seat else name
 
 
+def teacher_fields(seats: range) -> list[str]:
+    """What `teachers_by_seat` reads."""
+    return [in_seat(TEACHER, seat) for seat in seats]
+
+
 def all_in_seat(values: Mapping[str, Tensor], seat: int) -> dict[str, Tensor]:
     return {in_seat(name, seat): each for name, each in values.items()}
 

@@ -28,8 +28,7 @@ _CHARACTER_TOKENS = 4  # the most that one character can span
 
 
 def input_fields(spec: RunSpec) -> list[str]:
-    teachers = (batch_layout.in_seat(batch_layout.TEACHER, seat) for seat in spec.seats)
-    return [*_INPUT_FIELDS, *teachers, batch_layout.GIVEN]
+    return [*_INPUT_FIELDS, *batch_layout.teacher_fields(spec.seats), batch_layout.GIVEN]
 
 
 class ScoredBatch:

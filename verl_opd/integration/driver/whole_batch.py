@@ -21,7 +21,7 @@ RowFields = Mapping[str, Tensor]
 
 def input_fields(spec: RunSpec) -> list[str]:
     named = (name for function in spec.objective.batch_functions for name in function.fields)
-    own = [batch_layout.in_seat(batch_layout.TEACHER, seat) for seat in spec.seats]
+    own = batch_layout.teacher_fields(spec.seats)
     return ["uid", "prompts", "responses", "loss_mask", batch_layout.GIVEN, *own, *map(stored_field, set(named))]
 
 

@@ -39,9 +39,9 @@ class ObjectivePass(ComparisonPass):
         teachers = {index: each for index, each in enumerate(spec.teachers) if objective.has_divergence_to(each)}
         if not divergence:
             return dict.fromkeys(teachers, objective.truncated_kl)
-        functions = (each for each in objective.functions if not each.slot.takes_fields)
         by_slot = {
-            each.slot: DivergenceChoice(self._bound(each), divergence.support, divergence.tail) for each in functions
+            each.slot: DivergenceChoice(self._bound(each), divergence.support, divergence.tail)
+            for each in objective.divergences
         }
         return {index: by_slot[divergence.function_of(teacher).slot] for index, teacher in teachers.items()}
 

@@ -62,7 +62,7 @@ def devices_of_nodes(config: Any, nodes: int) -> list[int]:
     if config.trainer.v1.trainer_mode == "separate_async":
         pools.append(config.actor_rollout_ref.rollout)
     teachers = config.distillation.teacher_models.values()
-    if config.distillation.nnodes or any(teacher.get("placement") == "pool" for teacher in teachers):
+    if config.distillation.nnodes or any(teacher.get("placement") in ("pool", "dedicated") for teacher in teachers):
         pools.append(config.distillation)
     # The guards give a pool that is in use its first node.
     shares = [pool.n_gpus_per_node for pool in pools for _ in range(max(pool.nnodes, 1))]

@@ -90,7 +90,8 @@ distillation:
   # One of the teachers. The first one's name is `teacher_model`.
   teacher_models:
     teacher_model:
-      # `auto` is `url` if one is set, `pool` if `distillation.nnodes` is above 0, and else `colocated`
+      # `auto` is `url` if one is set, `pool` if `distillation.nnodes` is above 0 and no teacher is `dedicated`, and
+      # else `colocated`
       placement: auto
       # The factor on its divergence and its teacher term. All teachers whose `key` fits a row teach it. At 0 it only
       # lends its fields
@@ -106,10 +107,12 @@ distillation:
       # The environment variable that holds that server's key. null is `VERL_OPD_TEACHER_API_KEY`, if only one server
       # would get it
       api_key_env: null
-      # For `colocated`: a LoRA adapter on top of `model_path`
+      # For `colocated` and `dedicated`: a LoRA adapter on top of `model_path`
       adapter_path: null
       # The data column with the teacher's own prompt
       prompt_key: null
+      # The data column with the teacher's own images. `[]` shows it none, and null the student's
+      images_key: null
       # Replaces the row's system prompt, for the teacher alone
       system_prompt: null
       # Makes the teacher's prompt from the row, its answer and its group
@@ -123,8 +126,8 @@ distillation:
       chat_template_kwargs: null
       # For `self`: the share of the student's weights that the teacher takes on after each batch
       ema: null
-      # For `colocated` and `self`: the most tokens in one of the teacher's micro-batches. With null, the run chooses a
-      # size
+      # For `colocated`, `dedicated` and `self`: the most tokens in one of the teacher's micro-batches. With null, the
+      # run chooses a size
       max_token_len_per_gpu: null
   # Requests to teachers in the pool or behind a URL.
   teacher_requests:

@@ -11,7 +11,7 @@ from tests.support.run_extras import low_words
 from tests.support.runs import ACTOR, GREEDY, RESPONSE_LENGTH, ROLLOUT, SUPPORT, TEACHER, added_teacher
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import CHAT_STOP, load_model, make_prompts, make_tokenizer, prompt_ids, save_prompts
-from verl_opd.teachers.probe import PROBE_IDS
+from verl_opd.teachers.trials import PROBE_IDS
 
 pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 ROUTES = ["near", "pooled", "far", "far", "far", "far", "pooled", "near"]

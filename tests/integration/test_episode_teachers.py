@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from transformers import AutoTokenizer
 
+from tests.support.agent_side import AgentSide, output_of
 from tests.support.byte_models import texts
 from tests.support.own_reference import FILE
 from tests.support.runs import TEACHER, added_teacher
@@ -17,7 +17,7 @@ from verl_opd.errors import UserError
 from verl_opd.integration.batch import batch_layout
 from verl_opd.integration.rollout.episode_teachers import EpisodeTeachers
 from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
-from verl_opd.integration.rollout.vocabularies import vocabulary_pairs
+from verl_opd.integration.rollout.teacher_prompts import Prompt
 from verl_opd.teachers.reply import TeacherError
 
 ROUTED = batch_layout.TEACHER, batch_layout.in_seat(batch_layout.TEACHER, 1)
@@ -35,10 +35,10 @@ def spec(tiny, tmp_path_factory):
 
 def fields_of(spec, reply, declining=()):
     async def prompt_ids(index, *_):
-        return None if index in declining else [1, 2]
+        return None if index in declining else Prompt([1, 2], {})
 
-    prompts, servers = SimpleNamespace(ids=prompt_ids), SimpleNamespace(fields=reply)
-    teachers = EpisodeTeachers(spec, prompts, TeacherAnswers(spec, {}), servers)
+    prompts, servers = SimpleNamespace(of=prompt_ids), SimpleNamespace(fields=reply)
+    teachers = EpisodeTeachers(spec, prompts, TeacherAnswers(spec, {}, prompts), servers)
     output = SimpleNamespace(response_ids=[5], response_mask=[1])
     return asyncio.run(asyncio.wait_for(teachers.fields([0, 1], output, {}, None, None), 10))
 
@@ -82,10 +82,8 @@ def test_a_training_row_that_the_guards_could_not_see_needs_each_teacher_that_a_
 def test_a_control_token_that_one_teacher_lacks_is_masked_and_read_by_none(spellers, tmp_path):
     data, second = save_prompts(tmp_path / "data.parquet", texts(8, 0)), spellers["sibling"]
     both = f"{TEACHER}.key='*'", *added_teacher("b", key="'*'", model_path=second, alignment="bytes")
-    spec = spec_of(guarded_config(spellers["student"], spellers["digits"], data, *both))
-    student = AutoTokenizer.from_pretrained(spellers["student"])
-    answers = TeacherAnswers(spec, vocabulary_pairs(spec, student, False))
-    ids = student.convert_tokens_to_ids(["a", "<note>", "<end>"])
-    output = SimpleNamespace(response_ids=ids, response_mask=[1, 1, 1])
-    assert asyncio.run(answers.ids({1: 5}, output))[1] == ids
-    assert asyncio.run(answers.ids({0: 5, 1: 5}, output))[1] == [ids[0], ids[2]] and output.response_mask == [1, 0, 1]
+    side = AgentSide(guarded_config(spellers["student"], spellers["digits"], data, *both))
+    ids = side.tokenizer.convert_tokens_to_ids(["a", "<note>", "<end>"])
+    output = output_of([], ids)
+    assert side.read({1: 5}, output)[1] == ids
+    assert side.read({0: 5, 1: 5}, output)[1] == [ids[0], ids[2]] and output.response_mask == [1, 0, 1]

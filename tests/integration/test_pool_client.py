@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pytest
 
 from tests.integration.test_transformers_server import make_server
+from verl_opd.integration.rollout.pool_client import PoolClient
 from verl_opd.integration.rollout.pool_replies import SAMPLED_LOG_PROBS, keep_sampled_tokens_vllm
-from verl_opd.integration.rollout.server_teachers import PoolClient
 from verl_opd.teachers.client import Limits
-from verl_opd.teachers.probe import PROBE_IDS
 from verl_opd.teachers.reply import TeacherError
+from verl_opd.teachers.trials import PROBE_IDS
 
 
 class Unreliable:

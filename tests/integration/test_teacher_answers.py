@@ -1,34 +1,25 @@
 """What an agent worker makes of an answer for a teacher with another tokenizer."""
 
-import asyncio
-from types import SimpleNamespace
-
 import pytest
 from transformers import AutoTokenizer
 
+from tests.support.agent_side import AgentSide, output_of
 from tests.support.byte_models import texts
 from tests.support.tiny_models import save_prompts
 from tests.support.workers import guarded_config
-from verl_opd.config.spec import spec_of
 from verl_opd.errors import UserError
-from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
-from verl_opd.integration.rollout.vocabularies import vocabulary_pairs
 from verl_opd.teachers.reply import TeacherError
 
 
 @pytest.fixture(scope="module")
 def retell(spellers, tmp_path_factory):
     data = save_prompts(tmp_path_factory.mktemp("data") / "data.parquet", texts(8, 0))
-    spec = spec_of(guarded_config(spellers["student"], spellers["digits"], data))
-    student, teacher = (AutoTokenizer.from_pretrained(spellers[name]) for name in ("student", "digits"))
-    answers = TeacherAnswers(spec, vocabulary_pairs(spec, student, False))
+    side = AgentSide(guarded_config(spellers["student"], spellers["digits"], data))
+    teacher = AutoTokenizer.from_pretrained(spellers["digits"])
 
     def run(names, mask=None, prompt_length=5):
-        ids = student.convert_tokens_to_ids(names.split())
-        output = SimpleNamespace(response_ids=ids, response_mask=mask or [1] * len(ids))
-        return teacher.convert_ids_to_tokens(
-            asyncio.run(answers.ids({0: prompt_length}, output))[0]
-        ), output.response_mask
+        output = output_of([], side.tokenizer.convert_tokens_to_ids(names.split()), mask)
+        return teacher.convert_ids_to_tokens(side.read({0: prompt_length}, output)[0]), output.response_mask
 
     return run
 

@@ -1,16 +1,15 @@
 """Where the real actor worker leaves a student whose teacher has another tokenizer. transformers samples for it."""
 
-import asyncio
 import functools
 import itertools
 from contextlib import suppress
-from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoTokenizer
 
 from tests.support import workers
+from tests.support.agent_side import AgentSide, output_of
 from tests.support.byte_models import log_chances, save_writer, texts, train_sentencepiece
 from tests.support.byte_reference import Speaker
 from tests.support.ranks import on_ranks, selected_cases
@@ -36,16 +35,10 @@ class Student:
     """The worker on one rank, with a plain copy of its weights."""
 
     def __init__(self, folder, teacher, data, *overrides):
-        from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
-        from verl_opd.integration.rollout.vocabularies import vocabulary_pairs
-
         config = workers.guarded_config(folder, teacher, data, "trainer.n_gpus_per_node=1", *overrides)
         self.worker, self.copy = workers.build_worker(config), load_model(folder).requires_grad_(False)
-        tokenizer, spec = AutoTokenizer.from_pretrained(folder), self.worker.spec
-        self._stop, self._answers = (
-            tokenizer.eos_token_id,
-            TeacherAnswers(spec, vocabulary_pairs(spec, tokenizer, False)),
-        )
+        self.config, self._side = config, AgentSide(config)
+        self._stop = self._side.tokenizer.eos_token_id
 
     def sample(self, prompt, count):
         ids = torch.tensor([prompt] * count)
@@ -57,8 +50,8 @@ class Student:
 
     def episode(self, prompt, teacher_prompt, answer):
         """As an agent worker hands it on."""
-        output = SimpleNamespace(response_ids=answer, response_mask=[1] * len(answer))
-        retokenized = asyncio.run(self._answers.ids({0: len(teacher_prompt)}, output))[0]
+        output = output_of(prompt, answer)
+        retokenized = self._side.read({0: len(teacher_prompt)}, output)[0]
         return Episode(prompt, answer, output.response_mask, teacher_prompt, retokenized)
 
     def learn(self, episodes):

@@ -4,7 +4,6 @@ import torch
 
 from tests.support.batches import DenseBatch, fill_table, micro_batch_loss, training_loss
 from tests.support.runs import ACTOR, LOSS
-from verl_opd.objectives.needs import Input
 
 TOYS, VOCAB, TOPK = 4, 6, 3
 
@@ -38,7 +37,9 @@ class Training:
         mask = torch.ones(rows, length, dtype=torch.bool)
         self._batch = DenseBatch([1] * rows, [length] * rows, mask, self._answers, None, teacher[self._places], fields)
         self._data = self._batch.as_nested(loss.spec, fields)
-        fill_table(loss, self._data, self._batch if loss.spec.objective.need_of(Input.TEACHER_STATES) else None)
+        fill_table(
+            loss, self._data, self._batch if any(map(loss.spec.objective.reads_states_of, loss.spec.teachers)) else None
+        )
 
     def _at_answers(self, table):
         return table[(*self._places, self._answers)]

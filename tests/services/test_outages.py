@@ -16,8 +16,8 @@ from verl_opd.errors import UserError
 from verl_opd.services.outages import OutageWatch
 from verl_opd.services.service import Service, Transient
 from verl_opd.teachers.client import ScoringClient
-from verl_opd.teachers.probe import PROBE_IDS
 from verl_opd.teachers.reply import TeacherError
+from verl_opd.teachers.trials import PROBE_IDS
 
 PROMPT, RESPONSE, SAMPLES = np.zeros(1024, int), np.zeros(19456, int), 512
 CHECK = len(PROBE_IDS)  # tokens

@@ -28,7 +28,6 @@ from verl_opd.integration.batch.score_fields import as_fields
 from verl_opd.integration.registries.user_libraries import added_losses
 from verl_opd.integration.worker.loss import TrainingLoss
 from verl_opd.integration.worker.scoring import Scoring
-from verl_opd.objectives.needs import Input
 from verl_opd.training.host import UpdateInfo
 from verl_opd.training.scores import ScoreTable
 
@@ -140,7 +139,7 @@ class DenseBatch:
 
 def fill_table(loss, data, batch=None):
     """With the scores in `data`. Given the `batch`, its teacher's logits are the hidden states under an identity."""
-    scoring = Scoring(loss.spec, {}, {})
+    scoring = Scoring(loss.spec, {}, None, {})
     scoring.cover(data, is_trained_on=True)
     loss.table.clear()
     for row, teacher, scores in scoring.table:
@@ -161,7 +160,7 @@ def micro_batch_loss(loss, batch, data):
 def run_loss(loss, batch, data, ranks=1, micro_batch_size=None):
     """The loss, its gradient and its metrics, split and put together again by verl's own functions."""
     total, metrics = 0, {}
-    fill_table(loss, data, batch if loss.spec.objective.need_of(Input.TEACHER_STATES) else None)
+    fill_table(loss, data, batch if any(map(loss.spec.objective.reads_states_of, loss.spec.teachers)) else None)
     for share in tensordict_utils.chunk_tensordict(data, ranks):
         sizes = {"dp_size": ranks, "use_dynamic_bsz": False, "micro_batch_size_per_gpu": micro_batch_size or len(share)}
         tensordict_utils.assign_non_tensor(share, **sizes)

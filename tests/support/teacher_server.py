@@ -15,7 +15,8 @@ import torch
 
 from tests.support.tiny_models import load_model
 from verl_opd.services.ports import reserve_port
-from verl_opd.teachers.probe import ORDINARY_IDS, PROBE_IDS
+from verl_opd.teachers.probe import ORDINARY_IDS
+from verl_opd.teachers.trials import PROBE_IDS
 
 ScoreFn = Callable[[list[int]], np.ndarray]
 Misbehave = Callable[[list[int], int], str | None]

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support import workers
+from tests.support.agent_side import AgentSide, output_of
 from tests.support.reference import Episode
 
 
@@ -22,6 +23,8 @@ class Answer:
     source: str = "a"
     truncated: bool = False
     text: str = ""  # of its prompt, for a teacher with a template of its own
+    tools: tuple = ()
+    exchanges: list | None = None
 
     @property
     def key(self):
@@ -39,27 +42,14 @@ def three_groups():
     ]
 
 
-def stored_rows(spec, config, answers):
+def stored_rows(config, answers):
     """Each row's fields, as an agent worker leaves them."""
-    from transformers import AutoTokenizer
-
-    from verl_opd.chat.template import ChatTemplate
-    from verl_opd.integration.rollout.episode_teachers import EpisodeTeachers
-    from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
-    from verl_opd.integration.rollout.teacher_prompts import Context, Siblings, TeacherPrompts
-    from verl_opd.integration.rollout.vocabularies import vocabulary_pairs
-
-    tokenizer = AutoTokenizer.from_pretrained(config.actor_rollout_ref.model.path)
-    prompts = TeacherPrompts(spec, config, ChatTemplate(tokenizer, {}))
-    teachers = EpisodeTeachers(spec, prompts, TeacherAnswers(spec, vocabulary_pairs(spec, tokenizer, False)), None)
+    side = AgentSide(config)
     for answer in answers:
         prompt, response = answer.episode.prompt, answer.episode.response
         row = {"data_source": answer.source, "raw_prompt": [{"role": "user", "content": answer.text}]}
-        mask = answer.episode.mask or [1] * len(response)
-        output = SimpleNamespace(
-            prompt_ids=prompt, response_ids=response, response_mask=mask, multi_modal_data=None, extra_fields={}
-        )
-        routed = asyncio.run(teachers.fields(teachers.of_row(row, False), output, row, Siblings(), Context([])))
+        output = output_of(prompt, response, answer.episode.mask)
+        routed = asyncio.run(side.fields(row, output, answer.tools, answer.exchanges))
         lists = {"prompts": prompt, "responses": response, "input_ids": prompt + response}
         lists |= {"position_ids": range(len(prompt + response)), "advantages": [0.0] * len(response)}
         lists |= {"rm_scores": [0.0] * (len(response) - 1) + [answer.reward]}
@@ -99,7 +89,7 @@ def whole_step(worker, config, answers, update, with_old_pass=False):
     from verl_opd.training.functions import Functions
 
     spec, engine, keys = worker.spec, worker.actor.engine, [answer.key for answer in answers]
-    rows, functions, size = list(stored_rows(spec, config, answers)), Functions(FunctionStates(), 0), len(keys)
+    rows, functions, size = list(stored_rows(config, answers)), Functions(FunctionStates(), 0), len(keys)
     size //= engine.get_data_parallel_size()
     own, passes, infer = slice(size * engine.get_data_parallel_rank(), None), [], worker.actor.infer_batch
     worker.actor.infer_batch = lambda data: passes.append(1) or infer(data)

@@ -91,6 +91,7 @@ def share_of(worker, rows, routes=None, advantages=None, order=None):
 
     from verl_opd.integration.batch import batch_layout
     from verl_opd.objectives.needs import Input
+    from verl_opd.teachers.alignment.spans import Span, flattened
 
     engine = worker.actor.engine
     size = len(rows) // engine.get_data_parallel_size()
@@ -99,6 +100,9 @@ def share_of(worker, rows, routes=None, advantages=None, order=None):
         "prompts": [row.prompt for row in rows],
         batch_layout.TEACHER_PROMPT: [row.teacher_prompt or row.prompt for row in rows],
         batch_layout.TEACHER_RESPONSE: [row.teacher_response or [0] for row in rows],
+        batch_layout.TEACHER_SPANS: [
+            flattened([Span(0, len(row.teacher_response or ()), sum(row.mask))]) for row in rows
+        ],
         "responses": [row.response for row in rows],
         "input_ids": [row.prompt + row.response for row in rows],
         "position_ids": [list(range(len(row.prompt + row.response))) for row in rows],

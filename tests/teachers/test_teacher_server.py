@@ -13,8 +13,9 @@ from verl_opd.services import service
 from verl_opd.teachers import connection
 from verl_opd.teachers.client import Limits, UrlClient
 from verl_opd.teachers.connection import ApiKey
-from verl_opd.teachers.probe import ORDINARY_IDS, PROBE_IDS, probe
+from verl_opd.teachers.probe import ORDINARY_IDS, probe
 from verl_opd.teachers.reply import TeacherError
+from verl_opd.teachers.trials import PROBE_IDS
 
 MODEL = "org/teacher"
 VOCAB_SIZE = 12

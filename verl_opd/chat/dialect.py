@@ -185,10 +185,19 @@ class Dialect:
             True: called.partition(_ARGUMENT)[2].partition(_NEXT)[0],
         }
 
+    @cached_property
+    def sample_call(self) -> str:
+        """As its model writes one, after any thought. Empty if it has no format for calls."""
+        call = self._sampled(self._tried(_CALLING)).rstrip().removesuffix(self.ending.strip())
+        return call.rpartition(self.tags[1])[2].strip() if _ARGUMENT in call else ""
+
+    def writes_calls_unlike(self, other: "Dialect") -> bool:
+        """White space aside, if it has a format for them."""
+        return bool(self.sample_call) and "".join(self.sample_call.split()) != "".join(other.sample_call.split())
+
     def takes_calls_of(self, writer: "Dialect") -> bool:
         """Whether a call that the other template's model has written is, as plain text, a call in this one."""
-        call = writer._sampled(writer._tried(_CALLING)).rstrip().removesuffix(writer.ending.strip())
-        call = call.rpartition(writer.tags[1])[2].strip()
+        call = writer.sample_call
         as_text, as_call = self._tried(_ANSWERED | {"content": call}), self._tried(_CALLING)
         # Where the next speaker's token ends a turn, a call that is text would end as an answer does.
         return _ARGUMENT in call and bool(self.ending.strip()) and "".join(as_text.split()) == "".join(as_call.split())

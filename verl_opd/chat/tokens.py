@@ -29,8 +29,13 @@ class Tokens:
     ids: list[int]  # from the first trained token to the last
     mask: list[int]
     is_cut: bool
-    seam: Seam
+    spans: list[tuple[int, int]]  # of each trained turn in `ids`
+    seams: list[Seam]  # of each
     left_out: frozenset[str]  # by the template, of the trained turns
+
+    @property
+    def seam(self) -> Seam:
+        return self.seams[0]
 
 
 def rendering_of(template: ChatTemplate, conversation: Conversation) -> tuple[Rendering, int]:
@@ -87,8 +92,9 @@ class ConversationTokenizer:
         begin = self._after_first_words(text, conversation) if conversation.continues_prompt else opening.start
         last = opening if len(conversation.turns) == 1 else rendering.turn(first + len(conversation.turns) - 1)
         end, added_stop = self._ending(text, last)
-        ids, token_at, overlap = self._encoded(text[:end], begin)
+        ids, token_at, overlap_at = self._encoded(text[:end])
         start, mask, left_out = token_at(begin), [0] * len(ids), set()
+        spans, seams, tags = [], [], tuple(tag.strip() for tag in self._template.dialect.tags)
         turn: Turn | None = opening
         while turn and token_at(turn.start) - start < limit:
             low, high = max(start, token_at(turn.start)), len(ids)
@@ -98,15 +104,16 @@ class ConversationTokenizer:
             if turn.skipped_thought is not None and token_at(turn.skipped_thought) < high:
                 mask[token_at(turn.skipped_thought)] = 0
             left_out |= set(turn.left_out)
+            place = begin if turn == opening else turn.start
+            sets_thought = text[place : place + 100].lstrip().startswith(tags)
+            seams.append(Seam(turn.follows_prompt, overlap_at(place), open_thinking(text[:place]), sets_thought))
+            spans.append((low - start, high - start + len(added_stop) * (turn == last)))
             turn = next(turns, None)
         ids, mask = ids + added_stop, mask + [int(turn is None)] * len(added_stop)
         kept = start + max((place + 1 for place, counts in enumerate(mask[start : start + limit]) if counts), default=0)
-        tags = tuple(tag.strip() for tag in self._template.dialect.tags)
-        sets_thought = text[begin : begin + 100].lstrip().startswith(tags)
-        seam = Seam(opening.follows_prompt, overlap, open_thinking(text[:begin]), sets_thought)
-        return Tokens(
-            ids[:start], ids[start:kept], mask[start:kept], len(ids) - start > limit, seam, frozenset(left_out)
-        )
+        spans = [(min(low, kept - start), min(high, kept - start)) for low, high in spans]
+        is_cut = len(ids) - start > limit
+        return Tokens(ids[:start], ids[start:kept], mask[start:kept], is_cut, spans, seams, frozenset(left_out))
 
     def _after_first_words(self, text: str, conversation: Conversation) -> int:
         prompt = prompt_text(self._template, conversation.prompt, conversation.tools)
@@ -136,12 +143,15 @@ class ConversationTokenizer:
             return turn.end
         return found.end() if self._stops[found[0]] in self._learnable else found.start()
 
-    def _encoded(self, text: str, begin: int) -> tuple[list[int], Callable[[int], int], str]:
-        """The ids; the index of the token that holds a character; and what the one at `begin` holds before it."""
+    def _encoded(self, text: str) -> tuple[list[int], Callable[[int], int], Callable[[int], str]]:
+        """The ids; the index of the token that holds a character; and what that token holds before it."""
         if not self._tokenizer.is_fast:  # it gives no offsets
             ids = self._template.encode(text)
-            before = self._template.encode(text[:begin])
-            overlap = self._tokenizer.decode(before[shared_length(before, ids) :])
+
+            def overlap(place: int) -> str:
+                before = self._template.encode(text[:place])
+                return str(self._tokenizer.decode(before[shared_length(before, ids) :]))
+
             return ids, lambda place: shared_length(self._template.encode(text[:place]), ids), overlap
         encoding = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         ids, spans, added = encoding["input_ids"], encoding["offset_mapping"], self._tokenizer.added_tokens_decoder
@@ -150,6 +160,9 @@ class ConversationTokenizer:
             low + len(text[low:high].rstrip()) if token in added and added[token].rstrip else high
             for token, (low, high) in zip(ids, spans, strict=True)
         ]
-        first = bisect_right(ends, begin)
-        overlap = text[spans[first][0] : begin] if first < len(ids) else ""
-        return ids, lambda place: bisect_right(ends, place), overlap
+        starts = [*(low for low, _ in spans), len(text)]
+        return (
+            ids,
+            lambda place: bisect_right(ends, place),
+            lambda place: text[starts[bisect_right(ends, place)] : place],
+        )

@@ -41,7 +41,7 @@ _OF_REWARDS = keys_under(
 _OF_THE_TEACHERS_KL = keys_under(
     f"{_ROLLOUT}.temperature|distillation.(teacher_key|distillation_loss.(topk|support))",
     r"distillation.teacher_models.[^.]+.(key|weight|model_path|adapter_path|served_model_name|ema|alignment)",
-    r"distillation.teacher_models.[^.]+.(prompt_key|system_prompt|prompt_fn|chat_template(_kwargs)?|placement)",
+    r"distillation.teacher_models.[^.]+.(prompt_key|images_key|system_prompt|prompt_fn|chat_template(_kwargs)?|placement)",
 )
 _READ_APART = keys_under("distillation.teacher_models.[^.]+.(alignment|chat_template|placement|weight)")
 
@@ -86,7 +86,7 @@ def _how_teachers_are_compared(config: Mapping[str, Any]) -> Iterator[tuple[str,
             yield f"{key}.weight", weight
         if select(config, f"{_ROLLOUT}.temperature") not in (0, 1):  # a server's log-probs are not tempered
             placement = choose_placement(entry["placement"], bool(entry["url"]), config["distillation"]["nnodes"] > 0)
-            yield f"{key}.placement", "in the trainer" if placement.in_trainer else "on a server"
+            yield f"{key}.placement", "in the trainer" if placement.on_engine else "on a server"
 
 
 def differences(before: Conditions, now: Conditions, metric: str) -> list[str]:

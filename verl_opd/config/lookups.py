@@ -10,6 +10,7 @@ TRANSFORMERS_ROLLOUT = "transformers"
 RAY_WEIGHT_TRANSPORT = "ray_queue"
 OPENENV_LOOP = "openenv"
 TEMPERED_LOG_PROBS = "tempered_logprobs"  # a mode of that rollout: after the temperature, and before any cut
+TOOL_LOOP = "tool_agent"
 SINGLE_TURN = "single_turn_agent"  # verl's agent loop for one answer
 TEACHER_KL_METRIC = "val-aux/teacher_kl"
 TRAINER_MODES = ("sync", "colocate_async", "separate_async")

@@ -27,6 +27,7 @@ TRUNCATED_FORWARD_KL = "forward_kl_topk"
 SIGNED_ESTIMATORS = ("k1", "kl")
 SAMPLED_ESTIMATORS = (*SIGNED_ESTIMATORS, "abs", "mse", "k2", "low_var_kl", "k3")
 VERL_LOSS_MODES = (TRUNCATED_FORWARD_KL, *SAMPLED_ESTIMATORS)
+_NEED_OF_SUPPORT = {"student_topk": Input.TEACHER_AT_CHOSEN_IDS, "full": Input.TEACHER_STATES}
 
 # Of a user's entry in verl's registry: what it reads.
 RegisteredLoss = Literal["topk", "estimator"] | None
@@ -112,6 +113,15 @@ class Objective:
         """Given a teacher, only what is asked of that one."""
         needs = (need for need in self.needs if need.input is wanted)
         return next((need for need in needs if teacher is None or is_asked_of(teacher, need)), None)
+
+    def reads_states_of(self, teacher: Teacher) -> bool:
+        """A teacher that has them gives its log-probs at any ids through them."""
+        needs = (self.need_of(wanted, teacher) for wanted in _NEED_OF_SUPPORT.values())
+        return Input.TEACHER_STATES in teacher.placement.offers and any(needs)
+
+    def asks_for_chosen_ids(self, teacher: Teacher) -> bool:
+        """Whether its server gets a second request for each answer, with the student's top k."""
+        return not teacher.placement.on_engine and self.need_of(Input.TEACHER_AT_CHOSEN_IDS, teacher) is not None
 
     def need_naming(self, teacher: Teacher) -> Need | None:
         return next((need for need in self.needs if need.teacher == teacher.name), None)
@@ -225,7 +235,7 @@ def _needs(config: DictConfig, objective: Objective) -> Iterator[Need]:
         key = "distillation.distillation_loss.support"
         named = (need.teacher for each in objective.functions for need in each.needs if need.input is Input.DIRECT_LOSS)
         for teacher in dict.fromkeys((None, *named)):
-            yield Need(Input.TEACHER_STATES, f"{key}={support}", f"{key}=teacher_topk", teacher)
+            yield Need(_NEED_OF_SUPPORT[support], f"{key}={support}", f"{key}=teacher_topk", teacher)
     if objective.registered_loss:
         # It has no signature to read, so it gets what verl would give it.
         registered = f"the registered loss {objective.loss_mode}"

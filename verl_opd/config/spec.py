@@ -16,7 +16,6 @@ from verl_opd.config.schema.keys import Settings, typed_settings
 from verl_opd.config.teachers import Teacher, compared_temperature, teachers_of
 from verl_opd.core.comparison import SamplingSpec
 from verl_opd.core.symbols import SharedVocabulary
-from verl_opd.objectives.needs import Input
 from verl_opd.runs.resume import Checkpoint
 from verl_opd.teachers.client import Limits
 
@@ -48,7 +47,13 @@ class ModelSummary:
     # Of a teacher that is compared by bytes. It reads the first of its `stop_ids` where the student stops.
     by_bytes: bool = False
     students_stop_ids: list[int] = field(default_factory=list)
+    # If it writes tool calls otherwise than the student: the student's and its own `alignment.calls.Opener`.
+    call_openers: list[dict[str, Any]] = field(default_factory=list)
+    # Of a model that can see.
     position_rows: int = 1
+    image_token_id: int | None = None
+    is_shown_images: bool = False  # by the data
+    reads_own_images: bool = False  # its processor is not the student's
 
 
 @dataclass(frozen=True)
@@ -139,6 +144,14 @@ class RunSpec:
         return [index for index, teacher in enumerate(self.teachers) if teacher.by_bytes]
 
     @property
+    def chosen_id_teachers(self) -> list[int]:
+        return [index for index, teacher in enumerate(self.teachers) if self.objective.asks_for_chosen_ids(teacher)]
+
+    @property
+    def dedicated_teachers(self) -> list[int]:
+        return [index for index, teacher in enumerate(self.teachers) if teacher.placement.is_dedicated]
+
+    @property
     def old_policy_is_recomputed(self) -> bool:
         """In bypass mode the pass may run for the objective's sake, and the old policy is still the sampler."""
         return self.runs_old_log_prob_pass and not self.bypass_mode
@@ -155,7 +168,7 @@ class RunSpec:
 
     @property
     def teachers_are_logit_free(self) -> bool:
-        return self.logit_free or self.objective.need_of(Input.TEACHER_STATES) is not None
+        return self.logit_free or any(map(self.objective.reads_states_of, self.teachers))
 
 
 def spec_of(config: DictConfig) -> RunSpec:

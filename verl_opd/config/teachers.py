@@ -123,7 +123,7 @@ def describe_teachers(config: DictConfig, summaries: Mapping[str, Mapping[str, A
 
 def compared_temperature(config: DictConfig, teachers: tuple[Teacher, ...]) -> float:
     """Servers return untempered log-probs, and tempering one split of a text is not tempering another."""
-    is_tempered = all(teacher.placement.in_trainer and not teacher.by_bytes for teacher in teachers)
+    is_tempered = all(teacher.placement.on_engine and not teacher.by_bytes for teacher in teachers)
     return float(config.actor_rollout_ref.rollout.temperature or 1) if is_tempered else 1.0
 
 
@@ -144,11 +144,14 @@ def _prompt_spec_of(entry: Any, placement: Placement, summary: Mapping[str, Any]
     )
     return TeacherPromptSpec(
         prompt_key=entry.prompt_key,
+        images_key=entry.images_key or None,
+        hides_images=entry.images_key is not None and not entry.images_key,
         system_prompt=entry.system_prompt,
         prompt_fn=entry.prompt_fn,
         has_teacher_template=bool(reads_teachers) and not placement.is_student,
         chat_template_kwargs=options,
         has_teacher_tokens=bool(summary.get("by_bytes")),
+        has_teacher_processor=bool(summary.get("reads_own_images")),
     )
 
 

@@ -28,6 +28,7 @@ class Bounds:
     least: Tensor  # [T], that is still with the answer after the token
     likeliest: Tensor  # [T], the same
     is_odd: Tensor  # [T], whether the student's encoder would not give the token
+    is_first: Tensor  # [T], of a stretch that is aligned by itself
 
     @staticmethod
     def joined(parts: Sequence["Bounds"]) -> "Bounds":
@@ -37,7 +38,7 @@ class Bounds:
     def none(k: int) -> "Bounds":
         values = torch.zeros(0)
         folds = torch.zeros(0, k, dtype=torch.int8)
-        return Bounds(torch.zeros(0, k + 1), folds, values.long(), values, values, values.bool())
+        return Bounds(torch.zeros(0, k + 1), folds, values.long(), values, values, values.bool(), values.bool())
 
     def to(self, device: torch.device) -> "Bounds":
         return Bounds(*(getattr(self, each.name).to(device) for each in fields(self)))

@@ -11,7 +11,7 @@ from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.protocol import FullTeacher, Head, Scores
 from verl_opd.core.log_probs import NO_ID, bound_impossible, is_impossible
 from verl_opd.core.sampled_tail import SAMPLED_TAIL, reverse_kl_share, tail_term
-from verl_opd.core.symbols import SharedVocabulary, SymbolScores, at_symbols, is_among, top_symbols
+from verl_opd.core.symbols import SharedVocabulary, SymbolScores, at_symbols, ids_to_ask_for, is_among, top_symbols
 
 SUPPORTS = ("teacher_topk", "student_topk", "full")
 # Only a metric reads the student's own top k. Above this many logits, it is found at a sample of the positions.
@@ -75,11 +75,13 @@ def compare(
     choice: DivergenceChoice | TruncatedForwardKL | None = None,
     states: TeacherStates | None = None,
     with_distribution: bool = False,
+    chosen: SymbolScores | None = None,
 ) -> dict[str, Tensor]:
     """`score_student`, the diagnostics and, given a `choice`, the `divergence`. Each is [T].
 
     `with_distribution` adds `student_dist` [T, K + 1]: the student on the teacher's top k, and its tail. Under the
-    sampled tail, `divergence` is the bucket's, and the loss adds the `tail_term`.
+    sampled tail, `divergence` is the bucket's, and the loss adds the `tail_term`. For the student's top k, a
+    teacher without `states` gives `chosen`: its scores at symbols that the student has named before.
     """
     support = choice.support if isinstance(choice, DivergenceChoice) else "teacher_topk"
     full = None
@@ -88,7 +90,10 @@ def compare(
         full = FullTeacher(states.hidden, weight, choice.function, vocabulary.merged_ids)
     ids = teacher.ids
     if states and support == "student_topk":
-        ids = torch.cat([ids, top_symbols(head, ids.shape[1], sampled, vocabulary).ids], dim=1)
+        students_top = top_symbols(head, ids.shape[1], sampled, vocabulary).ids
+        chosen = _teacher_at(states, students_top, sampled, states.vocabulary or vocabulary)
+    if chosen:
+        ids = torch.cat([ids, chosen.ids], dim=1)
 
     # An odd stride does not keep to one place in answers of a round length.
     k, stride = teacher.ids.shape[1], min(len(ids) * vocabulary.size // _RANKED_LOGITS | 1, _WIDEST_STRIDE)
@@ -108,11 +113,9 @@ def compare(
     if scores.divergence is not None:
         return outputs | {"divergence": scores.divergence}
     if not on_teachers_top:
-        if states is None:
+        if chosen is None:
             raise ValueError(f"support={support} needs the teacher's hidden states.")
-        student_symbols = ids[:, teacher.ids.shape[1] :]
-        student = at_symbols(scores, student_symbols, sampled, vocabulary)
-        teacher = _teacher_at(states, student_symbols, sampled, states.vocabulary or vocabulary)
+        student, teacher = at_symbols(scores, chosen.ids, sampled, vocabulary), chosen
         outputs["divergence"] = _topk_divergence(student, teacher, choice)
     if choice.tail == SAMPLED_TAIL:
         log_ratio = scores.log_probs[:, -1] - outputs["log_probs"].detach()
@@ -179,7 +182,7 @@ def _score_both_views(
     topk: int = 0,
 ) -> tuple[dict[str, Tensor], Scores, SymbolScores]:
     """`score_student`, the scores at `ids`, and those at the `symbols` among them."""
-    asked = torch.cat([ids, vocabulary.stops_and_sampled(sampled)], dim=1)
+    asked = ids_to_ask_for(ids, sampled, vocabulary)
     view = vocabulary.temperature, vocabulary.scored_size
     outputs, scores = score_beside_policy(head, asked, sampled, sampling, *view, topk=topk, teacher=full)
     student = at_symbols(scores, symbols, sampled, vocabulary)
@@ -191,7 +194,7 @@ def _score_both_views(
 
 @torch.no_grad()
 def _teacher_at(states: TeacherStates, symbols: Tensor, sampled: Tensor, vocabulary: SharedVocabulary) -> SymbolScores:
-    ids = torch.cat([symbols, vocabulary.stops_and_sampled(sampled)], dim=1)
+    ids = ids_to_ask_for(symbols, sampled, vocabulary)
     head = LinearHead(states.hidden, states.weight, states.kernel)
     scores = head.score(ids, temperature=vocabulary.temperature, vocab_size=vocabulary.scored_size)
     return at_symbols(scores, symbols, sampled, vocabulary)

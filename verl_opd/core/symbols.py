@@ -1,7 +1,7 @@
 """Distributions cut down to a few symbols and a tail. A symbol is a token, or all the stop tokens taken as one."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -54,6 +54,10 @@ class SharedVocabulary:
             ids = ids.masked_fill(self.is_stop(ids), self.stop_ids[0])
         return ids.masked_fill(ids >= self.size, NO_ID)
 
+    def ids_asked_with(self, topk: int) -> int:
+        """The width of `ids_to_ask_for`."""
+        return topk + len(self.stop_ids) + 1
+
     def stops_and_sampled(self, sampled: Tensor) -> Tensor:
         """[T] -> [T, stop ids + 1]: the ids that every score needs beside its top k."""
         stops = _on_device(self.stop_ids, sampled.device).to(sampled.dtype).expand(len(sampled), len(self.stop_ids))
@@ -75,6 +79,13 @@ class SymbolScores:
 
     def with_tail(self) -> Tensor:
         return torch.cat([self.log_probs, self.tail[:, None]], dim=1)
+
+
+def at_tokens(scores: SymbolScores, tokens: Tensor) -> SymbolScores:
+    """`tokens` is a mask or an index."""
+    values = (scores.ids, scores.log_probs, scores.tail, scores.sampled, scores.stop, scores.peak)
+    entropy = None if scores.entropy is None else scores.entropy[tokens]
+    return replace(SymbolScores(*(each[tokens] for each in values)), entropy=entropy)
 
 
 def is_among(ids: Tensor, candidates: Tensor) -> Tensor:
@@ -165,3 +176,16 @@ def from_server(
         stop=stop,
         peak=top_log_probs.amax(dim=1),
     )
+
+
+def ids_to_ask_for(symbols: Tensor, sampled: Tensor, vocabulary: SharedVocabulary) -> Tensor:
+    """[T, K + stop ids + 1]: the tokens whose log-probs give those of the `symbols` and of the sampled token."""
+    return torch.cat([symbols, vocabulary.stops_and_sampled(sampled)], dim=1)
+
+
+def from_chosen_ids(symbols: Tensor, log_probs: Tensor, sampled: Tensor, vocabulary: SharedVocabulary) -> SymbolScores:
+    """From a server's `log_probs` at `ids_to_ask_for`."""
+    nothing = torch.full((len(sampled),), ABSENT)
+    scores = Scores(ids_to_ask_for(symbols, sampled, vocabulary), log_probs, rest=nothing, log_norm=nothing)
+    found = at_symbols(scores, symbols, sampled, vocabulary)
+    return replace(found, tail=log_remaining_mass(found.log_probs))

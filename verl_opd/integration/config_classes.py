@@ -45,6 +45,6 @@ class DistillationConfig(_with_our_keys(stock.DistillationConfig, keys.Distillat
             if len(pool) == 1:
                 teacher.num_replicas = devices // teacher.per_replica_world_size
             teacher.validate_and_prepare_for_distillation(use_topk=True, topk=self.distillation_loss.topk)
-        if (taken := sum(teacher.world_size for teacher in pool.values())) != devices:
+        if pool and (taken := sum(teacher.world_size for teacher in pool.values())) != devices:
             raise ValueError(f"The teachers' replicas take {taken} devices, and their pool has {devices}")
         self.teacher_models = pool

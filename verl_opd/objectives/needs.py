@@ -12,6 +12,7 @@ class Input(Enum):
 
     TEACHER_SCORES = "a teacher"
     TEACHER_STATES = "the teacher's hidden states"
+    TEACHER_AT_CHOSEN_IDS = "the teacher's log-probs at the student's top k"
     TEACHER_ENTROPY = "the teacher's exact entropy"
     STUDENT_TOP_K = "the student's log-probs on the teacher's top k"
     DIRECT_LOSS = "a divergence"

@@ -62,7 +62,8 @@ def servers_of(config: DictConfig) -> list[str]:
 
 def shape_for(config: DictConfig) -> dict[str, Any]:
     def sizes(name: str, megatrons: str) -> list[int]:
-        keys = (f"{ACTOR}.megatron.{megatrons}", *(f"{server}.{name}" for server in servers_of(config)))
+        engines = (f"actor_rollout_ref.{side}.megatron.{megatrons}" for side in ("actor", "ref"))
+        keys = (*engines, *(f"{server}.{name}" for server in servers_of(config)))
         return [max(1, OmegaConf.select(config, key) or 1) for key in keys]
 
     slices = math.lcm(

@@ -85,10 +85,10 @@ class Setup:
 
 def setup_of(launch: DictConfig, default: DictConfig) -> Setup:
     """`default` is algorithm=opd on the launch's engine and hardware."""
-    teacher = next((each for each in teachers_of(launch) if each.placement.in_pool), None)
+    teacher = next((each for each in teachers_of(launch) if each.placement.has_devices), None)
     pooled = teacher and teacher.name
     typed, defaults = set(launch.verl_opd.typed), _flat(default)
-    taken: dict[str, Any] = {f"{TEACHER}.placement": "pool"} if pooled else {}
+    taken: dict[str, Any] = {f"{TEACHER}.placement": teacher.placement.name} if teacher else {}
     used = {f"distillation.teacher_models.{pooled}.placement", "trainer.default_local_dir", "model_engine"}
     for key, value in _flat(launch).items():
         ours = key.replace(f"distillation.teacher_models.{pooled}.", f"{TEACHER}.")
@@ -99,7 +99,7 @@ def setup_of(launch: DictConfig, default: DictConfig) -> Setup:
             if key in typed or value != defaults.get(ours):
                 is_a_link = "${" in str(value) and "${oc.env:" not in str(value)  # perhaps to a key that stays behind
                 taken[ours] = OmegaConf.select(launch, key) if is_a_link else value
-    if teacher:  # the other teachers' devices may not make up a whole server
+    if teacher and teacher.placement.in_pool:  # the other teachers' devices may not make up a whole server
         width = replica_width(launch.distillation.teacher_models[teacher.name].inference)
         if (spare := launch.distillation.n_gpus_per_node % width) and launch.distillation.n_gpus_per_node > width:
             taken["distillation.n_gpus_per_node"] = launch.distillation.n_gpus_per_node - spare

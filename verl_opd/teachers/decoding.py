@@ -4,6 +4,7 @@ A long reply is 100 MB of JSON. It is first only split into positions. Each posi
 itself, so that the prompt's are skipped, few Python objects live at once, and other threads get the GIL in between.
 """
 
+import io
 import struct
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 from msgspec import Raw, Struct
 from msgspec.json import Decoder
 
-from verl_opd.teachers.reply import IMPOSSIBLE, TeacherError, TeacherReply, checked_reply, not_a_number
+from verl_opd.teachers.reply import IMPOSSIBLE, TeacherError, TeacherReply, checked_chosen, checked_reply, not_a_number
 
 Body = bytes | bytearray
 
@@ -30,6 +31,10 @@ class _VllmReply(_VllmChoice):
     """The route for token ids has the scores at its top, and the one for completions in its first choice."""
 
     choices: list[_VllmChoice] = []
+
+
+class _VllmChosen(Struct):
+    prompt_token_id_logprobs: bytes | None = None  # an .npy file, in base64
 
 
 class _SglangItem(Struct, array_like=True, gc=False):
@@ -91,6 +96,15 @@ def decode_vllm(body: Body, prompt_length: int, response: list[int], topk: int) 
             del items[token]
         top.fill(row, items, [item.logprob for item in items.values()])
     return checked_reply(top.ids, top.log_probs, sampled, response, topk)
+
+
+def decode_vllm_chosen(body: Body, ids: np.ndarray) -> np.ndarray:
+    if (array := _split(body, _VllmChosen).prompt_token_id_logprobs) is None:
+        raise TeacherError("the reply has no prompt_token_id_logprobs")
+    try:
+        return checked_chosen(np.load(io.BytesIO(array), allow_pickle=False), ids)
+    except (ValueError, EOFError):
+        raise TeacherError("the reply's prompt_token_id_logprobs are no array of numbers") from None
 
 
 def vllm_skipped_the_prompt(body: Body) -> bool:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from verl_opd.objectives.needs import Input
 
-_FROM_A_SERVER = frozenset({Input.TEACHER_SCORES})
-_FROM_THE_TRAINER = _FROM_A_SERVER | {Input.TEACHER_STATES, Input.TEACHER_ENTROPY}
+_FROM_A_SERVER = frozenset({Input.TEACHER_SCORES, Input.TEACHER_AT_CHOSEN_IDS})
+_FROM_AN_ENGINE = _FROM_A_SERVER | {Input.TEACHER_STATES, Input.TEACHER_ENTROPY}
 
 
 @dataclass(frozen=True)
@@ -13,19 +13,30 @@ class Placement:
     name: str
     offers: frozenset[Input]
     description: str  # for the plan
-    in_trainer: bool = False  # the training workers run it, and not an inference server
+    on_engine: bool = False  # one of verl's training engines runs it, and not an inference server
+    is_dedicated: bool = False  # that engine has devices of its own
     in_pool: bool = False  # verl starts servers for it, on devices of their own
     is_external: bool = False  # the user serves it, so the run needs its URL and none of its weights
     is_student: bool = False  # its files are the student's
+
+    @property
+    def beside_student(self) -> bool:
+        return self.on_engine and not self.is_dedicated
+
+    @property
+    def has_devices(self) -> bool:
+        """Those that `distillation.nnodes` and `.n_gpus_per_node` name."""
+        return self.in_pool or self.is_dedicated
 
 
 PLACEMENTS = {
     placement.name: placement
     for placement in (
-        Placement("colocated", _FROM_THE_TRAINER, "{model}, on the student's devices", in_trainer=True),
+        Placement("colocated", _FROM_AN_ENGINE, "{model}, on the student's devices", on_engine=True),
+        Placement("dedicated", _FROM_AN_ENGINE, "{model}, on {devices} of its own", on_engine=True, is_dedicated=True),
         Placement("pool", _FROM_A_SERVER, "{model}, in a pool of {devices}", in_pool=True),
         Placement("url", _FROM_A_SERVER, "{model}, at {url} ({server})", is_external=True),
-        Placement("self", _FROM_THE_TRAINER, "the student, {kept}", in_trainer=True, is_student=True),
+        Placement("self", _FROM_AN_ENGINE, "the student, {kept}", on_engine=True, is_student=True),
     )
 }
 

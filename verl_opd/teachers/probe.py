@@ -2,18 +2,20 @@
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 from verl_opd.services.access import run_blocking
 from verl_opd.services.service import GaveUp, Service, Transient
 from verl_opd.teachers.connection import ApiKey, RequestRefused, TeacherConnection
 from verl_opd.teachers.identity import Identity
+from verl_opd.teachers.image_routes import IMAGE_ROUTES, Pictures
 from verl_opd.teachers.reply import TeacherError, TeacherReply
-from verl_opd.teachers.routes import ROUTES, Question, Route
+from verl_opd.teachers.routes import CHOSEN_IDS, ROUTES, Question, Route
 from verl_opd.teachers.served_models import ServedModel, find_model, list_models
+from verl_opd.teachers.trials import CHOSEN_IDS_SINCE, PROBE_IDS, ImageTrial, chosen_ids_for_trial, require_sight
 
-# What a probe has scored, as a prompt of two tokens and its response: ids that every vocabulary has.
-PROBE_IDS = [1, 2, 3, 7, 4, 9, 5, 8, 6, 3, 9, 2, 5, 7, 1, 4]
 # In a real vocabulary those may be special or untrained, and bf16 then moves their scores by whole nats. These are not.
 ORDINARY_IDS = [1300 + 271 * place % 700 for place in range(32)]
 _CANDIDATES = 8
@@ -33,6 +35,7 @@ class ServerInfo:
     most_tokens: int | None = None  # of prompt and response together
     probe_ids: list[int] | None = None  # these two are the `Identity`'s
     probe_scores: list[float] | None = None
+    image_route: str | None = None  # a key of its IMAGE_ROUTES, if it is sent images
 
 
 def probe(
@@ -44,8 +47,13 @@ def probe(
     context_length: int,
     topk: int,
     timeout: float,
+    chosen_ids: int = 0,
+    images: ImageTrial | None = None,
 ) -> ServerInfo:
-    """Check that the server has this model and can score `context_length` tokens with the top `topk` at each."""
+    """Check that the server has this model and can score `context_length` tokens with the top `topk` at each.
+
+    It may also have to score that many `chosen_ids` at each, and to see images.
+    """
     connection, service = TeacherConnection(url, key), Service(url, retries=2, timeout=timeout, check=None)
 
     async def look() -> ServerInfo:
@@ -57,7 +65,10 @@ def probe(
             route = await _cheapest_route(connection, service, kind, question, timeout)
             identity = await identify(connection, service, ROUTES[kind][route], model)
             scored = identity.probe_ids, identity.probe_scores
-            return ServerInfo(kind, route, model.id, model.root, question.is_adapter, most_tokens, *scored)
+            if chosen_ids:
+                await _require_chosen_ids(connection, service, kind, question, chosen_ids)
+            by = await _image_route(connection, service, kind, route, question, images) if images else None
+            return ServerInfo(kind, route, model.id, model.root, question.is_adapter, most_tokens, *scored, by)
         except GaveUp as failure:
             raise TeacherError(f"The teacher at {connection.url} {failure}") from None
         finally:
@@ -136,3 +147,47 @@ async def _is_offered(connection: TeacherConnection, route: Route, question: Que
     body = await connection.send(route.path, route.payload(question), question.most_bytes)
     route.read(question, body)
     return route.was_taken(body)
+
+
+async def _require_chosen_ids(
+    connection: TeacherConnection, service: Service, kind: str, question: Question, width: int
+) -> None:
+    cause, question = (
+        "SGLang takes only one list for all positions",
+        replace(question, chosen=chosen_ids_for_trial(width)),
+    )
+    if kind == "vllm":
+        try:
+            await service.call(partial(_is_offered, connection, CHOSEN_IDS, question))
+            return
+        except (GaveUp, RequestRefused) as failure:
+            cause = str(failure).rstrip(".")
+    raise TeacherError(
+        f"distillation.distillation_loss.support=student_topk needs a server that scores {width} chosen ids at each "
+        f"token, and the one at {connection.url} does not ({cause}). Serve the teacher with vLLM {CHOSEN_IDS_SINCE} or "
+        f"later, started with --enable-scale-out --max-logprobs {width}; or set support=teacher_topk."
+    )
+
+
+async def _image_route(
+    connection: TeacherConnection, service: Service, kind: str, route: str, question: Question, trial: ImageTrial
+) -> str:
+    scoring, question, causes = ROUTES[kind][route], replace(question, prompt=trial.prompt), []
+
+    async def score(by: str, image: Any) -> TeacherReply:
+        images = await IMAGE_ROUTES[kind][by](
+            connection, question, Pictures([image], trial.token_id, trial.processor_options)
+        )
+        return scoring.read(question, await scoring.fetch(connection, replace(question, images=images)))
+
+    for name in IMAGE_ROUTES[kind]:
+        try:
+            await service.call(partial(require_sight, partial(score, name)))
+            return name
+        except (GaveUp, RequestRefused) as failure:
+            causes.append(f"as {name}: {str(failure).rstrip('.')}")
+    flags = ", without --language-model-only, and with --enable-scale-out if it has that flag" * (kind == "vllm")
+    raise TeacherError(
+        f"The teacher at {connection.url} does not see the images that it is sent ({'; '.join(causes)}). Serve the "
+        f"model with its vision tower{flags}; or set the teacher's images_key=[], and give it a caption by prompt_key."
+    )

@@ -9,13 +9,19 @@ from typing import Any
 from verl_opd.chat.template import ChatTemplate
 from verl_opd.chat.thoughts import open_thinking
 from verl_opd.chat.tokens import Seam, rendering_of
-from verl_opd.chat.turns import prompt_text
+from verl_opd.chat.turns import CannotCarry, Rendering, prompt_text
 from verl_opd.data.given_answers import Conversation, is_begun, read_prompt
+from verl_opd.teachers.images import parts_from, parts_of, with_images
 from verl_opd.user_functions import load_function
 
 Messages = list[dict[str, Any]]
 SUCCESSFUL_SIBLING = "successful_sibling"
-_KEYS = {"has_teacher_template": "chat_template", "has_teacher_tokens": "alignment"}
+_KEYS = {
+    "has_teacher_template": "chat_template",
+    "has_teacher_tokens": "alignment",
+    "hides_images": "images_key",
+    "has_teacher_processor": "model_path",
+}
 
 
 def successful_sibling(messages: Messages, row: Mapping[str, Any], group: list[dict[str, Any]]) -> Messages | None:
@@ -36,11 +42,14 @@ class TeacherPromptSpec:
     """How a teacher's prompt differs from the student's. The fields are the teacher's keys, in the order applied."""
 
     prompt_key: str | None = None
+    images_key: str | None = None
+    hides_images: bool = False
     system_prompt: str | None = None
     prompt_fn: str | None = None
     has_teacher_template: bool = False
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     has_teacher_tokens: bool = False
+    has_teacher_processor: bool = False  # it makes other tokens or tensors of an image than the student's does
 
     @property
     def keys_in_use(self) -> list[str]:
@@ -68,6 +77,10 @@ class TeacherPromptSpec:
         others = {"row": dict(row), "group": list(group), "answer": answer}
         prompt, students = row[self.prompt_key or "raw_prompt"], row.get("raw_prompt", [])
         messages = read_prompt([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        shown = parts_of(students)
+        images = [] if self.hides_images else parts_from(row.get(self.images_key)) if self.images_key else shown
+        if (shown or images) and (self.prompt_key or self.images_key or self.hides_images):
+            messages = with_images(messages, images)
         if not is_begun(students) or added:
             return self._changed([*messages, *added], others)
         # The answer goes on from the student's first words, so those come last whatever else the teacher reads.
@@ -97,11 +110,11 @@ class TeacherPromptSpec:
         """For a teacher that answers by itself. With no group, a `prompt_fn` may have nothing to add."""
         return self.messages(row) or replace(self, prompt_fn=None).messages(row) or []
 
-    def template(self, teachers_tokenizer: Any, students: ChatTemplate) -> ChatTemplate:
+    def template(self, teachers_tokenizer: Any, students: ChatTemplate, processor: Any = None) -> ChatTemplate:
         if not self.has_teacher_template:
             return ChatTemplate(students.tokenizer, students.options | self.chat_template_kwargs)
         options = {name: value for name, value in students.options.items() if name != "chat_template"}
-        return ChatTemplate(teachers_tokenizer, options | self.chat_template_kwargs)
+        return ChatTemplate(teachers_tokenizer, options | self.chat_template_kwargs, processor)
 
     def ids(self, teachers_tokenizer: Any, template: ChatTemplate, text: str) -> list[int]:
         """`template` is the one that has written the text."""
@@ -119,22 +132,34 @@ def text_before_answer(
     messages: Messages,
     tools: Sequence[Any] = (),
     given: tuple[Conversation, Seam] | None = None,
+    after_turn: int | None = None,
 ) -> str:
-    """What a teacher reads in its `template`, up to where the student's tokens begin."""
+    """What a teacher reads in its `template`, up to where the student's tokens begin.
+
+    With `after_turn`, only what follows the words of that earlier message of the assistant's.
+    """
     conversation, seam = given or (None, Seam())
     if conversation and not (seam.follows_prompt or is_begun(messages)):
         rendering, first = rendering_of(template, replace(conversation, prompt=messages, tools=list(tools)))
-        text = rendering.text[: rendering.turn(first).start]
+        text = rendering.text[0 if after_turn is None else rendering.turn(after_turn).end : rendering.turn(first).start]
         if seam.opening and not open_thinking(text):
             text += seam.opening
         elif open_thinking(text) and not (seam.opening or seam.sets_thought):
             text += f"\n{template.dialect.tags[1]}\n\n"
-    else:
+    elif after_turn is None:
         text = prompt_text(template, messages, tools)
+    elif is_begun(messages):
+        raise CannotCarry("has no prompt for a turn of the assistant that follows another")
+    else:
+        rendering = Rendering(template, messages, tools)
+        text = rendering.text[rendering.turn(after_turn).end :]
     if not (students.dialect.answer_header or is_begun(messages)):
         text += template.dialect.answer_header  # such as gpt-oss's channel, which this student does not write
     return text.removesuffix(seam.overlap)
 
 
 def _is_message(message: Any) -> bool:
-    return isinstance(message, dict) and {"role", "content"} <= message.keys()
+    if not (isinstance(message, dict) and {"role", "content"} <= message.keys()):
+        return False
+    # `+=` on the parts of a prompt with images adds a text letter by letter.
+    return not isinstance(message["content"], list) or all(isinstance(part, dict) for part in message["content"])

@@ -50,21 +50,43 @@ def checked_reply(
         raise TeacherError("the reply's top tokens are not distinct token ids")
     if (spoilt := np.isnan(top).any(axis=1) | np.isnan(sampled)).any():
         raise not_a_number(int(spoilt.argmax()))
-    if (largest := max(top.max(initial=0.0), sampled.max(initial=0.0))) > ROUNDING:
-        raise TeacherError(
-            f"the reply holds the positive log-prob {largest:.3g}. If the server returns logits, "
-            "start it with --logprobs-mode raw_logprobs"
-        )
+    _require_log_probs(max(top.max(initial=0.0), sampled.max(initial=0.0)))
     ids, top, sampled = ids.astype(np.int32), top.clip(IMPOSSIBLE, 0.0), sampled.clip(IMPOSSIBLE, 0.0)
     is_sampled = ids == np.asarray(response)[:, None]
     sampled = _agreeing(sampled, top, is_sampled, from_two_passes)
-    mass = np.exp(top).sum(axis=1) + np.exp(sampled) * ~(is_sampled.any(axis=1) | from_two_passes)
-    if (mass > 1 + ROUNDING).any():
-        raise TeacherError(f"the probabilities at response token {mass.argmax()} add up to {mass.max():.3g}")
+    _require_one_at_most(np.exp(top).sum(axis=1) + np.exp(sampled) * ~(is_sampled.any(axis=1) | from_two_passes))
     if (np.diff(top, axis=1) > 0).any():
         order = np.argsort(-top, axis=1, kind="stable")
         ids, top = np.take_along_axis(ids, order, axis=1), np.take_along_axis(top, order, axis=1)
     return TeacherReply(ids, top, sampled)
+
+
+def checked_chosen(log_probs: ArrayLike, ids: np.ndarray) -> np.ndarray:
+    """float32 [R, K], of the `ids` that were asked for. Those may repeat, and −1 is an unused place."""
+    values = np.asarray(log_probs, dtype=np.float32)
+    if values.shape != ids.shape:
+        raise TeacherError(f"the reply has the shape {values.shape} for ids of the shape {ids.shape}")
+    values = np.where(ids < 0, np.float32(IMPOSSIBLE), values)
+    if (spoilt := np.isnan(values).any(axis=1)).any():
+        raise not_a_number(int(spoilt.argmax()))
+    _require_log_probs(values.max(initial=0.0))
+    order = ids.argsort(axis=1)
+    is_new = np.diff(np.take_along_axis(ids, order, axis=1), axis=1, prepend=-1) > 0
+    _require_one_at_most((np.exp(np.take_along_axis(values, order, axis=1)) * is_new).sum(axis=1))
+    return values.clip(IMPOSSIBLE, 0.0)
+
+
+def _require_log_probs(largest: float) -> None:
+    if largest > ROUNDING:
+        raise TeacherError(
+            f"the reply holds the positive log-prob {largest:.3g}. If the server returns logits, "
+            "start it with --logprobs-mode raw_logprobs"
+        )
+
+
+def _require_one_at_most(mass: np.ndarray) -> None:
+    if (mass > 1 + ROUNDING).any():
+        raise TeacherError(f"the probabilities at response token {mass.argmax()} add up to {mass.max():.3g}")
 
 
 def _agreeing(sampled: np.ndarray, top: np.ndarray, is_sampled: np.ndarray, from_two_passes: bool) -> np.ndarray:

@@ -1,6 +1,6 @@
 """What a run asks of the framework that hosts it. The host keeps its loop, and tells the run of each event."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -146,6 +146,9 @@ class Ranks(Protocol[Batch]):
 
     def filled_up(self, batch: Batch) -> AbstractContextManager[Batch]:
         """A validation batch with as many rows as the ranks can share."""
+
+    def score_students_top(self, batch: Batch, waiting: Callable[[], None]) -> None:
+        """Has the teachers on servers score the student's top k. The agents mask and report the rows that fail."""
 
     def score(self, batch: Batch, is_trained_on: bool) -> Mapping[int, str]:
         """Has the teachers score it. Gives the symptom of each whose output is broken."""

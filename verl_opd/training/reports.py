@@ -8,7 +8,9 @@ from verl_opd.services.service import Status
 # Keys of `AgentLoopOutput.extra_fields` through which a loop speaks to the worker.
 EVENTS = "opd_events"  # counts to log, by metric name
 ADDED_MESSAGES = "opd_added_messages"  # what the loop put after the row's prompt
-SEAM = "opd_seam"  # how a given answer meets its prompt
+EXCHANGES = "opd_exchanges"  # each of the student's turns, as a `transcripts.Exchange`. It is not stored
+# And from the worker to the trainer, if bytes are compared: how many tokens of an answer are the student's own.
+OWN_TOKENS = "opd_own_tokens"
 
 TEACHER_FAILURES = "training/teacher_failures"
 TEACHER_RETRIES = "training/teacher_retries"

@@ -174,8 +174,20 @@ class TrainingRun(Generic[Batch]):
         """The host gives each row its rank. It then calls the `updater` for the passes and the update."""
         self._watch.require_some(batch)
         batch = proceed(batch)
+        if self._spec.chosen_id_teachers:
+            self._score_students_top(batch)
         self.updater.take(batch)
         return batch
+
+    def _score_students_top(self, batch: Batch) -> None:
+        def waiting() -> None:
+            self._stopping.stop_if_asked()
+            self._watch.glance(self._host.loop)
+
+        self._records.show_activity("the teacher is scoring the student's top k")
+        with self._host.loop.timed("teacher"):
+            self._host.ranks.score_students_top(batch, waiting)
+        self._watch.look(self._host.loop)
 
     def save(self) -> None:
         self._checkpoints.save(self._host.loop.step)

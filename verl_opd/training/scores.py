@@ -24,6 +24,7 @@ class RowScores:
 
     symbols: SymbolScores  # of a teacher with another tokenizer, the floors
     hidden: Tensor | None = None  # [T, H], its last hidden states, if the loss needs its whole distribution
+    chosen: SymbolScores | None = None  # of a server, at the student's top k
     bounds: Bounds | None = None  # of a teacher with another tokenizer, beside the floors
     tally: Tally | None = None  # how well that teacher's tokens met the student's
 
@@ -86,13 +87,6 @@ def compact(scores: SymbolScores) -> SymbolScores:
     values = (scores.log_probs, scores.tail, scores.sampled, scores.stop, scores.peak)
     entropy = None if scores.entropy is None else scores.entropy.float()
     return replace(SymbolScores(scores.ids.int(), *(each.float() for each in values)), entropy=entropy)
-
-
-def at_tokens(scores: SymbolScores, tokens: Tensor) -> SymbolScores:
-    """`tokens` is a mask or an index."""
-    values = (scores.ids, scores.log_probs, scores.tail, scores.sampled, scores.stop, scores.peak)
-    entropy = None if scores.entropy is None else scores.entropy[tokens]
-    return replace(SymbolScores(*(each[tokens] for each in values)), entropy=entropy)
 
 
 def joined(parts: Sequence[SymbolScores], device: torch.device) -> SymbolScores:

@@ -127,7 +127,7 @@ def teachers_adapters_are_applied(config: DictConfig, facts: Facts) -> Findings:
         key, placement = teacher.setting("adapter_path"), teacher.placement
         named, files = f"{key}={teacher.adapter_path}", facts.teacher_files.get(teacher.name)
         merge = f"merge it into the model with peft's merge_and_unload, and set {key}=null"
-        if placement.is_student or not placement.in_trainer:
+        if placement.is_student or not placement.on_engine:
             served = f"or serve it, and name it in {teacher.setting('served_model_name')}; " if teacher.url else ""
             yield Refusal(
                 f"{named} is not applied with placement={placement.name}. "

@@ -7,10 +7,8 @@ from typing import Any
 from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import MODEL, ROLLOUT, Caution, Findings, Note, Refusal
+from verl_opd.config.guards.findings import MODEL, Caution, Findings, Note, Refusal
 from verl_opd.config.guards.prompt_rules import first_rows_of
-from verl_opd.config.guards.routing_rules import route_values
-from verl_opd.config.lookups import SINGLE_TURN, uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher, setting_of
 from verl_opd.config.wording import override
@@ -90,16 +88,15 @@ def _learn_for_bytes(teacher_files: ModelFiles, student: ModelFiles) -> None:
         by_bytes=True,
         stop_ids=sorted(stops(teacher_files), key=as_end_of_turn),
         students_stop_ids=sorted(stops(student)),
-        position_rows=teacher_files.position_rows,
     )
 
 
-def _byte_teachers(facts: Facts) -> Iterator[tuple[Teacher, ModelFiles, ModelFiles]]:
+def byte_teachers(facts: Facts) -> Iterator[tuple[Teacher, ModelFiles, ModelFiles]]:
     return (each for each in facts.teachers_with_files() if each[0].by_bytes)
 
 
 def bytes_are_known(config: DictConfig, facts: Facts) -> Findings:
-    for teacher, teacher_files, student in _byte_teachers(facts):
+    for teacher, teacher_files, student in byte_teachers(facts):
         if not teacher_files.summary.stop_ids:
             yield Refusal(f"{teacher.named} has no stop token. Give its tokenizer an eos_token.")
         sides = []
@@ -119,7 +116,7 @@ def bytes_are_known(config: DictConfig, facts: Facts) -> Findings:
                 )
                 break
         else:
-            if (pair := VocabularyPair(*sides)).has_same_tokens:
+            if (pair := VocabularyPair(sides[0], sides[1])).has_same_tokens:
                 facts.with_the_students_tokens.add(teacher.name)
             share = _one_to_one_share(pair, teacher, config, facts)
             yield Note("bytes", f"{teacher.name} is compared on the texts that both write, at temperature 1{share}")
@@ -137,34 +134,15 @@ def _one_to_one_share(pair: VocabularyPair, teacher: Teacher, config: DictConfig
     return f"; in the first {len(rows)} prompts, {matched / tokens:.0%} of the tokens are one-to-one" if tokens else ""
 
 
-def answers_are_one_text(config: DictConfig, facts: Facts) -> Findings:
-    for teacher, _, _ in _byte_teachers(facts):
-        compared = f"{teacher.named} is compared by bytes, which"
-        remedy = f"{teacher.setting('model_path')} {_SAME_FAMILY}"
-        if cause := _cause_of_turns(teacher, config, facts):
-            yield Refusal(f"{compared} needs answers of one turn, but {cause}. Change that, or set {remedy}.")
-        if facts.has_media(config):
-            yield Refusal(f"{compared} cannot carry the data's images. Set {remedy}.")
-        if not config.distillation.merge_stop_tokens:
-            yield Refusal(f"{compared} takes all stop tokens as one. Set distillation.merge_stop_tokens=true.")
-
-
-def _cause_of_turns(teacher: Teacher, config: DictConfig, facts: Facts) -> str | None:
-    rollout = config.actor_rollout_ref.rollout
-    if uses_openenv(config):
-        return "openenv names an environment"
-    if rollout.agent.default_agent_loop != SINGLE_TURN:
-        return f"{ROLLOUT}.agent.default_agent_loop={rollout.agent.default_agent_loop}"
-    tables = {key: table for key, table in facts.tables.items() if "agent_name" in table.column_names}
-    for key, table in tables.items():
-        values = route_values(table, config, facts.teachers) or [teacher.key] * len(table)
-        for value, loop in zip(values, table["agent_name"], strict=True):
-            if teacher.fits(value) and loop != SINGLE_TURN:
-                return f"its rows of {key} have agent_name={loop}"
-    return f"{ROLLOUT}.multi_turn.enable=true" if rollout.multi_turn.enable and not tables else None
+def stop_tokens_are_one(config: DictConfig, facts: Facts) -> Findings:
+    for teacher, _, _ in () if config.distillation.merge_stop_tokens else byte_teachers(facts):
+        yield Refusal(
+            f"{teacher.named} is compared by bytes, which takes all stop tokens as one. "
+            "Set distillation.merge_stop_tokens=true."
+        )
 
 
 RULES = (
     added_tokens_are_known_to_both,
-    answers_are_one_text,
+    stop_tokens_are_one,
 )

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 from omegaconf import DictConfig
@@ -96,8 +96,9 @@ def _conflict(
     conversation: Conversation, prompt: Any, teachers: list[Teacher], has_images: bool
 ) -> tuple[str, str] | None:
     as_text = "Give only the last answer, as text"
-    if len(conversation.turns) > 1 and (teacher := next((each for each in teachers if each.by_bytes), None)):
-        return f"has several turns, which {teacher.named} cannot follow by bytes", as_text
+    roles = [turn["role"] for turn in conversation.turns]
+    if ("assistant",) * 2 in pairwise(roles) and (teacher := next((each for each in teachers if each.by_bytes), None)):
+        return f"has two turns of the assistant in a row, which {teacher.named} cannot follow by bytes", "Join them"
     if has_images and conversation.prompt[: len(prompt)] != read_prompt(prompt):
         return "is a whole conversation, which takes the place of the prompt and of its images", as_text
     teacher = next((each for each in teachers if each.prompt_spec.prompt_key), None)

@@ -12,7 +12,7 @@ from verl_opd.chat.thoughts import leading_thought
 from verl_opd.chat.turns import CannotCarry, Rendering, prompt_text
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, Findings, Note, Refusal, Rewrite
-from verl_opd.config.lookups import SINGLE_TURN, uses_openenv, validates
+from verl_opd.config.lookups import SINGLE_TURN, TOOL_LOOP, uses_openenv, validates
 from verl_opd.data.given_answers import conversation_of, is_begun, read_prompt, tools_of
 from verl_opd.data.messages import ROLES, BadConversation, Message
 from verl_opd.data.records import TOOLS_COLUMN
@@ -148,7 +148,7 @@ def _unknown_role(prompt: list[Message], facts: Facts) -> str | None:
 
 
 def _obstacle_to_continuing(config: DictConfig, facts: Facts, loop: str) -> str | None:
-    if loop == "tool_agent" or uses_openenv(config):
+    if loop == TOOL_LOOP or uses_openenv(config):
         return f"the agent loop {loop} would open another turn after them"
     return "a prompt with images cannot be continued" if loop == SINGLE_TURN and facts.has_media(config) else None
 

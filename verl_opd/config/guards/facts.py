@@ -13,7 +13,9 @@ from verl_opd.config.teachers import Teacher
 from verl_opd.models.adapters import Adapter
 from verl_opd.models.trial import Trial
 from verl_opd.runs.resume import Checkpoint, Origin
+from verl_opd.teachers.images import Sight
 from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING
+from verl_opd.teachers.trials import ImageTrial
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,7 @@ class Facts:
     one_sided_tokens: dict[str, list[str]] = field(default_factory=dict)  # by teacher: added to only one tokenizer
     tokenizer_differences: dict[str, str | None] = field(default_factory=dict)  # by teacher, if bytes are compared
     with_the_students_tokens: set[str] = field(default_factory=set)  # teachers by bytes, whose ids alone differ
+    image_trials: dict[str, ImageTrial] = field(default_factory=dict)  # by teacher, if its server is sent images
     unloadable_prompt_fns: set[str] = field(default_factory=set)
     # By teacher, the tokens of its longest own prompt: without the answers that it quotes, and with them.
     teacher_prompt_lengths: dict[str, tuple[int, int]] = field(default_factory=dict)
@@ -123,9 +126,19 @@ class Facts:
             spec.prompt_fn == SUCCESSFUL_SIBLING or spec.reads_answer
         )
 
+    def has_column(self, *names: str | None) -> bool:
+        return any({*names} & set(table.column_names) for table in self.tables.values())
+
     def has_media(self, config: DictConfig) -> bool:
-        media = {config.data.image_key, config.data.video_key, config.data.audio_key}
-        return any(media & set(table.column_names) for table in self.tables.values())
+        return self.has_column(config.data.image_key, config.data.video_key, config.data.audio_key)
+
+    @property
+    def may_hide_media(self) -> bool:
+        """A custom data set does not show its columns."""
+        return bool(self.student and self.student.processor) and len(self.tables) < len(self.datasets)
+
+    def sight_of(self, files: ModelFiles, config: DictConfig) -> Sight:
+        return Sight(files.processor, next(map(type, self.datasets.values()), None), config.data)
 
     def teachers_with_files(self) -> Iterator[tuple[Teacher, ModelFiles, ModelFiles]]:
         """Each teacher whose files could be read, with them and the student's."""
@@ -139,7 +152,7 @@ class Facts:
         engines = {
             each.setting("inference"): config.distillation.teacher_models[each.name].inference for each in pooled
         }
-        if self.runs_the_student or any(teacher.placement.in_trainer for teacher in self.teachers):
+        if self.runs_the_student or any(teacher.placement.on_engine for teacher in self.teachers):
             return {ROLLOUT: config.actor_rollout_ref.rollout} | engines
         return engines
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from verl_opd.config.dedicated import section_for
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, MODEL, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.lookups import is_megatron, uses_lora
@@ -105,14 +106,19 @@ def models_can_be_divided(config: DictConfig, facts: Facts) -> Findings:
         )
     for teacher in facts.teachers:
         files = facts.teacher_files.get(teacher.name)
-        if not (files and teacher.placement.in_trainer) or (teacher.placement.is_student and references == students):
+        if not (files and teacher.placement.on_engine) or (teacher.placement.is_student and references == students):
             continue
-        overrides = teacher_overrides(section, files.summary, student.summary)
-        for key, problem in _misfits(files, megatron, overrides, _REF_OVERRIDES):
-            yield Refusal(
-                f"{key} splits the teacher {teacher.model_path} too, but {problem}. "
-                f"Change it, or set {teacher.setting('placement')}=pool."
-            )
+        teachers = section_for(teacher, section)
+        overrides = teacher_overrides(teachers, files.summary, student.summary)
+        for key, problem in _misfits(files, teachers.actor.megatron, overrides, _REF_OVERRIDES):
+            if teacher.placement.is_dedicated:
+                key = key.replace(ACTOR, "actor_rollout_ref.ref")
+                yield Refusal(f"{key} splits the teacher {teacher.model_path}, but {problem}. Change it.")
+            else:
+                yield Refusal(
+                    f"{key} splits the teacher {teacher.model_path} too, but {problem}. "
+                    f"Change it, or set {teacher.setting('placement')}=pool or dedicated."
+                )
 
 
 def _misfits(files: ModelFiles, megatron: Any, overrides: dict[str, Any], where: str) -> Iterator[tuple[str, str]]:

@@ -69,6 +69,7 @@ def _worst(found: Estimate, card: float) -> tuple[str, float]:
     loads = {"the rollout": load(found.rollout), "the update": (found.update + found.kept(card)) / usable(card)}
     loads |= {f"the server of the teacher {name}": load(server) for name, server in found.pools.items()}
     loads["the teacher's pass"] = ((found.teacher or 0) + found.kept(card)) / usable(card)
+    loads["the dedicated teacher's pass"] = (found.dedicated or 0) / usable(card)
     return max(loads.items(), key=lambda each: each[1])
 
 
@@ -91,6 +92,7 @@ def _described(found: Estimate, card: float | None, on_cpu: bool) -> str:
 
     phases = [f"{served(found.rollout)} in rollout"]
     phases += [f"{served(server)} for the teacher {name}" for name, server in found.pools.items()]
+    phases += [f"{gib(found.dedicated)} for a dedicated teacher"] if found.dedicated else []
     for name, amount in found.passes.items():
         is_alone = len(found.passes) + len(found.pools) == 1
         phases.append(f"{trained(amount)} in the " + ("teacher's pass" if is_alone else f"pass of the teacher {name}"))
@@ -122,8 +124,10 @@ def _remedies(config: DictConfig, teachers: Sequence[Teacher], found: Estimate, 
                 yield {key: width}
     yield {f"{LOSS}.logit_free": "auto"}
     for teacher in teachers:
-        if teacher.placement.in_trainer:
+        if teacher.placement.on_engine:
             yield {teacher.setting("max_token_len_per_gpu"): one_sequence}
+    if found.dedicated:
+        yield {"distillation.nnodes": 2 * config.distillation.nnodes}
     if actor.use_dynamic_bsz:
         yield {f"{ACTOR}.ppo_max_token_len_per_gpu": one_sequence}
     else:

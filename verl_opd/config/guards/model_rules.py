@@ -34,8 +34,8 @@ class _Model:
     teacher: Teacher | None = None
 
     @property
-    def in_trainer(self) -> bool:
-        return self.teacher is None or self.teacher.placement.in_trainer
+    def on_engine(self) -> bool:
+        return self.teacher is None or self.teacher.placement.on_engine
 
 
 def _loaded_models(config: DictConfig, facts: Facts) -> Iterator[_Model]:
@@ -60,7 +60,7 @@ def files_fit(config: DictConfig, facts: Facts) -> Findings:
             skeleton = None if quantization_of(files.hf_config) else files.skeleton()
         except Exception as error:
             yield Caution(f"{model.named} cannot be built here ({first_line(error)}), so its tensors are not checked.")
-        if skeleton and model.in_trainer and actor.strategy == "fsdp2" and not skeleton._no_split_modules:
+        if skeleton and model.on_engine and actor.strategy == "fsdp2" and not skeleton._no_split_modules:
             side = config.actor_rollout_ref["ref" if model.teacher else "actor"]
             if "transformer_layer_cls_to_wrap" not in side.fsdp_config.wrap_policy:
                 yield Refusal(f"{model.named} names no layers for FSDP2 to shard. Give its class _no_split_modules.")
@@ -93,7 +93,7 @@ def quantized_models_can_be_loaded(config: DictConfig, facts: Facts) -> Findings
             continue
         if teacher is None and not is_megatron(config):
             yield Refusal(f"{model.named} is quantized ({method}), and FSDP cannot train it. Use its bf16 weights.")
-        elif (model.in_trainer or (teacher and teacher.pool_engine == TRANSFORMERS_ROLLOUT)) and not can_dequantize(
+        elif (model.on_engine or (teacher and teacher.pool_engine == TRANSFORMERS_ROLLOUT)) and not can_dequantize(
             method
         ):
             served = f", or serve it with vLLM and set {teacher.setting('url')}" if teacher else ""
@@ -109,7 +109,7 @@ def exact_attention_and_packing_are_found(config: DictConfig, facts: Facts) -> F
         return
     attention, longest = attention_of(section.model), section.rollout.prompt_length + section.rollout.response_length
     falls_back = _falls_back_to_sdpa(config, facts)
-    models = [model for model in _loaded_models(config, facts) if model.in_trainer]
+    models = [model for model in _loaded_models(config, facts) if model.on_engine]
     for model in models:
         trial = _tried(model.files, "sdpa" if falls_back else attention, longest, facts)
         if falls_back:
@@ -182,7 +182,7 @@ def _tried(files: ModelFiles, attention: str, longest: int, facts: Facts) -> Tri
 
 
 def _packing_is_not_required(model: _Model, trial: Trial, asked: Any, config: DictConfig) -> Findings:
-    if sequence_parallel_size(config) > 1:
+    if sequence_parallel_size(config) > 1 and not (model.teacher and model.teacher.placement.is_dedicated):
         elsewhere = f", or {model.teacher.setting('placement')}=pool" if model.teacher else ""
         yield Refusal(
             f"{ACTOR}.ulysses_sequence_parallel_size>1 needs packed samples, but with {model.named} "

@@ -47,15 +47,18 @@ def _lacks(config: DictConfig, facts: Facts) -> Iterator[_Lack]:
 
 def _lacks_of(teacher: Teacher, config: DictConfig, facts: Facts) -> Iterator[_Lack]:
     for lacking in _FROM_TEACHERS - teacher.placement.offers:
-        better = next(name for name, placement in PLACEMENTS.items() if lacking in placement.offers)
+        better = " or ".join(
+            name for name, each in PLACEMENTS.items() if lacking in each.offers and not each.is_student
+        )
         yield _Lack(lacking, ", which a server cannot give", f"{teacher.setting('placement')}={better}")
     files = facts.teacher_files.get(teacher.name)
-    if teacher.by_bytes:
-        yield _Lack(Input.TEACHER_STATES, f" over the student's ids, but {teacher.named} is compared by bytes", None)
-    elif teacher.placement.in_trainer and files and (blocker := files.summary.logit_free_blocker):
-        yield _Lack(Input.TEACHER_STATES, f" and a plain head, but for {teacher.model_path} {blocker}", None)
-    elif teacher.is_adapter_off and config.distillation.distillation_loss.logit_free is False:
-        yield _Lack(Input.TEACHER_STATES, f", which {LOSS}.logit_free=false hides", f"{LOSS}.logit_free=auto")
+    for support in (Input.TEACHER_STATES, Input.TEACHER_AT_CHOSEN_IDS):
+        if teacher.by_bytes:
+            yield _Lack(support, f" over the student's ids, but {teacher.named} is compared by bytes", None)
+        elif teacher.placement.on_engine and files and (blocker := files.summary.logit_free_blocker):
+            yield _Lack(support, f" and a plain head, but for {teacher.model_path} {blocker}", None)
+        elif teacher.is_adapter_off and config.distillation.distillation_loss.logit_free is False:
+            yield _Lack(support, f", which {LOSS}.logit_free=false hides", f"{LOSS}.logit_free=auto")
 
 
 def needs_are_met(config: DictConfig, facts: Facts) -> Findings:

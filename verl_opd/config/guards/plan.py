@@ -185,10 +185,16 @@ def _teacher(config: DictConfig, spec: RunSpec, teacher: Teacher, model: ModelSu
         server=_server(model.server) if model.server else "not contacted",
         kept=frozen if teacher.ema is None else f"as a moving average at rate {teacher.ema:g}",
     )
-    if teacher.placement.in_trainer:
+    if teacher.placement.on_engine:
         text += f"; {_head(spec.teachers_are_logit_free, model)}{_micro_batches(model)}"
     if need := spec.objective.need_of(Input.TEACHER_ENTROPY, teacher):
         text += f"; computes its entropy, for {need.by}"
+    if spec.objective.asks_for_chosen_ids(teacher):
+        text += "; is asked again for the student's top k, after one more pass of the student"
+    if model.is_shown_images:
+        text += "; sees images" + " through its own processor" * bool(teacher.prompt_spec.keys_in_use)
+    if model.call_openers:
+        text += "; writes tool calls otherwise, so it teaches when to call and not the call's text"
     if teacher.prompt_spec.has_teacher_template:
         text += "; reads its own chat template"
     if teacher.prompt_spec.prompt_key:

@@ -19,6 +19,7 @@ from verl_opd.config.teachers import Teacher
 from verl_opd.config.wording import both_ends
 from verl_opd.data.given_answers import read_prompt, tools_of
 from verl_opd.errors import first_line, nearest
+from verl_opd.teachers.images import Sight, UnreadableImage, parts_of
 from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING, TeacherPromptSpec, text_before_answer
 
 _ROWS_TRIED = 32
@@ -72,10 +73,14 @@ def teacher_prompts_can_be_made(config: DictConfig, facts: Facts) -> Findings:
             continue
         yield from _options_have_an_effect(teacher, files)
         is_forced = config.distillation.teacher_models[teacher.name].chat_template == "own"
-        if is_forced and (uses_openenv(config) or config.actor_rollout_ref.rollout.multi_turn.enable):
+        if (
+            is_forced
+            and not teacher.by_bytes
+            and (uses_openenv(config) or config.actor_rollout_ref.rollout.multi_turn.enable)
+        ):
             yield Caution(f"{teacher.setting('chat_template')}=own covers the prompt; later turns are the student's.")
         try:
-            yield from _tried(teacher, teacher_files.tokenizer, student, config, facts)
+            yield from _tried(teacher, teacher_files, student, config, facts)
         except Exception as error:
             group = ", and made-up answers for its group" if prompt_spec.prompt_fn else ""
             undone = (
@@ -102,29 +107,37 @@ def _options_have_an_effect(teacher: Teacher, files: ModelFiles) -> Findings:
             )
 
 
-def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictConfig, facts: Facts) -> Findings:
+def _tried(teacher: Teacher, files: ModelFiles, student: ModelFiles, config: DictConfig, facts: Facts) -> Findings:
     prompt_spec, rollout = teacher.prompt_spec, config.actor_rollout_ref.rollout
     students = student.template(config)
     group = [{"text": _MADE_UP_ANSWER, "reward": float(number == 0)} for number in range(rollout.n - 1)]
-    template = prompt_spec.template(tokenizer, students)
+    template = prompt_spec.template(files.tokenizer, students, files.processor)
     if students.dialect.answer_header not in ("", template.dialect.answer_header):
         yield Refusal(
             f"The student begins an answer with {students.dialect.answer_header!r}, which {teacher.model_path} would "
             f"score as text, since its chat template has no such header. Choose a teacher of the student's family."
         )
-    growth, quoted, first, lost = 0, 0, None, None
+    growth, quoted, first, lost, unreadable = 0, 0, None, None, None
     answers = [_MadeUpAnswer(text=_MADE_UP_ANSWER, reward=reward) for reward in (0.0, 1.0)]
     for row, answer in product(first_rows_of(teacher, config, facts), answers[: 1 + prompt_spec.reads_answer]):
+        tools = tools_of(row) if agent_loop_of(row, config) == SINGLE_TURN else []
         try:
             if (messages := prompt_spec.messages(row, group=group, answer=answer)) is None:
                 continue
+            if parts_of(messages) and not files.processor:
+                continue  # the rules for images name the cause
+            text = text_before_answer(template, students, messages, tools)
+            seen = facts.sight_of(files, config).see(text, messages) if parts_of(messages) else None
         except _OnlyTheRewardKnows:
             quoted = max(quoted, 1)  # room for the answer, or for feedback as long
             continue
-        tools = tools_of(row) if agent_loop_of(row, config) == SINGLE_TURN else []
-        text = text_before_answer(template, students, messages, tools)
-        source = prompt_text(students, TeacherPromptSpec(prompt_spec.prompt_key).messages(row) or [], tools)
-        growth = max(growth, len(prompt_spec.ids(tokenizer, template, text)) - len(students.encode(source)))
+        except UnreadableImage as error:  # the run masks such a row
+            unreadable = error
+            continue
+        length = len(seen.ids if seen else prompt_spec.ids(files.tokenizer, template, text))
+        growth = max(
+            growth, length - _students_length(row, prompt_spec, students, tools, facts.sight_of(student, config))
+        )
         quoted = max(quoted, text.count(_MADE_UP_ANSWER))
         others = [message for message in messages if not (prompt_spec.system_prompt and message["role"] == "system")]
         if not uses_openenv(config):  # whose prompts are whole only with their first observation
@@ -132,6 +145,8 @@ def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictCo
         if not first:
             without_system = text_before_answer(template, students, others, tools)
             first = text, prompt_text(students, read_prompt(row["raw_prompt"]), tools), without_system
+    if unreadable and not first:
+        raise unreadable
     if lost and prompt_spec.has_teacher_template:
         key = teacher.setting("chat_template")
         text = f"The chat template of {teacher.model_path} {lost}. To show it all, set {key}=student"
@@ -156,6 +171,16 @@ def _tried(teacher: Teacher, tokenizer: Any, student: ModelFiles, config: DictCo
             yield Caution(f"The chat template changes {key}.")
 
 
+def _students_length(
+    row: dict[str, Any], prompt_spec: TeacherPromptSpec, students: ChatTemplate, tools: list[Any], sight: Sight
+) -> int:
+    """Of the prompt from which the teacher's is made, as far as the run's limits bound it."""
+    column = prompt_spec.prompt_key or "raw_prompt"
+    messages = TeacherPromptSpec(prompt_spec.prompt_key).messages({column: row[column]}) or []
+    text = prompt_text(students, messages, tools)
+    return len(sight.see(text, messages).ids if parts_of(messages) else students.encode(text))
+
+
 def _left_out(template: ChatTemplate, messages: list[dict[str, Any]], tools: list[Any]) -> str | None:
     try:
         Rendering(template, messages, tools, is_unfinished=True).require_whole()
@@ -173,7 +198,8 @@ def first_rows_of(teacher: Teacher, config: DictConfig, facts: Facts) -> Iterato
         return
     if table is not None and teacher.key != EVERY_ROW and column in table.column_names:
         numbers = (number for number, value in enumerate(table[column]) if teacher.fits(value))
-    for row in map(dataset.__getitem__, islice(numbers, _ROWS_TRIED)):
+    failed = facts.prompt_counts["data.train_files"].failed if "data.train_files" in facts.prompt_counts else {}
+    for row in map(dataset.__getitem__, islice((number for number in numbers if number not in failed), _ROWS_TRIED)):
         prompt = row.get(teacher.prompt_spec.prompt_key or "raw_prompt")
         if teacher.fits(row.get(column)) and prompt and isinstance(prompt, str | list):
             yield row

@@ -76,16 +76,17 @@ def micro_batches_fit(config: DictConfig, facts: Facts) -> Findings:
 
 
 def pool_matches_teachers(config: DictConfig, facts: Facts) -> Findings:
-    placements = {
-        name: placement_of(entry, config.distillation.nnodes) for name, entry in entries_in_use(config).items()
-    }
-    if not any(placement.in_pool for placement in placements.values()):
+    entries, nodes = entries_in_use(config), config.distillation.nnodes
+    is_taken = any(placement_of(entry, nodes).is_dedicated for entry in entries.values())
+    placements = {name: placement_of(entry, 0 if is_taken else nodes) for name, entry in entries.items()}
+    if not (owner := next((each for each in placements.values() if each.has_devices), None)):
         yield Rewrite("distillation.nnodes", 0, "no teacher runs in the pool")
-    elif config.distillation.nnodes == 0:
-        # `auto` would turn into `pool` with it.
+        return
+    if is_taken or not nodes:  # `auto` would be taken for `pool`
         for name, placement in placements.items():
             yield Rewrite(setting_of(name, "placement"), placement.name, None)
-        yield Rewrite("distillation.nnodes", 1, "placement=pool needs devices")
+    if not nodes:
+        yield Rewrite("distillation.nnodes", 1, f"placement={owner.name} needs devices")
 
 
 def standalone_rollouts(config: DictConfig, facts: Facts) -> Findings:

@@ -4,14 +4,14 @@ from omegaconf import DictConfig
 
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT, Caution, Findings, Refusal, Rewrite
-from verl_opd.config.lookups import OPENENV_LOOP, SINGLE_TURN, TEMPERED_LOG_PROBS, TRANSFORMERS_ROLLOUT
+from verl_opd.config.lookups import OPENENV_LOOP, SINGLE_TURN, TEMPERED_LOG_PROBS, TOOL_LOOP, TRANSFORMERS_ROLLOUT
 from verl_opd.config.passes import corrects_rollouts, tail_reads_sampler
 from verl_opd.config.wording import shown
 
 _MODE = f"{ROLLOUT}.logprobs_mode"
 _CORRECTION = "algorithm.rollout_correction"
 # These pass the rollout's prompt and sampling settings on as they are.
-_KNOWN_LOOPS = (SINGLE_TURN, "tool_agent", OPENENV_LOOP)
+_KNOWN_LOOPS = (SINGLE_TURN, TOOL_LOOP, OPENENV_LOOP)
 
 
 def sampler_reports_the_policy(config: DictConfig, facts: Facts) -> Findings:

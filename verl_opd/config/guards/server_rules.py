@@ -1,23 +1,26 @@
 """Checks that each teacher can read all that it will be given, and asks each URL's server."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 from urllib.parse import urlsplit
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.contexts import context_for, reserved_tokens, served_context
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import MODEL, ROLLOUT, Caution, Findings, Refusal, Rewrite
+from verl_opd.config.guards.findings import LOSS, MODEL, ROLLOUT, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.guards.sampler_rules import has_custom_loop
 from verl_opd.config.lookups import TRANSFORMERS_ROLLOUT
 from verl_opd.config.model_files import ModelFiles
+from verl_opd.config.spec import shared_vocabulary
 from verl_opd.config.teachers import Teacher
 from verl_opd.config.wording import override
 from verl_opd.errors import UserError
+from verl_opd.releases import VLLM
 from verl_opd.teachers.connection import API_KEY_VARIABLE
 from verl_opd.teachers.probe import probe
 from verl_opd.teachers.served_models import is_same_path
+from verl_opd.teachers.trials import CHOSEN_IDS_SINCE
 
 _PROBE_SECONDS = 60
 _SHORTEN = "Lower data.max_prompt_length or data.max_response_length."
@@ -65,9 +68,7 @@ def contexts_are_long_enough(config: DictConfig, facts: Facts) -> Findings:
             remedy = f"Set {key}=null." if inference.max_model_len else _SHORTEN
         most_tokens = context and context - reserved
         if teacher.placement.is_external:
-            most_tokens = (
-                (yield from _probed(teacher, teacher_files, needed, config)) if may_ask and teacher.url else None
-            )
+            most_tokens = (yield from _probed(teacher, needed, config, facts)) if may_ask and teacher.url else None
         elif most_tokens and needed > most_tokens:
             yield Refusal(
                 f"The context of {teacher.setting('model_path')} is {context} tokens, and it must read "
@@ -146,9 +147,37 @@ def pool_has_room_for_teacher_prompts(config: DictConfig, facts: Facts) -> Findi
             yield Rewrite(teacher.setting("inference.prompt_length"), longest, "the longest of its own prompts")
 
 
-def _probed(teacher: Teacher, teacher_files: ModelFiles, context_length: int, config: DictConfig) -> Any:
+def _chosen_ids(teacher: Teacher, config: DictConfig, facts: Facts) -> int:
+    """How many its server is asked for at each token."""
+    if not (facts.student and facts.objective.asks_for_chosen_ids(teacher)) or config.trainer.val_only:
+        return 0
+    summaries = [files.summary for files in facts.teacher_files.values()]
+    vocabulary = shared_vocabulary(config, facts.student.summary, summaries, facts.teachers)
+    return vocabulary.ids_asked_with(facts.objective.topk)
+
+
+def pool_scores_chosen_ids(config: DictConfig, facts: Facts) -> Findings:
+    for teacher in facts.teachers:
+        if not (teacher.placement.in_pool and (width := _chosen_ids(teacher, config, facts))):
+            continue
+        needs = f"{LOSS}.support=student_topk needs servers that score chosen ids at each token"
+        otherwise = f"{teacher.setting('placement')}=dedicated, or {LOSS}.support=teacher_topk"
+        if teacher.pool_engine == "sglang":
+            yield Refusal(f"{needs}, and SGLang takes only one list for all positions. Set {otherwise}.")
+        elif teacher.pool_engine == VLLM.name:
+            if replace(VLLM, bounds=f">={CHOSEN_IDS_SINCE}").problem(found := VLLM.installed):
+                yield facts.refusal_at_launch(
+                    f"{needs}. vLLM does from {CHOSEN_IDS_SINCE} on, and {found} is installed. Set {otherwise}."
+                )
+            key = teacher.setting("inference.engine_kwargs.vllm.max_logprobs")
+            if (OmegaConf.select(config, key) or 0) < width:
+                yield Rewrite(key, width, "the student's top k, the stop tokens and the sampled one")
+
+
+def _probed(teacher: Teacher, context_length: int, config: DictConfig, facts: Facts) -> Any:
     """Yields findings, and returns the most tokens that the server can score."""
     distillation, model_path = config.distillation, str(teacher.model_path)
+    teacher_files = facts.teacher_files[teacher.name]
     try:
         server = probe(
             str(teacher.url),
@@ -158,6 +187,8 @@ def _probed(teacher: Teacher, teacher_files: ModelFiles, context_length: int, co
             context_length=context_length,
             topk=distillation.distillation_loss.topk,
             timeout=min(_PROBE_SECONDS, distillation.teacher_requests.timeout),
+            chosen_ids=_chosen_ids(teacher, config, facts),
+            images=facts.image_trials.get(teacher.name),
         )
     except UserError as error:
         yield Refusal(f"{teacher.setting('url')}: {error}")

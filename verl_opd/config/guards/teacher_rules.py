@@ -1,13 +1,13 @@
 """Refuses teachers that cannot give what the objective needs, or would not see what the student saw."""
 
-from typing import Any
+import math
 
 from omegaconf import DictConfig
 
+from verl_opd.config.dedicated import dedicated_devices
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import ACTOR, LOSS, MODEL, Caution, Findings, Refusal
+from verl_opd.config.guards.findings import ACTOR, LOSS, Caution, Findings, Refusal
 from verl_opd.config.lookups import is_megatron
-from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.objective import Objective
 from verl_opd.config.teachers import Teacher, replica_width
 from verl_opd.core.divergences import as_kl_blend
@@ -66,6 +66,30 @@ def pool_is_filled(config: DictConfig, facts: Facts) -> Findings:
         )
 
 
+def dedicated_devices_fit(config: DictConfig, facts: Facts) -> Findings:
+    if not (teacher := next((each for each in facts.teachers if each.placement.is_dedicated), None)):
+        return
+    named, devices = f"{teacher.setting('placement')}=dedicated", dedicated_devices(config)
+    for pooled in (each for each in facts.teachers if each.placement.in_pool):
+        yield Refusal(
+            f"{named} and {pooled.setting('placement')}=pool would both take the devices of distillation.nnodes. "
+            "Give both the same placement, or serve one behind a url."
+        )
+    ref = config.actor_rollout_ref.ref
+    if is_megatron(config):
+        sizes, key = ref.megatron, "the parallel sizes under actor_rollout_ref.ref.megatron"
+        tensor, stages = sizes.tensor_model_parallel_size, sizes.pipeline_model_parallel_size
+        experts = sizes.expert_model_parallel_size * (sizes.expert_tensor_parallel_size or tensor)
+        multiple = stages * math.lcm(tensor * sizes.context_parallel_size, experts)
+    else:
+        multiple, key = min(devices, max(1, ref.fsdp_config.fsdp_size)), "actor_rollout_ref.ref.fsdp_config.fsdp_size"
+    if not devices or devices % multiple:
+        yield Refusal(
+            f"With {named}, distillation.nnodes × distillation.n_gpus_per_node is {devices}, and by {key} it must be "
+            f"a multiple of {max(1, multiple)}. Change one or the other."
+        )
+
+
 def top_k_fits(config: DictConfig, facts: Facts) -> Findings:
     for _, teacher_files, student in facts.teachers_with_files():
         shared = min(teacher_files.summary.vocab_size, student.summary.vocab_size)
@@ -105,48 +129,11 @@ def _seeks_modes(objective: Objective, teacher: Teacher) -> bool:
     return blend is not None and blend.weight == 1
 
 
-def images_look_the_same(config: DictConfig, facts: Facts) -> Findings:
-    has_images = facts.has_media(config)
-    if has_images and facts.student and not facts.student.processor:
-        yield Refusal(
-            f"The data holds images, but {MODEL}.path has no processor that verl can load. Set it to a vision model, "
-            "and install torchvision."
-        )
-    for teacher, teacher_files, student in facts.teachers_with_files():
-        if teacher.by_bytes:
-            continue
-        if has_images and teacher.placement.is_external:
-            yield Refusal(
-                f"Images cannot be sent to {teacher.setting('url')}. "
-                f"Set {teacher.setting('placement')}=colocated or pool."
-            )
-        for key in teacher.prompt_spec.keys_in_use if has_images else ():
-            unset = "student" if key == "chat_template" else "null"
-            yield Refusal(f"{teacher.setting(key)} cannot carry the images of the student's prompt. Set it to {unset}.")
-        ours, theirs = _processor_settings(student), _processor_settings(teacher_files)
-        # In the trainer, a teacher is given the student's position ids even for text.
-        compared = ours.keys() | theirs.keys() if has_images else {"class"} if teacher.placement.in_trainer else set()
-        if differing := sorted(name for name in compared if ours.get(name) != theirs.get(name)):
-            yield Refusal(
-                f"The processors of {MODEL}.path and {teacher.setting('model_path')} disagree on "
-                f"{', '.join(differing)}, so they would not see the same input. "
-                f"Set {teacher.setting('model_path')} to a model of the student's family."
-            )
-
-
-def _processor_settings(files: ModelFiles) -> dict[str, Any]:
-    processor = files.processor
-    if processor is None:
-        return {"class": None}
-    settings = processor.image_processor.to_dict() if hasattr(processor, "image_processor") else {}
-    return settings | {"class": type(processor).__name__, "image_token_id": getattr(processor, "image_token_id", None)}
-
-
 RULES = (
     placement_is_complete,
     self_teachers_know_more,
     pool_is_filled,
+    dedicated_devices_fit,
     top_k_fits,
     stop_tokens_agree,
-    images_look_the_same,
 )

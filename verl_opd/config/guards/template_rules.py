@@ -6,18 +6,17 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from verl_opd.chat.template import ChatTemplate
 from verl_opd.chat.thoughts import open_thinking
 from verl_opd.chat.turns import prompt_text
 from verl_opd.config.changes import is_same_value
-from verl_opd.config.guards.conversation_rules import has_given_turns
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.guards.sampler_rules import custom_loop
-from verl_opd.config.lookups import SINGLE_TURN, given_column, uses_openenv
+from verl_opd.config.guards.turn_rules import has_calls, has_turns
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import entries_in_use, setting_of
 from verl_opd.config.wording import shown
-from verl_opd.data.records import TOOLS_COLUMN
 from verl_opd.teachers.prompts import Messages, TeacherPromptSpec
 
 _QUESTION: Messages = [{"role": "user", "content": "Why?"}]
@@ -84,9 +83,11 @@ def teachers_templates_are_compared(config: DictConfig, facts: Facts) -> Finding
         templates = _Templates(config, entry, student, teacher_files)
         if teacher_files.summary.by_bytes:
             teacher_files.learn(reads_own_template=True)
-        elif not student.chat_template or templates.are_alike(with_tools=_has_tools(config, facts)):
+        elif not student.chat_template or templates.are_alike(
+            with_tools=has_calls(config, facts) or has_turns(config, facts)
+        ):
             continue
-        elif _was_trained_on_the_students(name, entry.model_path, facts):
+        elif _was_trained_on_the_students(name, entry.model_path, config, facts):
             yield Caution(
                 f"The chat templates differ, and {entry.model_path} reads the student's, as it did for the checkpoint. "
                 f"Set {key}=own for its own, or {key}=student to keep that."
@@ -102,21 +103,24 @@ def teachers_templates_are_compared(config: DictConfig, facts: Facts) -> Finding
 class _Templates:
     def __init__(self, config: DictConfig, entry: DictConfig, student: ModelFiles, teacher: ModelFiles) -> None:
         self._students = student.template(config)
-        self._tokenizer = teacher.tokenizer
+        self._tokenizer, self._processor = teacher.tokenizer, teacher.processor
         self._teachers: Any = OmegaConf.to_container(entry.chat_template_kwargs or OmegaConf.create(), resolve=True)
 
     def render(self, chat: Messages, tools: Any = (), with_teachers_options: bool = True) -> list[str | None]:
         """In the student's template, and in the teacher's. None where a template takes no such chat."""
         options = self._teachers if with_teachers_options else {}
-        prompt_specs = [
-            TeacherPromptSpec(has_teacher_template=is_teachers, chat_template_kwargs=options)
-            for is_teachers in (False, True)
-        ]
         texts: list[str | None] = [None, None]
-        for side, prompt_spec in enumerate(prompt_specs):
+        for side, is_teachers in enumerate((False, True)):
             with suppress(Exception):
-                texts[side] = prompt_text(prompt_spec.template(self._tokenizer, self._students), chat, tools)
+                texts[side] = prompt_text(self._template(is_teachers, options), chat, tools)
         return texts
+
+    def _template(self, is_teachers: bool, options: Any) -> ChatTemplate:
+        prompt_spec = TeacherPromptSpec(has_teacher_template=is_teachers, chat_template_kwargs=options)
+        return prompt_spec.template(self._tokenizer, self._students, self._processor)
+
+    def write_calls_otherwise(self) -> bool:
+        return self._template(True, self._teachers).dialect.writes_calls_unlike(self._students.dialect)
 
     def are_alike(self, with_tools: bool) -> bool:
         tried = [*_TRIED, (_QUESTION, [_TOOL])] if with_tools else _TRIED
@@ -126,35 +130,27 @@ class _Templates:
         return len({str(text).partition(_ANSWER)[2] for text in self.render(_DIALOGUE)}) == 1
 
 
-def _has_turns(config: DictConfig, facts: Facts) -> bool:
-    rollout = config.actor_rollout_ref.rollout
-    is_named_by_rows = any("agent_name" in table.column_names for table in facts.tables.values())
-    is_a_loop = rollout.agent.default_agent_loop != SINGLE_TURN
-    is_episode = uses_openenv(config) or rollout.multi_turn.enable or is_a_loop or is_named_by_rows
-    return bool(is_episode or has_given_turns(config, facts, given_column(config)))
-
-
-def _has_tools(config: DictConfig, facts: Facts) -> bool:
-    return any(TOOLS_COLUMN in table.column_names for table in facts.tables.values()) or _has_turns(config, facts)
-
-
-def _was_trained_on_the_students(name: str, model_path: str, facts: Facts) -> bool:
+def _was_trained_on_the_students(name: str, model_path: str, config: DictConfig, facts: Facts) -> bool:
     stored = facts.origin.config if facts.origin else {}
     summary = (((stored.get("verl_opd") or {}).get("facts") or {}).get("teachers") or {}).get(name)
-    if not summary or "reads_own_template" in summary or summary.get("by_bytes"):
+    if not summary or summary.get("by_bytes"):
         return False
+    # The releases that stored no `image_token_id` could not carry images in a teacher's template.
+    had_no_choice = "image_token_id" not in summary and (facts.has_media(config) or facts.may_hide_media)
     entry = stored["distillation"]["teacher_models"][name]
-    return entry.get("chat_template") != "own" and is_same_value(entry["model_path"], model_path)
+    read_students = "reads_own_template" not in summary or had_no_choice
+    return read_students and entry.get("chat_template") != "own" and is_same_value(entry["model_path"], model_path)
 
 
 def _why_not_the_teachers(config: DictConfig, facts: Facts, templates: _Templates) -> str | None:
-    hides_images = facts.student and facts.student.processor and len(facts.tables) < len(facts.datasets)
-    if facts.has_media(config) or hides_images:
-        return "its own could not carry the data's images"
+    if facts.has_column(config.data.video_key, config.data.audio_key) or facts.may_hide_media:
+        return "its own could not carry a video or a sound"
     if loop := custom_loop(config, facts):
         return f"your agent loop ({loop}) may make prompts of its own"
-    if _has_turns(config, facts) and not templates.write_later_turns_alike():
+    if has_turns(config, facts) and not templates.write_later_turns_alike():
         return "later turns are in the student's, and its own writes them otherwise"
+    if has_calls(config, facts) and templates.write_calls_otherwise():
+        return "its own would have it teach another format of tool calls"
     return None
 
 

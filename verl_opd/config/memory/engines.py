@@ -30,6 +30,7 @@ class OnFsdp:
     trained: int = 0  # parameters
     recomputes: bool = False
     is_on_cpu: bool = False
+    stays: bool = False  # on the card, though it is not trained
 
     @property
     def size(self) -> int:
@@ -54,13 +55,17 @@ class OnFsdp:
     @property
     def _streams(self) -> bool:
         """verl keeps a model that is not trained on the host, and brings it over layer by layer."""
-        return not self.trained or self.settings.offload_policy
+        return not (self.trained or self.stays) or self.settings.offload_policy
 
     @property
     def on_host(self) -> float:
         if self._streams:
             return self._weights + self._gradients + self._optimizer
-        return self.settings.param_offload * self._weights + self.settings.optimizer_offload * self._optimizer
+        return self._offloaded + self.settings.optimizer_offload * self._optimizer
+
+    @property
+    def _offloaded(self) -> float:
+        return self._weights if self.settings.param_offload and not (self._streams or self.stays) else 0
 
     @property
     def at_rest(self) -> float:
@@ -81,12 +86,11 @@ class OnFsdp:
 
     def in_pass(self, load: Load) -> float:
         """On top of `at_rest`."""
-        loaded = 0 if self._streams else self.settings.param_offload * self._weights
         in_body = load.tokens * self.shape.passing_through_layer(self.size) + self._attention(load)
         in_head = load.head + load.tokens * self.shape.width * self.size
         embeddings = self.size * self.shape.in_embeddings
         gathering = embeddings * (2 + (self._shards > 1) / self._shards)  # they arrive in a buffer, and are copied out
-        return loaded + max(self._gathered + in_body, embeddings + in_head, gathering)
+        return self._offloaded + max(self._gathered + in_body, embeddings + in_head, gathering)
 
     def in_update(self, load: Load) -> float:
         """On top of `at_rest`."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig
 
+from verl_opd.config.dedicated import dedicated_devices, section_for
 from verl_opd.config.lookups import (
     TRANSFORMERS_ROLLOUT,
     adapter_rank,
@@ -63,6 +64,7 @@ class Estimate:
     rollout: Server
     pools: dict[str, Server]  # by teacher
     passes: dict[str, float]  # by teacher, of those in the trainer
+    dedicated: float | None  # in the fullest pass on the dedicated teachers' cards
     update: float
     host: float
     is_rollout_kept: bool  # on the trainer's cards, on top of `teacher` and `update`
@@ -82,7 +84,7 @@ class _Run:
         self.ranks = config.trainer.nnodes * config.trainer.n_gpus_per_node
         self.longest = rollout.prompt_length + rollout.response_length
         self.rows = -(-config.data.train_batch_size * rollout.n // data_parallel_size(config))  # of one rank
-        self.with_states = [each for each in teachers if objective.need_of(Input.TEACHER_STATES, each)]
+        self.with_states = [each for each in teachers if objective.reads_states_of(each)]
         self.seats = len({each.seat for each in teachers})
 
     def engine(self, shape: Shape, side: Any, trained: int = 0) -> OnFsdp | OnMegatron:
@@ -94,8 +96,8 @@ class _Run:
     def is_logit_free(self, summary: ModelSummary) -> bool:
         return self.config.distillation.distillation_loss.logit_free is not False and not summary.logit_free_blocker
 
-    def load(self, model: Model, budget: int | None, rows: int) -> Load:
-        (shape, summary), shards = model, sequence_shards(self.actor)
+    def load(self, model: Model, budget: int | None, rows: int, shards: int) -> Load:
+        shape, summary = model
         wanted = (
             max(budget * shards, self.longest) if budget else self.actor.ppo_micro_batch_size_per_gpu * self.longest
         )
@@ -110,7 +112,14 @@ class _Run:
     def teachers_load(self, teacher: Teacher, model: Model) -> Load:
         streams = self.is_logit_free(model[1]) and not (is_megatron(self.config) or teacher.is_adapter_off)
         budget = token_budget(self._as_configured(teacher), self.section, streams, model[1].packing in (PACKED, None))
-        return self.load(model, budget, self.rows)
+        rows = self.rows * data_parallel_size(self.config) if teacher.placement.is_dedicated else self.rows
+        return self.load(model, budget, rows, sequence_shards(section_for(teacher, self.section).actor))
+
+    def dedicated_engine(self, teacher: Teacher, shape: Shape) -> OnFsdp | OnMegatron:
+        section, ranks = section_for(teacher, self.section), dedicated_devices(self.config)
+        if is_megatron(self.config):
+            return OnMegatron(shape, section.ref.megatron, section.actor.megatron, ranks)
+        return OnFsdp(shape, section.ref.fsdp_config, ranks, stays=True)
 
     def _as_configured(self, teacher: Teacher) -> Teacher:
         """The guards estimate again under each override that might make the run fit."""
@@ -141,7 +150,7 @@ def estimate(
     run, shape = _Run(config, objective, teachers), student[0]
     section, actor, rank = run.section, run.actor, adapter_rank(config.actor_rollout_ref.model)
     trainee = run.engine(shape, actor, max(1, rank * shape.adapter_per_rank) if rank else shape.parameters)
-    local = [each for each in run.teachers if each.placement.in_trainer]
+    local = [each for each in run.teachers if each.placement.beside_student]
     engines = {
         each.name: trainee
         if each.is_adapter_off
@@ -158,7 +167,8 @@ def estimate(
     if run.with_states and is_megatron(config) and actor.megatron.tensor_model_parallel_size > 1:
         heads += 2 * shape.head * trainee.size
     rows = -(-actor.ppo_mini_batch_size * section.rollout.n // data_parallel_size(config))
-    load = run.load(student, actor.ppo_max_token_len_per_gpu if actor.use_dynamic_bsz else None, min(rows, run.rows))
+    budget = actor.ppo_max_token_len_per_gpu if actor.use_dynamic_bsz else None
+    load = run.load(student, budget, min(rows, run.rows), sequence_shards(actor))
     # A function sees whole rows, so every shard of a sequence holds all of its tokens.
     distributions = distributions_bytes(objective, load.tokens * sequence_shards(actor))
     # The tiles of one seat are gone before the next, but each one's logits leave a gradient.
@@ -187,10 +197,20 @@ def estimate(
         rollout=rollout,
         pools=pools,
         passes={name: at_rest + amount + heads for name, amount in passes.items()},
+        dedicated=_on_dedicated_cards(run, models),
         update=at_rest + trainee.in_update(load) + heads,
         host=_on_host(run, [trainee, *others], models) + asleep,
         is_rollout_kept=shares_cards and not sleeps,
     )
+
+
+def _on_dedicated_cards(run: _Run, models: Mapping[str, Model]) -> float | None:
+    at_rest, passes = 0.0, []
+    for teacher in (each for each in run.teachers if each.placement.is_dedicated):
+        engine = run.dedicated_engine(teacher, models[teacher.name][0])
+        at_rest += engine.at_rest
+        passes.append(engine.in_pass(run.teachers_load(teacher, models[teacher.name])))
+    return at_rest + max(passes) if passes else None
 
 
 def distributions_bytes(objective: Objective, tokens: int) -> float:
@@ -207,6 +227,7 @@ def _on_host(run: _Run, engines: list[OnFsdp | OnMegatron], models: Mapping[str,
     for teacher in run.teachers:
         size: float = (_SCORE_BYTES + _BOUND_BYTES * teacher.by_bytes) * run.objective.topk
         size += engines[0].size * models[teacher.name][0].width if teacher in run.with_states else 0
+        size += _SCORE_BYTES * run.objective.topk * run.objective.asks_for_chosen_ids(teacher)
         by_seat[teacher.seat] = max(by_seat[teacher.seat], size)
     per_token = sum(by_seat.values())
     batch = ranks * run.rows * run.section.rollout.response_length * per_token

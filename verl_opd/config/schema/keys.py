@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from omegaconf import DictConfig, OmegaConf
 from pydantic import Field
 
-from verl_opd.config.schema.kinds import AmongVerls, Automatic, Group, Text, Url, function_name
+from verl_opd.config.schema.kinds import EMPTY_LIST, AmongVerls, Automatic, Group, Text, Url, function_name
 from verl_opd.objectives import horizons
 from verl_opd.objectives.slots import DIVERGENCE, TOKEN_LOSS
 from verl_opd.teachers.prompts import SUCCESSFUL_SIBLING
@@ -138,9 +138,10 @@ class Loss(AmongVerls):
 class TeacherKeys(AmongVerls):
     """One of the [teachers](teachers.md). The first one's name is `teacher_model`."""
 
-    placement: Literal["auto", "colocated", "pool", "url", "self"] = Field(
+    placement: Literal["auto", "colocated", "dedicated", "pool", "url", "self"] = Field(
         "auto",
-        description="`auto` is `url` if one is set, `pool` if `distillation.nnodes` is above 0, and else `colocated`",
+        description="`auto` is `url` if one is set, `pool` if `distillation.nnodes` is above 0 and no teacher is "
+        "`dedicated`, and else `colocated`",
     )
     weight: float = Field(
         1.0,
@@ -166,12 +167,18 @@ class TeacherKeys(AmongVerls):
         "only one server would get it",
     )
     adapter_path: Text | None = Field(
-        None, description="For `colocated`: a [LoRA adapter](models.md#adapters) on top of `model_path`"
+        None, description="For `colocated` and `dedicated`: a [LoRA adapter](models.md#adapters) on top of `model_path`"
     )
     prompt_key: Text | None = Field(
         None,
         examples=["teacher_prompt"],
         description="The data column with [the teacher's own prompt](teachers.md#a-prompt-of-its-own)",
+    )
+    images_key: Text | Annotated[list[Any], EMPTY_LIST] | None = Field(
+        None,
+        examples=["teacher_images"],
+        description="The data column with [the teacher's own images](agents.md#images). `[]` shows it none, and null "
+        "the student's",
     )
     system_prompt: Text | None = Field(None, description="Replaces the row's system prompt, for the teacher alone")
     prompt_fn: Annotated[str, function_name(SUCCESSFUL_SIBLING)] | None = Field(
@@ -201,8 +208,8 @@ class TeacherKeys(AmongVerls):
         None,
         ge=1,
         examples=[65536],
-        description="For `colocated` and `self`: the most tokens in one of the teacher's micro-batches. With null, the "
-        "run [chooses a size](teachers.md#colocated)",
+        description="For `colocated`, `dedicated` and `self`: the most tokens in one of the teacher's micro-batches. "
+        "With null, the run [chooses a size](teachers.md#colocated)",
     )
 
 

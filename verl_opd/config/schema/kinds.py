@@ -60,6 +60,7 @@ def _is_url(text: str) -> bool:
 
 Text = Annotated[str, Form("text", bool)]
 Url = Annotated[str, Form("a URL that starts with http:// or https://, with no password or query", _is_url, (), True)]
+EMPTY_LIST = Form("[]", lambda value: not value)
 Automatic = Literal["auto"] | bool
 
 

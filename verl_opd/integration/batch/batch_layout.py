@@ -10,10 +10,12 @@ from torch import Tensor
 ROW_ID = "opd_row_id"  # [B] strings. Only in a rank's own copy of the batch, and never stored
 HORIZON = "opd_horizon"  # [B], the most tokens of an answer. Only on a training prompt's way to its agent worker
 GIVEN = "opd_given"  # [B, 1], whether the answer is from the data. Only in training, and in a run that has any
-# A row has these three, and a server's scores, once for each seat.
+# A row has these five, and a server's scores, once for each seat.
 TEACHER = "opd_teacher"  # [B, 1], the index of the row's teacher, or NO_TEACHER
 TEACHER_PROMPT = "opd_teacher_prompt"
 TEACHER_RESPONSE = "opd_teacher_response"  # in its own tokens, if bytes are compared. Scores first come at those
+TEACHER_SPANS = "opd_teacher_spans"  # the stretches of that which are compared, as `alignment.spans` flattens them
+TEACHER_MEDIA = "opd_teacher_media"  # a dict: the images that it is shown, as its engine or its server takes them
 # Comparable with a teacher's, which verl's own `old_log_probs` and `ref_log_prob` need not be.
 OLD_SYMBOL_LOG_PROBS = "opd_old_symbol_log_probs"
 REF_SYMBOL_LOG_PROBS = "opd_ref_symbol_log_probs"

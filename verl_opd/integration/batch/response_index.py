@@ -80,6 +80,14 @@ class ResponseIndex(RaggedRows):
         packed.index_put_((self._response_offsets[self.rows] + self.columns,), values)
         return batch_layout.nested(packed.split(self._response_offsets.diff().tolist()))
 
+    def take_rows(self, model_output: dict[str, Tensor]) -> dict[RowId, dict[str, Tensor]]:
+        """Moves a model's outputs at the live tokens to the host, for the rows that have any."""
+        rows: dict[RowId, dict[str, Tensor]] = {}
+        for name in list(model_output):
+            for row, part in self.by_row_id(self.live_outputs(model_output.pop(name)).cpu()).items():
+                rows.setdefault(row, {})[name] = part
+        return rows
+
     def by_row_id(self, values: Tensor) -> dict[RowId, Tensor]:
         """Views of [N, ...], for the rows that have a live token."""
         return {row: part for row, part in zip(self.row_ids, self.split(values), strict=True) if len(part)}

@@ -71,7 +71,7 @@ def set_up(trainer: trainer_base.PPOTrainer, spec: RunSpec) -> Iterator[list[str
 def pools_and_workers(trainer: trainer_base.PPOTrainer, spec: RunSpec) -> Iterator[None]:
     # These two tell verl whether to make room for a teacher pool and for a reference model.
     with (
-        replaced(trainer.config.distillation, "enabled", trainer.use_teacher_policy),
+        replaced(trainer.config.distillation, "enabled", any(each.placement.has_devices for each in spec.teachers)),
         replaced(trainer_base, "need_reference_policy", lambda config: trainer.use_reference_policy),
     ):
         yield

@@ -16,6 +16,7 @@ from verl_opd.config.spec import RunSpec
 from verl_opd.integration.cluster import stop_request
 from verl_opd.integration.cluster.worker_warnings import WorkerWarnings
 from verl_opd.integration.driver import given_rows, ranks, rewards
+from verl_opd.integration.driver.dedicated import DedicatedTeachers
 from verl_opd.integration.driver.scored_batch import ScoredBatch
 from verl_opd.integration.driver.stored_rows import queued_prompts
 from verl_opd.integration.replacing import replaced
@@ -111,6 +112,11 @@ class VerlRanks:
     def __init__(self, trainer: PPOTrainer, spec: RunSpec) -> None:
         self._trainer, self._spec = trainer, spec
         self._reports: list[RankReport] = []  # of the last update
+        self._dedicated: DedicatedTeachers | None = None
+
+    def start_dedicated_teachers(self) -> None:
+        if self._spec.dedicated_teachers:
+            self._dedicated = DedicatedTeachers(self._trainer, self._spec)
 
     @property
     def tokenizer(self) -> object:
@@ -134,7 +140,13 @@ class VerlRanks:
         if len(whole) > len(batch):
             tq.kv_clear(keys=whole.keys[len(batch) :], partition_id=batch.partition_id)
 
+    def score_students_top(self, batch: KVBatchMeta, waiting: Callable[[], None]) -> None:
+        self._trainer.actor_rollout_wg.find_top_k(batch)
+        self._trainer.agent_loop_manager.score_chosen_ids(batch, waiting)
+
     def score(self, batch: KVBatchMeta, is_trained_on: bool) -> dict[int, str]:
+        if self._dedicated:
+            self._trainer.actor_rollout_wg.receive_shipments(self._dedicated.score(batch, is_trained_on))
         return ranks.score_with_teachers(self._trainer.actor_rollout_wg, batch, is_trained_on)
 
     def compare(self, batch: KVBatchMeta) -> None:

@@ -18,6 +18,7 @@ from verl_opd.objectives.horizons import LOOP_WINDOW, REPEATED, ends_in_a_loop
 from verl_opd.objectives.logged import LoggedSums
 from verl_opd.runs.folder import PositionKL, Sample
 from verl_opd.selftest.evidence import Answer
+from verl_opd.training.reports import OWN_TOKENS
 from verl_opd.training.scores import RowId
 
 _INPUT_FIELDS = ["prompts", "responses", "loss_mask", "rm_scores", "rollout_log_probs", "extra_fields"]
@@ -149,12 +150,15 @@ class ScoredBatch:
         routes = (pair for of_seat in self._teachers.tolist() for pair in enumerate(of_seat))
         if not (rows := [row for row, teacher in routes if teacher in teachers and row not in self._padding]):
             return {}
-        tokens, live = (sum(sizes[row] for row in rows) for sizes in (self._live.lengths, self._live.counts))
+        extras = self._data["extra_fields"]
+        tokens = max(1, sum(extras[row].get(OWN_TOKENS, self._live.lengths[row]) for row in rows))
+        live = sum(self._live.counts[row] for row in rows)
         reported = (entry for report in self._reports for entry in report.tallies.items())
         tallies = [tally for (_, teacher), tally in reported if teacher in teachers]
         metrics = {
             "one_to_one_share": sum(tally.one_to_one for tally in tallies) / tokens,
             "inside_share": sum(tally.inside for tally in tallies) / tokens,
+            "untaught_share": sum(tally.untaught for tally in tallies) / tokens,
             "masked_share": 1 - live / tokens,
         }
         masses = ("named_mass", "uncertain_mass") if live else ()

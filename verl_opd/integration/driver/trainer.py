@@ -28,7 +28,8 @@ def _forwarding(verls: Any) -> type:
             super().__init__(config)
             self.loop = VerlLoop(self, self.spec, super()._add_batch_to_generate)
             storage = VerlStorage(self, super()._save_checkpoint)
-            host = Host(self.loop, storage, VerlEngines(self), VerlRanks(self, self.spec))
+            self.ranks = VerlRanks(self, self.spec)
+            host = Host(self.loop, storage, VerlEngines(self), self.ranks)
             self.run: TrainingRun[KVBatchMeta] = TrainingRun(self.spec, loop_of(config), host)
             self.rewards = BatchRewards(self.run)
             wiring.watch_buffer(self.replay_buffer, self.run, self.rewards)
@@ -36,6 +37,7 @@ def _forwarding(verls: Any) -> type:
         def init(self) -> None:
             with building.set_up(self, self.spec) as data_warnings:
                 super().init()
+                self.ranks.start_dedicated_teachers()
             self.loop.end_with_the_epochs()
             self.rewards.watch(self.reward_loop_manager)
             self.run.start(data_warnings)
@@ -49,6 +51,7 @@ def _forwarding(verls: Any) -> type:
             """It sends the weights, so `init` calls verl's once the run has loaded them."""
 
         def fit(self, agent_loop_manager: Any) -> None:
+            agent_loop_manager.try_the_pool()
             dispatching.watch_dispatch(agent_loop_manager, self.replay_buffer, self.run, self.spec)
             self.run.fit(partial(super().fit, agent_loop_manager))
 

@@ -102,7 +102,8 @@ def _validator_for(widest: Subject) -> Iterator[Any]:
 
 
 def _subjects(config: DictConfig, facts: Facts, overrides: Sequence[str]) -> tuple[list[Subject], list[str]]:
-    teachers = facts.teachers
+    obstacles = {each.name: subjects.obstacle_for(config, facts, each) for each in facts.teachers}
+    teachers = [each for each in facts.teachers if not obstacles[each.name]]
     rows = facts.inspector.rows_that_fit(config, facts.datasets["data.val_files"])
     rows = [row | {"uid": str(number)} for number, row in enumerate(rows)]
     base = subjects.untrained_student(config, facts, rows, overrides)
@@ -111,6 +112,7 @@ def _subjects(config: DictConfig, facts: Facts, overrides: Sequence[str]) -> tup
     left_out = [
         f"The teacher {each.name} is left out, since no prompt is routed to it." for each in found if not each.rows
     ]
+    left_out += [f"The teacher {name} is left out, since {why}." for name, why in obstacles.items() if why]
     models = [each for each in (*found, *saved) if isinstance(each, Subject) and each.rows]
     for model_config in (model.config for model in models):
         model_config.distillation.enabled = False  # verl's agent worker would look for a pool

@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 from verl_opd.chat.turns import prompt_text
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.resume_rules import is_another_students
+from verl_opd.config.guards.turn_rules import has_tool_loop
 from verl_opd.config.lookups import SINGLE_TURN, agent_loop_of, template_options
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.spec import spec_of
@@ -107,6 +108,16 @@ def with_weights(config: DictConfig, folder: Path) -> DictConfig:
     model.tokenizer_path = model.tokenizer_path or model.path
     model.path, model.hf_config_path = as_literal(str(folder)), None
     return settings
+
+
+def obstacle_for(config: DictConfig, facts: Facts, chosen: Teacher) -> str | None:
+    """Why this teacher cannot answer by itself."""
+    summary = facts.teacher_files[chosen.name].summary
+    if chosen.url and summary.is_shown_images:
+        return "a server takes images only for scoring"
+    if summary.call_openers and has_tool_loop(config, facts):
+        return "verl's tool loop would look for the student's format in its tool calls"
+    return None
 
 
 def teacher(config: DictConfig, facts: Facts, chosen: Teacher, base: Subject, overrides: Sequence[str]) -> Subject:

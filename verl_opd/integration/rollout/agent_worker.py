@@ -2,25 +2,27 @@
 
 import asyncio
 import logging
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any
 
 import ray
 from omegaconf import DictConfig
 from pydantic import PrivateAttr
-from torch import Tensor
+from transfer_queue import KVBatchMeta
 from verl.experimental.agent_loop.agent_loop import AgentLoopOutput, DictConfigWrap
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ, AgentLoopWorkerTQ
 
 from verl_opd.config.guards.findings import LOSS
-from verl_opd.config.lookups import SINGLE_TURN, filters_groups
+from verl_opd.config.lookups import SINGLE_TURN, TOOL_LOOP, filters_groups
 from verl_opd.config.spec import spec_of
 from verl_opd.data.given_answers import tools_of
 from verl_opd.environments.failures import EpisodeFailed
 from verl_opd.errors import UserError
 from verl_opd.integration.batch import batch_layout
 from verl_opd.integration.cluster.worker_warnings import forward_warnings
+from verl_opd.integration.rollout.chosen_ids import ChosenIds
 from verl_opd.integration.rollout.episode_teachers import EpisodeTeachers
 from verl_opd.integration.rollout.given_loop import GivenAnswerLoop
 from verl_opd.integration.rollout.prompting import row_for_its_loop, student_template
@@ -28,16 +30,19 @@ from verl_opd.integration.rollout.scoring import EpisodeScorer, complete, is_uns
 from verl_opd.integration.rollout.server_teachers import ServerTeachers
 from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
 from verl_opd.integration.rollout.teacher_prompts import Context, Groups, Siblings, TeacherPrompts
+from verl_opd.integration.rollout.tool_loop import RECORDED_TOOL_LOOP
 from verl_opd.integration.rollout.vocabularies import vocabulary_pairs
 from verl_opd.rewards.failures import RewardFailed
 from verl_opd.teachers.reply import TeacherError
+from verl_opd.teachers.transcripts import Exchange
 from verl_opd.training.reports import (
     ENVIRONMENT_FAILURES,
     ENVIRONMENT_RETRIES,
     EVENTS,
+    EXCHANGES,
+    OWN_TOKENS,
     REWARD_FAILURES,
     ROLLOUT_FAILURES,
-    SEAM,
     TEACHER_FAILURES,
     TEACHER_RETRIES,
     WITHOUT_TEACHER,
@@ -46,13 +51,15 @@ from verl_opd.training.reports import (
 
 # verl's logger, since ours forwards to the trainer, which reports these failures itself.
 _LOGGER = logging.getLogger(AgentLoopManagerTQ.__module__)
+_SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class _OutputWithFields(AgentLoopOutput):
-    _tensors: dict[str, Tensor] = PrivateAttr(default_factory=dict)
+    _fields: dict[str, Any] = PrivateAttr(default_factory=dict)
+    _exchanges: list[Exchange] = PrivateAttr(default_factory=list)
 
     def as_dict(self) -> dict[str, Any]:
-        return super().as_dict() | self._tensors
+        return super().as_dict() | self._fields
 
 
 @dataclass
@@ -61,6 +68,7 @@ class _OpenPrompt:
 
     playing: int = 0
     not_failed: int = 0
+    tools: list[Any] = field(default_factory=list)  # those that the student sees, and so its teachers
     is_limited: bool = False  # by a horizon short of the response length
 
 
@@ -72,17 +80,17 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         self._spec = spec_of(config)
         self._template = student_template(self)
         self._scorer = EpisodeScorer(self, self._spec.objective.uses_rewards)
-        servers, self._groups = ServerTeachers(self._spec, teacher_client or {}), Groups()
+        self._servers, self._groups = ServerTeachers(self._spec, teacher_client or {}), Groups()
         self._tool_schemas = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in self.tools]
         pairs = vocabulary_pairs(self._spec, self.tokenizer, config.actor_rollout_ref.model.trust_remote_code)
-        prompts, answers = TeacherPrompts(self._spec, config, self._template), TeacherAnswers(self._spec, pairs)
-        self._teachers = EpisodeTeachers(self._spec, prompts, answers, servers)
+        self._prompts = TeacherPrompts(self._spec, config, self._template, self.processor, self.dataset_cls)
+        answers = TeacherAnswers(self._spec, pairs, self._prompts)
+        self._teachers = EpisodeTeachers(self._spec, self._prompts, answers, self._servers)
         forward_warnings(self._spec.launch_marker)
         self._rewards_decide = self._spec.objective.uses_rewards or filters_groups(config)  # else they are only logged
         self._reports = {False: AgentReport(), True: AgentReport()}  # by whether they are of validation
         self._open_prompts: dict[str, _OpenPrompt] = {}  # by uid
-        self._contexts: dict[str, Context] = {}  # by uid
-        self._services = [(service, TEACHER_RETRIES) for service in servers.services]
+        self._services = [(service, TEACHER_RETRIES) for service in self._servers.services]
         if self._spec.environment:
             from verl_opd.integration.rollout.openenv_loop import shared_environment  # also registers the loop
 
@@ -95,6 +103,13 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
             report.counts[metric] += service.retried
             service.retried = 0
         return report
+
+    async def try_the_pool(self) -> None:
+        await self._servers.try_the_pool(self._prompts.image_trial)
+
+    async def score_chosen_ids(self, keys: list[str], partition: str) -> None:
+        note_failure = partial(self._note_failure, TEACHER_FAILURES, validate=False)
+        await ChosenIds(self._spec, self._servers, note_failure).score_stored(keys, partition)
 
     async def _run_agent_loop(self, sampling_params: dict[str, Any], trajectory: Any, **row: Any) -> None:
         if row.get(batch_layout.GIVEN) and row["session_id"]:  # a row gives one answer, whatever `rollout.n` is
@@ -112,8 +127,10 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
                 if row.get(batch_layout.GIVEN):
                     await self._take_given_answer(**row)
                 else:
-                    self._contexts[row["uid"]] = Context(self._tools_of(row))
-                    await super()._run_agent_loop(sampling_params, trajectory, **row_for_its_loop(row, self._template))
+                    prompt.tools, row = self._tools_of(row), row_for_its_loop(row, self._template)
+                    if self._spec.byte_teachers and row["agent_name"] == TOOL_LOOP:
+                        row["agent_name"] = RECORDED_TOOL_LOOP
+                    await super()._run_agent_loop(sampling_params, trajectory, **row)
         except Exception as error:
             # verl logs the error and trains on what is left, or asks for more rollouts for ever.
             kind = REWARD_FAILURES if isinstance(error, RewardFailed) else ROLLOUT_FAILURES
@@ -132,19 +149,21 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
             prompt.playing -= 1
             if not prompt.playing:
                 del self._open_prompts[row["uid"]]
-                self._contexts.pop(row["uid"], None)
 
     def _tools_of(self, row: dict[str, Any]) -> list[Any]:
-        """Those that the student sees, and so its teacher."""
-        return tools_of(row) if row["agent_name"] == SINGLE_TURN else self._tool_schemas
+        if row["agent_name"] == SINGLE_TURN:
+            return tools_of(row)
+        by_name = {schema["function"]["name"]: schema for schema in self._tool_schemas}
+        selection = (row.get("extra_info") or {}).get("tool_selection") if row["agent_name"] == TOOL_LOOP else None
+        return [by_name[name] for name in selection if name in by_name] if selection else self._tool_schemas
 
     async def _take_given_answer(self, agent_name: str, trace: bool = False, **row: Any) -> None:
-        configured = self._tool_schemas if agent_name == "tool_agent" else []
+        configured = self._tool_schemas if agent_name == TOOL_LOOP else []
         conversation = self._given_loop.conversation(row, configured)
         output = await self._given_loop.run({}, conversation=conversation, step=row["global_steps"])
         # A teacher with a prompt of its own must see the same turns before the answer.
         row["raw_prompt"] = conversation.prompt
-        self._contexts[row["uid"]] = Context(conversation.tools, (conversation, output.extra_fields.pop(SEAM)))
+        self._open_prompts[row["uid"]].tools = conversation.tools
         await self._agent_loop_postprocess(output, validate=False, **row)
 
     @cached_property
@@ -215,7 +234,7 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         keeps_untaught: bool,
         has_failed: bool,
     ) -> None:
-        fitting, context = self._teachers.of_row(row, validate), self._contexts[row["uid"]]
+        fitting, tools = self._teachers.of_row(row, validate), self._open_prompts[row["uid"]].tools
         teachers, siblings = [self._spec.teachers[index] for index in fitting], Siblings()
         if len(outputs) > 1 and (teacher := next((each for each in teachers if each.prompt_spec.keys_in_use), None)):
             raise UserError(
@@ -226,8 +245,10 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
             siblings = await self._siblings(outputs[0], row, has_failed)
         try:
             for each in outputs:
-                if fields := await self._teachers.fields(fitting, each, row, siblings, context):
-                    each._tensors = fields
+                if self._spec.byte_teachers:
+                    each.extra_fields[OWN_TOKENS] = sum(each.response_mask)
+                if fields := await self._teachers.fields(fitting, each, row, siblings, Context(tools, each._exchanges)):
+                    each._fields = fields
                 else:
                     self._reports[validate].counts[WITHOUT_TEACHER] += 1
                     self._leave_unscored(each, [], is_masked=not keeps_untaught)
@@ -244,7 +265,7 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         return Siblings(output.extra_fields["reward_extra_info"] | answer if has_reward else None, others)
 
     def _leave_unscored(self, output: _OutputWithFields, teachers: list[int], is_masked: bool) -> None:
-        output._tensors = self._teachers.unscored_fields(teachers)
+        output._fields = self._teachers.unscored_fields(teachers)
         if is_masked:
             output.response_mask = [0] * len(output.response_mask)
 
@@ -252,6 +273,7 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         # verl 0.9.0 stores `extra_fields` only if the loop has set them.
         output = _OutputWithFields.model_construct(output.model_fields_set | {"extra_fields"}, **dict(output))
         complete(output, self._spec.vocabulary.known_stop_ids, self.rollout_config.calculate_log_probs)
+        output._exchanges = output.extra_fields.pop(EXCHANGES, [Exchange()])
         self._reports[validate].counts.update(output.extra_fields.pop(EVENTS, {}))
         return output
 
@@ -264,3 +286,17 @@ class AgentManager(AgentLoopManagerTQ):
     def take_reports(self, validate: bool) -> list[AgentReport]:
         """Raises if a worker has died: its prompts would stay pending for ever."""
         return ray.get([worker.take_report.remote(validate) for worker in self.agent_loop_workers])
+
+    def try_the_pool(self) -> None:
+        ray.get(self.agent_loop_workers[0].try_the_pool.remote())
+
+    def score_chosen_ids(self, batch: KVBatchMeta, waiting: Callable[[], None]) -> None:
+        workers = self.agent_loop_workers[: len(batch)]
+        pending = [
+            worker.score_chosen_ids.remote(batch.keys[number :: len(workers)], batch.partition_id)
+            for number, worker in enumerate(workers)
+        ]
+        while pending:
+            done, pending = ray.wait(pending, timeout=_SECONDS_BETWEEN_LOOKS)
+            ray.get(done)
+            waiting()

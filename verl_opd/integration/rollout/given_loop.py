@@ -15,7 +15,8 @@ from verl_opd.data.given_answers import Conversation, conversation_of
 from verl_opd.data.messages import BadConversation
 from verl_opd.errors import UserError
 from verl_opd.integration.rollout.prompting import cut_to_fit
-from verl_opd.training.reports import SEAM
+from verl_opd.teachers.transcripts import given_exchanges
+from verl_opd.training.reports import EXCHANGES
 
 
 class GivenAnswerLoop(AgentLoopBase):
@@ -58,7 +59,11 @@ class GivenAnswerLoop(AgentLoopBase):
             reward_score=0.0,  # so that no reward is computed
             num_turns=len(conversation.turns) + 1,
             metrics={},
-            extra_fields={"min_global_steps": step - 1, "max_global_steps": step - 1, SEAM: tokens.seam},
+            extra_fields={
+                "min_global_steps": step - 1,
+                "max_global_steps": step - 1,
+                EXCHANGES: given_exchanges(conversation, tokens),
+            },
         )
 
     async def _rollout_prompt(self, conversation: Conversation, media: dict[str, Any]) -> tuple[list[int], Any]:

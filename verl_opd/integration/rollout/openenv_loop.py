@@ -22,7 +22,8 @@ from verl_opd.environments.session import Session, Turn
 from verl_opd.environments.text import observation_to_text
 from verl_opd.integration.rollout.prompting import student_template
 from verl_opd.integration.rollout.scoring import mark_unscored
-from verl_opd.training.reports import ADDED_MESSAGES, ENVIRONMENT_TIMEOUTS, EVENTS
+from verl_opd.teachers.transcripts import Exchange
+from verl_opd.training.reports import ADDED_MESSAGES, ENVIRONMENT_TIMEOUTS, EVENTS, EXCHANGES
 from verl_opd.user_functions import load_function
 
 _MALFORMED = "openenv/malformed_actions"
@@ -43,6 +44,7 @@ class _Episode:
     mask: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     rewards: list[float | None] = field(default_factory=list)  # of its steps
+    exchanges: list[Exchange] = field(default_factory=list)  # of all turns but the last
     is_done: bool = False
     turns: int = 0
     events: Counter[str] = field(default_factory=lambda: Counter({ENVIRONMENT_TIMEOUTS: 0, _MALFORMED: 0}))
@@ -84,7 +86,9 @@ class OpenEnvLoop(AgentLoopBase):
             reward_score=episode.reward,
             num_turns=2 * episode.turns,
             metrics={},
-            extra_fields=versions | episode.extra_fields | {EVENTS: episode.events},
+            extra_fields=versions
+            | episode.extra_fields
+            | {EVENTS: episode.events, EXCHANGES: [*episode.exchanges, Exchange()]},
         )
         if episode.reward is None:
             mark_unscored(output)
@@ -135,6 +139,7 @@ class OpenEnvLoop(AgentLoopBase):
             if len(episode.response_ids) + len(between) >= budget:
                 return
             episode.extend(between, None, generated=False)
+            episode.exchanges.append(Exchange(replies=[{"role": "user", "content": reply}]))
 
     async def _act(self, session: Session, episode: _Episode, text: str) -> str | None:
         """What the model reads next, or None once the episode is over."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 SAMPLED_LOG_PROBS = "prompt_token_logprobs"
+CHOSEN_LOG_PROBS = "prompt_token_id_logprobs"  # vLLM's name, of which verl knows nothing
 
 
 def keep_sampled_tokens_vllm(utils: ModuleType) -> None:
@@ -18,6 +19,8 @@ def keep_sampled_tokens_vllm(utils: ModuleType) -> None:
 
     @functools.wraps(extract)
     def extract_as_arrays(output: Any, num_prompt_logprobs: int | None, result_dict: dict[str, Any]) -> None:
+        if (chosen := getattr(output, CHOSEN_LOG_PROBS, None)) is not None:
+            result_dict[CHOSEN_LOG_PROBS] = chosen
         flat = output.prompt_logprobs
         if not (num_prompt_logprobs and hasattr(flat, "start_indices")):  # only our requests set `flat_logprobs`
             return extract(output, num_prompt_logprobs, result_dict)

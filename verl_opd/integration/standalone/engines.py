@@ -48,7 +48,8 @@ def engine_config(
     OmegaConf.resolve(settings)
     OmegaConf.set_struct(settings, False)
     pooled = teacher if teacher and teacher.placement.in_pool else None
-    section, devices = settings.actor_rollout_ref, settings.distillation if pooled else settings.trainer
+    section = settings.actor_rollout_ref
+    devices = settings.distillation if teacher and teacher.placement.has_devices else settings.trainer
     if pooled:
         section.rollout = OmegaConf.merge(section.rollout, settings.distillation.teacher_models[pooled.name].inference)
     elif not _sets(overrides, f"{ROLLOUT}.gpu_memory_utilization"):

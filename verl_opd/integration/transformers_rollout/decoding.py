@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import pad_sequence
 
 from verl_opd.config.memory.serving import SCORED_AT_ONCE
-from verl_opd.integration.rollout.pool_replies import SAMPLED_LOG_PROBS
+from verl_opd.integration.rollout.pool_replies import CHOSEN_LOG_PROBS, SAMPLED_LOG_PROBS
 from verl_opd.integration.transformers_rollout.sampling import Sampling
 
 _TRIAL = ((7, 2), (3, 3))  # tokens of a prompt and of its answer
@@ -26,6 +26,7 @@ class Request:
     sampling: Sampling
     generator: torch.Generator
     prompt_topk: int | None = None
+    chosen_ids: list[list[int]] | None = None  # to score at each of the prompt's last tokens; −1 is an unused place
     # The processor's tensors for the prompt's images, and the prompt's [3, length] rotary positions.
     image_inputs: dict[str, Tensor] = field(default_factory=dict)
     image_positions: Tensor | None = None
@@ -33,6 +34,10 @@ class Request:
     token_ids: list[int] = field(default_factory=list)
     log_probs: list[float] = field(default_factory=list)
     prompt_scores: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.prompt_topk is not None or self.chosen_ids is not None
 
     @property
     def finished(self) -> bool:
@@ -61,10 +66,10 @@ def decode(
     device = model.device
     inputs = {name: tensor.to(device) for name, tensor in _prefill_inputs(requests).items()}
     mask, positions = inputs["attention_mask"], inputs["position_ids"]
-    scores_prompts = any(request.prompt_topk is not None for request in requests)
+    scores_prompts = any(request.scores_prompt for request in requests)
     output = model(**inputs, use_cache=True, logits_to_keep=0 if scores_prompts else 1)
     for request, logits in zip(requests, output.logits, strict=True):
-        if request.prompt_topk is not None:
+        if request.scores_prompt:
             request.prompt_scores = _score_prompt(logits[-len(request.prompt_ids) :], request)
     # Image tokens share positions, so the text goes on from the largest one and not from the length.
     next_position = positions.reshape(-1, *mask.shape).amax(dim=(0, 2)) + 1
@@ -102,7 +107,7 @@ def decode_without_cache(
         while not request.finished:
             context = request.prompt_ids + request.token_ids
             logits = model(input_ids=torch.tensor([context], device=model.device), use_cache=False).logits[0]
-            if request.prompt_topk is not None and not request.token_ids:
+            if request.scores_prompt and not request.token_ids:
                 request.prompt_scores = _score_prompt(logits, request)
             _extend([request], logits[-1:])
             if should_abort() and not request.finished:
@@ -181,6 +186,8 @@ def _prefill_inputs(requests: Sequence[Request]) -> dict[str, Tensor]:
 
 def _score_prompt(logits: Tensor, request: Request) -> dict[str, Any]:
     """In verl's form: row i scores token i + 1, untempered, and the last row is a dummy."""
+    if request.chosen_ids is not None:
+        return {CHOSEN_LOG_PROBS: _at_chosen_ids(logits[-1 - len(request.chosen_ids) : -1], request.chosen_ids)}
     next_ids = torch.tensor([*request.prompt_ids[1:], 0], device=logits.device)[:, None]
 
     def scored(logits: Tensor, next_ids: Tensor) -> tuple[Tensor, ...]:
@@ -195,3 +202,10 @@ def _score_prompt(logits: Tensor, request: Request) -> dict[str, Any]:
         "prompt_logprobs": top_log_probs.tolist(),
         SAMPLED_LOG_PROBS: at_next[:, 0].tolist(),
     }
+
+
+def _at_chosen_ids(logits: Tensor, chosen: list[list[int]]) -> Any:
+    ids = torch.tensor(chosen, device=logits.device)
+    pieces = zip(logits.split(SCORED_AT_ONCE), ids.clamp(min=0).split(SCORED_AT_ONCE), strict=True)
+    log_probs = torch.cat([rows.float().log_softmax(dim=-1).gather(1, at) for rows, at in pieces])
+    return log_probs.masked_fill(ids < 0, -torch.inf).cpu().numpy()

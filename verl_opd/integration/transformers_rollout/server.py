@@ -101,12 +101,16 @@ class TransformersServer:
         own_stops = () if params.pop("ignore_eos", config.ignore_eos) else self._stop_ids
         seed = params.pop("seed", None)
         params.pop("detokenize", None)
+        chosen, start = params.pop("prompt_logprob_token_ids", None), params.pop("prompt_logprob_start", 0)
+        if chosen is not None and len(chosen) != len(prompt_ids) - 1 - start:
+            raise ValueError(f"{len(chosen)} rows of ids do not fit {len(prompt_ids)} tokens, scored from {start} on.")
         return Request(
             prompt_ids=prompt_ids,
             max_tokens=max(1, min(max_tokens, room)),
             stop_ids=frozenset([*own_stops, *params.pop("stop_token_ids", ())]),
             generator=torch.Generator(self._device).manual_seed(self._seed_for(prompt_ids) if seed is None else seed),
             prompt_topk=params.pop("prompt_logprobs", None),
+            chosen_ids=chosen,
             # A parameter that is not honoured raises here.
             sampling=Sampling(logprobs_mode=config.logprobs_mode or "raw_logprobs", **params),
         )
@@ -155,7 +159,7 @@ class TransformersServer:
 
     def _next_batch(self) -> list[Request]:
         batch = list(self._waiting)[: self._config.max_num_seqs]
-        if any(request.prompt_topk is not None for request in batch):
+        if any(request.scores_prompt for request in batch):
             batch = batch[: math.ceil(SCORED_PER_BATCH / max(len(request.prompt_ids) for request in batch))]
         fitting = bisect_right(range(1, len(batch) + 1), self._room, key=lambda rows: self._bytes_of(batch[:rows]))
         return batch[: max(1, fitting)]
@@ -164,7 +168,7 @@ class TransformersServer:
         """If every answer reaches its limit."""
         prompt = max(len(request.prompt_ids) for request in batch)
         total = prompt + max(request.max_tokens for request in batch)
-        scores = any(request.prompt_topk is not None for request in batch)
+        scores = any(request.scores_prompt for request in batch)
         is_eager = self._model.config._attn_implementation == "eager"
         size = self._model.dtype.itemsize
         return batch_on_transformers(self._shape, size, len(batch), prompt, total, scores, is_eager)

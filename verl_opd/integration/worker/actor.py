@@ -12,6 +12,7 @@ from verl.workers.engine_workers import TrainingWorker
 
 from verl_opd.config.spec import RunSpec
 from verl_opd.integration.batch.dispatch import ON_ACTOR_RANKS, ON_ACTOR_RANKS_WITH_IDS, with_row_ids
+from verl_opd.integration.worker.parcels import Shipment
 from verl_opd.integration.worker.report import RankReport
 from verl_opd.integration.worker.state import WorkerState, building_models
 from verl_opd.integration.worker.student import StudentWorker
@@ -59,6 +60,14 @@ class ActorWorker:
         is_reference = tensordict_utils.get(data, "no_lora_adapter", default=False)
         self.opd.learner.student.select(self.opd.log_prob_pass(is_reference), data)
         return self._verls().compute_log_prob(data)
+
+    @register(dispatch_mode=ON_ACTOR_RANKS_WITH_IDS)
+    def find_top_k(self, data: TensorDict, ids: DataProto | None = None) -> TensorDict | None:
+        return self.opd.learner.find_top_k(with_row_ids(data, ids))
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def receive_shipments(self, shipments: dict[int, Shipment]) -> None:
+        self.opd.learner.deliveries.receive(shipments)
 
     @register(dispatch_mode=ON_ACTOR_RANKS_WITH_IDS)
     def score_with_teachers(self, data: TensorDict, ids: DataProto | None = None) -> TensorDict:

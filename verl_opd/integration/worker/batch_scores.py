@@ -8,10 +8,10 @@ from torch import Tensor
 
 from verl_opd.core.bounds import Bounds
 from verl_opd.core.log_probs import ABSENT, NO_ID, bound_impossible
-from verl_opd.core.symbols import SymbolScores
+from verl_opd.core.symbols import SymbolScores, at_tokens
 from verl_opd.integration.batch.batch_layout import NO_TEACHER
 from verl_opd.integration.batch.response_index import ResponseIndex
-from verl_opd.training.scores import RowScores, ScoreTable, at_tokens, joined
+from verl_opd.training.scores import RowScores, ScoreTable, joined
 
 
 class BatchScores:
@@ -31,8 +31,11 @@ class BatchScores:
     @cached_property
     def symbols(self) -> SymbolScores:
         """[N, ...] on the device."""
-        rows = zip(self._rows, self.index.counts, strict=True)
-        return joined([row.symbols if row else self._of_no_teacher(count) for row, count in rows], self.index.device)
+        return self._joined([row.symbols if row else None for row in self._rows])
+
+    def _joined(self, parts: list[SymbolScores | None]) -> SymbolScores:
+        rows = zip(parts, self.index.counts, strict=True)
+        return joined([part or self._of_no_teacher(count) for part, count in rows], self.index.device)
 
     def _of_no_teacher(self, count: int) -> SymbolScores:
         """Nothing counts these, but they are computed on with the other rows'."""
@@ -41,8 +44,11 @@ class BatchScores:
         return SymbolScores(ids, torch.full(shape, ABSENT), zeros, zeros, zeros + ABSENT, zeros)
 
     def at(self, slots: Tensor) -> SymbolScores:
-        scores = at_tokens(self.symbols, slots)
-        return replace(scores, ids=scores.ids.long())
+        return _at(self.symbols, slots)
+
+    def chosen_at(self, slots: Tensor) -> SymbolScores:
+        """For live tokens of rows whose server has scored the student's top k."""
+        return _at(self._joined([row.chosen if row else None for row in self._rows]), slots)
 
     def set_target(self, slots: Tensor, target: SymbolScores) -> None:
         """For this micro-batch alone. The table keeps its floors for the next update."""
@@ -86,3 +92,8 @@ class BatchScores:
         parts = [row.bounds for row in self._of_teacher(teacher) if row and row.bounds]
         is_teachers = torch.tensor([each == teacher for each in self.teachers], device=self.index.device)
         return is_teachers[self.index.rows].nonzero()[:, 0], [Bounds.none(self._topk), *parts]
+
+
+def _at(scores: SymbolScores, slots: Tensor) -> SymbolScores:
+    scores = at_tokens(scores, slots)
+    return replace(scores, ids=scores.ids.long())

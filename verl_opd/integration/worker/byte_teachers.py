@@ -15,6 +15,7 @@ from verl_opd.integration.batch.batch_layout import OLD_SYMBOL_LOG_PROBS, all_in
 from verl_opd.integration.worker.batch_scores import BatchScores
 from verl_opd.teachers.alignment.pair import VocabularyPair
 from verl_opd.teachers.alignment.projection import Projector
+from verl_opd.teachers.alignment.spans import Span
 from verl_opd.training.scores import RowScores, compact
 
 
@@ -23,9 +24,9 @@ class ByteTeacher:
         self._teacher, self._has_same_tokens, self._projector = teacher, pair.has_same_tokens, Projector(pair)
         self.folding = self._projector.folding.to(device)
 
-    def converted(self, answer: Tensor, retokenized: Tensor, scores: SymbolScores) -> RowScores:
-        """From `scores` at its own tokens, `retokenized`, to the `answer`'s live ones."""
-        projection = self._projector.project(answer.tolist(), retokenized.tolist(), scores)
+    def converted(self, answer: Tensor, read: Tensor, spans: list[Span], scores: SymbolScores) -> RowScores:
+        """From `scores` at the `spans` of the tokens that it has `read`, to the `answer`'s live ones."""
+        projection = self._projector.project_spans(answer.tolist(), read.tolist(), spans, scores)
         return RowScores(compact(projection.floors), bounds=projection.bounds, tally=projection.tally)
 
     def score_student(
@@ -48,8 +49,7 @@ class ByteTeacher:
         student, earlier = replace(floors, log_probs=cells[:, :-1], tail=cells[:, -1], sampled=sampled), sampled
         if (old := in_seat(OLD_SYMBOL_LOG_PROBS, scores.seat)) in index.data:
             earlier = index.live_outputs(index.data[old])[slots]
-        rows = index.rows[slots]
-        teacher = nearest_target(floors, bounds, student, earlier, rows.diff(prepend=rows[:1] - 1) != 0)
+        teacher = nearest_target(floors, bounds, student, earlier, bounds.is_first)
         scores.set_target(slots, teacher)
 
         found = topk_outputs(student, teacher, overlap, choice)

@@ -16,8 +16,9 @@ from verl.utils.torch_dtypes import PrecisionType
 from verl.workers.engine_workers import TrainingWorker
 
 from verl_opd.config.spec import RunSpec
-from verl_opd.integration.batch.batch_layout import unread_columns
-from verl_opd.integration.batch.score_fields import is_score_field
+from verl_opd.core.log_probs import NO_ID
+from verl_opd.integration.batch.batch_layout import nested, row_ids, unread_columns
+from verl_opd.integration.batch.score_fields import STUDENTS_TOP, is_score_field
 from verl_opd.integration.registries.loss_modes import shows_the_batch
 from verl_opd.integration.repairs.engines import repair_student
 from verl_opd.integration.repairs.optimizer_settings import keeping_optimizer_settings
@@ -25,31 +26,18 @@ from verl_opd.integration.repairs.saved_student import finish_saved_student
 from verl_opd.integration.worker.averaged_teachers import load_average, save_average
 from verl_opd.integration.worker.before_update import FieldsPass
 from verl_opd.integration.worker.byte_teachers import ByteTeacher
-from verl_opd.integration.worker.head_access import head_access_for
 from verl_opd.integration.worker.local_teachers import LocalTeacher
 from verl_opd.integration.worker.loss import TrainingLoss
+from verl_opd.integration.worker.parcels import Deliveries
+from verl_opd.integration.worker.policy_model import PolicyModel
 from verl_opd.integration.worker.report import RankReport
 from verl_opd.integration.worker.scoring import Scoring
 from verl_opd.integration.worker.student import ROWS_MULTIPLE
-from verl_opd.integration.worker.token_passes import ComparisonPass, TokenPass
+from verl_opd.integration.worker.token_passes import ComparisonPass, StudentsTopPass
 from verl_opd.integration.worker.updates import UpdateChecks
 from verl_opd.selftest.evidence import Rank
 from verl_opd.selftest.machine import examine
 from verl_opd.training.host import UpdateInfo
-
-
-class PolicyModel:
-    """The student or the reference model, in verl's training worker."""
-
-    def __init__(self, spec: RunSpec, worker: TrainingWorker) -> None:
-        logit_free = spec.logit_free and not spec.student.logit_free_blocker
-        self.worker = worker
-        self.access = head_access_for(worker.engine, logit_free, spec.student.packing, spec.head_kernel)
-
-    def select(self, token_pass: TokenPass, data: TensorDict) -> None:
-        """For verl's next call on `data`."""
-        self.access.set_flags(data)
-        self.worker.set_loss_fn(self.access.loss_function(token_pass))
 
 
 class Learner:
@@ -68,14 +56,26 @@ class Learner:
         self._actor_config = omega_conf_to_dataclass(config.actor)
         self._distillation_config = omega_conf_to_dataclass(distillation_config)
         local = {
-            index: LocalTeacher(spec, index, config, actor.engine, self.student.access)
+            index: LocalTeacher(spec, index, config, self.student)
             for index, teacher in enumerate(spec.teachers)
-            if teacher.placement.in_trainer
+            if teacher.placement.beside_student
         }
         self._averaged = [each for each in local.values() if each.teacher.ema is not None]
-        self._scoring = Scoring(spec, local, by_bytes)
+        self.deliveries = Deliveries(spec, self.student.access.has_head)
+        self._scoring = Scoring(spec, local, self.deliveries, by_bytes)
         self.report = RankReport()
         aggressive_empty_cache(force_sync=True)  # vLLM sizes its cache by what is free once the teachers are built
+
+    def find_top_k(self, data: TensorDict) -> TensorDict | None:
+        """Of the ranks that share these rows, one gives the result."""
+        top, batch = StudentsTopPass(self._spec), self._without_unread(data)
+        self.student.select(top, batch)
+        self.student.worker.infer_batch(batch)
+        if not self._engine.is_mp_src_rank_with_outputs():
+            return None
+        none = {STUDENTS_TOP: torch.full((1, self._spec.objective.topk), NO_ID, dtype=torch.int32)}
+        rows = [top.rows.get(row, none)[STUDENTS_TOP] for row in row_ids(data)]
+        return TensorDict({STUDENTS_TOP: nested(rows)}, batch_size=len(rows))
 
     def score(self, data: TensorDict, is_trained_on: bool) -> None:
         self._scoring.clear()
@@ -133,6 +133,7 @@ class Learner:
             yield self._without_unread(data)
         finally:
             self._scoring.clear()  # memory that the rollouts need back
+            self.deliveries.clear()
 
     def _without_unread(self, data: TensorDict) -> TensorDict:
         """verl copies all of a batch whenever it splits it."""

@@ -1,4 +1,4 @@
-"""Teachers that run on the student's own devices: a second engine, or the student with its adapter off."""
+"""Teachers on a training engine in this process: one of their own, or the student's with its adapter off."""
 
 import copy
 import math
@@ -16,14 +16,15 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.device import get_device_id
 from verl.workers.engine_workers import TrainingWorker, TrainingWorkerConfig
 
+from verl_opd.config.dedicated import MEGATRON_SIZES
 from verl_opd.config.megatron import teacher_overrides
 from verl_opd.config.passes import micro_batch_group, sequence_shards
 from verl_opd.config.spec import ModelSummary, RunSpec
 from verl_opd.config.teachers import Teacher, token_budget
-from verl_opd.integration.batch.batch_layout import TEACHER_PROMPT, in_seat
-from verl_opd.integration.batch.teacher_batch import retokenized, teacher_batch
-from verl_opd.integration.worker.head_access import HeadAccess, head_access_for
-from verl_opd.integration.worker.token_passes import TeacherOutput, TeacherPass
+from verl_opd.integration.batch.teacher_batch import teacher_batch
+from verl_opd.integration.worker.head_access import head_access_for
+from verl_opd.integration.worker.policy_model import PolicyModel
+from verl_opd.integration.worker.teacher_pass import TeacherOutput, TeacherPass
 from verl_opd.models.inspection import require_sound_files
 from verl_opd.models.trial import PACKED
 
@@ -31,31 +32,27 @@ from verl_opd.models.trial import PACKED
 _SHARED_MODEL_KEYS = ("_target_", "trust_remote_code", "use_shm", "external_lib", "use_remove_padding", "use_liger")
 
 # Megatron's process groups are global, so every model in a process is laid out alike.
-_MEGATRON_PARALLELISM = (
-    "tensor_model_parallel_size",
-    "pipeline_model_parallel_size",
-    "virtual_pipeline_model_parallel_size",
-    "context_parallel_size",
-    "expert_model_parallel_size",
-    "expert_tensor_parallel_size",
-)
+_MEGATRON_PARALLELISM = (*MEGATRON_SIZES, "virtual_pipeline_model_parallel_size")
 _UNREAD = ModelSummary(vocab_size=0, stop_ids=[])
 
 
 class LocalTeacher:
-    def __init__(self, spec: RunSpec, index: int, config: DictConfig, student: Any, student_access: HeadAccess) -> None:
-        """`config` is `actor_rollout_ref`, and `student` is the student's engine."""
-        self._spec, self._index, self._config, self._student = spec, index, config, student
+    engine: Any
+
+    def __init__(self, spec: RunSpec, index: int, config: DictConfig, student: PolicyModel | None = None) -> None:
+        """`config` is `actor_rollout_ref`. A dedicated teacher has no `student` beside it."""
+        self._spec, self._index, self._config = spec, index, config
         self.teacher = teacher = spec.teachers[index]
+        self._student: Any = student.worker.engine if student else None
         self._streams_without_logits = False
-        if teacher.is_adapter_off:
-            self._engine, self._access = student, student_access
+        if student and teacher.is_adapter_off:
+            self.engine, self._access = self._student, student.access
             return
         summary = spec.teacher_models[index]
-        self._engine = _forward_only_engine(teacher, config, summary, spec.student)
+        self.engine = _forward_only_engine(teacher, config, summary, spec.student)
         logit_free = spec.teachers_are_logit_free and not summary.logit_free_blocker
         self._streams_without_logits = logit_free and config.actor.strategy != "megatron"
-        self._access = head_access_for(self._engine, logit_free, summary.packing, spec.head_kernel)
+        self._access = head_access_for(self.engine, logit_free, summary.packing, spec.head_kernel)
         if teacher.ema is not None:
             self.follow_student(1.0)  # a new adapter starts from random values
 
@@ -68,14 +65,10 @@ class LocalTeacher:
         micro_batch_size = 1 if actor.use_dynamic_bsz else actor.ppo_micro_batch_size_per_gpu
         multiple = micro_batch_size * micro_batch_group(actor)
         size = math.ceil(most / multiple) * multiple
-        readable = self._spec.vocabulary_of(self._index).readable
-        if self.teacher.by_bytes:
-            data = retokenized(data, self._spec.teacher_models[self._index].position_rows, self.teacher.seat)
-        prompts = in_seat(TEACHER_PROMPT, self.teacher.seat) if self.teacher.prompt_spec.keys_in_use else None
-        batch = teacher_batch(data, rows, size, prompts, readable)
+        batch = teacher_batch(self._spec, self._index, data, rows, size)
         # The teacher's own prompts may be longer than any that the configured budget allows for.
         longest = _largest_of_all_ranks(int(batch["input_ids"].offsets().diff().max()))
-        is_packed = self._engine.model_config.use_remove_padding
+        is_packed = self.engine.model_config.use_remove_padding
         budget = token_budget(self.teacher, self._config, self._streams_without_logits, is_packed)
         tensordict_utils.assign_non_tensor(
             batch,
@@ -85,23 +78,23 @@ class LocalTeacher:
             max_token_len_per_gpu=max(budget or 0, math.ceil(longest / sequence_shards(actor))),
         )
         self._access.set_flags(batch)
-        with self._engine.eval_mode(), self._engine.disable_adapter() if self.teacher.is_adapter_off else nullcontext():
-            self._engine.infer_batch(batch, loss_function=self._access.loss_function(scoring))
+        with self.engine.eval_mode(), self.engine.disable_adapter() if self.teacher.is_adapter_off else nullcontext():
+            self.engine.infer_batch(batch, loss_function=self._access.loss_function(scoring))
         return scoring.output
 
     @torch.no_grad()
     def follow_student(self, rate: float) -> None:
         """teacher += rate × (student − teacher). Both are sharded alike, so each rank updates its own part."""
-        for teachers, students in zip(_shards(self._engine), _shards(self._student), strict=True):
+        for teachers, students in zip(_shards(self.engine), _shards(self._student), strict=True):
             teachers.lerp_(students.to(teachers), rate)
 
     def state_dict(self) -> dict[str, Any]:
         """Of a moving average, this rank's part."""
-        return {"shards": _shards(self._engine)}
+        return {"shards": _shards(self.engine)}
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for teachers, shard in zip(_shards(self._engine), state["shards"], strict=True):
+        for teachers, shard in zip(_shards(self.engine), state["shards"], strict=True):
             teachers.copy_(shard)
 
 

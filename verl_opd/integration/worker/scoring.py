@@ -1,4 +1,4 @@
-"""Fills a rank's table of scores: from its local teachers, from the rows that a server has scored, and by bytes."""
+"""Fills a rank's table of scores: from its teachers' engines, from the rows that a server has scored, and by bytes."""
 
 from collections.abc import Mapping
 
@@ -6,18 +6,27 @@ from tensordict import TensorDict
 from verl.utils import tensordict_utils
 
 from verl_opd.config.spec import RunSpec
+from verl_opd.core.symbols import at_tokens
 from verl_opd.integration.batch.batch_layout import TEACHER_RESPONSE, in_seat
 from verl_opd.integration.batch.response_index import ResponseIndex
-from verl_opd.integration.batch.score_fields import served_scores
+from verl_opd.integration.batch.score_fields import chosen_scores, from_fields, served_scores
+from verl_opd.integration.batch.teacher_batch import compared_tokens, spans_of
 from verl_opd.integration.worker.byte_teachers import ByteTeacher
 from verl_opd.integration.worker.local_teachers import LocalTeacher
-from verl_opd.objectives.needs import Input
-from verl_opd.training.scores import RowId, RowScores, ScoreTable, at_tokens
+from verl_opd.integration.worker.parcels import Deliveries
+from verl_opd.integration.worker.teacher_pass import HIDDEN, TeacherOutput
+from verl_opd.training.scores import RowId, RowScores, ScoreTable
 
 
 class Scoring:
-    def __init__(self, spec: RunSpec, local: Mapping[int, LocalTeacher], by_bytes: Mapping[int, ByteTeacher]) -> None:
-        self._spec, self._local, self._by_bytes = spec, local, by_bytes
+    def __init__(
+        self,
+        spec: RunSpec,
+        local: Mapping[int, LocalTeacher],
+        deliveries: Deliveries,
+        by_bytes: Mapping[int, ByteTeacher],
+    ) -> None:
+        self._spec, self._local, self._deliveries, self._by_bytes = spec, local, deliveries, by_bytes
         self.table = ScoreTable()
         self._done: set[RowId] = set()  # of a pipeline's stages, only the last has their entries
 
@@ -33,32 +42,37 @@ class Scoring:
         self.table.keep_only(present := set(index.row_ids))
         new = [row for row, row_id in enumerate(index.row_ids) if index.counts[row] and row_id not in self._done]
         for teacher, named in enumerate(self._spec.teachers):
-            keeps_states = is_trained_on and self._spec.objective.need_of(Input.TEACHER_STATES, named) is not None
             rows = [row for row in new if index.teachers[named.seat][row] == teacher]
-            if teacher in self._local:
-                found = self._of_local_teacher(teacher, index, rows, keeps_states)
+            if named.placement.is_dedicated:
+                found = self._of_engine(teacher, index, rows, self._deliveries.open(teacher, index, rows))
+            elif named.placement.on_engine:
+                keeps_states = is_trained_on and self._spec.objective.reads_states_of(named)
+                found = self._of_engine(teacher, index, rows, self._local[teacher].score(data, rows, keeps_states))
             else:
-                found = self._of_server(teacher, index, rows)
+                found = self._of_server(teacher, index, rows, is_trained_on)
             if found and teacher in self._by_bytes:
                 found = _converted(self._by_bytes[teacher], index, found, named.seat)
             for row, scores in found.items():
                 self.table.add(index.row_ids[row], teacher, scores)
         self._done = present
 
-    def _of_local_teacher(
-        self, teacher: int, index: ResponseIndex, rows: list[int], keeps_states: bool
+    def _of_engine(
+        self, teacher: int, index: ResponseIndex, rows: list[int], output: TeacherOutput
     ) -> dict[int, RowScores]:
-        output = self._local[teacher].score(index.data, rows, keeps_states)
         if output.head_weight is not None:
             self.table.head_weights[teacher] = output.head_weight
-        return {row: output.rows[index.row_ids[row]] for row in rows if output.rows}
+        found = {row: output.rows[index.row_ids[row]] for row in rows if output.rows}
+        return {row: RowScores(from_fields(values), hidden=values.get(HIDDEN)) for row, values in found.items()}
 
-    def _of_server(self, teacher: int, index: ResponseIndex, rows: list[int]) -> dict[int, RowScores]:
-        arrived = zip(rows, served_scores(index.data, rows, self._spec.teachers[teacher].seat), strict=True)
-        if teacher in self._by_bytes:
-            return {row: RowScores(scores) for row, scores in arrived}
-        live = index.split(index.columns)
-        return {row: RowScores(at_tokens(scores, live[row])) for row, scores in arrived}
+    def _of_server(
+        self, teacher: int, index: ResponseIndex, rows: list[int], is_trained_on: bool
+    ) -> dict[int, RowScores]:
+        seat = self._spec.teachers[teacher].seat
+        compared = compared_tokens(index.data, seat) if teacher in self._by_bytes else index.split(index.columns)
+        is_asked = is_trained_on and teacher in self._spec.chosen_id_teachers
+        chosen = chosen_scores(index.data, rows, seat) if is_asked else [None] * len(rows)
+        arrived = zip(rows, served_scores(index.data, rows, seat), chosen, strict=True)
+        return {row: RowScores(at_tokens(scores, compared[row]), chosen=each) for row, scores, each in arrived}
 
     def broken_teachers(self) -> dict[int, str]:
         """The symptom of each."""
@@ -73,5 +87,6 @@ class Scoring:
 def _converted(
     teacher: ByteTeacher, index: ResponseIndex, found: dict[int, RowScores], seat: int
 ) -> dict[int, RowScores]:
-    answers, retokenized = index.split(index.at_live("responses")), index.data[in_seat(TEACHER_RESPONSE, seat)].unbind()
-    return {row: teacher.converted(answers[row], retokenized[row], each.symbols) for row, each in found.items()}
+    answers, read = index.split(index.at_live("responses")), index.data[in_seat(TEACHER_RESPONSE, seat)].unbind()
+    spans = spans_of(index.data, seat)
+    return {row: teacher.converted(answers[row], read[row], spans[row], each.symbols) for row, each in found.items()}

@@ -15,22 +15,27 @@ from verl_opd.integration.repairs.engines import building_engines
 from verl_opd.integration.rollout.vocabularies import vocabulary_pairs
 from verl_opd.integration.worker.byte_teachers import ByteTeacher
 from verl_opd.integration.worker.head_access import check_kernels
-from verl_opd.integration.worker.learner import Learner, PolicyModel
+from verl_opd.integration.worker.learner import Learner
+from verl_opd.integration.worker.policy_model import PolicyModel
 from verl_opd.integration.worker.token_passes import LogProbPass
 from verl_opd.models.inspection import require_sound_files
 from verl_opd.runs.marker import require_marker
 
 
+def prepare_process(spec: RunSpec) -> None:
+    require_hooks()
+    forward_warnings(spec.launch_marker)
+    if spec.teachers_are_logit_free:
+        check_kernels(spec.head_kernel)
+
+
 @contextmanager
 def building_models(spec: RunSpec, config: DictConfig) -> Iterator[None]:
     """First checks what only this node can tell. `config` is `actor_rollout_ref`."""
-    require_hooks()
-    forward_warnings(spec.launch_marker)
+    prepare_process(spec)
     require_marker(spec.launch_marker)
     for function in spec.objective.functions:
         function.load()  # this node may not see its file
-    if spec.teachers_are_logit_free:
-        check_kernels(spec.head_kernel)
     with building_engines():
         if not spec.student.files_are_checked:
             model, key, is_fsdp = config.model, "actor_rollout_ref.model", config.actor.strategy != "megatron"

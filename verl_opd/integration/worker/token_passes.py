@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,6 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from verl_opd.config.guards.findings import LOSS
 from verl_opd.config.spec import RunSpec
 from verl_opd.core.cells import Folding, score_spelling
 from verl_opd.core.comparison import (
@@ -21,11 +20,8 @@ from verl_opd.core.comparison import (
     score_policy,
     score_student,
 )
-from verl_opd.core.heads.linear import LinearHead
 from verl_opd.core.heads.protocol import Head
-from verl_opd.core.heads.shards import ShardedHead
 from verl_opd.core.symbols import top_symbols
-from verl_opd.errors import UserError
 from verl_opd.integration.batch.batch_layout import (
     NO_TEACHER,
     OLD_ENTROPY,
@@ -35,15 +31,14 @@ from verl_opd.integration.batch.batch_layout import (
     in_seat,
 )
 from verl_opd.integration.batch.response_index import ResponseIndex
-from verl_opd.integration.batch.score_fields import as_fields, from_fields
+from verl_opd.integration.batch.score_fields import STUDENTS_TOP
 from verl_opd.integration.worker.batch_scores import BatchScores
 from verl_opd.integration.worker.byte_teachers import ByteTeacher
 from verl_opd.integration.worker.report import RECORD, SEAT_RECORD
 from verl_opd.integration.worker.seats import Seats
 from verl_opd.objectives.needs import Input
-from verl_opd.training.scores import RowId, RowScores, ScoreTable
+from verl_opd.training.scores import RowId, ScoreTable
 
-_HIDDEN = "hidden"
 _OF_THE_POLICY = ("log_probs", "entropy")  # the same beside every teacher
 Choice = DivergenceChoice | TruncatedForwardKL | None
 
@@ -103,49 +98,19 @@ class LogProbPass(TokenPass):
         return score_student(head, sampled, spec.sampling, spec.vocabulary)
 
 
-@dataclass
-class TeacherOutput:
-    """Empty on a pipeline's stages before the last."""
+class StudentsTopPass(TokenPass):
+    """Finds the symbols that teachers on servers are then asked for."""
 
-    rows: dict[RowId, RowScores] = field(default_factory=dict)
-    head_weight: Tensor | None = None  # if the hidden states are kept
-
-
-class TeacherPass(TokenPass):
-    """Takes each micro-batch's results off the device as they come. verl would return them all at the end."""
-
-    def __init__(self, spec: RunSpec, teacher: int, keeps_states: bool) -> None:
-        self._spec, self._vocabulary, self._keeps_states = spec, spec.vocabulary_of(teacher), keeps_states
-        self._with_entropy = spec.objective.need_of(Input.TEACHER_ENTROPY, spec.teachers[teacher]) is not None
-        self.output = TeacherOutput()
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec = spec
+        self.rows: dict[RowId, dict[str, Tensor]] = {}
 
     def at_tokens(self, head: Head, index: ResponseIndex, slots: Tensor) -> dict[str, Tensor]:
-        sampled = index.at_live("responses")[slots]
-        scores = top_symbols(head, self._spec.objective.topk, sampled, self._vocabulary, self._with_entropy)
-        outputs = as_fields(scores)
-        if self._keeps_states:
-            outputs[_HIDDEN] = self._hidden_states(head)
-        return outputs
-
-    def _hidden_states(self, head: Head) -> Tensor:
-        """The first call also keeps the head's whole weight."""
-        layer = head.shard if isinstance(head, ShardedHead) else head
-        if not isinstance(layer, LinearHead):  # the guards refuse every such head that they can see
-            raise UserError(f"A teacher's head is not one plain layer. Set {LOSS}.support=teacher_topk.")
-        if self.output.head_weight is None:
-            weight = layer.weight.detach()  # which FSDP frees, and Megatron offloads
-            whole = head.from_all_shards(weight).flatten(0, 1) if isinstance(head, ShardedHead) else weight.clone()
-            self.output.head_weight = whole
-        return layer.hidden
+        top = top_symbols(head, self._spec.objective.topk, index.at_live("responses")[slots], self._spec.vocabulary)
+        return {STUDENTS_TOP: top.ids.int()}
 
     def __call__(self, model_output: dict[str, Tensor], data: TensorDict, dp_group: Any = None) -> tuple[Tensor, dict]:
-        index = self.index_of(data)
-        columns = {name: index.split(index.live_outputs(output).cpu()) for name, output in model_output.items()}
-        for row, row_id in enumerate(index.row_ids):
-            if index.counts[row]:
-                values = {name: column[row] for name, column in columns.items()}
-                self.output.rows[row_id] = RowScores(from_fields(values), hidden=values.get(_HIDDEN))
-        model_output.clear()
+        self.rows |= self.index_of(data).take_rows(model_output)
         return super().__call__(model_output, data)
 
 
@@ -184,10 +149,10 @@ class ComparisonPass(TokenPass):
     def _kind_of(self, teacher: int) -> Hashable:
         """Hidden states mean something only with their own teacher's head, and cells with its own vocabulary."""
         is_unlike_others = teacher in self._by_bytes or teacher in self.table.head_weights
-        return teacher if is_unlike_others else self._choices.get(teacher)
+        return teacher if is_unlike_others else (self._choices.get(teacher), teacher in self.spec.chosen_id_teachers)
 
     def _compare(self, scores: BatchScores, head: Head, slots: Tensor, teacher: int) -> dict[str, Tensor]:
-        spec, states, sampled = self.spec, None, scores.index.at_live("responses")[slots]
+        spec, states, chosen, sampled = self.spec, None, None, scores.index.at_live("responses")[slots]
         choice = self._choices.get(teacher)
         if teacher == NO_TEACHER:
             return score_student(head, sampled, spec.sampling, spec.vocabulary)
@@ -196,10 +161,12 @@ class ComparisonPass(TokenPass):
         if (weight := self.table.head_weights.get(teacher)) is not None:
             hidden = scores.hidden_states(teacher, slots)
             states = TeacherStates(hidden, weight, spec.vocabulary_of(teacher), spec.head_kernel)
+        elif choice and teacher in spec.chosen_id_teachers:
+            chosen = scores.chosen_at(slots)
         elif isinstance(choice, DivergenceChoice) and not len(slots):
             choice = replace(choice, support="teacher_topk")  # if no row of the batch counts, no teacher has run
-        symbols = scores.at(slots)
-        return compare(head, sampled, symbols, spec.sampling, spec.vocabulary, choice, states, self._with_distribution)
+        views = spec.sampling, spec.vocabulary
+        return compare(head, sampled, scores.at(slots), *views, choice, states, self._with_distribution, chosen)
 
     def settled(self, model_output: dict[str, Tensor], data: TensorDict) -> list[BatchScores]:
         """Completes the comparison by bytes, which needs whole answers, in `model_output` and in each seat's scores."""

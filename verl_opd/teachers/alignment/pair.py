@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, compress, groupby, pairwise
 
+from verl_opd.teachers.alignment.calls import Opener
 from verl_opd.teachers.alignment.token_bytes import TokenBytes, Unspellable
 
 _STOP = 256  # the first letter that is no byte
@@ -29,6 +30,10 @@ class Spellings:
         self.symbol = {spelling: token for token, spelling in spelt.items()}
         self.is_text = tokens.text.__contains__
 
+    def spell(self, token: int, spelling: str) -> None:
+        self.of[token] = spelling
+        self.symbol.setdefault(spelling, token)
+
     def split(self, letters: str) -> tuple[int, ...]:
         """The symbols that this model's encoder gives. None at all if it lacks one of the letters."""
         tokens: list[int] = []
@@ -41,10 +46,19 @@ class Spellings:
 
 
 class VocabularyPair:
-    def __init__(self, student: TokenBytes, teacher: TokenBytes) -> None:
+    def __init__(self, student: TokenBytes, teacher: TokenBytes, openers: Sequence[Opener] = ()) -> None:
+        """`openers` are the student's and the teacher's, if they write tool calls otherwise."""
         shared = sorted(set(student.controls.values()) & set(teacher.controls.values()))
         letters = {name: chr(_STOP + 1 + number) for number, name in enumerate(shared)}
         self.student, self.teacher = Spellings(student, letters), Spellings(teacher, letters)
+        self.openers = openers
+        # One id beyond the teacher's own, spelt as the student's opener. It takes the place of the teacher's.
+        self.call_token = teacher.vocab_size
+        if openers:
+            spelling = self.student.of[openers[0].token] or chr(_STOP + 1 + len(shared))
+            self.student.spell(openers[0].token, spelling)
+            self.teacher.of.append("")
+            self.teacher.spell(self.call_token, spelling)
 
     @cached_property
     def has_same_tokens(self) -> bool:
@@ -72,7 +86,7 @@ class VocabularyPair:
                 tokens += self._text(self.student.tokens.pieces(run))
             else:
                 tokens += [self.teacher.symbol[spelling] for token in run if (spelling := self.student.of[token])]
-        return tokens
+        return [self.openers[1].token if token == self.call_token else token for token in tokens]
 
     def one_to_one(self, answer: Sequence[int]) -> int:
         """How many of the student's tokens are one token of the teacher's too."""

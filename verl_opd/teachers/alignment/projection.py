@@ -1,19 +1,21 @@
 """A teacher's scores at its own tokens, turned into bounds on cells at the student's. docs/tokenizers.md has why."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from verl_opd.core.bounds import Bounds
-from verl_opd.core.log_probs import NO_ID, bound_impossible
-from verl_opd.core.symbols import SymbolScores
+from verl_opd.core.cells import FOLDS_NOTHING
+from verl_opd.core.log_probs import ABSENT, NO_ID, bound_impossible
+from verl_opd.core.symbols import SymbolScores, at_tokens
 from verl_opd.teachers.alignment.arrays import log_sums
 from verl_opd.teachers.alignment.cell_bounds import Cells
 from verl_opd.teachers.alignment.leaves import LeafFinder, Leaves
 from verl_opd.teachers.alignment.overlaps import Overlaps
 from verl_opd.teachers.alignment.pair import VocabularyPair
+from verl_opd.teachers.alignment.spans import Calls, Span
 from verl_opd.teachers.alignment.tables import Tables
 from verl_opd.teachers.alignment.unseen import Unseen
 
@@ -26,6 +28,7 @@ class Tally(NamedTuple):
 
     one_to_one: int
     inside: int
+    untaught: int
     named_mass: float
     uncertain_mass: float
 
@@ -43,6 +46,39 @@ class Projector:
     def __init__(self, pair: VocabularyPair) -> None:
         self._tables = Tables(pair)
         self.folding = self._tables.folding
+
+    def project_spans(self, answer: list[int], read: list[int], spans: list[Span], scores: SymbolScores) -> Projection:
+        """Each by itself. `answer` and `scores` are at the student's and the teacher's tokens of all spans in a row."""
+        parts, ours, theirs = [], 0, 0
+        for span in spans:
+            steps = torch.arange(theirs, theirs := theirs + span.end - span.start)
+            tokens = answer[ours : (ours := ours + span.live_tokens)]
+            if span.is_taught:
+                parts.append(
+                    self.project(
+                        tokens, *self._as_compared(read[span.start : span.end], at_tokens(scores, steps), span)
+                    )
+                )
+            else:
+                parts.append(_without_a_say(len(tokens), scores))
+        floors = {name: [getattr(part.floors, name) for part in parts] for name in vars(parts[0].floors)}
+        return Projection(
+            SymbolScores(**{name: torch.cat(each) for name, each in floors.items() if each[0] is not None}),
+            Bounds.joined([part.bounds for part in parts]),
+            Tally(*map(sum, zip(*(part.tally for part in parts), strict=True))),
+        )
+
+    def _as_compared(self, tokens: list[int], scores: SymbolScores, span: Span) -> tuple[list[int], SymbolScores]:
+        """The teacher has read its template's own stop token, and its own opening of a tool call."""
+        pair = self._tables.pair
+        stops = pair.teacher.tokens.stop_ids
+        ids = torch.tensor([stops[0] if token in stops else token for token in tokens])
+        if span.calls:
+            steps = slice(1 if span.calls == Calls.AT_THE_START else None)
+            scores = replace(scores, ids=scores.ids.clone())
+            for each in (ids[steps], scores.ids[steps]):
+                each.masked_fill_(each == pair.openers[1].token, pair.call_token)
+        return ids.tolist(), scores
 
     @np.errstate(divide="ignore", invalid="ignore")  # no mass is −inf, and a broken teacher's NaN is reported later
     def project(self, answer: list[int], retokenized: list[int], scores: SymbolScores) -> Projection:
@@ -69,15 +105,17 @@ class Projector:
             torch.from_numpy((after - before).clip(min=_LEAST_LOG_PROB)).float()
             for after, before in ((most[1:], most[:-1]), (least[1:], most[1:]), (likeliest[1:], most[1:]))
         )
-        steps = torch.from_numpy(overlaps.teachers_token)
+        steps, is_odd = torch.from_numpy(overlaps.teachers_token), torch.from_numpy(overlaps.is_odd)
         stop, peak, entropy = scores.stop[steps], scores.peak[steps], scores.entropy
         entropy = None if entropy is None else entropy[steps]
         sure = (floors - torch.nn.functional.pad(likeliest_share, (1, -1))[:, None]).clamp(min=-80).exp()
         named_mass, uncertain_mass = float(sure[:, :-1].sum()), float((1 - sure.sum(dim=1)).clamp(min=0).sum())
         return Projection(
             SymbolScores(top_ids, floors[:, :-1], floors[:, -1], sampled, stop, peak, entropy),
-            Bounds(ceilings, folds, answer_places, least_share, likeliest_share, torch.from_numpy(overlaps.is_odd)),
-            Tally(int(overlaps.is_one_to_one.sum()), int(overlaps.is_inside.sum()), named_mass, uncertain_mass),
+            Bounds(
+                ceilings, folds, answer_places, least_share, likeliest_share, is_odd, torch.arange(len(answer)) == 0
+            ),
+            Tally(int(overlaps.is_one_to_one.sum()), int(overlaps.is_inside.sum()), 0, named_mass, uncertain_mass),
         )
 
     def _candidates(self, scores: SymbolScores, retokenized: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -108,3 +146,16 @@ class Projector:
             leaving[end] = np.logaddexp(leaving[end], log_whole)
             masses.append(np.logaddexp.accumulate(leaving[::-1])[::-1])
         return masses
+
+
+def _without_a_say(count: int, like: SymbolScores) -> Projection:
+    """No cells, and any mass for the answer's tokens. So the nearest target is the student's own distribution."""
+    k, zeros, is_each = like.ids.shape[1], torch.zeros(count), torch.ones(count, dtype=torch.bool)
+    ids, masses = torch.full((count, k), NO_ID, dtype=torch.int32), torch.full((count, k + 1), ABSENT)
+    masses[:, -1] = 0
+    floors = SymbolScores(
+        ids, masses[:, :-1], zeros, zeros, zeros + ABSENT, zeros, None if like.entropy is None else zeros
+    )
+    folds, answer_cells = torch.full((count, k), FOLDS_NOTHING, dtype=torch.int8), torch.full((count,), k)
+    bounds = Bounds(masses, folds, answer_cells, zeros + _LEAST_LOG_PROB, zeros, ~is_each, is_each)
+    return Projection(floors, bounds, Tally(0, 0, count, 0.0, 0.0))

@@ -92,11 +92,7 @@ _BATCHES: list[Seam] = [
     *names("verl.protocol", "DataProto.from_dict(tensors)"),
     *map(Either, *(names(f"verl.trainer.ppo.{module}", _ADVANTAGES) for module in ("ray_trainer", "trainer_utils"))),
     *names("verl.trainer.ppo.core_algos:AdaptiveKLController", "value update(current_kl, n_steps)"),
-    *names(
-        "verl.trainer.ppo.padding_utils",
-        """build_padding_position_ids(source_position_ids, attention_mask)
-        upsample_batch_to_divisible_size(batch, batch_multiple, eos_token_id)""",
-    ),
+    *names("verl.trainer.ppo.padding_utils", "upsample_batch_to_divisible_size(batch, batch_multiple, eos_token_id)"),
     *names(
         "verl.trainer.ppo.rollout_corr_helper",
         """SAFETY_BOUND compute_offpolicy_metrics(old_log_prob, rollout_log_prob, response_mask)

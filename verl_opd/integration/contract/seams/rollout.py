@@ -5,6 +5,7 @@ from verl_opd.integration.contract.kinds import Either, Habit, Name, Seam, habit
 
 _LOOPS, _QUEUED = "verl.experimental.agent_loop.agent_loop", "verl.trainer.ppo.v1.agent_loop_tq"
 _SINGLE_TURN = "verl.experimental.agent_loop.single_turn_agent_loop"
+_TOOL_LOOP = "verl.experimental.agent_loop.tool_agent_loop"
 _REWARDS = "verl.experimental.reward_loop.reward_loop"
 _SGLANG = "verl.workers.rollout.sglang_rollout.async_sglang_server"
 
@@ -14,7 +15,8 @@ _AGENT_WORKERS: list[Seam] = [
         f"{_LOOPS}:AgentLoopWorker",
         """__init__(config, llm_client, teacher_client, reward_loop_worker_handles)
         _run_agent_loop(sampling_params, trajectory, *, agent_name, trace) _agent_loop_postprocess(output, validate)
-        _compute_score(outputs, kwargs) dataset_cls distillation_enabled llm_client processor
+        _compute_score(outputs, kwargs) _compute_position_ids(input_ids, attention_mask, multi_modal_inputs)
+        dataset_cls distillation_enabled llm_client processor
         reward_loop_worker_handles rollout_config tokenizer tools""",
     ),
     *names(
@@ -59,13 +61,24 @@ _AGENT_LOOPS: list[Seam] = [
         Name(_LOOPS, "AgentLoopBase.apply_chat_template", ("messages", "tools", "*", "images", "videos", "audios")),
     ),
     *names("verl.utils.tokenizer.continuous_token", "ContinuousTokenBuilder.build_initial_tokens(messages)"),
-    *names("verl.utils", "hf_tokenizer(name_or_path, *, trust_remote_code)"),
+    *names("verl.utils", "hf_tokenizer(name_or_path, *, trust_remote_code) hf_processor(name_or_path)"),
+    *names(f"{_TOOL_LOOP}:ToolAgentLoop", "_handle_processing_tools_state(agent_data) max_parallel_calls"),
+    *names(f"{_TOOL_LOOP}:AgentData", "messages tool_calls"),
+    *habits(
+        _TOOL_LOOP,
+        {
+            "self._handle_processing_tools_state(_)": "calls the tools of a turn",
+            "agent_data.messages.extend(_)": "keeps their results",
+            "_.get('tool_selection')": "shows a row only some of the tools",
+        },
+    ),
 ]
 _DATA: list[Seam] = [
     *names(
         "verl.utils.dataset.rl_dataset:RLHFDataset",
         """maybe_filter_out_long_prompts(dataframe) dataframe filter_overlong_prompts max_prompt_length num_workers
-        tool_schemas prompt_key image_key video_key audio_key""",
+        tool_schemas prompt_key image_key video_key audio_key
+        process_multi_modal_info(messages, image_patch_size, config)""",
     ),
     Habit("verl.utils.dataset.rl_dataset", "self.maybe_filter_out_long_prompts(_)", "drops long prompts"),
     Habit("verl.utils.dataset.rl_dataset", "dataframe.filter(_)", "tests each prompt's length"),

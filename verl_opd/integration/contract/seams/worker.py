@@ -63,7 +63,8 @@ _UTILITIES: list[Seam] = [
         "verl.utils.tensordict_utils",
         """assign_non_tensor(tensor_dict) get(tensordict, key, *, default) pop(tensordict, key, *, default)
         get_non_tensor_data(data, key, default) get_tensordict(tensor_dict) index_select_tensor_dict(batch, indices)
-        maybe_fix_3d_position_ids(data) nested_tensor_from_tensor_list(tensors)""",
+        maybe_fix_3d_position_ids(data) nested_tensor_from_tensor_list(tensors)
+        list_of_dict_to_tensordict(list_of_dicts)""",
     ),
     *names("verl.utils.device", "get_device_id() get_torch_device()"),
     *names("verl.utils.memory_utils", "aggressive_empty_cache(*, force_sync)"),
@@ -105,4 +106,17 @@ _ON_MEGATRON: list[Seam] = [
         {"{'world_size': self.world_size}": "stores the count of ranks", "_['rng_state']": "stores the random state"},
     ),
 ]
-CLAUSES = (Clause([*_ACTOR, *_LOSSES, *_UTILITIES, *_FSDP_HEAD]), Clause(_ON_MEGATRON, ON_MEGATRON))
+# The driver imports these in every run.
+_DEDICATED: list[Seam] = [
+    *names("verl.single_controller.base.worker", "Worker"),
+    *names(
+        "verl.single_controller.ray.base",
+        """RayClassWithInitArgs.__init__(cls) ResourcePoolManager.get_resource_pool(role)
+        RayWorkerGroup.__init__(*, resource_pool, ray_cls_with_init)""",
+    ),
+    *names("verl.trainer.ppo.utils", "Role.TeacherModel"),
+    *names("verl.trainer.ppo.v1.trainer_base:PPOTrainer", "resource_pool_manager"),
+    *names(_FSDP, "CPUOffloadPolicy"),
+    Habit("verl.single_controller.base.decorator", "Dispatch.register('ALL_TO_ALL')", "gives each rank its own share"),
+]
+CLAUSES = (Clause([*_ACTOR, *_LOSSES, *_UTILITIES, *_FSDP_HEAD, *_DEDICATED]), Clause(_ON_MEGATRON, ON_MEGATRON))

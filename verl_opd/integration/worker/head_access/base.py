@@ -14,6 +14,8 @@ from verl_opd.integration.worker.token_passes import TokenPass
 
 
 class HeadAccess(ABC):
+    has_head = True  # False on a pipeline's stages before the last
+
     @abstractmethod
     def loss_function(self, token_pass: TokenPass) -> Callable[..., Any]:
         """What the engine takes as its loss function."""

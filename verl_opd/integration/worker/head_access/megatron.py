@@ -31,7 +31,8 @@ class MegatronHeadAccess(HeadAccess):
         self._fp8_padding = first.config.fp8 in ("e4m3", "hybrid")
         self._cp_layout = engine._get_context_parallel_layout(first)
         self._kernel, self._marker_came_back = kernel, False
-        self._layer = _plain_output_layer(last) if logit_free and last.post_process else None
+        self.has_head = last.post_process
+        self._layer = _plain_output_layer(last) if logit_free and self.has_head else None
         self._layer_inputs: list[tuple[Tensor, Tensor]] = []
         if self._layer is not None:
             self._layer.forward = self._keep_inputs

@@ -1,0 +1,135 @@
+"""Episodes of several turns and tool calls, for teachers with another tokenizer."""
+
+from dataclasses import asdict
+from typing import Any
+
+from omegaconf import DictConfig
+
+from verl_opd.chat.template import ChatTemplate
+from verl_opd.chat.turns import CannotCarry, Rendering
+from verl_opd.config.guards.alignment_rules import byte_teachers
+from verl_opd.config.guards.conversation_rules import has_given_turns, rows_of
+from verl_opd.config.guards.facts import Facts
+from verl_opd.config.guards.findings import ROLLOUT, Findings, Refusal
+from verl_opd.config.guards.routing_rules import route_values
+from verl_opd.config.lookups import OPENENV_LOOP, SINGLE_TURN, TOOL_LOOP, given_column, uses_openenv
+from verl_opd.config.model_files import ModelFiles
+from verl_opd.config.teachers import Teacher
+from verl_opd.data.records import TOOLS_COLUMN
+from verl_opd.teachers.alignment.calls import opener_of
+from verl_opd.teachers.prompts import Messages, text_before_answer
+
+_ASKED: Messages = [{"role": "user", "content": "Why?"}]
+_DIALOGUE: Messages = [*_ASKED, {"role": "assistant", "content": "Because."}, {"role": "user", "content": "And then?"}]
+_CALL = {"type": "function", "function": {"name": "add", "arguments": {"first": "one"}}}
+_CALLING: Messages = [
+    *_ASKED,
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "content": "It is two."},
+]
+_PARAMETERS = {
+    "type": "object",
+    "properties": {"first": {"type": "string", "description": "A number."}},
+    "required": [],
+}
+_TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": _PARAMETERS}}]
+
+
+def has_turns(config: DictConfig, facts: Facts) -> bool:
+    rollout = config.actor_rollout_ref.rollout
+    is_a_loop = rollout.agent.default_agent_loop != SINGLE_TURN or facts.has_column("agent_name")
+    is_episode = uses_openenv(config) or rollout.multi_turn.enable or is_a_loop
+    return bool(is_episode or has_given_turns(config, facts, given_column(config)))
+
+
+def has_tool_loop(config: DictConfig, facts: Facts) -> bool:
+    named = (table["agent_name"] for table in facts.tables.values() if "agent_name" in table.column_names)
+    return config.actor_rollout_ref.rollout.agent.default_agent_loop == TOOL_LOOP or any(
+        TOOL_LOOP in each for each in named
+    )
+
+
+def has_calls(config: DictConfig, facts: Facts) -> bool:
+    """Whether some row is known to have tools, or an answer with a call."""
+    if facts.has_column(TOOLS_COLUMN) or has_tool_loop(config, facts):
+        return True
+    column, table = given_column(config), facts.tables.get("data.train_files")
+    if not (column and table and isinstance(table[0].get(column), list)):
+        return False
+    answers = (row[column] or () for _, row in rows_of(config, facts, "data.train_files", {column}))
+    return any(isinstance(turn, dict) and turn.get("tool_calls") for answer in answers for turn in answer)
+
+
+def _templates(config: DictConfig, teacher: Teacher, files: ModelFiles, student: ModelFiles) -> list[ChatTemplate]:
+    students = student.template(config)
+    return [students, teacher.prompt_spec.template(files.tokenizer, students, files.processor)]
+
+
+def call_formats_are_compared(config: DictConfig, facts: Facts) -> Findings:
+    for teacher, files, student in byte_teachers(facts):
+        may_call = len(facts.tables) < len(facts.datasets) or has_calls(config, facts)
+        if not (
+            may_call and student.chat_template and teacher.prompt_spec.has_teacher_template and files.chat_template
+        ):
+            continue
+        students, template = _templates(config, teacher, files, student)
+        if students.dialect.sample_call and template.dialect.writes_calls_unlike(students.dialect):
+            files.learn(call_openers=[asdict(opener_of(each)) for each in (students, template)])
+        elif template.dialect.writes_calls_unlike(students.dialect) and has_calls(config, facts):
+            yield Refusal(
+                f"The student's chat template has no format for tool calls, so {teacher.model_path} would teach its "
+                f"own. Give the student a template with one, or set {teacher.setting('chat_template')}=student."
+            )
+
+
+def loops_can_be_followed(config: DictConfig, facts: Facts) -> Findings:
+    for teacher, _, _ in byte_teachers(facts):
+        if cause := _unknown_loop(teacher, config, facts):
+            yield Refusal(
+                f"{teacher.named} is compared by bytes, which follows only verl's single turn, its tool loop and "
+                f"OpenEnv, but {cause}. Change that, or set {teacher.setting('model_path')} to a model with the "
+                "student's tokenizer."
+            )
+
+
+def _unknown_loop(teacher: Teacher, config: DictConfig, facts: Facts) -> str | None:
+    agent, known = config.actor_rollout_ref.rollout.agent, (SINGLE_TURN, TOOL_LOOP, OPENENV_LOOP)
+    if agent.default_agent_loop not in known:
+        return f"{ROLLOUT}.agent.default_agent_loop={agent.default_agent_loop}"
+    if agent.agent_loop_config_path and has_tool_loop(config, facts):
+        return f"{ROLLOUT}.agent.agent_loop_config_path may replace {TOOL_LOOP}"
+    for key, table in facts.tables.items():
+        if "agent_name" in table.column_names:
+            values = route_values(table, config, facts.teachers) or [teacher.key] * len(table)
+            for value, loop in zip(values, table["agent_name"], strict=True):
+                if teacher.fits(value) and loop not in known:
+                    return f"its rows of {key} have agent_name={loop}"
+    return None
+
+
+def templates_carry_the_turns(config: DictConfig, facts: Facts) -> Findings:
+    for teacher, files, student in byte_teachers(facts):
+        if not (student.chat_template and teacher.prompt_spec.has_teacher_template and files.chat_template):
+            continue
+        if not has_turns(config, facts):
+            return
+        students, template = _templates(config, teacher, files, student)
+        for chat, tools in [(_DIALOGUE, []), *[(_CALLING, _TOOLS)] * has_calls(config, facts)]:
+            if (fault := _fault(template, students, chat, tools)) and fault != _fault(students, students, chat, tools):
+                yield Refusal(
+                    f"The run has episodes of several turns, and the chat template of {teacher.model_path} {fault}. "
+                    f"Set {teacher.setting('chat_template')}=student, or choose another teacher."
+                )
+                break
+
+
+def _fault(template: ChatTemplate, students: ChatTemplate, chat: Messages, tools: list[Any]) -> str | None:
+    try:
+        Rendering(template, chat, tools).require_whole()
+        text_before_answer(template, students, chat, tools, after_turn=1)
+    except CannotCarry as error:
+        return str(error)
+    return None
+
+
+RULES = (loops_can_be_followed, templates_carry_the_turns)

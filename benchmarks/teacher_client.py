@@ -92,9 +92,9 @@ def _client(kind: str, route: str, url: str, limits: Any = None) -> Any:
 
     limits = limits or Limits(requests=1, tokens=PROMPT + RESPONSE, timeout=300, retries=0)
     if kind == "pool":
-        from verl_opd.integration.rollout import pool_replies, server_teachers
+        from verl_opd.integration.rollout import pool_client, pool_replies
 
-        return server_teachers.PoolClient("teacher", _PoolServer(pool_replies), "vllm", VOCABULARY, TOPK, limits)
+        return pool_client.PoolClient("teacher", _PoolServer(pool_replies), "vllm", VOCABULARY, TOPK, limits)
     return UrlClient("teacher", url, ApiKey(None), ServerInfo(kind, route, "teacher"), VOCABULARY, TOPK, limits)
 
 

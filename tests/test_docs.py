@@ -147,7 +147,13 @@ def test_the_recipes(capsys):
 def test_the_teachers(capsys):
     save_python_files("docs/teachers.md")
     launch, *others = blocks("docs/teachers.md")
-    expected = ["in a pool of 2 devices", "at http://localhost:8000", "a moving average", "system Be brief."]
+    expected = [
+        "on 4 devices of its own",
+        "in a pool of 2 devices",
+        "at http://localhost:8000",
+        "a moving average",
+        "system Be brief.",
+    ]
     expected += [r"This answer is wrong:\n[another answer]", "for data_source=code", "512 with teacher_model and big"]
     for more, words in zip([block for block in others if block.startswith("$")], expected, strict=True):
         assert words in run(f"{launch.rstrip()} {more}", capsys)[0]

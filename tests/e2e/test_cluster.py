@@ -175,11 +175,17 @@ def test_a_separate_server_follows_an_adapter_that_learns_from_a_pool_and_from_i
 
 @pytest.fixture(scope="module")
 def megatron_nodes(start, gentle):
-    """Each node has half of every row. From the third update on, the gradient is NaN."""
+    """Each node has half of every row, and a stage of the teacher. From the third update on, the gradient is NaN."""
     engine = ("param_offload=true", "optimizer_offload=true", "context_parallel_size=2")
     return start(
         *("algorithm=opd", "model_engine=megatron", *gentle.paths, *(f"{ACTOR}.megatron.{key}" for key in engine)),
         *(f"{LOSS}.support=full", f"{ACTOR}.optim.lr=1e-2", "trainer.total_training_steps=12"),
+        *(
+            f"{TEACHER}.placement=dedicated",
+            "distillation.nnodes=2",
+            "actor_rollout_ref.ref.megatron.context_parallel_size=1",
+        ),
+        "actor_rollout_ref.ref.megatron.pipeline_model_parallel_size=2",
         *("trainer.save_freq=1", "trainer.max_actor_ckpt_to_keep=1"),
         env={"SPY_NAN_FROM": "3"},
         simulate=["--nodes", "2", "--bf16"],

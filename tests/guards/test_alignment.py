@@ -3,9 +3,11 @@
 import pytest
 from transformers import AutoTokenizer
 
+from tests.support import templates
 from tests.support.byte_models import TEMPLATE, save_with, texts
 from tests.support.byte_reference import Speaker, spans
 from tests.support.runs import LOSS, ROLLOUT, TEACHER
+from tests.support.templates import save_model_with
 from tests.support.tiny_models import save_prompts
 from verl_opd.chat.template import ChatTemplate
 from verl_opd.config.guards.findings import Refused
@@ -14,6 +16,7 @@ from verl_opd.teachers.prompts import TeacherPromptSpec
 
 MODEL, PROMPTS = "actor_rollout_ref.model", texts(8, seed=0)
 THINKS = TEMPLATE + "{% if enable_thinking is not false %}<think>\n{% endif %}"
+TOOL_LOOP, GAME = f"{ROLLOUT}.agent.default_agent_loop=tool_agent", "openenv.app=verl_opd.demo.game:app"
 REFUSED = {
     f"{TEACHER}.alignment=words": "must be one of auto, ids, bytes",
     f"{TEACHER}.alignment=ids": f"for the other. {TEACHER}.alignment=ids compares tokens by id, so set",
@@ -23,12 +26,14 @@ REFUSED = {
     f"{LOSS}.support=full": f"is compared by bytes. Set {LOSS}.support=teacher_topk",
     f"{LOSS}.support=student_topk": f"is compared by bytes. Set {LOSS}.support=teacher_topk",
     f"{LOSS}.topk=60": f"Set {LOSS}.topk=52 or less",
-    "openenv.app=verl_opd.demo.game:app": "needs answers of one turn, but openenv names",
-    f"{ROLLOUT}.agent.default_agent_loop=tool_agent": "default_agent_loop=tool_agent",
-    f"{ROLLOUT}.multi_turn.enable=true": "multi_turn.enable=true",
-    "data.train_files=<agents>": "have agent_name=tool_agent",
-    "data.train_files=<single> data.val_files=<agents>": "of data.val_files have agent_name=tool_agent",
-    "data.train_files=<pictured>": "cannot carry the data's images",
+    f"{ROLLOUT}.agent.default_agent_loop=mine": f"and OpenEnv, but {ROLLOUT}.agent.default_agent_loop=mine",
+    "data.train_files=<agents>": "have agent_name=mine",
+    "data.train_files=<single> data.val_files=<agents>": "of data.val_files have agent_name=mine",
+    f"{TOOL_LOOP} {ROLLOUT}.agent.agent_loop_config_path=loops.yaml": "may replace tool_agent",
+    f"{TOOL_LOOP} {TEACHER}.model_path=<tagged>": "has no format for tool calls, so",
+    f"{TOOL_LOOP} {MODEL}.path=<tagged> {TEACHER}.model_path=<lanes>": "would teach the student never to call",
+    f"{TOOL_LOOP} {MODEL}.path=<tagged> {TEACHER}.model_path=<no_calls>": "leaves out a tool call",
+    f"{GAME} {MODEL}.path=<tagged> {TEACHER}.model_path=<no_answers>": "leaves out a turn of the assistant",
     "distillation.merge_stop_tokens=false": "Set distillation.merge_stop_tokens=true",
     f"{TEACHER}.model_path=<thinker>": f"+{TEACHER}.chat_template_kwargs.enable_thinking=false",
     f"{MODEL}.path=<thinker> {TEACHER}.model_path=<student>": "Only the student's prompt ends with an open <think>",
@@ -45,6 +50,12 @@ SAID = {
     f"{TEACHER}.model_path=<bare>": BY_BYTES,
     f"{TEACHER}.model_path=<sibling> {TEACHER}.alignment=bytes": "100% of the tokens are one-to-one",
     f"{TEACHER}.model_path=<sibling>": "compared   at temperature 1, on 64 ids",
+    GAME: BY_BYTES,
+    TOOL_LOOP: BY_BYTES,
+    f"{TOOL_LOOP} {MODEL}.path=<tagged> {TEACHER}.model_path=<other_calls>": "teaches when to call",
+    f"{TOOL_LOOP} {MODEL}.path=<tagged> {TEACHER}.model_path=<lanes> {TEACHER}.chat_template=student": BY_BYTES,
+    # With the student's tokenizer, and so compared by ids.
+    f"{TOOL_LOOP} {MODEL}.path=<tagged> {TEACHER}.model_path=<tagged_otherwise>": "teach another format of tool calls",
     # Only the rows of the teacher with the student's tokenizer have several turns.
     f"data.train_files=<agents> {TEACHER}.key=a +distillation.teacher_models.b.model_path=<sibling> "
     f"{ROLLOUT}.temperature=0.5": "at temperature 1 (as bytes are)",
@@ -58,7 +69,7 @@ def paths(spellers, tiny, tmp_path_factory):
     def with_template(name, source, template):
         return save_with(root / name, AutoTokenizer.from_pretrained(spellers[source]), 0, template)
 
-    agents = {"agent_name": ["single_turn_agent", "tool_agent"] * 4, "data_source": ["a", "b"] * 4}
+    agents = {"agent_name": ["single_turn_agent", "mine"] * 4, "data_source": ["a", "b"] * 4}
     return spellers | {
         "word_level": tiny.teacher,
         "thinker": with_template("thinker", "teacher", THINKS),
@@ -68,7 +79,14 @@ def paths(spellers, tiny, tmp_path_factory):
         "data": save_prompts(root / "data.parquet", PROMPTS),
         "single": save_prompts(root / "single.parquet", PROMPTS, agent_name=["single_turn_agent"] * 8),
         "agents": save_prompts(root / "agents.parquet", PROMPTS, **agents),
-        "pictured": save_prompts(root / "pictured.parquet", PROMPTS, images=[["a.png"]] * 8),
+        "tagged": save_model_with(root / "tagged", templates.TAGGED_CALLS, 1),
+        "tagged_otherwise": save_model_with(
+            root / "tagged_otherwise", templates.OTHER_CALLS.replace("tools:", "use:"), 2
+        ),
+        **{
+            name.lower(): save_model_with(root / name, getattr(templates, name), 2, words="other words")
+            for name in ("OTHER_CALLS", "LANES", "NO_CALLS", "NO_ANSWERS")
+        },
     }
 
 

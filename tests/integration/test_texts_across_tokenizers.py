@@ -16,6 +16,7 @@ from tests.support.ranks import on_ranks, selected_cases
 from tests.support.reference import Episode
 from tests.support.runs import ACTOR, LOSS, RESPONSE_LENGTH
 from tests.support.tiny_models import load_model, save_prompts
+from tests.support.whole_steps import as_batch, stored_rows
 from verl_opd.teachers.reply import TeacherError
 
 pytestmark = pytest.mark.slow
@@ -37,7 +38,7 @@ class Student:
     def __init__(self, folder, teacher, data, *overrides):
         config = workers.guarded_config(folder, teacher, data, "trainer.n_gpus_per_node=1", *overrides)
         self.worker, self.copy = workers.build_worker(config), load_model(folder).requires_grad_(False)
-        self.config, self._side = config, AgentSide(config)
+        self._side = AgentSide(config)
         self._stop = self._side.tokenizer.eos_token_id
 
     def sample(self, prompt, count):
@@ -55,7 +56,19 @@ class Student:
         return Episode(prompt, answer, output.response_mask, teacher_prompt, retokenized)
 
     def learn(self, episodes):
-        step = workers.take_step(self.worker, workers.share_of(self.worker, episodes))
+        return self._step(workers.share_of(self.worker, episodes))
+
+    def learn_answers(self, answers):
+        """Through the whole of an agent worker's part. A run masks a row with a byte that the teacher lacks."""
+        rows = []
+        for answer in answers:
+            with suppress(TeacherError):
+                rows += stored_rows(self._side, [answer])
+        assert len(rows) >= len(answers) - 2
+        return self._step(as_batch(rows, [f"row {number}" for number in range(len(rows))]))
+
+    def _step(self, batch):
+        step = workers.take_step(self.worker, batch)
         weights = self.worker.actor.engine.module.state_dict()
         self.copy.load_state_dict({name: weight.full_tensor() for name, weight in weights.items()})
         return step

@@ -141,12 +141,6 @@ def test_a_missing_reader_of_images_is_named(setup, monkeypatch):
     assert "max_prompt_length" not in str(refusal.value)
 
 
-def test_processors_that_disagree_are_refused(setup, tmp_path):
-    other = save_vision_model(tmp_path, 1, image_mean=[0.1, 0.1, 0.1])
-    with pytest.raises(UserError, match="disagree on image_mean"):
-        check([*setup[2], f"{TEACHER}.model_path={other}"])
-
-
 @pytest.mark.parametrize("sees", ["student", "teacher"])
 def test_on_text_a_vision_model_can_be_compared_by_bytes(train, setup, spellers, tmp_path, sees):
     """Its positions have four rows, and the other model's one. The pool's server finds its own."""

@@ -94,7 +94,7 @@ def save_renumbered(folder, source, tokenizer):
     """The same model, with its ids shuffled."""
     model, setup = load_model(source), json.loads(tokenizer.backend_tokenizer.to_str())
     new_ids = torch.randperm(len(tokenizer), generator=torch.Generator().manual_seed(0))
-    setup["model"]["vocab"] = {token: int(new_ids[old]) for token, old in setup["model"]["vocab"].items()}
+    setup["model"]["vocab"] = {token: int(new_ids[old]) for token, old in tokenizer.get_vocab().items()}
     setup["added_tokens"] = [added | {"id": int(new_ids[added["id"]])} for added in setup["added_tokens"]]
     backend = Tokenizer.from_str(json.dumps(setup))
     renumbered = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=tokenizer.eos_token, pad_token="<pad>")

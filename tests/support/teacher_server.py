@@ -1,6 +1,7 @@
 """A teacher server on loopback that speaks vLLM's or SGLang's protocol, and misbehaves on request."""
 
 import base64
+import io
 import json
 import threading
 from collections import Counter
@@ -37,7 +38,12 @@ _FAULTS = (
 )
 _TOKENS_PATH = "/inference/v1/generate"
 _SCORING_PATHS = {"vllm": ("/v1/completions", _TOKENS_PATH), "sglang": ("/generate",)}
-_LATEST_OPTIONS = ("prompt_logprob_start", "return_flat_raw_top_logprobs", "return_flat_raw_top_logprobs_b64")
+_LATEST_OPTIONS = (
+    "prompt_logprob_token_ids",
+    "prompt_logprob_start",
+    "return_flat_raw_top_logprobs",
+    "return_flat_raw_top_logprobs_b64",
+)
 
 
 class TeacherServer(ThreadingHTTPServer):
@@ -51,6 +57,7 @@ class TeacherServer(ThreadingHTTPServer):
         self.max_model_len, self.max_logprobs = max_model_len, max_logprobs
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests: list[list[int]] = []  # the ids of each request but the probes, failed ones too
+        self.request_bytes: list[int] = []  # likewise
         self.probes = 0
         self.paths: list[str] = []  # of every request
         self.keys: set[str | None] = set()  # the Authorization headers that it has seen
@@ -142,6 +149,7 @@ class _Handler(BaseHTTPRequestHandler):
         with server.counting:
             server.probes += is_probe
             server.requests += [] if is_probe else [ids]
+            server.request_bytes += [] if is_probe else [int(self.headers["Content-Length"])]
             attempt = server.attempts[tuple(ids)]
             server.attempts[tuple(ids)] += 1
             server.in_flight += not is_probe
@@ -181,7 +189,8 @@ class _Handler(BaseHTTPRequestHandler):
                 return _error(404, f"The model `{request['model']}` does not exist.")
             if request["max_tokens"] < 1:
                 return _error(400, "max_tokens must be at least 1")
-            if request["prompt_logprobs"] > server.max_logprobs:
+            chosen = request.get("prompt_logprob_token_ids")
+            if (len(chosen[0]) if chosen else request["prompt_logprobs"] or 0) > server.max_logprobs:
                 return _error(400, f"Requested prompt logprobs greater than max allowed: {server.max_logprobs}")
 
         score_fn = server.adapters.get(request.get("model", request.get("lora_path")), server.score_fn)
@@ -234,6 +243,12 @@ def _damaged(entries: list, fault: str | None) -> list:
 
 
 def _vllm_reply(request: dict, ids: list[int], log_probs: np.ndarray, fault: str | None) -> dict:
+    if chosen := request.get("prompt_logprob_token_ids"):
+        values = np.take_along_axis(log_probs[request["prompt_logprob_start"] :], np.array(chosen), axis=1)
+        np.save(file := io.BytesIO(), np.where(np.array(chosen) < 0, -np.inf, values)[fault == "short" :])
+        return {"prompt_token_id_logprobs": base64.b64encode(file.getvalue()).decode()}
+    if request["prompt_logprobs"] is None:
+        return {"prompt_logprobs": None}
     entries: list[Any] = [None]
     for token, row in zip(ids[1:], np.maximum(log_probs, -9999.0), strict=True):
         ranks = {token: int((row >= row[token]).sum())}

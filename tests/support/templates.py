@@ -57,6 +57,10 @@ MOVING = (
 )
 OF_PARTS = PLAIN.replace("{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}")
 OF_TEXT_ARGUMENTS = PLAIN.replace("c.function.arguments | tojson", "'' + c.function.arguments")
+TAGGED_CALLS = PLAIN.replace("[{{ c.function.name }} ", "<ask>{{ c.function.name }}").replace("tojson }}]", "tojson }}")
+OTHER_CALLS = PLAIN.replace("[{{ c.function.name }} ", "<lane>{{ c.function.name }}(").replace(
+    "tojson }}]", "tojson }})"
+)
 NO_SYSTEM = PLAIN.replace("m in messages", "m in messages if m.role != 'system'")
 NO_CALLS = PLAIN.replace(_CALLS, "")
 ONE_CALL = PLAIN.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")

@@ -42,9 +42,8 @@ def three_groups():
     ]
 
 
-def stored_rows(config, answers):
+def stored_rows(side, answers):
     """Each row's fields, as an agent worker leaves them."""
-    side = AgentSide(config)
     for answer in answers:
         prompt, response = answer.episode.prompt, answer.episode.response
         row = {"data_source": answer.source, "raw_prompt": [{"role": "user", "content": answer.text}]}
@@ -89,7 +88,7 @@ def whole_step(worker, config, answers, update, with_old_pass=False):
     from verl_opd.training.functions import Functions
 
     spec, engine, keys = worker.spec, worker.actor.engine, [answer.key for answer in answers]
-    rows, functions, size = list(stored_rows(config, answers)), Functions(FunctionStates(), 0), len(keys)
+    rows, functions, size = list(stored_rows(AgentSide(config), answers)), Functions(FunctionStates(), 0), len(keys)
     size //= engine.get_data_parallel_size()
     own, passes, infer = slice(size * engine.get_data_parallel_rank(), None), [], worker.actor.infer_batch
     worker.actor.infer_batch = lambda data: passes.append(1) or infer(data)

@@ -47,7 +47,7 @@ def random_episodes(lengths=((3, 9), (6, 2), (2, 5), (4, 7), (7, 8), (3, 1))):
     return rows
 
 
-def guarded_config(student, teacher, data_file, *overrides):
+def guarded_config(student, teacher, data_file, *overrides, launching=False):
     from verl_opd.config.guards import apply_guards
     from verl_opd.integration.launch.inspector import VerlInspector
 
@@ -56,7 +56,7 @@ def guarded_config(student, teacher, data_file, *overrides):
     settings = ("algorithm=opd", "hardware=cpu", "trainer.n_gpus_per_node=2", f"{ACTOR}.optim.clip_grad=1e9")
     config = config_with(*settings, *TINY, *paths, *data, *overrides)
     config.actor_rollout_ref.actor.optim.total_training_steps = 10  # the trainer's job
-    return apply_guards(config, VerlInspector(), launching=False).config
+    return apply_guards(config, VerlInspector(), launching=launching).config
 
 
 @functools.cache

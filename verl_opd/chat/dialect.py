@@ -24,6 +24,7 @@ _PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "desc
 _TOOLS = [{"type": "function", "function": {"name": "look_up", "description": "Finds.", "parameters": _PARAMETERS}}]
 _THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning")
 _CALL_ID = "call{:05d}"  # Mistral's templates demand nine letters or digits
+BEGUN_TAG = re.compile(r"[<\[][^<>\[\]\s]*$")
 _TAG = re.compile(r"<[^<>]*>")
 
 
@@ -188,7 +189,9 @@ class Dialect:
     @cached_property
     def sample_call(self) -> str:
         """As its model writes one, after any thought. Empty if it has no format for calls."""
-        call = self._sampled(self._tried(_CALLING)).rstrip().removesuffix(self.ending.strip())
+        text = self._tried(_CALLING)
+        prompt = BEGUN_TAG.sub("", text[: shared_length(text, self._prompt)])  # two tags may begin alike
+        call = text[len(prompt) :].rstrip().removesuffix(self.ending.strip())
         return call.rpartition(self.tags[1])[2].strip() if _ARGUMENT in call else ""
 
     def writes_calls_unlike(self, other: "Dialect") -> bool:

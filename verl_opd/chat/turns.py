@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from verl_opd.chat.dialect import Tools
+from verl_opd.chat.dialect import BEGUN_TAG, Tools
 from verl_opd.chat.prefixes import shared_length
 from verl_opd.chat.template import ChatTemplate
 from verl_opd.data.given_answers import is_begun
@@ -18,7 +18,6 @@ from verl_opd.data.messages import Message
 from verl_opd.errors import first_line
 
 _MARK = re.compile(r"OPDMARK\d+X\d+X")
-_BEGUN_TAG = re.compile(r"[<\[][^<>\[\]\s]*$")
 _FIRST_WORD = re.compile(r"\s*(<[^<>]*>|\S+)")
 _NOT_FOUND = "writes the assistant's turns where they cannot be found"
 _NAMES = {"system": "the system prompt", "tool": "a tool's result"}
@@ -149,7 +148,7 @@ class Rendering:
             closed = self._after_last_mark(self._render(self._marked[:number]))[1]
             if len(shared.rstrip()) < len(head[: shared_length(head, closed)].rstrip()):
                 raise CannotCarry(_NOT_FOUND)
-            shared = _BEGUN_TAG.sub("", shared)
+            shared = BEGUN_TAG.sub("", shared)
         start, end = anchor + len(shared), self._end_of_words(number)
         if end < start:
             raise CannotCarry(_NOT_FOUND)

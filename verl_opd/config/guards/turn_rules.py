@@ -10,12 +10,13 @@ from verl_opd.chat.turns import CannotCarry, Rendering
 from verl_opd.config.guards.alignment_rules import byte_teachers
 from verl_opd.config.guards.conversation_rules import has_given_turns, rows_of
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import ROLLOUT, Findings, Refusal
+from verl_opd.config.guards.findings import ACTOR, ROLLOUT, Caution, Findings, Refusal
 from verl_opd.config.guards.routing_rules import route_values
 from verl_opd.config.lookups import OPENENV_LOOP, SINGLE_TURN, TOOL_LOOP, given_column, uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher
 from verl_opd.data.records import TOOLS_COLUMN
+from verl_opd.objectives.needs import Input
 from verl_opd.teachers.alignment.calls import opener_of
 from verl_opd.teachers.prompts import Messages, text_before_answer
 
@@ -73,13 +74,34 @@ def call_formats_are_compared(config: DictConfig, facts: Facts) -> Findings:
         ):
             continue
         students, template = _templates(config, teacher, files, student)
-        if students.dialect.sample_call and template.dialect.writes_calls_unlike(students.dialect):
+        if not template.dialect.writes_calls_unlike(students.dialect):
+            continue
+        remedy = f"Set {teacher.setting('chat_template')}=student, or choose another teacher"
+        if students.dialect.sample_call and not template.dialect.answer_header:
             files.learn(call_openers=[asdict(opener_of(each)) for each in (students, template)])
-        elif template.dialect.writes_calls_unlike(students.dialect) and has_calls(config, facts):
+        elif not has_calls(config, facts):
+            continue
+        elif students.dialect.sample_call:
             yield Refusal(
-                f"The student's chat template has no format for tool calls, so {teacher.model_path} would teach its "
-                f"own. Give the student a template with one, or set {teacher.setting('chat_template')}=student."
+                f"{teacher.named} chooses between a tool call and an answer in a header that the student does not "
+                f"write, so it would teach the student never to call. {remedy}."
             )
+        else:
+            yield Refusal(
+                f"The student's chat template has no format for tool calls, so {teacher.named} would teach its own. "
+                f"{remedy}."
+            )
+
+
+def calls_are_held_in_shape(config: DictConfig, facts: Facts) -> Findings:
+    objective, summaries = facts.objective, (files.summary for files in facts.teacher_files.values())
+    if objective.task_rewards or objective.need_of(Input.REFERENCE) or not has_calls(config, facts):
+        return
+    if facts.teacher_files and all(summary.call_openers for summary in summaries):
+        yield Caution(
+            "No teacher writes tool calls as the student does, so nothing trains their text, and it can decay. To hold "
+            f"it, add rewards with algorithm=opd_grpo, or set {ACTOR}.use_kl_loss=true."
+        )
 
 
 def loops_can_be_followed(config: DictConfig, facts: Facts) -> Findings:
@@ -132,4 +154,4 @@ def _fault(template: ChatTemplate, students: ChatTemplate, chat: Messages, tools
     return None
 
 
-RULES = (loops_can_be_followed, templates_carry_the_turns)
+RULES = (calls_are_held_in_shape, loops_can_be_followed, templates_carry_the_turns)

@@ -17,6 +17,7 @@ _CONTROLLER = "TransferQueueController"
 def devices_reserved(cpus_per_device: int) -> Iterator[None]:
     """Around verl's making of pools. It takes 2 or 3 CPUs for a device, and fails unless all devices are free now."""
     from verl.single_controller.ray import base
+    from verl.utils.device import get_device_name
 
     reserve, create = base.placement_group, base.ResourcePoolManager.create_resource_pool
 
@@ -30,6 +31,10 @@ def devices_reserved(cpus_per_device: int) -> Iterator[None]:
         except ValueError:  # verl counts the free devices once it has made every pool
             if manager.resource_pool_dict.keys() != manager.resource_pool_spec.keys():
                 raise
+        # verl places the student's first, which may then take a part of the only node that can hold a wider pool.
+        sizes = {name: max(per_node) for name, per_node in manager.resource_pool_spec.items()}
+        for name in sorted(sizes, key=sizes.__getitem__, reverse=True)[:-1]:
+            manager.resource_pool_dict[name].get_placement_groups(device_name=get_device_name())
 
     with (
         replaced(base, "placement_group", reserve_fewer_cpus),

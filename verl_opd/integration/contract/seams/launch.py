@@ -62,7 +62,8 @@ _GUARDS: list[Seam] = [
 _CLUSTER: list[Seam] = [
     *names("verl.plugin.platform", "get_platform()"),
     *names("verl.trainer.constants_ppo", "get_ppo_ray_runtime_env(config)"),
-    *names("verl.single_controller.ray.base", "placement_group"),
+    *names("verl.single_controller.ray.base", "placement_group RayResourcePool.get_placement_groups(*, device_name)"),
+    *names("verl.utils.device", "get_device_name()"),
     *names(
         "verl.single_controller.ray.base:ResourcePoolManager",
         "create_resource_pool() resource_pool_dict resource_pool_spec",

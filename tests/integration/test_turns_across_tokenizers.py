@@ -99,7 +99,7 @@ def calls_on_rank(student, teacher, data, foreign):
         for _ in range(20):
             learn(student.sample(prompt, 64))
         chances = log_chances(student.copy, prompt, [answers[0][:1], *answers, foreign]).exp().tolist()
-        results[name] = max(each.abs().max().item() for each in gradients.values()), *chances
+        results[name] = sum(each.norm().item() for each in gradients.values()), *chances
     return results
 
 

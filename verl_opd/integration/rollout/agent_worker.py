@@ -15,7 +15,7 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopOutput, DictConfigW
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ, AgentLoopWorkerTQ
 
 from verl_opd.config.guards.findings import LOSS
-from verl_opd.config.lookups import SINGLE_TURN, TOOL_LOOP, filters_groups
+from verl_opd.config.lookups import OPENENV_LOOP, SINGLE_TURN, TOOL_LOOP, filters_groups
 from verl_opd.config.spec import spec_of
 from verl_opd.data.given_answers import tools_of
 from verl_opd.environments.failures import EpisodeFailed
@@ -151,8 +151,8 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
                 del self._open_prompts[row["uid"]]
 
     def _tools_of(self, row: dict[str, Any]) -> list[Any]:
-        if row["agent_name"] == SINGLE_TURN:
-            return tools_of(row)
+        if row["agent_name"] in (SINGLE_TURN, OPENENV_LOOP):
+            return tools_of(row) if row["agent_name"] == SINGLE_TURN else []
         by_name = {schema["function"]["name"]: schema for schema in self._tool_schemas}
         selection = (row.get("extra_info") or {}).get("tool_selection") if row["agent_name"] == TOOL_LOOP else None
         return [by_name[name] for name in selection if name in by_name] if selection else self._tool_schemas

@@ -13,7 +13,7 @@ ISOLATED := scripts/isolated
 PYTEST := -m pytest -n 2 --dist loadgroup
 TOKENIZERS := openai-community/gpt2 HuggingFaceTB/SmolLM2-360M-Instruct EleutherAI/pythia-160m
 
-.PHONY: install demo demo-openenv demo-cross-tokenizer demo-models tokenizers keys test test-inputs test-python checks lint patches test-kernels test-slow test-trees test-stack test-lowest test-gpu
+.PHONY: install demo demo-openenv demo-cross-tokenizer demo-openenv-cross-tokenizer demo-models cross-tokenizer-models tokenizers keys test test-inputs test-python checks lint patches test-kernels test-slow test-trees test-stack test-lowest test-gpu
 
 install: $(VENV)/.installed
 
@@ -35,9 +35,14 @@ demo: demo-models
 demo-openenv: demo-models
 	$(ISOLATED) $(BIN)/python -m verl.trainer.main_ppo recipe=demo_openenv
 
-demo-cross-tokenizer: install
+cross-tokenizer-models: install
 	$(BIN)/python scripts/download_models.py openai-community/gpt2 HuggingFaceTB/SmolLM2-360M-Instruct
+
+demo-cross-tokenizer: cross-tokenizer-models
 	$(ISOLATED) $(BIN)/python -m verl.trainer.main_ppo recipe=demo_cross_tokenizer
+
+demo-openenv-cross-tokenizer: cross-tokenizer-models
+	$(ISOLATED) $(BIN)/python -m verl.trainer.main_ppo recipe=demo_openenv_cross_tokenizer
 
 tokenizers: install
 	$(BIN)/python scripts/download_models.py --no-weights $(TOKENIZERS)

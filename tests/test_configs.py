@@ -99,6 +99,7 @@ PINNED = {
     "recipe=demo": DEMO | {"data.max_response_length": 14, f"{OPTIM}.lr": 7e-5, f"{ACTOR}.ppo_epochs": 2},
     "recipe=demo_openenv": DEMO | {"openenv.app": "verl_opd.demo.game:app", "openenv.max_turns": 3},
     "recipe=demo_cross_tokenizer": DEMO | {MODEL: "openai-community/gpt2", f"{TEACHER}.alignment": "auto"},
+    "recipe=demo_openenv_cross_tokenizer": DEMO | {MODEL: "openai-community/gpt2", "openenv.max_turns": 3},
     "recipe=nemo_qwen3_4b": QWEN3
     | {
         MODEL: "Qwen/Qwen3-4B-Base",

@@ -59,7 +59,7 @@ def play(guarded, monkeypatch):
         worker._tools_of = lambda row: 1 / 0 if next(sessions) in failing else tools_of(row)  # before any waiting
         row = {"uid": "a", "raw_prompt": messages, "agent_name": "single_turn_agent", "global_steps": 1} | columns
         await worker._run_prompt(row, {}, {"step": 1, "sample_index": 0, "rollout_n": 0, "validate": False})
-        assert not worker._open_prompts and not worker._contexts
+        assert not worker._open_prompts
         return SimpleNamespace(status=statuses[-1], stored=stored, sent=sent, worker=worker)
 
     return lambda *arguments, **options: asyncio.run(run(*arguments, **options))

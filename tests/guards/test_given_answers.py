@@ -72,12 +72,14 @@ def test_refusals(with_answers, overrides, message):
         with_answers(*overrides)
 
 
-def test_several_turns_are_refused_only_for_a_teacher_that_reads_them_by_bytes(with_answers, spellers):
+def test_a_teacher_that_reads_by_bytes_takes_several_turns_but_not_two_in_a_row(with_answers, spellers):
     models = (f"actor_rollout_ref.model.path={spellers['student']}", f"{TEACHER}.model_path={spellers['digits']}")
     models += ("data.max_prompt_length=100",)
-    with pytest.raises(Refused, match=r"row 2 .* has several turns, which .* cannot follow by bytes"):
-        with_answers(ALL, *models, response=[[REPLY], TURNS] * 4)
-    plan = with_answers(ALL, *models, "algorithm=opd_pg", f"{GIVEN}.nll_coef=1", response=[TURNS] * 8).plan
+    assert "100% of the prompts train on the column" in with_answers(ALL, *models, response=[TURNS] * 8).plan
+    twice = [REPLY, REPLY]
+    with pytest.raises(Refused, match=r"row 2 .* two turns of the assistant in a row, which .* cannot follow by bytes"):
+        with_answers(ALL, *models, response=[[REPLY], twice] * 4)
+    plan = with_answers(ALL, *models, "algorithm=opd_pg", f"{GIVEN}.nll_coef=1", response=[twice] * 8).plan
     assert "no teacher reads them" in plan
 
 

@@ -92,11 +92,9 @@ def test_on_megatron_the_students_sizes_need_not_divide_a_dedicated_teacher(guar
     sizes = ("model_engine=megatron", "trainer.n_gpus_per_node=2", f"{ACTOR}.megatron.pipeline_model_parallel_size=2")
     with pytest.raises(Refused, match="placement=pool or dedicated"):
         guard(*sizes, f"{TEACHER}.model_path={{deep}}", hardware=None, launching=False)
-    own = (DEDICATED, f"{OF_TEACHER}.pipeline_model_parallel_size=1")
-    assert (
-        "1 device of its own"
-        in guard(*sizes, f"{TEACHER}.model_path={{deep}}", *own, hardware=None, launching=False).plan
-    )
+    own = (DEDICATED, "distillation.n_gpus_per_node=1", f"{OF_TEACHER}.pipeline_model_parallel_size=1")
+    plan = guard(*sizes, f"{TEACHER}.model_path={{deep}}", *own, hardware=None, launching=False).plan
+    assert "on 1 device of its own" in plan
 
 
 @pytest.mark.parametrize(("release", "is_refused"), [("0.31.0", True), ("0.32.0", False)])

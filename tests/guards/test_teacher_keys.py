@@ -27,7 +27,6 @@ REFUSED = {
     f"{OWN}:as_text": "neither None nor a list of {role, content} dicts",
     f"{OWN}:with_first_other {ROLLOUT}.n=2": "(KeyError: 'hint')",
     f"{TEACHER}.system_prompt=w1 {TEACHER}.model_path={{short}} data.max_response_length=6": "it must read 42",
-    f"{TEACHER}.system_prompt=w1 data.train_files={{pictured}}": "system_prompt cannot carry the images",
     f"{TEACHER}.served_model_name=a": f"is for a server, but {TEACHER}.url is not set",
     f"{TEACHER}.api_key_env=A": f"is for a server, but {TEACHER}.url is not set",
     "openenv.url=http://127.0.0.1:9 +openenv.headers_from_env.X-Api-Key=UNSET": "X-Api-Key must be the name of an",

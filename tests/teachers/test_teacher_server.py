@@ -205,7 +205,7 @@ def test_a_huge_reply_is_refused_unread_and_not_asked_for_again():
 
 
 def test_an_image_is_a_failure_of_its_sample():
-    with teacher() as server, pytest.raises(TeacherError, match=r"holds an image.*colocated or pool"):
+    with teacher() as server, pytest.raises(TeacherError, match=r"an image that the launch did not foresee.*or pool"):
         asyncio.run(client_of(server).score(PROMPT, RESPONSE, image_data=["an image"]))
 
 

@@ -68,12 +68,12 @@ class _Episode:
 class OpenEnvLoop(AgentLoopBase):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._options = environment_of(self.config)
-        self._environment = shared_environment(self._options)
+        self._openenv = environment_of(self.config)
+        self._environment = shared_environment(self._openenv)
 
     async def run(self, sampling_params: dict[str, Any], **row: Any) -> AgentLoopOutput:
         # Parquet gives every row the keys of all rows, with None for those that it lacks.
-        reset = {name: value for name, value in (row.get(self._options.reset_key) or {}).items() if value is not None}
+        reset = {name: value for name, value in (row.get(self._openenv.reset_key) or {}).items() if value is not None}
         play = functools.partial(self._episode, list(row["raw_prompt"]), sampling_params)
         episode = await self._environment.play(reset, play)
         version = max(0, row["global_steps"] - 1)
@@ -126,14 +126,14 @@ class OpenEnvLoop(AgentLoopBase):
             output = await self.server_manager.generate(
                 request_id,
                 prompt_ids=episode.prompt_ids + episode.response_ids,
-                sampling_params=sampling_params | {"max_tokens": min(room, self._options.max_turn_tokens or room)},
+                sampling_params=sampling_params | {"max_tokens": min(room, self._openenv.max_turn_tokens or room)},
             )
             episode.extend(output.token_ids, output.log_probs, generated=True)
             episode.turns += 1
             episode.extra_fields.setdefault("min_global_steps", output.extra_fields["min_global_steps"])
             episode.extra_fields["max_global_steps"] = output.extra_fields["max_global_steps"]
             reply = await self._act(session, episode, self.tokenizer.decode(output.token_ids, skip_special_tokens=True))
-            if reply is None or episode.turns == self._options.max_turns:
+            if reply is None or episode.turns == self._openenv.max_turns:
                 return
             between = await asyncio.to_thread(self._tokens_between_turns, episode.response_ids[-1:], reply)
             if len(episode.response_ids) + len(between) >= budget:
@@ -145,7 +145,7 @@ class OpenEnvLoop(AgentLoopBase):
         """What the model reads next, or None once the episode is over."""
         try:
             try:
-                action = await _call(self._options.action_fn, self._environment.text_to_action, text)
+                action = await _call(self._openenv.action_fn, self._environment.text_to_action, text)
             except ValueError as error:
                 raise ActionRejected(f"Invalid action: {error}") from error
             turn = await session.step(action)
@@ -157,7 +157,7 @@ class OpenEnvLoop(AgentLoopBase):
         return None if turn.done else await self._as_text(turn.observation)
 
     async def _as_text(self, observation: dict[str, Any]) -> str:
-        return str(await _call(self._options.observation_fn, observation_to_text, observation))
+        return str(await _call(self._openenv.observation_fn, observation_to_text, observation))
 
     def _tokens_between_turns(self, last_token: list[int], observation: str) -> list[int]:
         """Closes the model's turn, shows the observation and opens the next turn. Nothing earlier is encoded again."""

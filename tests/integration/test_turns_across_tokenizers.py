@@ -18,6 +18,8 @@ from tests.support.whole_steps import Answer
 from verl_opd.teachers.transcripts import Exchange
 
 LEARNING = (f"{LOSS}.topk=64", f"{ACTOR}.optim.lr=1e-3", f"{ACTOR}.optim.clip_grad=1")
+# Adam's first steps are as long for any gradient. Unwarmed, they move a chance by 0.06 with equal tokenizers too.
+WARM_UP = f"{ACTOR}.optim.lr_warmup_steps=5"
 ASKING = {"gpt2": "Q:", "smol": "Tell me:"}
 TEMPLATE = (
     "{% for m in messages %}{{ m.content ~ eos_token if m.role == 'assistant' else 'ASK' ~ m.content ~ '\\n' }}"
@@ -44,7 +46,8 @@ def second_turns_on_rank(pairs, data):
     results, exchanges = {}, [Exchange(replies=chat("More")), Exchange()]
     for name, ((folder, prompt, first, between, seconds), (teacher, *_)) in pairs.items():
         torch.manual_seed(0)
-        student, before, chances = Student(folder, teacher, data, *LEARNING), prompt + first + between, []
+        student = Student(folder, teacher, data, *LEARNING, WARM_UP, f"trainer.total_training_steps={STEPS}")
+        before, chances = prompt + first + between, []
         mask = [1] * len(first) + [0] * len(between)
         for _ in range(STEPS):
             chances.append(log_chances(student.copy, before, seconds).exp())

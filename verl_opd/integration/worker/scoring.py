@@ -45,7 +45,7 @@ class Scoring:
             rows = [row for row in new if index.teachers[named.seat][row] == teacher]
             if named.placement.is_dedicated:
                 found = self._of_engine(teacher, index, rows, self._deliveries.open(teacher, index, rows))
-            elif named.placement.on_engine:
+            elif teacher in self._local:
                 keeps_states = is_trained_on and self._spec.objective.reads_states_of(named)
                 found = self._of_engine(teacher, index, rows, self._local[teacher].score(data, rows, keeps_states))
             else:

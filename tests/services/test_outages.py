@@ -67,6 +67,9 @@ class Client(ScoringClient):
     async def _ask(self, prompt, response, media):
         await self.server.answer(len(prompt) + len(response))
 
+    async def _ask_for_chosen(self, prompt, response, chosen, media):
+        await self._ask(prompt, response, media)
+
 
 def step(server, workers=8, samples=SAMPLES, *overrides):
     """As the agent workers ask and the trainer watches."""

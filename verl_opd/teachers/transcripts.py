@@ -150,7 +150,7 @@ class Transcript:
                 stretch, start = [place for *_, place in run], len(ids)
                 is_opener = is_live and is_taught and stretch[-1] == turn.words
                 end = turn.words if is_opener else turn.read
-                ids += self._pair.retokenize([self._answer[place] for place in stretch if place < end])
+                ids += self._retokenized(range(stretch[0], min(stretch[-1] + 1, end)), is_spelt)
                 ids += [self._pair.openers[1].token] if is_opener else []
                 has_opened |= is_opener
                 if is_live:
@@ -163,6 +163,11 @@ class Transcript:
             return ids[: taught[-1].end], spans
         # Every live row has some score, whatever the placement.
         return [self._pair.teacher.tokens.stop_ids[0]], [Span(0, 1, sum(mask), is_taught=False)]
+
+    def _retokenized(self, places: range, is_spelt: Sequence[bool]) -> list[int]:
+        """A token that this teacher lacks still parts the text on either side of it."""
+        tokens = ((self._answer[place], is_spelt[place]) for place in places)
+        return self._pair.retokenize([token for token, spelt in tokens if spelt or not self._pair.student.of[token]])
 
     def _calls_in(self, starts_turn: bool) -> Calls:
         if not self._translates:

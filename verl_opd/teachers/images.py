@@ -4,7 +4,7 @@ import io
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from PIL import Image
@@ -24,9 +24,9 @@ class UnreadableImage(ValueError):
     pass
 
 
-def parts_of(messages: Sequence[Message], kinds: Sequence[str] = ("image",)) -> list[Part]:
+def parts_of(messages: Sequence[Message]) -> list[Part]:
     contents = (message["content"] for message in messages if isinstance(message.get("content"), list))
-    return [part for content in contents for part in content if isinstance(part, dict) and part.get("type") in kinds]
+    return [part for content in contents for part in content if isinstance(part, dict) and part.get("type") == "image"]
 
 
 def parts_from(cell: Any) -> list[Part]:
@@ -76,8 +76,8 @@ def _plain(content: list[Part]) -> str | list[Part]:
 @dataclass(frozen=True)
 class Seen:
     ids: list[int]  # with a run of tokens for each image
-    images: list[Any] = field(default_factory=list)  # of PIL
-    inputs: dict[str, Any] = field(default_factory=dict)  # the processor's tensors
+    images: list[Any]  # of PIL
+    inputs: dict[str, Any]  # the processor's tensors
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from verl_opd.teachers.reply import TeacherError, TeacherReply
 
 # A reply has about 75 bytes for each log-prob. This leaves room for long tokens, and for a gateway that indents.
 _MOST_BYTES_A_LOG_PROB = 256
-TOKENS_PATH = "/inference/v1/generate"
+_TOKENS_PATH = "/inference/v1/generate"
 
 Result = TypeVar("Result")
 
@@ -112,18 +112,18 @@ def _from_sglang(question: Question, body: decoding.Body) -> TeacherReply:
     return decoding.decode_sglang(body, question.response, question.topk, question.vocab_size)
 
 
-CHOSEN_IDS = Route(TOKENS_PATH, TOKENS_PATH, _chosen_ids, _from_vllm_chosen)
+CHOSEN_IDS = Route(_TOKENS_PATH, _TOKENS_PATH, _chosen_ids, _from_vllm_chosen)
 # Every server of a kind has the last route of that kind.
 ROUTES: dict[str, dict[str, Route[TeacherReply]]] = {
     "vllm": {
         "response_tokens": Route(
-            TOKENS_PATH,
-            f"{TOKENS_PATH}, without the prompt's scores",
+            _TOKENS_PATH,
+            f"{_TOKENS_PATH}, without the prompt's scores",
             _response_tokens,
             _from_vllm,
             decoding.vllm_skipped_the_prompt,
         ),
-        "tokens": Route(TOKENS_PATH, TOKENS_PATH, _tokens, _from_vllm),
+        "tokens": Route(_TOKENS_PATH, _TOKENS_PATH, _tokens, _from_vllm),
         "completions": Route("/v1/completions", "/v1/completions", _completion, _from_vllm),
     },
     "sglang": {

@@ -133,9 +133,13 @@ class Facts:
         return self.has_column(config.data.image_key, config.data.video_key, config.data.audio_key)
 
     @property
+    def may_hide_columns(self) -> bool:
+        """A custom data set does not show them."""
+        return len(self.tables) < len(self.datasets)
+
+    @property
     def may_hide_media(self) -> bool:
-        """A custom data set does not show its columns."""
-        return bool(self.student and self.student.processor) and len(self.tables) < len(self.datasets)
+        return bool(self.student and self.student.processor) and self.may_hide_columns
 
     def sight_of(self, files: ModelFiles, config: DictConfig) -> Sight:
         return Sight(files.processor, next(map(type, self.datasets.values()), None), config.data)

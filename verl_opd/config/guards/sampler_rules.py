@@ -11,7 +11,7 @@ from verl_opd.config.wording import shown
 _MODE = f"{ROLLOUT}.logprobs_mode"
 _CORRECTION = "algorithm.rollout_correction"
 # These pass the rollout's prompt and sampling settings on as they are.
-_KNOWN_LOOPS = (SINGLE_TURN, TOOL_LOOP, OPENENV_LOOP)
+KNOWN_LOOPS = (SINGLE_TURN, TOOL_LOOP, OPENENV_LOOP)
 
 
 def sampler_reports_the_policy(config: DictConfig, facts: Facts) -> Findings:
@@ -73,11 +73,11 @@ def custom_loop(config: DictConfig, facts: Facts, files: str = "data.train_files
     agent, key = config.actor_rollout_ref.rollout.agent, f"{ROLLOUT}.agent"
     if agent.agent_loop_config_path:
         return f"{key}.agent_loop_config_path"
-    if agent.default_agent_loop not in _KNOWN_LOOPS:
+    if agent.default_agent_loop not in KNOWN_LOOPS:
         return f"{key}.default_agent_loop={agent.default_agent_loop}"
     table = facts.tables.get(files)
     named = table["agent_name"] if table is not None and "agent_name" in table.column_names else ()
-    return next((f"agent_name={name} in the data" for name in named if name and name not in _KNOWN_LOOPS), None)
+    return next((f"agent_name={name} in the data" for name in named if name and name not in KNOWN_LOOPS), None)
 
 
 def has_custom_loop(config: DictConfig, facts: Facts) -> bool:

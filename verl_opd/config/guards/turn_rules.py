@@ -1,5 +1,6 @@
 """Episodes of several turns and tool calls, for teachers with another tokenizer."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -12,7 +13,8 @@ from verl_opd.config.guards.conversation_rules import has_given_turns, rows_of
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ACTOR, ROLLOUT, Caution, Findings, Refusal
 from verl_opd.config.guards.routing_rules import route_values
-from verl_opd.config.lookups import OPENENV_LOOP, SINGLE_TURN, TOOL_LOOP, given_column, uses_openenv
+from verl_opd.config.guards.sampler_rules import KNOWN_LOOPS
+from verl_opd.config.lookups import SINGLE_TURN, TOOL_LOOP, given_column, uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher
 from verl_opd.data.records import TOOLS_COLUMN
@@ -61,25 +63,27 @@ def has_calls(config: DictConfig, facts: Facts) -> bool:
     return any(isinstance(turn, dict) and turn.get("tool_calls") for answer in answers for turn in answer)
 
 
-def _templates(config: DictConfig, teacher: Teacher, files: ModelFiles, student: ModelFiles) -> list[ChatTemplate]:
-    students = student.template(config)
-    return [students, teacher.prompt_spec.template(files.tokenizer, students, files.processor)]
+def _with_own_templates(
+    config: DictConfig, facts: Facts
+) -> Iterator[tuple[Teacher, ModelFiles, ChatTemplate, ChatTemplate]]:
+    """Each teacher by bytes that reads its own, with its files, the student's template and that one."""
+    for teacher, files, student in byte_teachers(facts):
+        if student.chat_template and teacher.prompt_spec.has_teacher_template and files.chat_template:
+            students = student.template(config)
+            yield teacher, files, students, teacher.prompt_spec.template(files.tokenizer, students, files.processor)
 
 
 def call_formats_are_compared(config: DictConfig, facts: Facts) -> Findings:
-    for teacher, files, student in byte_teachers(facts):
-        may_call = len(facts.tables) < len(facts.datasets) or has_calls(config, facts)
-        if not (
-            may_call and student.chat_template and teacher.prompt_spec.has_teacher_template and files.chat_template
-        ):
-            continue
-        students, template = _templates(config, teacher, files, student)
+    for teacher, files, students, template in _with_own_templates(config, facts):
+        are_called = has_calls(config, facts)
+        if not (are_called or facts.may_hide_columns):
+            return
         if not template.dialect.writes_calls_unlike(students.dialect):
             continue
         remedy = f"Set {teacher.setting('chat_template')}=student, or choose another teacher"
         if students.dialect.sample_call and not template.dialect.answer_header:
             files.learn(call_openers=[asdict(opener_of(each)) for each in (students, template)])
-        elif not has_calls(config, facts):
+        elif not are_called:
             continue
         elif students.dialect.sample_call:
             yield Refusal(
@@ -115,8 +119,8 @@ def loops_can_be_followed(config: DictConfig, facts: Facts) -> Findings:
 
 
 def _unknown_loop(teacher: Teacher, config: DictConfig, facts: Facts) -> str | None:
-    agent, known = config.actor_rollout_ref.rollout.agent, (SINGLE_TURN, TOOL_LOOP, OPENENV_LOOP)
-    if agent.default_agent_loop not in known:
+    agent = config.actor_rollout_ref.rollout.agent
+    if agent.default_agent_loop not in KNOWN_LOOPS:
         return f"{ROLLOUT}.agent.default_agent_loop={agent.default_agent_loop}"
     if agent.agent_loop_config_path and has_tool_loop(config, facts):
         return f"{ROLLOUT}.agent.agent_loop_config_path may replace {TOOL_LOOP}"
@@ -124,18 +128,15 @@ def _unknown_loop(teacher: Teacher, config: DictConfig, facts: Facts) -> str | N
         if "agent_name" in table.column_names:
             values = route_values(table, config, facts.teachers) or [teacher.key] * len(table)
             for value, loop in zip(values, table["agent_name"], strict=True):
-                if teacher.fits(value) and loop not in known:
+                if teacher.fits(value) and loop not in KNOWN_LOOPS:
                     return f"its rows of {key} have agent_name={loop}"
     return None
 
 
 def templates_carry_the_turns(config: DictConfig, facts: Facts) -> Findings:
-    for teacher, files, student in byte_teachers(facts):
-        if not (student.chat_template and teacher.prompt_spec.has_teacher_template and files.chat_template):
-            continue
+    for teacher, _, students, template in _with_own_templates(config, facts):
         if not has_turns(config, facts):
             return
-        students, template = _templates(config, teacher, files, student)
         for chat, tools in [(_DIALOGUE, []), *[(_CALLING, _TOOLS)] * has_calls(config, facts)]:
             if (fault := _fault(template, students, chat, tools)) and fault != _fault(students, students, chat, tools):
                 yield Refusal(

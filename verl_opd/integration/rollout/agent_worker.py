@@ -151,8 +151,10 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
                 del self._open_prompts[row["uid"]]
 
     def _tools_of(self, row: dict[str, Any]) -> list[Any]:
-        if row["agent_name"] in (SINGLE_TURN, OPENENV_LOOP):
-            return tools_of(row) if row["agent_name"] == SINGLE_TURN else []
+        if row["agent_name"] == SINGLE_TURN:
+            return tools_of(row)
+        if row["agent_name"] == OPENENV_LOOP:
+            return []
         by_name = {schema["function"]["name"]: schema for schema in self._tool_schemas}
         selection = (row.get("extra_info") or {}).get("tool_selection") if row["agent_name"] == TOOL_LOOP else None
         return [by_name[name] for name in selection if name in by_name] if selection else self._tool_schemas

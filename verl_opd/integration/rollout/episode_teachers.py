@@ -29,6 +29,7 @@ class EpisodeTeachers:
         self, spec: RunSpec, prompts: TeacherPrompts, answers: TeacherAnswers, servers: ServerTeachers
     ) -> None:
         self._spec, self._prompts, self._answers, self._servers = spec, prompts, answers, servers
+        self._own_fields = [own_fields(spec, [index]) for index in range(len(spec.teachers))]
 
     def of_row(self, row: Mapping[str, Any], validate: bool) -> list[int]:
         """The guards refuse the same, but cannot see every row of a custom data set."""
@@ -82,9 +83,10 @@ class EpisodeTeachers:
             if not all(teacher.placement.on_engine for teacher in seated.values()):
                 of_seat |= unscored_fields(self._spec.objective.topk)
             fields |= batch_layout.all_in_seat(of_seat, seat)
-            own = own_fields(self._spec, [index] if index in seated else [])
+            own = self._own_fields[index] if index in seated else []
             for name, value_of in self._sources(index).items():
-                if (field := batch_layout.in_seat(name, seat)) in own_fields(self._spec, seated):
+                field = batch_layout.in_seat(name, seat)
+                if any(field in self._own_fields[each] for each in seated):
                     fields[field] = value_of(*(readings[index] if field in own else _NOTHING))
         return fields
 

@@ -17,7 +17,9 @@ from verl_opd.teachers.prompts import TeacherPromptSpec
 MODEL, PROMPTS = "actor_rollout_ref.model", texts(8, seed=0)
 THINKS = TEMPLATE + "{% if enable_thinking is not false %}<think>\n{% endif %}"
 TOOL_LOOP, GAME = f"{ROLLOUT}.agent.default_agent_loop=tool_agent", "openenv.app=verl_opd.demo.game:app"
+OTHER_CALLS = f"{TOOL_LOOP} {MODEL}.path=<tagged> {TEACHER}.model_path=<other_calls>"
 REFUSED = {
+    OTHER_CALLS: "nothing would train their text",
     f"{TEACHER}.alignment=words": "must be one of auto, ids, bytes",
     f"{TEACHER}.alignment=ids": f"for the other. {TEACHER}.alignment=ids compares tokens by id, so set",
     f"{TEACHER}.model_path=<word_level>": f"the tokenizer of {TEACHER}.model_path is of the type WordLevel",
@@ -40,6 +42,7 @@ REFUSED = {
     f"{MODEL}.path=<bare_student> {TEACHER}.model_path=<dollar>": f"cannot be lent. Set {MODEL}.custom_chat_template",
     f"{TEACHER}.model_path=<bare> {TEACHER}.chat_template=own": "has no chat template",
 }
+REWARDED = "reward.custom_reward_function.path=pkg://verl_opd.demo.numbers"
 BY_BYTES = "on the texts that both write"
 OWN_PROMPT = f"'<start>cab<end><start>{PROMPTS[0]}<end><start>'"
 SAID = {
@@ -52,7 +55,10 @@ SAID = {
     f"{TEACHER}.model_path=<sibling>": "compared   at temperature 1, on 64 ids",
     GAME: BY_BYTES,
     TOOL_LOOP: BY_BYTES,
-    f"{TOOL_LOOP} {MODEL}.path=<tagged> {TEACHER}.model_path=<other_calls>": "teaches when to call",
+    f"{OTHER_CALLS} actor_rollout_ref.actor.use_kl_loss=true": "teaches when to call",
+    f"{OTHER_CALLS} algorithm=opd_grpo {REWARDED}": "teaches when to call",
+    f"{OTHER_CALLS} trainer.val_only=true data.val_files=<data>": "teaches when to call",
+    f"{OTHER_CALLS} {TEACHER}.chat_template=student": BY_BYTES,
     f"{TOOL_LOOP} {MODEL}.path=<tagged> {TEACHER}.model_path=<lanes> {TEACHER}.chat_template=student": BY_BYTES,
     # With the student's tokenizer, and so compared by ids.
     f"{TOOL_LOOP} {MODEL}.path=<tagged> {TEACHER}.model_path=<tagged_otherwise>": "teach another format of tool calls",

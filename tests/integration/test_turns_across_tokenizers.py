@@ -1,6 +1,7 @@
 """Where the real actor worker leaves a student in a later turn, and with tools, if its teacher is of another family."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from tests.support.runs import ACTOR, LOSS
 from tests.support.templates import TOOLS, tokenizer_with, turn
 from tests.support.tiny_models import chat, save_prompts
 from tests.support.whole_steps import Answer
+from verl_opd.config.guards import turn_rules
+from verl_opd.config.guards.findings import Caution
 from verl_opd.teachers.transcripts import Exchange
 
 LEARNING = (f"{LOSS}.topk=64", f"{ACTOR}.optim.lr=1e-3", f"{ACTOR}.optim.clip_grad=1")
@@ -91,7 +94,8 @@ def calls_on_rank(student, teacher, data, foreign):
     objectives = {"direct": [f"{LOSS}.loss_mode=mixed_kl"], "term": ["algorithm=opd_pg"]}
     for name, overrides in objectives.items():
         torch.manual_seed(0)
-        student = Student(folder, teacher, data, *LEARNING, f"{ACTOR}.optim.lr=2e-3", *overrides)
+        with patch.object(turn_rules, "Refusal", Caution):  # to see what the teacher alone does, which a run may not
+            student = Student(folder, teacher, data, *LEARNING, f"{ACTOR}.optim.lr=2e-3", *overrides)
 
         def learn(sampled, student=student):
             return student.learn_answers(

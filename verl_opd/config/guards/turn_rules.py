@@ -8,10 +8,11 @@ from omegaconf import DictConfig
 
 from verl_opd.chat.template import ChatTemplate
 from verl_opd.chat.turns import CannotCarry, Rendering
+from verl_opd.config.given import given_answers_of
 from verl_opd.config.guards.alignment_rules import byte_teachers
 from verl_opd.config.guards.conversation_rules import has_given_turns, rows_of
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import ACTOR, ROLLOUT, Caution, Findings, Refusal
+from verl_opd.config.guards.findings import ROLLOUT, Findings, Refusal
 from verl_opd.config.guards.routing_rules import route_values
 from verl_opd.config.guards.sampler_rules import KNOWN_LOOPS
 from verl_opd.config.lookups import SINGLE_TURN, TOOL_LOOP, given_column, uses_openenv
@@ -98,13 +99,15 @@ def call_formats_are_compared(config: DictConfig, facts: Facts) -> Findings:
 
 
 def calls_are_held_in_shape(config: DictConfig, facts: Facts) -> Findings:
-    objective, summaries = facts.objective, (files.summary for files in facts.teacher_files.values())
-    if objective.task_rewards or objective.need_of(Input.REFERENCE) or not has_calls(config, facts):
+    objective, given = facts.objective, given_answers_of(config, facts.objective)
+    are_copied = given and given.nll_coef and given.steps is None
+    if config.trainer.val_only or objective.task_rewards or objective.need_of(Input.REFERENCE) or are_copied:
         return
-    if facts.teacher_files and all(summary.call_openers for summary in summaries):
-        yield Caution(
-            "No teacher writes tool calls as the student does, so nothing trains their text, and it can decay. To hold "
-            f"it, add rewards with algorithm=opd_grpo, or set {ACTOR}.use_kl_loss=true."
+    teachers = list(facts.teachers_with_files())
+    if teachers and all(files.summary.call_openers for _, files, _ in teachers) and has_calls(config, facts):
+        yield Refusal(
+            "No teacher writes tool calls as the student does, so nothing would train their text, and it can decay. "
+            f"Add rewards with algorithm=opd_grpo, or set {teachers[0][0].setting('chat_template')}=student."
         )
 
 

@@ -18,8 +18,16 @@ MODEL, PROMPTS = "actor_rollout_ref.model", texts(8, seed=0)
 THINKS = TEMPLATE + "{% if enable_thinking is not false %}<think>\n{% endif %}"
 TOOL_LOOP, GAME = f"{ROLLOUT}.agent.default_agent_loop=tool_agent", "openenv.app=verl_opd.demo.game:app"
 OTHER_CALLS = f"{TOOL_LOOP} {MODEL}.path=<tagged> {TEACHER}.model_path=<other_calls>"
+# Only the rows of b call tools, and the second teacher writes calls as the student does.
+TWO_FORMATS = (
+    f"{MODEL}.path=<tagged> data.train_files=<b_calls> {TEACHER}.model_path=<other_calls> "
+    "+distillation.teacher_models.alike.model_path=<tagged> +distillation.teacher_models.alike"
+)
 REFUSED = {
     OTHER_CALLS: "nothing would train their text",
+    f"{OTHER_CALLS} actor_rollout_ref.actor.use_kl_loss=true actor_rollout_ref.actor.kl_loss_coef=0": "can decay",
+    f"{TWO_FORMATS}.key=a {TEACHER}.key=b": "No teacher of the rows with data_source=b writes tool calls as",
+    f"{TWO_FORMATS}.key=b {TEACHER}.key='*' +distillation.teacher_models.alike.weight=0": "No teacher writes tool",
     f"{TEACHER}.alignment=words": "must be one of auto, ids, bytes",
     f"{TEACHER}.alignment=ids": f"for the other. {TEACHER}.alignment=ids compares tokens by id, so set",
     f"{TEACHER}.model_path=<word_level>": f"the tokenizer of {TEACHER}.model_path is of the type WordLevel",
@@ -59,6 +67,8 @@ SAID = {
     f"{OTHER_CALLS} algorithm=opd_grpo {REWARDED}": "teaches when to call",
     f"{OTHER_CALLS} trainer.val_only=true data.val_files=<data>": "teaches when to call",
     f"{OTHER_CALLS} {TEACHER}.chat_template=student": BY_BYTES,
+    f"{TWO_FORMATS}.key=b {TEACHER}.key=a": BY_BYTES,
+    f"{TWO_FORMATS}.key=b {TEACHER}.key='*'": BY_BYTES,
     f"{TOOL_LOOP} {MODEL}.path=<tagged> {TEACHER}.model_path=<lanes> {TEACHER}.chat_template=student": BY_BYTES,
     # With the student's tokenizer, and so compared by ids.
     f"{TOOL_LOOP} {MODEL}.path=<tagged> {TEACHER}.model_path=<tagged_otherwise>": "teach another format of tool calls",
@@ -85,6 +95,9 @@ def paths(spellers, tiny, tmp_path_factory):
         "data": save_prompts(root / "data.parquet", PROMPTS),
         "single": save_prompts(root / "single.parquet", PROMPTS, agent_name=["single_turn_agent"] * 8),
         "agents": save_prompts(root / "agents.parquet", PROMPTS, **agents),
+        "b_calls": save_prompts(
+            root / "b_calls.parquet", PROMPTS, **agents | {"agent_name": ["single_turn_agent", "tool_agent"] * 4}
+        ),
         "tagged": save_model_with(root / "tagged", templates.TAGGED_CALLS, 1),
         "tagged_otherwise": save_model_with(
             root / "tagged_otherwise", templates.OTHER_CALLS.replace("tools:", "use:"), 2

@@ -1,6 +1,6 @@
 """Episodes of several turns and tool calls, for teachers with another tokenizer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -60,8 +60,11 @@ def has_calls(config: DictConfig, facts: Facts) -> bool:
     column, table = given_column(config), facts.tables.get("data.train_files")
     if not (column and table and isinstance(table[0].get(column), list)):
         return False
-    answers = (row[column] or () for _, row in rows_of(config, facts, "data.train_files", {column}))
-    return any(isinstance(turn, dict) and turn.get("tool_calls") for answer in answers for turn in answer)
+    return any(_has_a_call(row[column]) for _, row in rows_of(config, facts, "data.train_files", {column}))
+
+
+def _has_a_call(answer: Any) -> bool:
+    return isinstance(answer, list) and any(isinstance(turn, dict) and turn.get("tool_calls") for turn in answer)
 
 
 def _with_own_templates(
@@ -103,12 +106,35 @@ def calls_are_held_in_shape(config: DictConfig, facts: Facts) -> Findings:
     are_copied = given and given.nll_coef and given.steps is None
     if config.trainer.val_only or objective.task_rewards or objective.need_of(Input.REFERENCE) or are_copied:
         return
-    teachers = list(facts.teachers_with_files())
-    if teachers and all(files.summary.call_openers for _, files, _ in teachers) and has_calls(config, facts):
-        yield Refusal(
-            "No teacher writes tool calls as the student does, so nothing would train their text, and it can decay. "
-            f"Add rewards with algorithm=opd_grpo, or set {teachers[0][0].setting('chat_template')}=student."
+    teachers = [(teacher, files) for teacher, files, _ in facts.teachers_with_files() if teacher.weight]
+    if not (any(files.summary.call_openers for _, files in teachers) and has_calls(config, facts)):
+        return
+    for value in _routes_with_calls(config, facts):
+        routed = [(teacher, files) for teacher, files in teachers if value is None or teacher.fits(value)]
+        if routed and all(files.summary.call_openers for _, files in routed):
+            rows = f" of the rows with {config.distillation.teacher_key}={value}" * (len(routed) < len(teachers))
+            yield Refusal(
+                f"No teacher{rows} writes tool calls as the student does, so nothing would train their text, and it "
+                "can decay. Add rewards with algorithm=opd_grpo, or set "
+                f"{routed[0][0].setting('chat_template')}=student."
+            )
+            return
+
+
+def _routes_with_calls(config: DictConfig, facts: Facts) -> Sequence[str | None]:
+    """The values that choose the teachers of training rows with tools or calls. None stands for any."""
+    table, column = facts.tables.get("data.train_files"), given_column(config)
+    if table is None or not (values := route_values(table, config, facts.teachers)):
+        return [None]
+    default_loop, found = config.actor_rollout_ref.rollout.agent.default_agent_loop, set()
+    rows = rows_of(config, facts, "data.train_files", {"agent_name", TOOLS_COLUMN, *([column] if column else [])})
+    for value, (_, row) in zip(values, rows, strict=False):
+        has_tools = (
+            row.get(TOOLS_COLUMN) not in (None, "", "[]", []) or row.get("agent_name", default_loop) == TOOL_LOOP
         )
+        if has_tools or _has_a_call(row.get(column) if column else None):
+            found.add(value)
+    return sorted(found)
 
 
 def loops_can_be_followed(config: DictConfig, facts: Facts) -> Findings:

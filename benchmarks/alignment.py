@@ -1,6 +1,9 @@
 """What it costs to compare by bytes, on one core: python benchmarks/alignment.py
 
 The text is prose, arithmetic and code in equal parts. The teacher's top 64 are a real model's.
+
+The rate covers both steps on the host: the answer in the teacher's tokens, and the bounds.
+Each figure is a median of five rounds.
 """
 
 import argparse
@@ -63,7 +66,7 @@ class ReplayedHead:
 def mixed_text() -> bytes:
     rng, parts = random.Random(0), []
     prose = " ".join(
-        line for page in sorted(ROOT.glob("docs/*.md")) for line in page.open() if line[0].isalpha()
+        line for page in sorted(ROOT.glob("docs/**/*.md")) for line in page.open() if line[0].isalpha()
     ).split()
     code = "".join(file.read_text() for file in sorted(ROOT.glob("verl_opd/core/**/*.py")))
     for part in range(160):

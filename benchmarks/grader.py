@@ -8,6 +8,9 @@ are made on the text, with no help from the grader, so a few leave the value as 
 still score 1, to be read. Rows that have a `response`, a text or a list of them, have that graded as well.
 
 `--against` also runs the grader of another checkout, and `--show` then prints the responses on which the two disagree.
+
+The manual's figures are for MATH-500, OlympiadBench, Minerva, Gaokao 2023, AMC with AIME 2024, Omni-MATH's rule-based
+subset and College Math, as copied in sail-sg/understand-r1-zero, QwenLM/Qwen2.5-Math and KbsdJames/omni-math-rule.
 """
 
 import argparse

@@ -3,7 +3,17 @@
     python benchmarks/head.py --sizes 1024x256 256x1024 --long-sizes 10240x256
 
 On a GPU it needs only torch and Triton, with PYTHONPATH=. if the package is not installed.
-Every measurement runs in a fresh process, and the cases take turns. docs/performance.md has the method and results.
+Every measurement runs in a fresh process, and the cases take turns.
+Time is the median of the rounds: CPU time on one thread, and otherwise wall time. A GPU repeats its passes for 1.5 s,
+since it cannot keep the clock of a lone pass. Compilation is not counted. Memory is the peak above the inputs and the
+weight's gradient. The floor is the bare products: three, or four with a teacher's head.
+
+The top-64 losses differ by design: reverse KL with a tail here, and truncated forward KL in verl. verl's also finds the
+student's top 64, and TRL's the entropy. On a CPU, TRL runs its torch fallback.
+
+verl behaves differently when it can import the peers, so install them apart and set PYTHONPATH=build/peers:
+
+    pip install --no-deps --target build/peers trl==1.20.0 liger-kernel==0.8.7 triton
 """
 
 import argparse

@@ -4,6 +4,17 @@
 
 It needs TRL, SciPy and matplotlib. Each arm takes its best trial on seed 0, and is reported on other seeds.
 FOLDER keeps finished runs, so the benchmark can be run in parts.
+
+TASK is chains (about an hour) or counting (about two, after downloading the two SmolLM2 Instruct models).
+
+For a seed, every arm meets the same prompts at the same step, in fp32 at temperature 1. One function scores all saved
+students in plain transformers: on chains, the share of 256 held-out prompts that a sample solves; on counting, the
+exact chance of the right answer on 16. An arm reaches a score at the first scored step whose mean is as high. Seconds
+are the user and system time of all processes, Ray's included, from the first step on and without the saves.
+
+In the manual's figures, two runs at a time shared two cores of an AMD EPYC, and seeds differ by up to 25% in seconds.
+On chains, TRL and our default took the rate 6e-3, and the other arms 3e-3; their splits come from 8 trials in a plain
+loop. On counting, `reverse_kl` with 4 epochs took 1e-5, and the others 3e-5.
 """
 
 import argparse

@@ -3,6 +3,9 @@
     scripts/isolated python benchmarks/step.py [--rounds N] [--steps N] [OVERRIDE ...]
 
 Stock verl has no colocated teacher and no top-k loss but `forward_kl_topk`, so it runs that, with a teacher pool.
+
+The sides take turns, with k=64 and a learning rate of 0. The times are medians of verl's own timers, without each run's
+first step. The manual's figures are of `--steps 4`, with 8 prompts and answers of 64 tokens.
 """
 
 import argparse

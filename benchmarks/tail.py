@@ -1,6 +1,10 @@
 """How near each tail's gradient is to that of the whole vocabulary's reverse KL, on one core: python benchmarks/tail.py
 
 A base student answers at temperature 1. An update of any size is a sum of groups of 500 sampled tokens.
+
+The gradient is that of the summed loss at all the untrained student's weights, in fp32, with merged stop tokens. Every
+size divides the same 8,000 tokens, so the means are over 16, 4 and 1 updates. With g the gradient and f that of
+`support=full`, the relative error is |g - f| / |f|.
 """
 
 import argparse

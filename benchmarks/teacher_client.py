@@ -4,6 +4,9 @@
     scripts/isolated python benchmarks/teacher_client.py step [--workers N] [--speed-up N] [--samples N] [--instant]
 
 `routes` compares with the first release, which it takes from git. Its rows for the pool need vLLM.
+
+The time is the client's alone, over loopback; the pool's also covers vLLM's building of its lists, and pickling. Each
+figure is the median over fresh processes of the fastest of four replies.
 """
 
 import argparse

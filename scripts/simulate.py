@@ -1,4 +1,4 @@
-"""Runs verl's real main_ppo on a CPU as a GPU cluster would, on the stand-ins that docs/testing.md describes."""
+"""Runs verl's real main_ppo on a CPU as a GPU cluster would, on the stand-ins of docs/internals/testing.md."""
 
 import argparse
 import importlib.util

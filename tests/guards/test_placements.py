@@ -26,7 +26,7 @@ ASKED = {
 
 
 def the_manuals_table():
-    text = (PACKAGE.parent / "docs" / "teachers.md").read_text()
+    text = (PACKAGE.parent / "docs" / "reference" / "teachers.md").read_text()
     header, _, *rows = re.search(r"^\| \| `colocated`.*?\n\n", text, re.MULTILINE | re.DOTALL)[0].strip().splitlines()
     names, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in (header, *rows))
     return {row[0]: dict(zip((name.strip("`") for name in names[1:]), row[1:], strict=True)) for row in rows}

@@ -92,7 +92,7 @@ def test_transformers_rollouts_are_the_models_own(folders, name):
 
 
 def test_the_docs_table_says_how_each_family_runs(folders):
-    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "reference" / "models.md").read_text()
     table = {}
     for names, *cells in re.findall(
         r"^\| (.+?) \| (.+?) \| (.+?) \|$", page.split("## Families")[1].split("##")[0], re.M

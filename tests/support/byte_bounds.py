@@ -1,4 +1,4 @@
-"""The bounds and the target of docs/tokenizers.md, a leaf at a time. For ASCII text, and with no code of the package.
+"""The bounds and the target of the comparison by bytes, leaf by leaf. For ASCII text, and with no code of the package.
 
 A word is a tuple of letters. A cell is one of the student's words, TAIL or ANY.
 """

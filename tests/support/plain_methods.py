@@ -12,7 +12,7 @@ import torch
 
 from tests.support import reference
 
-PAGE = Path(__file__).parents[2] / "docs" / "your-own-objective.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "your-own-objective.md"
 
 
 def published_files():

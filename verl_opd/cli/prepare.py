@@ -33,7 +33,7 @@ def add_parser(subcommands: argparse._SubParsersAction) -> None:
     parser.add_argument(
         "--answer",
         metavar="COLUMN",
-        help="the column of final answers, for a reward (default: answer, if there is one)",
+        help="the column of final answers, for a reward (default: answer, ground_truth or verl's reward_model)",
     )
     parser.add_argument(
         "--response",
@@ -50,7 +50,10 @@ def add_parser(subcommands: argparse._SubParsersAction) -> None:
     )
     parser.add_argument("--template", choices=list(TEMPLATES), help="wrap each question in a recipe's prompt")
     parser.add_argument(
-        "--data-source", metavar="NAME", help="the name that verl reports and routes these rows by (default: default)"
+        "--data-source",
+        metavar="NAME",
+        help="the name that verl reports and routes these rows by (default: default); --keep data_source takes it from "
+        "each row instead",
     )
     parser.add_argument(
         "--val-size",

@@ -1,6 +1,10 @@
 """The target of a teacher with another tokenizer: of all that its scores allow, the one nearest to the student.
 
 The teacher's own distribution is among those, so a student that has it gets no gradient.
+
+The mass that is still with the answer is a range. The student's earlier tokens give one estimate within it, and its
+later tokens another. Of the values between the two, the one nearest to the likeliest exits' is taken. The other cells
+get the student's own masses, scaled by one factor and clamped to their bounds.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,16 @@
-"""Whether a final answer says what the expected one says. It may take for ever, so only the graders import it."""
+"""Whether a final answer says what the expected one says. It may take for ever, so only the graders import it.
+
+- Numbers: exact ones must be equal, and 35% is both 35 and 0.35. A rounded decimal must be right in its last digit,
+  within 0.01%, and have six places or be at least 1e15. Inside a longer formula, a decimal is exact.
+- Formulas must agree for positive and negative values. `i` is imaginary. Case counts only if an answer has a letter in
+  both cases. What math-verify cannot parse must be spelt as the data spells it.
+- `x=5` and `f(2)=5` equal 5, but `x+y=5` does not. Two equations must be rearrangements or multiples of each other.
+- Intervals are sets of numbers. Lists have a free order, except between semicolons, and keep their repeats.
+- Points and matrices go entry by entry, with any brackets. `3:4:5` equals `6:8:10`, but 4:30 is not 2:15.
+- A unit that only one answer has is ignored, and two must agree. In `6m`, the letter is a variable.
+- Words match in any case, and `(B) 12` equals both B and 12. A hedge that the data's answer lacks scores 0.
+- Of a sentence, what follows its last "is" counts, unless that holds several numbers.
+"""
 
 import re
 from collections.abc import Sequence

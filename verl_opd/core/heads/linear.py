@@ -1,4 +1,10 @@
-"""The `Head` of a bias-free output layer, computed from its input without ever building the [T, V] logits."""
+"""The `Head` of a bias-free output layer, computed from its input without ever building the [T, V] logits.
+
+Backward repeats the logits' product, so a wide head takes at least 4/3 of the time of the three bare products. Making
+the gradient in forward would spare that, but it needs each token's share of the loss, which token weights, importance
+weights and rejection settle only after the head. It would also need an fp32 sum of the weight's whole gradient: 1.2 GB
+for Qwen's vocabulary at a width of 2,048.
+"""
 
 import math
 from dataclasses import replace

@@ -1,4 +1,7 @@
-"""A LoRA adapter on FSDP: its dropout, its dtypes (patch 0015), and FSDP2's units around it."""
+"""A LoRA adapter on FSDP: its dropout, its dtypes (patch 0015), and FSDP2's units around it.
+
+A first pass with the adapter off fixes the wrong dtypes, and verl cannot shard an adapted head or embedding.
+"""
 
 import functools
 from contextlib import nullcontext

@@ -1,4 +1,8 @@
-"""Faults of Megatron's two bridges to transformers, with tied heads. On a fixed bridge, these change nothing."""
+"""Faults of Megatron's two bridges to transformers, with tied heads. On a fixed bridge, these change nothing.
+
+mbridge shares its table of names between student and teacher. Megatron-Bridge's copy of a tied head misses that of an
+interleaved pipeline.
+"""
 
 import functools
 from typing import Any

@@ -1,4 +1,7 @@
-"""The student's weights on FSDP as plain transformers has them: gathered one by one, with any adapter merged in."""
+"""The student's weights on FSDP as plain transformers has them: gathered one by one, with any adapter merged in.
+
+verl merges shard by shard, and skips the root's layers.
+"""
 
 import copy
 import functools

@@ -1,4 +1,7 @@
-"""Makes the backend known to verl. Each function gets the module of verl that has just been imported."""
+"""Makes the backend known to verl. Each function gets the module of verl that has just been imported.
+
+`get_rollout_class` has no public registry, and the check of a teacher's engine knows only vLLM and SGLang.
+"""
 
 import functools
 import importlib

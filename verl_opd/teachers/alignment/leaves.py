@@ -1,6 +1,16 @@
 """The teacher's other continuations of an answer, and where the student's split of each leaves the answer's own.
 
 A leaf is the text before one of the teacher's tokens, and then another candidate there, or all the rest together.
+
+Its mass is the product of the teacher's probabilities. It has several possible exits if it:
+
+- ends in white space: those of nine continuations, as far as the teacher's encoder would give its token before them;
+- ends in half a character, or in digits that a tokenizer regroups: wherever a longer student's token could start;
+- may end inside a longer token of the student's: that token too;
+- ends while it still agrees with the answer: any cell, until the teacher's encoder rules it out;
+- has a probability of 2% to 15% and may join the word before it: any cell of that word's last tokens, since the encoder
+  is too slow for so many;
+- is the teacher's tail: also each cell that begins the split of an unseen token, up to the k-th probability for each.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""A teacher's scores at its own tokens, turned into bounds on cells at the student's. docs/tokenizers.md has why."""
+"""A teacher's scores at its own tokens, turned into bounds on cells at the student's.
+
+docs/internals/comparing-by-bytes.md has why.
+"""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple

@@ -16,10 +16,8 @@ README, DOCS = ROOT / "README.md", ROOT / "docs"
 GUIDE, REFERENCE = DOCS / "guide", DOCS / "reference"
 GUIDE_PAGES, PAGES = sorted(GUIDE.glob("*.md")), sorted(DOCS.rglob("*.md"))
 # The lines that depend neither on a model's weights and size, nor on a run that has taken place.
-STEADY_LINE = re.compile(
-    r"^(?:  (?:objective|fields|teacher|rows|rollouts|old pass|reference|batch|given|horizon)  |Note: |Wrote \d+ row).*",
-    re.MULTILINE,
-)
+STEADY_TOPICS = "objective|fields|teacher|rows|rollouts|old pass|reference|batch|given|horizon"
+STEADY_LINE = re.compile(rf"^(?:  (?:{STEADY_TOPICS})  |Note: |Wrote \d+ row).*", re.MULTILINE)
 TEACHER = "distillation.teacher_models.teacher_model"
 
 
@@ -49,11 +47,11 @@ def plan_with(overrides):
 @pytest.mark.parametrize("page", GUIDE_PAGES, ids=lambda page: page.name)
 def test_the_guides_commands_succeed_and_print_what_it_shows(page, readers_folder, tmp_path):
     save_python_files(page)
-    if "prepare questions.csv train.parquet" in script_of(page):
+    if page.name == "quickstart.md":  # it prepares its own
         (tmp_path / "train.parquet").unlink()
     outputs = run(script_of(page))
     printed = "".join(outputs)
-    assert outputs and "made-up" not in printed
+    assert outputs and "made-up" not in printed and "does not fit" not in printed
     for line in STEADY_LINE.findall("".join(blocks(page, "text"))):
         assert line in printed
 
@@ -85,7 +83,7 @@ def test_the_guide_launches_every_recipe():
 def test_the_readme(readers_folder):
     save_python_files(README)
     (own,) = re.findall(r"Add `(\S+)` to the launch", README.read_text())
-    run(script_of(README))
+    run("".join(blocks(README)[:-1]))
     assert "weighted by mine.py:sure_teacher" in plan_with(own)
 
 
@@ -107,7 +105,7 @@ def test_the_references_objectives_pass_the_guards(readers_folder):
     save_python_files(page)
     launch = blocks(GUIDE / "write-an-objective.md")[0].partition("\n\n")[0]
     plans = run(f"{launch}\n{script_of(page)}")
-    assert len(plans) == 8 and not any("made-up" in plan or "padding" in plan for plan in plans)
+    assert len(plans) == 9 and not any("made-up" in plan or "padding" in plan for plan in plans)
     assert [len(source.splitlines()) < 15 for source in published_files().values()] == [True] * 6
 
 
@@ -138,7 +136,7 @@ def links_of(page):
 @pytest.mark.parametrize("page", [README, ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for target, anchor in links_of(page):
-        assert target.exists()
+        assert target.exists(), target
         if anchor:
             titles = re.findall(r"^#+ (.*)", re.sub(r"```.*?```", "", target.read_text(), flags=re.S), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]

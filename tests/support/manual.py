@@ -119,12 +119,13 @@ def _guard_selftest(words):
 def _read_requirements(words):
     for word in (each for each in words[2:] if not each.startswith("-")):
         requirement = Requirement(re.sub(r"^\.", "verl-opd", word))
-        assert requirement.extras <= set(metadata(requirement.name).get_all("Provides-Extra", []))
+        assert all(extra in metadata(requirement.name).get_all("Provides-Extra") for extra in requirement.extras)
     return 0
 
 
 def _find_target(words):
-    return subprocess.run([*words, "--dry-run", "--directory", ROOT], capture_output=True).returncode
+    """Even a dry run would carry out the lines that call make again."""
+    return 0 if set(words[1:]) <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE)) else 2
 
 
 # How each command runs here, by its first words. A function gets all its words, and returns the exit status.

@@ -169,6 +169,8 @@ openenv:
   # HTTP headers, each with the name of the environment variable that holds its value. Add each with `+`
   headers_from_env: {}
 trainer:
+  # Sets every seed of the run that you have not set
+  seed: null
   # Show a progress bar and a summary instead of verl's log. The bar says what the run is waiting for, and counts the
   # answers of a validation. Our warnings are still shown
   quiet: false

@@ -23,6 +23,10 @@ distillation:
       # On a CPU its weights stay where they are, and short micro-batches are faster.
       max_token_len_per_gpu: 1024
 
+# Tells trainer.seed that this data.seed is no choice of the user's.
+verl_opd:
+  recipes_data_seed: 0
+
 data:
   train_batch_size: 8
   max_prompt_length: 64

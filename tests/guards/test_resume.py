@@ -361,6 +361,7 @@ def unnamed(guard, tmp_path, monkeypatch):
         (f"{LOSS}.tail=bucket", ""),
         ("data.train_files={data}", ""),
         ("data.train_batch_size=4", ""),
+        ("trainer.seed=2", "trainer.seed=1"),
         ("reward.custom_reward_function.name=letters", REWARD),
         (f"{ACTOR}.optim.lr=0.001", ""),
         (f"{ROLLOUT}.temperature=0.7", ""),
@@ -376,6 +377,14 @@ def test_under_the_default_name_another_experiment_is_refused_with_both_ways_on(
     anew, on = pasted(text, "new run, add"), pasted(text, "changes, add")
     assert unnamed(*overrides, *anew).config.verl_opd.resume is None
     assert "from step 2" in unnamed(*overrides, *on).plan
+
+
+def test_a_new_seed_is_one_change_and_the_scores_still_rank(launch, save):
+    shared = ("data.shuffle=true", "data.val_files={answered}", "data.val_max_samples=4", "trainer.test_freq=2")
+    shared += ("trainer.keep_best.count=1", f"trainer.keep_best.metric={KL}")
+    save(*shared)
+    plan = launch(*shared, "trainer.seed=2").plan
+    assert re.findall(r"changed +([\w.]+)", plan) == ["data.seed", "trainer.seed"] and "Those of step" not in plan
 
 
 def test_undoing_a_setting_is_another_experiment_too(unnamed):

@@ -96,6 +96,16 @@ def test_seeds_repeat_a_run_but_not_a_sample(tiny):
     assert len({tuple(output.token_ids) for output in generate(make_server(tiny.student), prompts[:3], seed=5)}) == 1
 
 
+def test_an_episodes_answer_depends_on_neither_its_server_nor_its_turn(tiny):
+    def answers(replica, episodes):
+        server, prompts = make_server(tiny.student), [prompt_ids(tiny.prompts[0])]
+        server._replica_rank = replica
+        return [tuple(generate(server, prompts, episode=(1, 0, 0, each))[0].token_ids) for each in episodes]
+
+    first = answers(0, [0, 1, 1])
+    assert len(set(first)) == 3 and answers(1, [1, 0]) == first[1::-1]
+
+
 def test_length_limits(tiny):
     server = make_server(tiny.student, ignore_eos=True, max_model_len=46)
     lengths = [len(output.token_ids) for output in generate(server, [[5] * 3, [5] * 40])]

@@ -88,4 +88,8 @@ def _is_filled_in(key: str, before: Any, config: DictConfig) -> bool:
         return not config.reward.reward_model.enable_resource_pool
     if is_on_cpu(config) and (_SET_FOR_THE_CPU.fullmatch(key) or before == FORMER_CPU_TRANSPORT):
         return True
-    return bool(_NOT_SETTINGS.fullmatch(key))
+    return not is_a_setting(key)
+
+
+def is_a_setting(key: str) -> bool:
+    return not _NOT_SETTINGS.fullmatch(key)

@@ -21,7 +21,7 @@ _ENGINE = rf"({ACTOR}|critic).(fsdp_config|fsdp|megatron)"
 # How long a run is, where and how fast it runs, and what it validates, logs and saves. Any key that is not known to
 # leave training as it is counts as a part of the experiment.
 _OF_THE_LAUNCH = keys_under(
-    r"trainer\.(?!v1\.|critic_warmup)\w+|ray_kwargs|global_profiler|transfer_queue|.*\.(profiler|checkpoint)",
+    r"trainer\.(?!v1\.|critic_warmup|seed)\w+|ray_kwargs|global_profiler|transfer_queue|.*\.(profiler|checkpoint)",
     r"data.(val_\w+|validation_shuffle|dataloader_num_workers|filter_overlong_prompts_workers)",
     r".*\.(use_shm|trust_remote_code|nccl_timeout|num_workers|use_remove_padding|use_torch_compile|pad_to_length\w*)",
     r".*\.(\w*micro_batch_size\w*|\w*max_token_len_per_gpu|\w*use_dynamic_bsz|\w+_parallel_size|\w+_offload)",
@@ -62,8 +62,12 @@ def has_default_name(facts: Facts) -> bool:
     return is_default and _folder_follows_the_name(facts)
 
 
+def is_of_the_launch(key: str) -> bool:
+    return bool(_OF_THE_LAUNCH.fullmatch(key))
+
+
 def makes_another_experiment(change: Change, config: DictConfig, facts: Facts) -> bool:
-    if _OF_THE_LAUNCH.fullmatch(change.key) or (change.key.startswith("critic.") and not uses_critic(config)):
+    if is_of_the_launch(change.key) or (change.key.startswith("critic.") and not uses_critic(config)):
         return False
     if change.before == change.now:  # other files at the same path
         return True

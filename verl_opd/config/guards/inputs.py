@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, Findings, Refusal, Rewrite
 from verl_opd.config.model_files import ModelFiles
+from verl_opd.config.seeds import validation_data
 from verl_opd.config.teachers import describe_teachers, entries_in_use, placement_of, setting_of
 from verl_opd.config.wording import override
 from verl_opd.errors import first_line
@@ -92,8 +93,9 @@ def read_data(config: DictConfig, facts: Facts) -> Findings:
         if missing and not config.data.custom_cls.path:
             yield Refusal(f"{key} names {', '.join(missing)}, which does not exist. {remedy}")
         elif facts.student:
+            data = config.data if "train" in key else validation_data(config)
             try:
-                facts.datasets[key] = facts.inspector.read_prompts(files, config.data, facts.student, "train" in key)
+                facts.datasets[key] = facts.inspector.read_prompts(files, data, facts.student, "train" in key)
             except Exception as error:
                 yield Refusal(f"{key}={files} cannot be read ({first_line(error)}). {remedy}")
 

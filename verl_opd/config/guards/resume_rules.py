@@ -20,12 +20,14 @@ from verl_opd.config.guards.resume_effects import NEW_DATA, SAME_FILES, SAME_ORD
 from verl_opd.config.lookups import is_megatron, loaded_contents, uses_critic
 from verl_opd.config.objective import tail_trained_with
 from verl_opd.config.other_verl import keys_of_only_one_verl
+from verl_opd.config.seeds import DATA_SEED, derived_seed
 from verl_opd.config.teachers import entries_in_use
 from verl_opd.config.wording import brief
 from verl_opd.errors import UserError
 from verl_opd.runs.checkpoints import CheckpointLedger
 from verl_opd.runs.history import belongs_to_run
 from verl_opd.runs.resume import Checkpoint, Origin, Parts, checkpoints_in, newest_whole
+from verl_opd.runs.scores import select
 
 _LONGEST_PATH = 200
 _MOST_NAMED = 5
@@ -107,11 +109,19 @@ def _changes(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> list[t
         of_verl = keys_of_only_one_verl(origin.config, config, facts.inspector.verls_defaults(is_megatron(config)))
         found = [change for change in found if change.key not in of_verl]
     found = [change for change in found if not _follows_the_lengths(change, facts)]
+    found = [change for change in found if not _follows_the_seed(change, origin, config)]
     return [(change, effects.of(change)) for change in found + effects.replaced_files(found)]
 
 
 def _follows_the_lengths(change: Change, facts: Facts) -> bool:
     return change.key.endswith(".max_model_len") and OmegaConf.select(facts.asked, change.key) is None
+
+
+def _follows_the_seed(change: Change, origin: Origin, config: DictConfig) -> bool:
+    """The plan names `trainer.seed` itself, and what becomes of the data."""
+    ends = (select(origin.config, "trainer.seed"), change.before), (config.trainer.seed, change.now)
+    is_derived = any(seed is not None and value == derived_seed(seed, change.key) for seed, value in ends)
+    return is_derived and change.key != DATA_SEED and ends[0][0] != ends[1][0]
 
 
 def is_another_students(config: DictConfig, facts: Facts, checkpoint: Checkpoint) -> bool:

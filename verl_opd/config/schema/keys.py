@@ -298,6 +298,7 @@ class KeepBest(Group):
 
 
 class Trainer(AmongVerls):
+    seed: int | None = Field(None, ge=0, examples=[1], description="Sets every seed of the run that you have not set")
     quiet: bool = Field(
         False,
         description="Show a progress bar and a summary instead of verl's log. The bar says what the run is waiting "

@@ -9,6 +9,7 @@ from torch import Tensor
 
 ROW_ID = "opd_row_id"  # [B] strings. Only in a rank's own copy of the batch, and never stored
 HORIZON = "opd_horizon"  # [B], the most tokens of an answer. Only on a training prompt's way to its agent worker
+PLACE = "opd_place"  # [B, 3]: the step, whether it validates, and the place among its prompts. Likewise
 GIVEN = "opd_given"  # [B, 1], whether the answer is from the data. Only in training, and in a run that has any
 # A row has these five, and a server's scores, once for each seat.
 TEACHER = "opd_teacher"  # [B, 1], the index of the row's teacher, or NO_TEACHER

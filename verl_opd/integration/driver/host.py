@@ -64,7 +64,9 @@ class VerlLoop:
         return len(self._trainer.val_dataset)
 
     def resolved_config(self) -> Any:
-        return OmegaConf.to_container(self._trainer.config, resolve=True)
+        tree: Any = OmegaConf.to_container(self._trainer.config, resolve=True)
+        tree["verl_opd"]["last_step"] = self.last_step  # no key says where the epochs run out
+        return tree
 
     def timed(self, name: str) -> AbstractContextManager[object]:
         return marked_timer(name, getattr(self._trainer, "timing_raw", {}))  # there is none before the first step

@@ -5,11 +5,13 @@ from typing import Any
 
 from omegaconf import DictConfig
 from transfer_queue import KVBatchMeta
+from transformers import set_seed
 from verl.trainer.ppo.v1.trainer_base import get_trainer_cls, register_trainer
 
-from verl_opd.config.lookups import TRAINER_MODES, TRAINER_PREFIX
+from verl_opd.config.lookups import TRAINER_MODES, TRAINER_PREFIX, TRANSFORMERS_ROLLOUT
 from verl_opd.config.loop import loop_of
-from verl_opd.integration.driver import building, dispatching, given_rows, passes, wiring
+from verl_opd.config.seeds import derived_seed
+from verl_opd.integration.driver import building, dispatching, given_rows, passes, repeatable, wiring
 from verl_opd.integration.driver.host import VerlEngines, VerlLoop, VerlRanks
 from verl_opd.integration.driver.rewards import BatchRewards
 from verl_opd.integration.driver.storage import VerlStorage
@@ -26,6 +28,9 @@ def _forwarding(verls: Any) -> type:
             config.trainer.v1.trainer_mode = config.trainer.v1.trainer_mode.removeprefix(TRAINER_PREFIX)
             self.spec = building.checked_spec(config)
             super().__init__(config)
+            if config.trainer.seed is not None:
+                set_seed(derived_seed(config.trainer.seed, "driver"))  # for a user's data set, sampler or estimator
+                repeatable.sample_rows_as_sent(self.replay_buffer)
             self.loop = VerlLoop(self, self.spec, super()._add_batch_to_generate)
             storage = VerlStorage(self, super()._save_checkpoint)
             self.ranks = VerlRanks(self, self.spec)
@@ -53,6 +58,10 @@ def _forwarding(verls: Any) -> type:
         def fit(self, agent_loop_manager: Any) -> None:
             agent_loop_manager.try_the_pool()
             dispatching.watch_dispatch(agent_loop_manager, self.replay_buffer, self.run, self.spec)
+            # vLLM samples more slowly with a seed for each request, and would still not repeat itself.
+            is_seeded = self.config.trainer.seed is not None
+            if is_seeded and self.config.actor_rollout_ref.rollout.name == TRANSFORMERS_ROLLOUT:
+                repeatable.number_prompts(agent_loop_manager, self.loop)
             self.run.fit(partial(super().fit, agent_loop_manager))
 
         def on_train_begin(self) -> None:

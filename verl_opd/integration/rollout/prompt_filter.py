@@ -14,6 +14,7 @@ from verl.utils.dataset.rl_dataset import RLHFDataset
 from verl_opd.chat.template import ChatTemplate
 from verl_opd.chat.turns import prompt_text
 from verl_opd.config.lookups import SINGLE_TURN, given_column, template_options, validates
+from verl_opd.config.seeds import validation_data
 from verl_opd.data.given_answers import conversation_of, read_prompt, tools_of
 from verl_opd.data.messages import BadConversation
 from verl_opd.errors import first_line
@@ -97,9 +98,11 @@ def data_sets_of_whole_prompts(config: DictConfig, warn: Callable[[str], None]) 
 
     verls = trainer_base.create_rl_dataset
 
-    def create(*arguments: Any, is_train: bool, **options: Any) -> Any:
+    def create(files: Any, data: DictConfig, *arguments: Any, is_train: bool, **options: Any) -> Any:
         with whole_prompts_measured(config, is_train) as failures:
-            dataset = verls(*arguments, is_train=is_train, **options)
+            dataset = verls(
+                files, data if is_train else validation_data(config), *arguments, is_train=is_train, **options
+            )
         if failures and (is_train or validates(config)):
             number, cause = next(iter(failures.items()))
             warn(

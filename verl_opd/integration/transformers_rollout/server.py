@@ -99,7 +99,8 @@ class TransformersServer:
         budget = min(config.response_length, config.prompt_length + config.response_length - len(prompt_ids))
         max_tokens = params.pop("max_tokens", params.pop("max_new_tokens", budget))
         own_stops = () if params.pop("ignore_eos", config.ignore_eos) else self._stop_ids
-        seed = params.pop("seed", None)
+        seed, episode = params.pop("seed", None), params.pop("episode", None)
+        seed = self._seed_for(prompt_ids, episode) if seed is None else seed
         params.pop("detokenize", None)
         chosen, start = params.pop("prompt_logprob_token_ids", None), params.pop("prompt_logprob_start", 0)
         if chosen is not None and len(chosen) != len(prompt_ids) - 1 - start:
@@ -108,16 +109,17 @@ class TransformersServer:
             prompt_ids=prompt_ids,
             max_tokens=max(1, min(max_tokens, room)),
             stop_ids=frozenset([*own_stops, *params.pop("stop_token_ids", ())]),
-            generator=torch.Generator(self._device).manual_seed(self._seed_for(prompt_ids) if seed is None else seed),
+            generator=torch.Generator(self._device).manual_seed(seed),
             prompt_topk=params.pop("prompt_logprobs", None),
             chosen_ids=chosen,
             # A parameter that is not honoured raises here.
             sampling=Sampling(logprobs_mode=config.logprobs_mode or "raw_logprobs", **params),
         )
 
-    def _seed_for(self, prompt_ids: list[int]) -> int:
-        """Depends on neither the order of arrival nor the batch, so a run repeats itself."""
-        key = hashlib.sha256(repr((self._config.seed, self._replica_rank, self._version, prompt_ids)).encode()).digest()
+    def _seed_for(self, prompt_ids: list[int], episode: tuple[int, ...] | None) -> int:
+        """Never depends on the batch. With `episode`, nor on the server or on which of a prompt's answers is first."""
+        source = (episode,) if episode else (self._replica_rank, self._version)
+        key = hashlib.sha256(repr((self._config.seed, *source, prompt_ids)).encode()).digest()
         self._times_seen[key] += 1
         return int.from_bytes(key[:7], "big") + self._times_seen[key]
 

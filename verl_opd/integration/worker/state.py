@@ -1,9 +1,11 @@
 """All that we keep in one of verl's workers, which may hold the student, the reference model or both."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from omegaconf import DictConfig
+from transformers import set_seed
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.device import get_device_id
 from verl.workers.engine_workers import TrainingWorker
@@ -36,9 +38,13 @@ def building_models(spec: RunSpec, config: DictConfig) -> Iterator[None]:
     require_marker(spec.launch_marker)
     for function in spec.objective.functions:
         function.load()  # this node may not see its file
+    is_fsdp = config.actor.strategy != "megatron"
+    if is_fsdp and spec.settings.trainer.seed is not None:
+        # For a new adapter, and for dropout. verl's FSDP engine reads its seed only under full_determinism.
+        set_seed(config.actor.fsdp_config.seed + int(os.environ.get("RANK", 0)))
     with building_engines():
         if not spec.student.files_are_checked:
-            model, key, is_fsdp = config.model, "actor_rollout_ref.model", config.actor.strategy != "megatron"
+            model, key = config.model, "actor_rollout_ref.model"
             adapter_key = None if model.lora_adapter_path else f"{key}.lora_adapter_path"
             require_sound_files(omega_conf_to_dataclass(model), f"{key}.path={model.path}", adapter_key, is_fsdp)
         yield

@@ -63,7 +63,7 @@ _OF_EVERY_RUN = {
 }
 _OF_FSDP = {
     "actor_rollout_ref.actor.fsdp_config": """
-        fsdp_size model_dtype offload_policy optimizer_offload param_offload reshard_after_forward
+        fsdp_size model_dtype offload_policy optimizer_offload param_offload reshard_after_forward seed
         ulysses_sequence_parallel_size use_torch_compile
     """,
     "actor_rollout_ref.actor": "ulysses_sequence_parallel_size",

@@ -29,6 +29,7 @@ class Style:
 class Line:
     style: Style
     points: Sequence[Point]  # a value that is not finite leaves a gap
+    spans: Sequence[tuple[float, float]] = ()  # if each point is a mean, the lowest and highest value behind it
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Trace:
 
     style: Style
     path: str
-    band: str  # the lowest to the highest value, where points were averaged
+    band: str  # the lowest to the highest value, where values were averaged
     dots: list[Mark]
 
 
@@ -77,12 +78,15 @@ def draw(
     x_end: float,
     switches: Sequence[tuple[Style, float]] = (),
     levels: Sequence[tuple[Style, float]] = (),
+    has_whole_x: bool = True,
 ) -> Chart:
     """Lay the lines out over x from 0 to `x_end`. `switches` are upright lines at an x, and `levels` flat ones."""
-    x_axis = _Axis(0, max(x_end, 1), LEFT, RIGHT)
-    x_step = max(1, _round_step(x_axis.high / 5))
+    least = 1 if has_whole_x or not x_end else 0
+    x_axis = _Axis(0, max(x_end, least), LEFT, RIGHT)
+    x_step = max(least, _round_step(x_axis.high / 5))
     x_values = [index * x_step for index in range(int(x_axis.high / x_step) + 1)]
-    y_values = _y_ticks([y for line in lines for _, y in line.points if _drawable(y)] + [y for _, y in levels])
+    heights = [y for line in lines for _, y in line.points] + [y for line in lines for span in line.spans for y in span]
+    y_values = _y_ticks([*filter(_drawable, heights), *(y for _, y in levels)])
     y_axis = _Axis(y_values[0], y_values[-1], BOTTOM, TOP)
     return Chart(
         x_label,
@@ -111,27 +115,39 @@ def _drawable(value: float) -> bool:
     return abs(value) < _LARGEST  # False for NaN
 
 
+def _x_text(x: float) -> str:
+    return f"{x:,.0f}" if x >= 100 or x == int(x) else short_number(x)
+
+
 def _trace(line: Line, x_label: str, x_axis: _Axis, y_axis: _Axis) -> Trace:
     def path(points: Sequence[Point]) -> str:
         return "M" + " ".join(f"{x_axis.place(x):g},{y_axis.place(y):g}" for x, y in points)
 
     size = max(1, math.ceil(len(line.points) / _MAX_POINTS))
+    spans = line.spans or [(y, y) for _, y in line.points]
     buckets = [
-        [point for point in line.points[start : start + size] if _drawable(point[1])]
+        [
+            (*point, *span)
+            for point, span in zip(line.points[start : start + size], spans[start : start + size], strict=True)
+            if _drawable(point[1]) and _drawable(span[0]) and _drawable(span[1])
+        ]
         for start in range(0, len(line.points), size)
     ]
     label = line.style.label
     paths, bands, dots = [], [], []
     for stretch in (list(group) for filled, group in groupby(buckets, key=bool) if filled):
-        means = [(fmean(x for x, _ in bucket), fmean(y for _, y in bucket)) for bucket in stretch]
+        means, lows, highs = [], [], []
+        for xs, ys, lowest, highest in (zip(*bucket, strict=True) for bucket in stretch):
+            x = fmean(xs)
+            means.append((x, fmean(ys)))
+            lows.append((x, min(lowest)))
+            highs.append((x, max(highest)))
         paths.append(path(means))
-        if size > 1:
-            lows = [(x, min(y for _, y in bucket)) for (x, _), bucket in zip(means, stretch, strict=True)]
-            highs = [(x, max(y for _, y in bucket)) for (x, _), bucket in zip(means, stretch, strict=True)]
+        if size > 1 or line.spans:
             bands.append(path(lows + highs[::-1]) + "Z")
         if len(line.points) <= _MAX_DOTS or len(means) == 1:  # a path of one point draws nothing
             dots += [
-                Mark(x_axis.place(x), y_axis.place(y), f"{label}: {short_number(y, 4)} at {x_label} {x:,.0f}")
+                Mark(x_axis.place(x), y_axis.place(y), f"{label}: {short_number(y, 4)} at {x_label} {_x_text(x)}")
                 for x, y in means
             ]
     return Trace(line.style, "".join(paths), "".join(bands), dots)

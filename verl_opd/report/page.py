@@ -30,9 +30,10 @@ def write_report(folders: Sequence[Path]) -> Path:
     return path
 
 
-def _render(runs: Sequence[Run]) -> str:
+def templates(*packages: str) -> jinja2.Environment:
+    """The report's own, and those of `packages`. Whatever fills them is escaped."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("verl_opd.report"),
+        loader=jinja2.ChoiceLoader([jinja2.PackageLoader(each) for each in ("verl_opd.report", *packages)]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -40,9 +41,14 @@ def _render(runs: Sequence[Run]) -> str:
     )
     environment.filters["short"] = short_number
     environment.globals |= {"frame": charts, "shade_thresholds": samples.SHADE_THRESHOLDS}
+    return environment
+
+
+def _render(runs: Sequence[Run]) -> str:
     axes = x_axes(runs)
     examples = [(run, _examples_by_heading(run)) for run in runs]
-    return environment.get_template("report.html").render(
+    template = templates().get_template("report.html")
+    return template.render(
         runs=runs,
         overview=overview(runs),
         flags=[(run, flag) for run in runs for flag in flags(run)],

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -109,24 +110,31 @@ def load_runs(folders: Sequence[Path]) -> list[Run]:
     if not folders:
         raise UserError("A report needs at least one run folder.")
     given = {Path(folder).resolve(): Path(folder) for folder in folders}
-    names = _distinct_names(list(given))
+    names = distinct_names(list(given))
     return [_load_run(index, names[index], folder) for index, folder in enumerate(given.values())]
 
 
-def _load_run(index: int, name: str, folder: Path) -> Run:
+@contextmanager
+def reading_run(folder: Path) -> Iterator[None]:
+    """Turns whatever a folder that is missing, unreadable or damaged raises into a message."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder. Pass the trainer.default_local_dir of a run.")
-    run_folder = RunFolder(folder)
     try:
-        outline, launches = Outline(run_folder, _shown_metrics), run_folder.launches()
-        evaluations = evaluations_in(folder)
-        ends = *map(outline.ends_with_samples, ("val", "train", "given")), outline.ends_with_position_kl()
+        yield
     except OSError as error:
         raise UserError(f"Cannot read the run in {folder}: {error}. Check its permissions.") from error
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(
             f"The run in {folder} has a record that verl-opd did not write ({error!r}). Remove the edited line."
         ) from error
+
+
+def _load_run(index: int, name: str, folder: Path) -> Run:
+    run_folder = RunFolder(folder)
+    with reading_run(folder):
+        outline, launches = Outline(run_folder, _shown_metrics), run_folder.launches()
+        evaluations = evaluations_in(folder)
+        ends = *map(outline.ends_with_samples, ("val", "train", "given")), outline.ends_with_position_kl()
     if outline.last_step is None and launches and not evaluations:
         raise UserError(f"The run in {folder} has not finished a step or a validation yet. Try again when it has.")
     if outline.last_step is None and not evaluations:
@@ -147,7 +155,7 @@ def _shown_metrics(metrics: dict[str, float]) -> dict[str, float]:
     }
 
 
-def _distinct_names(folders: Sequence[Path]) -> list[str]:
+def distinct_names(folders: Sequence[Path]) -> list[str]:
     """The folders' names, with as many parents as it takes to tell them apart."""
     depth = 1
     while len({folder.parts[-depth:] for folder in folders}) < len(folders):

@@ -45,12 +45,12 @@ def test_two_objectives_on_three_seeds_are_two_arms(run, compare, tmp_path):
         run(tmp_path / f"a{seed}", first, seed=seed)
         run(tmp_path / f"b{seed}", second, JSD, seed=seed, changes={"trainer.save_freq": seed, "trainer.quiet": True})
     found = compare(tmp_path)
-    assert list(found.rows) == ["loss_mode=jsd", "loss_mode=reverse_kl"]
+    assert list(found.rows) == ["distillation_loss.loss_mode=jsd", "distillation_loss.loss_mode=reverse_kl"]
     expected = [3, 0.6, 0.351586, 0.848414, 4]
-    assert numbers(found.rows["loss_mode=reverse_kl"], "seeds", "mean", "low", "high", "step") == pytest.approx(
-        expected, abs=1e-6
-    )
-    assert "[loss_mode=jsd] is lower than [loss_mode=reverse_kl] by 0.39, which is more than" in found.printed
+    assert numbers(
+        found.rows["distillation_loss.loss_mode=reverse_kl"], "seeds", "mean", "low", "high", "step"
+    ) == pytest.approx(expected, abs=1e-6)
+    assert "=jsd] is lower than [distillation_loss.loss_mode=reverse_kl] by 0.39, which is more than" in found.printed
     assert "were validated" not in found.printed and "Passed over" not in found.printed
     assert "may be noise: add seeds" in compare(*(tmp_path / name for name in ("a0", "a2", "b0", "b1"))).printed
     assert "cannot rank them" in compare(tmp_path, "--metric", "actor/distillation/loss").printed
@@ -61,11 +61,19 @@ def test_two_objectives_on_three_seeds_are_two_arms(run, compare, tmp_path):
     [
         (("algorithm=opd_pg",), ["algorithm=opd", "algorithm=opd_pg"]),  # nor its rate, nor its loss
         (("data.max_response_length=12",), ["max_response_length=10", "max_response_length=12"]),  # nor verl's copies
-        (("trainer.n_gpus_per_node=2", "+data.note=x"), ["n_gpus_per_node=1, note=null", "n_gpus_per_node=2, note=x"]),
+        (
+            ("trainer.n_gpus_per_node=2", "+data.note=x"),
+            ["trainer.n_gpus_per_node=1, note=null", "trainer.n_gpus_per_node=2, note=x"],
+        ),
     ],
 )
 def test_an_arm_is_named_by_what_was_asked(run, compare, tmp_path, overrides, names):
     assert list(compare(run(tmp_path / "a", 0.1), run(tmp_path / "b", 0.2, *overrides)).rows) == names
+
+
+def test_an_engines_own_defaults_are_not_in_its_name(run, compare, tmp_path):
+    folders = [run(tmp_path / engine, 0.1, f"model_engine={engine}") for engine in ("dp", "megatron")]
+    assert list(compare(*folders).rows) == ["model_engine=dp", "model_engine=megatron"]
 
 
 def test_a_rate_that_was_typed_is_the_arm_of_the_same_rate_by_default(run, compare, tmp_path):
@@ -87,7 +95,7 @@ def test_a_seed_or_a_folder_that_is_given_twice_counts_once(run, compare, tmp_pa
     first, _ = run(tmp_path / "a", 0.1), run(tmp_path / "b", 0.3)
     (tmp_path / "link").symlink_to(first)
     found = compare(first, tmp_path / "link", tmp_path / "b", run(tmp_path / "c", 0.9, JSD))
-    row = found.rows["loss_mode=reverse_kl"]
+    row = found.rows["distillation_loss.loss_mode=reverse_kl"]
     assert (row["seeds"], float(row["mean"]), row["low"], row["high"]) == ("1", pytest.approx(0.2), "", "")
     assert "link was given twice" in found.printed and "a and b have the same seeds" in found.printed
     assert "may be noise: one seed" in found.printed
@@ -98,7 +106,7 @@ def test_unequal_last_steps_are_not_averaged(run, compare, tmp_path):
     add_steps(run(tmp_path / "b", 0.3, seed=2, steps=3), [4], None)  # its last validation gave nothing
     run(tmp_path / "c", 0.9, JSD)
     found = compare(tmp_path)
-    assert numbers(found.rows["loss_mode=reverse_kl"], "step", "mean") == pytest.approx([2, 0.4])
+    assert numbers(found.rows["distillation_loss.loss_mode=reverse_kl"], "step", "mean") == pytest.approx([2, 0.4])
     assert "Later values of a are left out" in found.printed and "of different steps, from 2 to 4" in found.printed
 
 
@@ -110,8 +118,8 @@ def test_only_the_launches_that_trained_make_the_arm(run, compare, tmp_path):
         add_steps(tmp_path / name, [3, 4], 0.1 * seed)
     run.launch(tmp_path / "plain", JSD, seed=9, step=4)  # it found nothing left to do
     assert {name: row["runs"] for name, row in compare(tmp_path).rows.items()} == {
-        "loss_mode=reverse_kl": "plain, resumed",
-        "loss_mode=reverse_kl then jsd from step 3": "changed",
+        "distillation_loss.loss_mode=reverse_kl": "plain, resumed",
+        "distillation_loss.loss_mode=reverse_kl then jsd from step 3": "changed",
     }
 
 
@@ -204,7 +212,7 @@ def test_no_secret_is_shown_and_no_formula_is_written(run, compare, tmp_path):
         run(tmp_path / "runs" / name, seed + 0.5, seed=seed, changes=changes)
     found = compare(tmp_path / "runs")
     assert all("hush" not in text for text in (found.printed, found.table.read_text(), found.page.read_text()))
-    assert next(iter(found.rows)) == "url=https://box0, JUDGE=… (version 1), -cmd=0"
+    assert next(iter(found.rows)) == "sandbox_fusion.url=https://box0, JUDGE=… (version 1), -cmd=0"
     assert [row["runs"] for row in found.rows.values()] == ["'=1+1", r"'@SUM(A1);-2\x1b[2J"]
     assert "\x1b" not in found.printed and "leave out the server of a teacher" in found.page.read_text()
 
@@ -214,9 +222,8 @@ def test_the_folders_of_earlier_releases_compare(run, compare, tmp_path):
         shutil.unpack_archive(RELEASED / f"{name}.tar.gz", tmp_path / name)
     folders = tmp_path / "b0331f3/checkpoints/verl_opd/opd", tmp_path / "format_1", tmp_path / "format_1_torch_2.11"
     found = compare(*folders, run(tmp_path / "today", 0.1), "--metric", KL)
-    print(found.printed)
     assert [float(row["mean"]) for row in found.rows.values()] == pytest.approx([0.1, 0.5505262, 0.576624])
-    assert "algorithm=opd_pg" in list(found.rows)[2] and "lr=0.003" in list(found.rows)[2]
+    assert all(setting in list(found.rows)[2] for setting in ("algorithm=opd_pg", "loss_mode=jsd", "lr=0.003"))
     assert "Passed over" not in found.printed and "has no record" not in found.page.read_text()
     assert "The last value of val-core/words/acc/mean@1" in compare(*folders).printed
 

@@ -25,7 +25,6 @@ def test_it_covers_the_true_mean(kind, seeds):
     draw, least = DRAWS[kind]
     intervals = map(interval, draw(np.random.default_rng(seeds), (3000, seeds)).tolist())
     covered = np.mean([low <= 0.4 <= high for low, high in intervals])
-    print(kind, seeds, covered)
     assert least <= covered <= 0.965
 
 
@@ -34,7 +33,6 @@ def test_the_best_of_equal_arms_is_seldom_said_to_lead(spreads):
     trials = np.random.default_rng(0).normal(size=(600, len(spreads), 3)) * np.array(spreads)[:, None]
     ranked = [sorted(arms, key=sum) for arms in trials.tolist()]
     claimed = np.mean([differ_beyond_noise(arms[-1], arms[0], len(arms)) for arms in ranked])
-    print(spreads, claimed)
     assert claimed < 0.075
 
 

@@ -77,12 +77,15 @@ def test_compare_gives_each_objective_its_mean_over_the_seeds(sweep, tmp_path, c
     folder, table, page = sweep[1].folder, tmp_path / "arms.csv", tmp_path / "arms.html"
     assert main(["compare", str(folder), "--csv", str(table), "--html", str(page)]) == 0
     rows = {row["arm"]: row for row in csv.DictReader(table.read_text().splitlines())}
-    assert set(rows) == {f"loss_mode={objective}" for objective in OBJECTIVES}
+    assert set(rows) == {f"distillation_loss.loss_mode={objective}" for objective in OBJECTIVES}
     for objective in OBJECTIVES:
         files = [folder / f"loss_mode-{objective}_seed-{seed}" / "steps.jsonl" for seed in SEEDS]
         last = [json.loads(file.read_text().splitlines()[-1])["metrics"]["val-aux/teacher_kl"] for file in files]
         mean, half = fmean(last), 4.302653 * stdev(last) / 3**0.5
-        found = [float(rows[f"loss_mode={objective}"][column]) for column in ("seeds", "mean", "low", "high")]
+        found = [
+            float(rows[f"distillation_loss.loss_mode={objective}"][column])
+            for column in ("seeds", "mean", "low", "high")
+        ]
         assert found == pytest.approx([3, mean, mean - half, mean + half]) and half > 0
     printed = capsys.readouterr().out
     assert "reverse_kl_seed-0 is unfinished: it diverged" in printed and "were validated" not in printed

@@ -26,7 +26,8 @@ class MadeUpRuns:
 
     def guarded(self, *overrides):
         """The text of config.yaml, and the config of a launch."""
-        guarded = apply_guards(config_with(*self._base, *overrides), VerlInspector(), launching=False)
+        base = [each for each in self._base if each != "hardware=cpu" or "model_engine" not in str(overrides)]
+        guarded = apply_guards(config_with(*base, *overrides), VerlInspector(), launching=False)
         return OmegaConf.to_yaml(guarded.asked), OmegaConf.to_container(guarded.config, resolve=True)
 
     def launch(self, folder, *overrides, seed=1, step=0, guarded=None, changes=None):

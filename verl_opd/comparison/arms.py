@@ -4,7 +4,7 @@ import functools
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -12,14 +12,15 @@ from omegaconf import OmegaConf
 from verl_opd.comparison.settings import PRESET, START, Settings, Value
 from verl_opd.config.changes import settings_of
 from verl_opd.config.fingerprints import names_files
+from verl_opd.config.guards.defaults import base_defaults
 from verl_opd.config.guards.experiment_rules import is_of_the_launch
 from verl_opd.config.wording import shown
 from verl_opd.paths import CONFIGS
 
 _UNSET = (Value(None),)
-_ENGINE = "actor_rollout_ref.actor.strategy"
+_ENGINE = "model_engine"
 _IS_SELDOM_DERIVED = re.compile(r"trainer\..*|data\.val_.*|.*\.val_kwargs\..*")
-_MAY_BE_SECRET = re.compile(r"(?i).*(\.env_vars\.|header|auth|cookie).*")
+_MAY_BE_SECRET = re.compile(r"(?i).*(\.env_vars\.|header|auth|cookie|_kwargs\..*key).*")
 _URL = re.compile(r"((?:http|ws)s?://)(?:[^/\s]*@)?([^/?#\s'\"]*)[^\s'\"]*")
 _LONGEST_VALUE = 80
 
@@ -39,11 +40,11 @@ def arms_of(runs: Sequence[Settings]) -> dict[str, list[int]]:
     # What follows from the user's choices is named only where two arms would otherwise have one name.
     chosen = [key for key in differing if _was_chosen(key, runs) and not _repeats_another(key, differing, runs)]
     named = sorted(chosen, key=lambda key: key != PRESET)
-    for key in sorted(differing, key=lambda key: (key != _ENGINE, not names_files(key))):
+    for key in sorted(differing, key=lambda key: not names_files(key)):
         if told_apart([*named, key]) > told_apart(named):
             named.append(key)
     columns = [
-        [f"{_short_key(key, named)}={text}" for text in _texts(key, runs, differing[key], firsts)] for key in named
+        [f"{_short_key(key, keys)}={text}" for text in _texts(key, runs, differing[key], firsts)] for key in named
     ]
     names = [", ".join(parts) for parts in zip(*columns, strict=True)] or ["all runs"]
     return dict(zip(names, arms.values(), strict=True))
@@ -67,8 +68,9 @@ def _counts(key: str, runs: Sequence[Settings]) -> bool:
 def _was_chosen(key: str, runs: Sequence[Settings]) -> bool:
     if key in (PRESET, START) or any(run.has_typed(key) for run in runs):
         return True
-    if len({run.ran.get(_ENGINE) for run in runs}) > 1 and not all(key in run.ran for run in runs):
-        return False  # the engines have few keys in common
+    if len(engines := {run.ran.get(_ENGINE) for run in runs}) > 1 and key != _ENGINE:  # each has defaults of its own
+        alike = ([run for run in runs if run.ran.get(_ENGINE) == engine] for engine in engines)
+        return any(len(set(_identities(key, some))) > 1 and _was_chosen(key, some) for some in alike)
     asked = [(run.ran.get(key, _UNSET)[-1].value if run.asked is None else run.asked.get(key)) for run in runs]
     if any(asked) and any(run.ran.get(key, _UNSET)[-1].fingerprint for run in runs):
         return True  # one path may have named other files
@@ -76,10 +78,10 @@ def _was_chosen(key: str, runs: Sequence[Settings]) -> bool:
     if len(set(as_stored)) == 1 and "${" in as_stored[0]:
         return False  # it follows another key
     presets = [_settings_of_preset(str(run.ran[PRESET][-1].value)) for run in runs]
-    is_the_presets = any(key in preset for preset in presets) and all(
+    is_the_presets = len({str(preset.get(key)) for preset in presets}) > 1 and all(
         preset.get(key, value) == value for preset, value in zip(presets, asked, strict=True)
     )
-    return len(set(map(str, asked))) > 1 and not (is_the_presets and len({str(each.get(key)) for each in presets}) > 1)
+    return len(set(map(str, asked))) > 1 and not is_the_presets
 
 
 def _repeats_another(key: str, differing: Mapping[str, list[str]], runs: Sequence[Settings]) -> bool:
@@ -94,18 +96,15 @@ def _repeats_another(key: str, differing: Mapping[str, list[str]], runs: Sequenc
 def _settings_of_preset(preset: str) -> dict[str, Any]:
     files = [file for file in CONFIGS.rglob("*.yaml") if file.stem in (preset, f"{preset}_dp")]
     trees: Any = (OmegaConf.to_container(OmegaConf.load(file)) for file in files)
-    return {key: value for tree in trees for key, value in settings_of(tree)}
+    return {key: value for tree in (base_defaults(), *trees) for key, value in settings_of(tree)}
 
 
-def _short_key(key: str, named: Sequence[str]) -> str:
-    """Its last parts: enough to tell it from the others, and to mean something."""
+def _short_key(key: str, keys: Collection[str]) -> str:
+    """As many of its last parts as no other key ends with."""
     if key == PRESET:
         return "algorithm"
-    parts = key.split(".")
-    depth = 2 if parts[-1] in ("path", "name", "fn", "n", "enable", "enabled", "steps", "start", "end") else 1
-    while any(other != key and other.split(".")[-depth:] == parts[-depth:] for other in named):
-        depth += 1
-    return ".".join(parts[-depth:])
+    endings = (".".join(key.split(".")[-depth:]) for depth in range(1, key.count(".") + 1))
+    return next((end for end in endings if sum(f".{each}".endswith(f".{end}") for each in keys) == 1), key)
 
 
 def _texts(key: str, runs: Sequence[Settings], identities: Sequence[str], firsts: Sequence[int]) -> list[str]:

@@ -34,7 +34,7 @@ def costs_of(launches: Sequence[Launch], curves: Curves, last_step: int) -> Cost
             for step in steps
         ]
     totals = {axis: dict(enumerate(accumulate(each, initial=0.0), start)) for axis, each in spent.items()}
-    return {STEPS: {step: step for step in range(start, last_step + 1)}} | totals
+    return {STEPS: {step: float(step) for step in range(start, last_step + 1)}} | totals
 
 
 def _sampled(launch: Launch, steps: range, curves: Curves) -> Iterator[float]:

@@ -90,7 +90,7 @@ def _read(name: str, given: Path, folder: Path, metric: str | None) -> FinishedR
     curves = {key: dict(outline.series(key)) for key in outline.metric_names()}
     last = outline.last_step or 0
     if curves.get(DIVERGED, {}).get(last):
-        raise UserError(f"The run in {folder} is unfinished: it diverged in step {last:,}.")
+        raise UserError(f"The run in {folder} is unfinished: it diverged in step {last:,}, which no mean shows.")
     if last < (end := _planned_end(launches[-1], curves.get(_EPOCH, {}))):
         raise UserError(f"The run in {folder} is unfinished: it has done {last:,} of {end:,} steps.")
     trained = list(_launches_that_trained(launches, last))

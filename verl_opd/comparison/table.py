@@ -8,6 +8,7 @@ from verl_opd.errors import printable
 from verl_opd.report.formatting import short_number
 
 HEADINGS = ("arm", "seeds", "step", "mean", "95% interval")
+_WIDEST_NAME = 70  # a longer one gets a line of its own
 _FORMULA_SIGNS = ("=", "+", "-", "@")
 
 
@@ -19,7 +20,12 @@ def cells(arm: Arm) -> tuple[str, ...]:
 def as_text(comparison: Comparison) -> str:
     rows = [HEADINGS, *map(cells, comparison.arms)]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join("  ".join([name.ljust(first), *map(str.rjust, numbers, widths)]) for name, *numbers in rows)
+    first = min(first, _WIDEST_NAME)
+
+    def padded(name: str) -> str:
+        return name.ljust(first) if len(name) <= first else f"{name}\n{' ' * first}"
+
+    return "\n".join("  ".join([padded(name), *map(str.rjust, numbers, widths)]) for name, *numbers in rows)
 
 
 def as_csv(comparison: Comparison) -> str:

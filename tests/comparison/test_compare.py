@@ -224,6 +224,7 @@ def test_the_folders_of_earlier_releases_compare(run, compare, tmp_path):
     found = compare(*folders, run(tmp_path / "today", 0.1), "--metric", KL)
     assert [float(row["mean"]) for row in found.rows.values()] == pytest.approx([0.1, 0.5505262, 0.576624])
     assert all(setting in list(found.rows)[2] for setting in ("algorithm=opd_pg", "loss_mode=jsd", "lr=0.003"))
+    assert "3. algorithm=opd_pg" in found.printed and "[arm 1] is lower than [arm 3]" in found.printed
     assert "Passed over" not in found.printed and "has no record" not in found.page.read_text()
     assert "The last value of val-core/words/acc/mean@1" in compare(*folders).printed
 

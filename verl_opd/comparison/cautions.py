@@ -21,9 +21,9 @@ def verdicts(comparison: Comparison) -> Iterator[str]:
     first, *others = comparison.arms
     for other in others:
         side = "lower" if lower_is_better(comparison.metric) else "higher"
-        lead = f"[{first.name}] is {side} than [{other.name}] by {short_number(abs(first.mean - other.mean))}"
+        lead = f"{first.label} is {side} than {other.label} by {short_number(abs(first.mean - other.mean))}"
         if first.mean == other.mean:
-            yield f"[{first.name}] and [{other.name}] have the same mean."
+            yield f"{first.label} and {other.label} have the same mean."
         elif min(len(first.seeds), len(other.seeds)) < 2:
             yield f"{lead}. That may be noise: one seed says nothing of the spread."
         elif differ_beyond_noise(first.scores, other.scores, len(comparison.arms)):
@@ -65,11 +65,11 @@ def _about_seeds(arm: Arm) -> Iterator[str]:
         names = " and ".join(run.name for run in repeats)
         yield f"{names} have the same seeds, so their mean counts as one seed. Give each run its own trainer.seed."
     if len({repeats[0].settings.seeds[0] for repeats in arm.seeds}) < len(arm.seeds):
-        yield f"Runs of [{arm.name}] began with one seed and resumed with others. Its interval may be too narrow."
+        yield f"Runs of {arm.label} began with one seed and resumed with others. Its interval may be too narrow."
     if later := [run.name for run in arm.runs if max(run.curves[arm.metric]) > arm.step]:
         yield (
-            f"[{arm.name}] is taken at step {arm.step:,}, the last that all its runs have. "
+            f"{arm.label} is taken at step {arm.step:,}, the last that all its runs have. "
             f"Later values of {', '.join(later)} are left out."
         )
     if len(arm.seeds) > 1 and len(set(arm.scores)) == 1:
-        yield f"Every seed of [{arm.name}] has the same value, so its interval shows nothing of the spread."
+        yield f"Every seed of {arm.label} has the same value, so its interval shows nothing of the spread."

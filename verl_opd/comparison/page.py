@@ -60,6 +60,6 @@ def _line(arm: Arm, style: Style, metric: str, axis: str) -> Line:
 def _gaps(comparison: Comparison) -> Iterator[str]:
     for arm in comparison.arms:
         if missing := [axis for axis in _AXES if not _has_axis(arm, axis)]:
-            yield f"[{arm.name}] has no record of its {' or '.join(missing)}."
+            yield f"{arm.label} has no record of its {' or '.join(missing)}."
         if any(run.settings.has_served_teacher for run in arm.runs):
-            yield f"The device hours of [{arm.name}] leave out the server of a teacher with a URL."
+            yield f"The device hours of {arm.label} leave out the server of a teacher with a URL."

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
@@ -14,6 +14,7 @@ from verl_opd.comparison.reading import DRAWN, FinishedRun, is_validation_score,
 from verl_opd.errors import UserError, nearest, printable
 
 _LOWER_IS_BETTER = re.compile(r"(?!val-core/).*[/_](kl|loss|nll)")
+_LONGEST_LABEL = 60
 _LARGEST = 1e150  # its square is still a float
 
 
@@ -22,6 +23,12 @@ class Arm:
     name: str
     seeds: list[list[FinishedRun]]  # runs that drew the same count as one seed
     metric: str
+    rank: int = 0  # from 1
+
+    @property
+    def label(self) -> str:
+        """For a sentence."""
+        return f"[{self.name}]" if len(self.name) <= _LONGEST_LABEL else f"[arm {self.rank}]"
 
     @property
     def runs(self) -> list[FinishedRun]:
@@ -91,7 +98,8 @@ def compare(paths: Sequence[Path], metric: str | None = None) -> Comparison:
     if not arms:
         raise UserError("\n- ".join(["No run can be compared:", *map(printable, passed_over)]))
     arms.sort(key=lambda arm: arm.mean, reverse=not lower_is_better(metric))
-    return Comparison(metric, arms, passed_over, runs[0].given_as)
+    ranked = [replace(arm, rank=rank) for rank, arm in enumerate(arms, 1)]
+    return Comparison(metric, ranked, passed_over, runs[0].given_as)
 
 
 def _default_metric(runs: Sequence[FinishedRun]) -> str:

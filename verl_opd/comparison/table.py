@@ -14,7 +14,7 @@ _FORMULA_SIGNS = ("=", "+", "-", "@")
 
 def cells(arm: Arm) -> tuple[str, ...]:
     span = " to ".join(short_number(end, 4) for end in arm.interval) if arm.interval else "needs 2 seeds"
-    return printable(arm.name), str(len(arm.seeds)), f"{arm.step:,}", short_number(arm.mean, 4), span
+    return f"{arm.rank}. {printable(arm.name)}", str(len(arm.seeds)), f"{arm.step:,}", short_number(arm.mean, 4), span
 
 
 def as_text(comparison: Comparison) -> str:

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from verl_opd.cli import check, evaluate, generate, prepare, report, selftest
+from verl_opd.cli import check, compare, evaluate, generate, prepare, report, selftest
 from verl_opd.errors import UserError
 
 
@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="verl-opd", description="Tools around a run. To train, use `python -m verl.trainer.main_ppo`."
     )
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for subcommand in (selftest, prepare, generate, check, evaluate, report):
+    for subcommand in (selftest, prepare, generate, check, evaluate, report, compare):
         subcommand.add_parser(subcommands)
     # Hydra reads what is left, so that a launch's arguments mean what they mean to main_ppo.
     arguments, rest = parser.parse_known_args(argv)

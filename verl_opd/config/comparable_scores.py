@@ -8,6 +8,7 @@ from typing import Any
 from verl_opd.config.changes import is_same_value, keys_under, settings_of
 from verl_opd.config.fingerprints import fingerprint_in, names_files
 from verl_opd.config.lookups import TEACHER_KL_METRIC
+from verl_opd.config.seeds import validation_seed
 from verl_opd.config.spec import KeepBest
 from verl_opd.errors import UserError
 from verl_opd.runs.checkpoints import CheckpointLedger, Entry
@@ -55,6 +56,7 @@ def conditions_of(config: Mapping[str, Any]) -> Conditions:
     groups = [_OF_THE_ANSWERS, _OF_REWARDS, _OF_THE_TEACHERS_KL]
     if (settings.get("data.val_max_samples") or 0) > 0:
         groups.append(_OF_A_SUBSET)
+        settings["data.seed"] = validation_seed(settings.get("trainer.seed"), settings.get("data.seed"))
     if settings.get("openenv.url") or settings.get("openenv.app"):
         groups.append(_OF_AN_ENVIRONMENT)
     if not settings.get("openenv.app"):  # which is served at another port each time

@@ -40,6 +40,7 @@ from verl_opd.config.guards import (
     routing_rules,
     run_rules,
     sampler_rules,
+    seed_rules,
     server_rules,
     tail_rules,
     teacher_rules,
@@ -77,6 +78,7 @@ _KEYS = (
     inputs.read_registries,
     rate_rules.rate_gets_a_stand_in,
     value_rules.values_in_range,
+    seed_rules.seeds_follow_the_runs,
 )
 KEYS_ALONE = Phases(read=_KEYS, learn=(), decide=(), refuse=())
 TRAINING = Phases(

@@ -121,6 +121,8 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
             sampling_params = sampling_params | {"stop_token_ids": list(self._spec.vocabulary.known_stop_ids)}
         if (horizon := int(row.pop(batch_layout.HORIZON, 0))) and horizon < self._spec.max_response_length:
             sampling_params, prompt.is_limited = sampling_params | {"max_tokens": horizon}, True
+        if (place := row.pop(batch_layout.PLACE, None)) is not None:
+            sampling_params = sampling_params | {"episode": (*place.tolist(), row["session_id"])}
         try:
             with self._groups.playing(row):
                 await asyncio.sleep(0)  # so that the prompt's other episodes are counted before this one can fail

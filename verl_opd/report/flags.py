@@ -1,38 +1,19 @@
-"""Signs that a run went wrong. A rule looks for bad steps, or compares the run's first steps with its last."""
+"""Signs that a run went wrong: steps that were bad, and then the trends of `collapse`."""
 
 import math
-from collections.abc import Container
-from dataclasses import dataclass
-from statistics import fmean
 
-from verl_opd.objectives.horizons import REPEATED, TRUNCATED
-from verl_opd.report.formatting import short_number
+from verl_opd.report import collapse
+from verl_opd.report.remedies import Flag, lower_rate
 from verl_opd.report.runs import (
     ALL_MASKED,
     DIVERGED,
-    ENTROPY,
     GRADIENT_NORM,
-    LENGTH,
     LOSS,
     REWARD_FAILURES,
     SKIPPED_UPDATES,
     ZERO_GRADIENT,
     Run,
 )
-
-_LENGTH_GROWTH = 2.0
-_TRUNCATED_SHARE = 0.5
-_TRUNCATED_GROWTH = 0.25
-_REPEATED_SHARE = 0.2
-# Both must hold: a base model that learns from a confident teacher loses most of its entropy, and is well.
-_ENTROPY_SHARE_LEFT = 0.25
-_ENTROPY_NATS = 0.1
-
-
-@dataclass(frozen=True)
-class Flag:
-    title: str
-    detail: str
 
 
 def flags(run: Run) -> list[Flag]:
@@ -43,9 +24,7 @@ def flags(run: Run) -> list[Flag]:
         _every_token_masked,
         _zero_gradient,
         _rewards_failed,
-        _length_explosion,
-        _answers_loop,
-        _entropy_collapse,
+        *collapse.RULES,
     )
     return [flag for rule in rules if (flag := rule(run))]
 
@@ -71,7 +50,9 @@ def _weights_diverged(run: Run) -> Flag | None:
     if not steps:
         return None
     advice = "Resume from an earlier checkpoint with a lower learning rate."
-    return Flag("Weights diverged", f"The run stopped at step {steps[0]:,}, and did not save them. {advice}")
+    return Flag(
+        "Weights diverged", f"The run stopped at step {steps[0]:,}, and did not save them. {advice}", lower_rate(run)
+    )
 
 
 def _every_token_masked(run: Run) -> Flag | None:
@@ -111,54 +92,5 @@ def _not_finite(run: Run, metric: str, *, title: str, subject: str, advice: str)
     steps = [step for step, value in run.series(metric) if not math.isfinite(value)]
     if not steps:
         return None
-    return Flag(title, f"{subject} was NaN or infinite at {len(steps):,} step(s), first at step {steps[0]:,}. {advice}")
-
-
-def _length_explosion(run: Run) -> Flag | None:
-    evidence = []
-    exploded, cut = False, run.steps_under_a_horizon()
-    if (length := _start_and_end(run, LENGTH, cut)) and length[1] >= _LENGTH_GROWTH * length[0] > 0:
-        evidence.append(f"Mean length went from {short_number(length[0])} to {short_number(length[1])} tokens.")
-        exploded = True
-    if (truncated := _start_and_end(run, TRUNCATED, cut)) and truncated[1] >= _TRUNCATED_SHARE:
-        evidence.append(f"{truncated[1]:.0%} of answers hit the length limit, against {truncated[0]:.0%} at the start.")
-        exploded |= truncated[1] - truncated[0] >= _TRUNCATED_GROWTH
-    if not evidence:
-        return None
-    advice = (
-        "Read the samples: if they repeat or run on past the answer, check that the student learns to stop; "
-        "if they are still reasoning, they may need a higher data.max_response_length."
-    )
-    return Flag("Length explosion" if exploded else "Answers are cut off", " ".join([*evidence, advice]))
-
-
-def _answers_loop(run: Run) -> Flag | None:
-    repeated = _start_and_end(run, REPEATED)
-    if repeated is None or repeated[1] < _REPEATED_SHARE:
-        return None
-    return Flag(
-        "Answers loop",
-        f"{repeated[1]:.0%} of answers end by repeating themselves, against {repeated[0]:.0%} at the start. Read the "
-        "samples. Mix in forward KL, which teaches stopping, or cut the loops short with distillation.horizon.",
-    )
-
-
-def _entropy_collapse(run: Run) -> Flag | None:
-    entropy = _start_and_end(run, ENTROPY)
-    if entropy is None or entropy[1] >= min(_ENTROPY_NATS, _ENTROPY_SHARE_LEFT * entropy[0]):
-        return None
-    return Flag(
-        "Entropy collapse",
-        f"Entropy fell from {short_number(entropy[0])} to {short_number(entropy[1])} nats, so the student samples "
-        "almost the same answer every time. If the task has more than one good answer, lower the learning rate or "
-        "mix in forward KL.",
-    )
-
-
-def _start_and_end(run: Run, metric: str, left_out: Container[int] = ()) -> tuple[float, float] | None:
-    """Means over the first and the last tenth of the run, within 3 to 50 steps, so that one odd batch is no alarm."""
-    values = [value for step, value in run.series(metric) if math.isfinite(value) and step not in left_out]
-    if len(values) < 2:
-        return None
-    window = min(max(len(values) // 10, 3), 50, len(values) // 2)
-    return fmean(values[:window]), fmean(values[-window:])
+    evidence = f"{subject} was NaN or infinite at {len(steps):,} step(s), first at step {steps[0]:,}."
+    return Flag(title, f"{evidence} {advice}", lower_rate(run))

@@ -22,6 +22,8 @@ TEACHER_KL = "val-aux/teacher_kl"
 LENGTH = "response_length/mean"
 DRIFT = "training/drift_kl"
 ENTROPY = "actor/entropy"
+STUDENT_MASS, TEACHER_MASS = "actor/distillation/student_mass", "actor/distillation/teacher_mass"
+SAMPLER_GAP = "training/rollout_probs_diff_mean"
 GRADIENT_STEPS = "training/gradient_steps"
 TOKENS = "training/tokens"
 GRADIENT_NORM = "actor/grad_norm"
@@ -50,7 +52,7 @@ TIMED_PARTS = {
 # A step logs about a hundred metrics. Only these, the validation scores and each teacher's KL are kept in memory.
 _SHOWN = {LOSS, REWARD, TEACHER_KL, LENGTH, TRUNCATED, ENTROPY, GRADIENT_STEPS, TOKENS, GRADIENT_NORM}
 _SHOWN |= {ALL_MASKED, DIVERGED, SKIPPED_UPDATES, ON_POLICY_LOSS, GIVEN_LOSS, GIVEN_NLL, SCHEDULED_SHARE}
-_SHOWN |= {HORIZON, REPEATED, DRIFT}
+_SHOWN |= {HORIZON, REPEATED, DRIFT, STUDENT_MASS, TEACHER_MASS, SAMPLER_GAP}
 _SHOWN |= {ZERO_GRADIENT, REWARD_FAILURES, *CUSTOM_FUNCTIONS, *TIMED_PARTS, STEP_SECONDS}
 
 

@@ -21,7 +21,6 @@ def plain_step(run, step, student, teacher):
         (saved,) = (run.folder / f"global_step_{step - 1}").glob("actor/**/huggingface/model*.safetensors")
         student = saved.parent
     student, per_token, ratios = load_model(student), [], []
-    student.get_input_embeddings().padding_idx = None  # a saved config names one, and the run trains that row
     for file in run.folder.glob(f"samples_{step}_*.json"):
         for prompt, response, _, sampler in json.loads(file.read_text()):
             q, p = (reference.symbol_probs(reference.response_logits(m, prompt, response)) for m in (student, teacher))

@@ -201,6 +201,9 @@ def test_the_export_and_the_rollouts_have_the_trained_model(results, folders, ad
     error = abs(loss_of(exported, teacher, case)[0] / after - 1)
     print(f"export {error:.1e}")
     assert error < 1e-4 and error < 0.02 * (1 - after / before)
+    original = load_model(folders[case.student])
+    assert exported.get_input_embeddings().padding_idx == original.get_input_embeddings().padding_idx
+    assert exported.config.bos_token_id == original.config.bos_token_id
 
     server = make_server(folders[case.student])
     asyncio.run(server.load_adapter(weights, lora_scale(adapter)) if adapter else server.load_weights(weights))

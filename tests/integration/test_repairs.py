@@ -273,7 +273,8 @@ def test_a_saved_config_is_rewritten_only_if_it_misstates_the_dtype(tiny, tmp_pa
     load_model(tiny.student).save_pretrained(tmp_path / "huggingface")
     file = Path(tmp_path, "huggingface", "config.json")
     file.write_text(before := json.dumps(json.loads(file.read_text()) | {"dtype": stated}))
-    finish_saved_student(tmp_path, [2], None)
+    model = SimpleNamespace(generation_config=None, local_hf_config_path=tiny.student, override_config={})
+    finish_saved_student(tmp_path, [2], model)
     assert (json.loads(file.read_text())["dtype"], file.read_text() != before) == ("float32", is_rewritten)
 
 

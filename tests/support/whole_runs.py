@@ -29,9 +29,7 @@ def answers_of(run, step, difficulties, reward=low_words):
 
 
 def student_before(run, step, first):
-    model = load_model(first if step == 1 else next(run.folder.glob(f"global_step_{step - 1}/actor/**/huggingface")))
-    model.get_input_embeddings().padding_idx = None  # a saved config names a pad token, which the run itself trains
-    return model
+    return load_model(first if step == 1 else next(run.folder.glob(f"global_step_{step - 1}/actor/**/huggingface")))
 
 
 def steps_by_the_batch(run, student, teachers, shares, difficulties):

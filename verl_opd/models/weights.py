@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,6 +55,13 @@ def _find_files(location: str, names: list[str], download: bool) -> list[str]:
 def find_file(location: str, name: str, download: bool) -> str | None:
     """`location` is a folder, or a name on the hub."""
     return next(iter(_find_files(location, [name], download)), None)
+
+
+def find_json(location: str, name: str) -> dict[str, Any] | None:
+    """None unless it is on this machine, and readable."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(Path(find_file(location, name, download=False) or "").read_bytes()))
+    return None
 
 
 def weight_files(location: str, download: bool = False) -> list[str]:

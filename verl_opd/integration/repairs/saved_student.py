@@ -13,10 +13,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from verl_opd.integration.repairs.faults import found
 from verl_opd.integration.repairs.whole_weights import skeleton_of, whole_weights
+from verl_opd.models.saved_config import dtype_name_of, with_original_token_ids, with_setting, without_attention_kernel
 from verl_opd.models.skeleton import quietly
-from verl_opd.models.weights import read_headers
+from verl_opd.models.weights import find_json, read_headers
 from verl_opd.whole_file import replace_when_whole
 
 
@@ -52,30 +52,27 @@ def _export(engine: Any, folder: Path) -> None:
     dist.barrier()
 
 
-def finish_saved_student(actor_folder: Path, stop_ids: Sequence[int], generation_config: Any) -> None:
+def finish_saved_student(actor_folder: Path, stop_ids: Sequence[int], model: Any) -> None:
+    """`model` is verl's `HFModelConfig`."""
     from transformers import GenerationConfig
 
-    generation = copy.deepcopy(generation_config) or GenerationConfig()
+    generation = copy.deepcopy(model.generation_config) or GenerationConfig()
     generation.eos_token_id, generation._from_model_config = list(stop_ids), False
     for config_file in actor_folder.glob("**/huggingface/config.json"):
         # `save_pretrained` refuses settings that loading accepts, such as a temperature without `do_sample`.
         generation.to_json_file(config_file.with_name("generation_config.json"), use_diff=True)
-        _state_the_dtype(config_file)
+        _correct_config(config_file, model)
 
 
-def _state_the_dtype(config_file: Path) -> None:
+def _correct_config(config_file: Path, model: Any) -> None:
     """transformers rounds the weights to the config's dtype, which verl takes from the model that it started with."""
-    headers = read_headers(config_file.parent.glob("*.safetensors"))
-    # Some models keep a few vectors in fp32 whatever their dtype.
-    dtypes = {header.dtype for header in headers.values() if header.is_floating_point() and header.dim() > 1}
-    if not dtypes:
-        return
-    name = str(dtypes.pop() if len(dtypes) == 1 else torch.float32).removeprefix("torch.")
     stated = json.loads(config_file.read_bytes())
-    config = stated | {"dtype": name}
-    config |= {
-        key: part | {"dtype": name} for key, part in config.items() if isinstance(part, dict) and "dtype" in part
-    }
-    if found("a saved config with another dtype", config != stated):
+    config = without_attention_kernel(stated)
+    if original := find_json(model.local_hf_config_path, "config.json"):
+        overridden = model.override_config.get("model_config", model.override_config)
+        config = with_original_token_ids(config, original, overridden)
+    if dtype := dtype_name_of(read_headers(config_file.parent.glob("*.safetensors")).values()):
+        config = with_setting(config, "dtype", dtype)
+    if config != stated:
         with replace_when_whole(config_file) as draft:
             draft.write_text(json.dumps(config, indent=2))

@@ -165,8 +165,7 @@ class Learner:
             save_average(local, folder)
         yield
         if dist.get_rank() == 0:
-            generation_config = self._engine.model_config.generation_config
-            finish_saved_student(Path(folder), self._spec.vocabulary.known_stop_ids, generation_config)
+            finish_saved_student(Path(folder), self._spec.vocabulary.known_stop_ids, self._engine.model_config)
 
     @contextmanager
     def loading(self, folder: str) -> Iterator[None]:

@@ -20,7 +20,7 @@ LAYERS = [
     {"chat", "testing"},
     {"teachers", "environments", "runs", "rewards"},
     {"config", "report", "demo", "generation"},
-    {"selftest"},
+    {"selftest", "export"},
     {"training"},
     {"integration"},
     {"cli"},

@@ -9,6 +9,7 @@ import pytest
 
 from tests.e2e.test_teachers import greedy_episodes
 from tests.support import reference
+from tests.support.exports import assert_exports
 from tests.support.runs import ACTOR, ENDLESS, GREEDY, LOSS, RESPONSE_LENGTH, SUPPORT, TEACHER, added_teacher
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import (
@@ -218,7 +219,7 @@ def validated_episodes(dump):
     return episodes
 
 
-def test_lora_on_megatron_saves_the_trained_adapter_and_says_so(train, gentle, tiny):
+def test_lora_on_megatron_saves_the_trained_adapter_and_says_so(train, gentle, tiny, tmp_path):
     lora = (f"{MODEL}.lora.rank=4", f"{MODEL}.lora.merge=true", f"{ACTOR}.use_kl_loss=true", f"{ACTOR}.optim.lr=1e-2")
     ranks = ("trainer.n_gpus_per_node=2", f"{ACTOR}.megatron.tensor_model_parallel_size=2")
     validation = (f"data.val_files={tiny.data}", "trainer.test_freq=1", "trainer.validation_data_dir=validation")
@@ -236,3 +237,5 @@ def test_lora_on_megatron_saves_the_trained_adapter_and_says_so(train, gentle, t
     print(f"export {abs(validated / trained - 1):.1e}, base {abs(validated / untrained - 1):.1e}")
     assert validated == pytest.approx(trained, rel=1e-4)
     assert abs(validated - trained) < 0.2 * abs(validated - untrained)
+    models = load_adapted(gentle.student, adapter), load_model(gentle.student)
+    assert "The adapter is merged in" in assert_exports(run, tmp_path, *models, tiny.prompts, [CHAT_STOP])

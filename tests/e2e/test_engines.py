@@ -3,8 +3,9 @@
 import pytest
 
 from tests.support import reference
+from tests.support.exports import assert_exports
 from tests.support.runs import ACTOR, GREEDY, TEACHER
-from tests.support.tiny_models import load_model
+from tests.support.tiny_models import CHAT_STOP, load_model
 
 pytestmark = pytest.mark.e2e
 
@@ -39,6 +40,13 @@ def test_a_megatron_run_leaves_the_trained_student_where_it_says(run, tiny):
     episodes = reference.greedy_episodes(student, tiny.prompts, 10, [student.config.eos_token_id])
     loss, _ = reference.distillation_step(student, load_model(tiny.steady_teacher), episodes)
     assert run.curve("val-aux/teacher_kl") == pytest.approx([loss], rel=1e-3)
+
+
+def test_a_megatron_run_is_exported(run, tiny, tmp_path):
+    trained = load_model(run.folder / "global_step_6" / "actor" / "model" / "huggingface")
+    card = assert_exports(run, tmp_path, trained, load_model(tiny.tied_student), tiny.prompts, [CHAT_STOP])
+    assert "model_engine=megatron" in card and "megatron.tensor_model_parallel_size=2" in card
+    assert trained.get_input_embeddings().padding_idx is None
 
 
 def test_prompts_without_answers_get_no_reward_metric(run):

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import reference
 from tests.support import several_updates as plain
+from tests.support.exports import assert_exports
 from tests.support.run_events import assert_the_fake_host_does_the_same
 from tests.support.runs import ACTOR, ENDLESS, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, TEACHER
 from tests.support.tiny_models import BASE_STOP, CHAT_STOP, CHAT_TEMPLATE, load_model, save_prompts
@@ -90,10 +91,20 @@ def test_the_saved_student_loads_and_stops_at_both_tokens(base_run, tiny):
     folder = base_run.folder / "global_step_6" / "actor" / "huggingface"
     student = AutoModelForCausalLM.from_pretrained(folder)
     assert student.generation_config.eos_token_id == [BASE_STOP, CHAT_STOP]
+    assert student.get_input_embeddings().padding_idx is None
     assert AutoTokenizer.from_pretrained(folder).chat_template == CHAT_TEMPLATE
     loss, _ = expected(folder, tiny.teacher, tiny.prompts, (BASE_STOP, CHAT_STOP), temperature=0.7)
     # The rollouts of the last validation came from these weights too, so this also shows that they were synced.
     assert base_run.curve("val-aux/teacher_kl")[-1] == pytest.approx(loss, rel=1e-3)
+
+
+def test_the_best_checkpoint_is_exported_with_the_borrowed_template_and_both_stops(base_run, tiny, tmp_path):
+    kl = {step: record.metrics["val-aux/teacher_kl"] for step, record in base_run.steps.items() if step}
+    best = min(kl, key=kl.get)
+    models = map(load_model, (base_run.folder / f"global_step_{best}" / "actor" / "huggingface", tiny.base_student))
+    card = assert_exports(base_run, tmp_path, *models, tiny.prompts, (BASE_STOP, CHAT_STOP))
+    assert f"`val-aux/teacher_kl`: {kl[best]:.4g}" in card and "on these same prompts" in card
+    assert "Stops at `<eos>`, `<end>`" in card and "distillation.horizon.end=6" in card
 
 
 def test_answers_without_a_reward_function_get_no_score(base_run):

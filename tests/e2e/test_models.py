@@ -6,6 +6,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import reference
+from tests.support.exports import assert_exports
 from tests.support.families import save_family
 from tests.support.runs import ACTOR, ENDLESS, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, SUPPORT, TEACHER
 from tests.support.tiny_models import (
@@ -75,6 +76,12 @@ def test_the_export_is_the_student_that_was_validated(hybrid_run, tiny):
     episodes = reference.greedy_episodes(student, tiny.prompts, RESPONSE_LENGTH, [CHAT_STOP])
     right, _ = reference.distillation_step(student, teacher, episodes, temperature=0.8)
     assert run.curve("val-aux/teacher_kl") == pytest.approx([right], rel=1e-4)
+
+
+def test_a_lora_run_is_exported_with_its_adapter_merged(hybrid_run, tiny, tmp_path):
+    run, untrained, _ = hybrid_run
+    card = assert_exports(run, tmp_path, exported(run, 2), untrained, tiny.prompts, [CHAT_STOP])
+    assert "Trained from `student` with `ours`" in card and "`teacher`, adapter_path `theirs`" in card
 
 
 def learning_to_stop(source, stop, folder):

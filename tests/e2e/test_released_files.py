@@ -18,7 +18,9 @@ from omegaconf import OmegaConf
 
 from tests.support.checkpoints import COMMAND_OF_B0331F3, files_in
 from tests.support.configs import config_with, leaves
+from tests.support.exports import answers_elsewhere, assert_is_public, export, greedy_answers
 from tests.support.runs import LOSS, TEACHER, Run, launch_environment, require_isolation
+from tests.support.tiny_models import CHAT_STOP, load_model, make_prompts
 from verl_opd.report import write_report
 from verl_opd.runs.folder import RunFolder
 from verl_opd.runs.scores import evaluations_in
@@ -142,3 +144,20 @@ def test_every_key_still_exists(tmp_path, archive, preset):
 def test_it_reports_as_it_was_stored(tmp_path, archive, shown):
     page = write_report([unpacked(archive, tmp_path)]).read_text()
     assert all(text in page for text in ("Validation KL to the teacher", *shown))
+
+
+def test_each_exports_and_loses_verls_pad_token(tmp_path, monkeypatch):
+    exports, right, prompts = [], [], make_prompts(4)
+    for archive in (E4169BF, B0331F3):
+        folder = unpacked(archive, tmp_path / archive)
+        monkeypatch.chdir(tmp_path / archive)
+        stored, saved = files_in(folder), load_model(folder / "global_step_2" / "actor" / "huggingface")
+        exports.append(export(folder, tmp_path / "exports" / archive))
+        right.append(greedy_answers(saved, prompts, [CHAT_STOP]))
+        assert [model.get_input_embeddings().padding_idx for model in (saved, load_model(exports[-1]))] == [3, None]
+        assert files_in(folder) == stored
+    assert answers_elsewhere(exports, prompts) == right
+    assert_is_public(tmp_path / "exports", tmp_path, "is_local")
+    older, newer = ((folder / "README.md").read_text() for folder in exports)
+    assert "loss_mode=jsd" in older and "(also its training data)" in older and "val-core" not in older
+    assert "`val-core/words/acc/mean@1`: 0.6125" in newer and "`words`: 0.6125" in newer and "0.525" not in newer

@@ -124,19 +124,22 @@ def _config_of(ledger: CheckpointLedger, entry: Entry) -> dict[str, Any] | None:
     return None
 
 
-def spare_steps(ledger: CheckpointLedger, keep: KeepBest, now: Conditions) -> list[int]:
-    """Those that `keep.count` others have beaten under the present conditions, and saves that were never candidates."""
-    validated = [entry for entry in ledger.entries if entry.metrics or entry.conditions is not None]
+def best_first(ledger: CheckpointLedger, keep: KeepBest, now: Conditions) -> list[Entry]:
+    """The checkpoints that have a score under the present conditions. Of equals, the later one wins."""
     ranked = [
         entry
-        for entry in validated
+        for entry in ledger.entries
         if keep.metric in entry.metrics
         and (ledger.path(entry.step) / "actor").exists()
         and not why_not_comparable(ledger, entry, now, keep.metric)
     ]
-    # Of equals, the later one wins.
-    ranked.sort(key=lambda entry: (entry.metrics[keep.metric] * (1 if keep.lowest else -1), -entry.step))
-    spare = ranked[keep.count :]
+    return sorted(ranked, key=lambda entry: (entry.metrics[keep.metric] * (1 if keep.lowest else -1), -entry.step))
+
+
+def spare_steps(ledger: CheckpointLedger, keep: KeepBest, now: Conditions) -> list[int]:
+    """Those that `keep.count` others have beaten under the present conditions, and saves that were never candidates."""
+    validated = [entry for entry in ledger.entries if entry.metrics or entry.conditions is not None]
+    spare = best_first(ledger, keep, now)[keep.count :]
     if not validated or keep.metric in validated[-1].metrics:  # while the metric fails, nothing else takes their place
         spare += [entry for entry in ledger.entries if entry not in validated and _is_only_for_resuming(ledger, entry)]
     return [entry.step for entry in spare]

@@ -210,7 +210,7 @@ def spec_from(config: DictConfig, objective: Objective, teachers: tuple[Teacher,
         max_failed_share=config.distillation.teacher_requests.max_failed_share,
         max_outage_seconds=config.trainer.max_outage_seconds,
         environment=environment_of(config) if uses_openenv(config) else None,
-        keep_best=_keep_best_of(config),
+        keep_best=keep_best_of(config),
         keep_latest=_keep_latest_of(config),
         max_steps_without_learning=config.trainer.max_steps_without_learning,
         resume=resume_of(config),
@@ -268,7 +268,7 @@ def teacher_limits_of(config: DictConfig) -> Limits:
     return Limits(max(1, requests.max_concurrency // workers), tokens / workers, requests.timeout, requests.retries)
 
 
-def _keep_best_of(config: DictConfig) -> KeepBest | None:
+def keep_best_of(config: DictConfig) -> KeepBest | None:
     keep = config.trainer.keep_best
     lowest = keep.mode == "min" or (keep.mode == "auto" and keep.metric == TEACHER_KL_METRIC)
     return KeepBest(keep.count, keep.metric, lowest) if keep.count else None

@@ -176,7 +176,7 @@ class _Export:
         write_shards(tensors, headers, draft, rounding)
         shutil.rmtree(scratch, ignore_errors=True)
         if rounding.undoes_training:
-            raise UserError(f"In {dtype}, every weight rounds back to the untrained student's. Leave --dtype out.")
+            raise UserError(f"{dtype} rounds over 99% of what was learnt away. Leave --dtype out.")
         return dtype, size, rounding if rounds else None
 
 

@@ -104,9 +104,10 @@ def _stages_before(choice: Choice, launches: list[Launch]) -> Iterator[tuple[int
 
 def _changed(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     """With their earlier values."""
-    changes = changes_since(before, _as_config(now), base_defaults())
-    had = dict(settings_of(now)).keys() | {key for key, _ in settings_of(before)}
-    return {each.key: each.before for each in changes if each.key in had and not _OF_THE_SITE.fullmatch(each.key)}
+    old, new = dict(settings_of(before)), dict(settings_of(now))
+    differing = {key for key in old | new if old.get(key) != new.get(key) and not _OF_THE_SITE.fullmatch(key)}
+    changes = changes_since(before, _as_config(now), base_defaults()) if differing else []
+    return {each.key: each.before for each in changes if each.key in differing}
 
 
 def _as_config(resolved: Any) -> DictConfig:

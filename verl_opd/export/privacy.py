@@ -14,7 +14,7 @@ _NAMES_FILES = re.compile(r".*(path|_dir|_files?|\.tokenizer|served_model_name)"
 _NAMES_MODELS = re.compile(r".*(model\.path|(model|tokenizer|hf_config|adapter)_path|served_model_name)")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _IN_HUBS_CACHE = re.compile(r".*/models--([\w.-]+?)--([\w.-]+)/snapshots/\w+/?")
-_CHECKPOINT = re.compile(r".*?([^/]*)/global_step_(\d+)(/actor(/model)?/huggingface(/adapter)?)?/?")
+_CHECKPOINT = re.compile(r".*?([^/]*)/global_step_(\d+)(/actor(/.*)?)?/?")
 _URL = re.compile(r"(?i)\b(?!pkg://)[a-z][a-z0-9+]*://[^\s\"'<>]+")
 _URL_WITH_SECRET = re.compile(r"(?i)://([^/@\s\"']+@|[^\s\"']*[?&][\w-]*(key|token|secret|sig|signature|password)=)")
 # Not the slash of "</think>", "a/b" or "/no_think".

@@ -23,7 +23,7 @@ class Rounding:
 
     def __init__(self, untrained: dict[str, Stored]) -> None:
         self._untrained = untrained
-        self._error = self._update = self._update_left = 0.0
+        self._error = self._update = self._kept = 0.0
         self._has_all = bool(untrained)
 
     def add(self, name: str, trained: Tensor, cast: Tensor) -> None:
@@ -35,7 +35,7 @@ class Rounding:
             exact, rounded, before = (piece.float() for piece in pieces)
             self._error += float((rounded - exact).square().sum())
             self._update += float((exact - before).square().sum())
-            self._update_left += int((pieces[1] != before.to(cast.dtype)).sum())
+            self._kept += float((rounded - before.to(cast.dtype).float()) @ (exact - before))
 
     @property
     def share(self) -> float | None:
@@ -44,7 +44,8 @@ class Rounding:
 
     @property
     def undoes_training(self) -> bool:
-        return self._has_all and self._update > 0 and not self._update_left
+        """Whether next to nothing of the update, measured along its direction, is left."""
+        return self._has_all and self._update > 0 and self._kept < 0.01 * self._update
 
 
 def headers_as_cast(tensors: dict[str, Stored], dtype: torch.dtype | None, skeleton: Any) -> dict[str, Tensor]:

@@ -100,6 +100,7 @@ def test_no_file_has_a_key_an_address_or_a_local_path(tiny, tmp_path, monkeypatc
         *("+ray_kwargs.ray_init.runtime_env.env_vars.ANY=SECRET", f"trainer.default_local_dir={home}/run"),
         *(f"+{model}.override_config.judge_token=SECRET", "trainer.experiment_name=${oc.env:JUDGE_API_KEY}"),
         *("trainer.keep_best.count=1", f"trainer.keep_best.metric=val-core/{home}/math/acc/mean@1"),
+        f"+algorithm.token_weight.options.{home}/math=2",
         f"+data.apply_chat_template_kwargs.role={home}/role.txt",
     ]
     run = MadeUpRun(tmp_path, tiny.student, *overrides)

@@ -1,7 +1,10 @@
 """A run folder with real tiny students in it, as training leaves it, made without training."""
 
+import functools
 import json
 import shutil
+import tempfile
+from pathlib import Path
 
 import torch
 from omegaconf import OmegaConf
@@ -21,7 +24,22 @@ from verl_opd.runs.folder import RunFolder
 from verl_opd.runs.resume import Origin
 from verl_opd.secrecy import hide_secrets
 
-DEFAULTS = Defaults(lambda groups: config_with(*groups), verls_defaults)
+_preset = functools.cache(config_with)
+DEFAULTS = Defaults(lambda groups: _preset(*groups), verls_defaults)
+
+
+def stored(asked):
+    """The text of `config.yaml`, and the resolved config."""
+    with tempfile.TemporaryDirectory() as folder:
+        store_asked(asked, Path(folder))
+        resolved = hide_secrets(OmegaConf.to_container(asked, resolve=True))
+        resolved["verl_opd"]["facts"] = {"teachers": {name: {} for name in configured_teachers(asked.distillation)}}
+        return Path(folder, "config.yaml").read_text(), resolved
+
+
+@functools.cache
+def stored_with(*overrides):
+    return stored(config_with(*overrides))
 
 
 def edit_json(file, **changes):
@@ -32,19 +50,19 @@ class MadeUpRun:
     def __init__(self, root, student, *overrides, asked=None):
         self.folder, self.student, self.out = root / "run", student, root / "published" / "model"
         self.folder.mkdir()
-        files = (f"{STUDENT}={student}", f"{TEACHER}.model_path=org/teacher", f"data.train_files={root}/train.parquet")
-        self._overrides = ("algorithm=opd", *files, f"data.val_files={root}/val.parquet", *overrides)
+        files = (
+            f"{STUDENT}={student}",
+            f"{TEACHER}.model_path=org/teacher",
+            "data.train_files=/data/set/train.parquet",
+        )
+        self._overrides = ("algorithm=opd", *files, "data.val_files=/data/set/val.parquet", *overrides)
         self.launch(0, asked=asked)
 
     def launch(self, step, *overrides, asked=None):
-        asked = asked or config_with(*self._overrides, *overrides)
-        store_asked(asked, self.folder)
-        self.config = hide_secrets(OmegaConf.to_container(asked, resolve=True))
-        self.config["verl_opd"] |= {
-            "facts": {"teachers": {name: {} for name in configured_teachers(asked.distillation)}},
-            "fingerprints": fingerprints_of({STUDENT: str(self.student)}),
-            "tail": "bucket",
-        }
+        text, config = stored(asked) if asked else stored_with(*self._overrides, *overrides)
+        (self.folder / "config.yaml").write_text(text)
+        learnt = {"fingerprints": fingerprints_of({STUDENT: str(self.student)}), "tail": "bucket"}
+        self.config = config | {"verl_opd": config["verl_opd"] | learnt}
         RunFolder(self.folder).add_launch(step, {"verl": "0.9.1"}, self.config)
 
     def save(self, step, metrics=None, moved_by=0.05, place="huggingface", weights=True):

@@ -117,7 +117,7 @@ class Card:
         for key, value in settings_of(self._get("data.apply_chat_template_kwargs") or {}):
             if key != "chat_template":
                 public = self.privacy.setting(f"data.apply_chat_template_kwargs.{key}", value, is_declared=False)
-                yield f"Its chat template was given {code(f'{key}={shown(public)}')}"
+                yield f"Its chat template was given {code(f'{self.privacy.key(key)}={shown(public)}')}"
         if model.trust_remote_code:
             yield "It has code of its own, and loads with `trust_remote_code=True`"
 
@@ -179,7 +179,8 @@ class Card:
             if value or not _UNSCORED.fullmatch(name)
         }
         if scores:
-            keys = ("data.val_files", "data.max_response_length", f"{_SAMPLING}.n", f"{_SAMPLING}.temperature")
+            keys = [f"data.{name}" for name in ("val_files", "val_max_samples", "max_response_length")]
+            keys += [f"{_SAMPLING}.n", f"{_SAMPLING}.temperature"]
             settings = {key: self._validated_with(key) for key in keys}
             yield f"The run's validation of this checkpoint, {self._on(settings)}:"
             yield _bullets(f"{code(self.privacy.metric(name))}: {value:.4g}" for name, value in scores.items())
@@ -217,7 +218,8 @@ class Card:
     def _on(self, settings: dict[str, Any]) -> str:
         files = settings["data.val_files"]
         trained = " (also its training data)" if _paths(files) & _paths(self._get("data.train_files")) else ""
-        return f"on {self._shown('data.val_files', files)}{trained}, with {Evaluation(settings).sampling}"
+        part = f"at most {counted(most, 'prompt')} of " if (most := settings["data.val_max_samples"] or 0) > 0 else ""
+        return f"on {part}{self._shown('data.val_files', files)}{trained}, with {Evaluation(settings).sampling}"
 
     def _command(self) -> Iterator[str]:
         yield _block(["python -m verl.trainer.main_ppo", *self.command.overrides])

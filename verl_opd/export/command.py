@@ -161,7 +161,7 @@ class _Export:
         if skeleton:
             tensors, are_parted = without_tied_copies(tensors, skeleton)
             config = with_setting(config, "tie_word_embeddings", False) if are_parted else config
-        headers = headers_as_cast(tensors, asked and getattr(torch, asked), skeleton)
+        headers = headers_as_cast(tensors, getattr(torch, asked) if asked else None, skeleton)
         dtype = asked or dtype_name_of(headers.values()) or "float32"
         if "quantization_config" not in config:
             config = with_setting({key: each for key, each in config.items() if key != "torch_dtype"}, "dtype", dtype)

@@ -6,6 +6,7 @@ from typing import Any
 
 from verl_opd.config.fingerprints import STUDENT, stored_name
 from verl_opd.errors import UserError, first_line
+from verl_opd.export.privacy import hub_name
 from verl_opd.models.weights import BadFiles, find_file, find_json, weight_files
 from verl_opd.runs.fingerprint import fingerprint
 from verl_opd.runs.scores import select
@@ -38,8 +39,9 @@ def original_of(config: dict[str, Any], base: str | None, needs_weights: bool) -
     config_location = str(select(config, "actor_rollout_ref.model.hf_config_path") or location)
     if base and not find_json(config_location, "config.json"):
         config_location = base
-    with suppress(OSError, ValueError):
-        find_file(config_location, "config.json", download=True)
+    if hub_name(config_location) and not find_json(config_location, "config.json"):
+        with suppress(OSError, ValueError):
+            find_file(config_location, "config.json", download=True)
     found = None if is_another else find_json(config_location, "config.json")
     if base and not found:
         raise UserError(f"{named} {fault}. {_REMEDY}")

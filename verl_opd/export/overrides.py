@@ -13,14 +13,14 @@ from omegaconf import DictConfig, OmegaConf
 
 from verl_opd.config.changes import changes_since, keys_under, settings_of
 from verl_opd.config.guards.defaults import base_defaults
-from verl_opd.config.lookups import TRAINER_PREFIX, is_megatron, is_on_cpu
+from verl_opd.config.lookups import TRAINER_PREFIX, is_on_cpu
 from verl_opd.config.stored import VerlsDefaults, as_asked
 from verl_opd.config.teachers import DEFAULT_NAME
 from verl_opd.config.wording import as_literal, override
 from verl_opd.export.choice import Choice
 from verl_opd.export.privacy import Privacy
 from verl_opd.paths import CONFIGS
-from verl_opd.runs.folder import Launch
+from verl_opd.runs.folder import FORMAT_VERSION, Launch, check_format_version
 from verl_opd.runs.history import CONFIG_FILE
 from verl_opd.runs.scores import select
 
@@ -31,6 +31,7 @@ _OF_THE_SITE = keys_under(
     r"reward\.reward_model\.(nnodes|n_gpus_per_node)",
 )
 _TEACHER = re.compile(r"(?<=^distillation\.teacher_models\.)[^.]+")
+_SAFE_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _MODE = "trainer.v1.trainer_mode"
 
 
@@ -50,24 +51,19 @@ class Command:
 
 def command_of(choice: Choice, launches: list[Launch], defaults: Defaults, privacy: Privacy) -> Command:
     """What was asked for, wherever it differs from the preset. So a recipe is spelt out."""
-    ran = _as_config(choice.config)
-    is_shipped = (CONFIGS / "algorithm" / f"{ran.verl_opd.preset}.yaml").is_file()
-    groups = [f"algorithm={ran.verl_opd.preset if is_shipped else 'opd'}"]
-    groups += ["hardware=cpu"] * is_on_cpu(ran) + ["model_engine=megatron"] * is_megatron(ran)
-    preset = _settings(defaults.composed(groups))
+    preset = _settings(defaults.composed(groups := _groups_of(choice.config)))
     values = dict(settings_of(choice.config))
-    values[_MODE] = str(values.get(_MODE)).removeprefix(TRAINER_PREFIX)
-    if launches and (stored := _latest_asked(choice)):  # that launch may have come after this checkpoint
-        asked = _settings(as_asked(stored, defaults.verls))
+    if launches and (stored := _latest_stored(choice)):  # that launch may have come after this checkpoint
         later = _changed(choice.config, launches[-1].config)
-        asked = {key: value for key, value in asked.items() if key not in later or key in values}
+        asked = {key: value for key, value in _asked(stored, defaults).items() if key not in later}
         asked |= {key: values[key] for key in later if key in values}
     else:
-        asked = _settings(as_asked(ran, defaults.verls))
+        asked = _asked(_literal(choice.config), defaults)
 
     def word(key: str, value: Any) -> str:
         is_declared = _TEACHER.sub(DEFAULT_NAME, key) in preset
-        return _word(key if key in preset else f"+{key}", privacy.setting(key, value, is_declared))
+        value = privacy.setting(key, value.removeprefix(TRAINER_PREFIX) if key == _MODE else value, is_declared)
+        return _word(key if key in preset else f"+{privacy.key(key)}", value)
 
     overrides = [
         word(key, values.get(key) if "${" in str(value) else value)
@@ -82,11 +78,25 @@ def command_of(choice: Choice, launches: list[Launch], defaults: Defaults, priva
     return Command(groups + overrides, earlier)
 
 
-def _latest_asked(choice: Choice) -> DictConfig | None:
+def _groups_of(config: dict[str, Any]) -> list[str]:
+    preset = select(config, "verl_opd.preset")
+    groups = [f"algorithm={preset if (CONFIGS / 'algorithm' / f'{preset}.yaml').is_file() else 'opd'}"]
+    groups += ["hardware=cpu"] * is_on_cpu(DictConfig({"ray_kwargs": _literal(config.get("ray_kwargs"))}))
+    return groups + ["model_engine=megatron"] * (select(config, "actor_rollout_ref.actor.strategy") == "megatron")
+
+
+def _latest_stored(choice: Choice) -> dict[str, Any] | None:
+    file = choice.checkpoint.path.with_name(CONFIG_FILE)
     with suppress(FileNotFoundError, yaml.YAMLError):
-        stored = yaml.safe_load(choice.checkpoint.path.with_name(CONFIG_FILE).read_bytes())
-        return DictConfig(stored) if select(stored, "verl_opd.preset") else None
+        if select(stored := yaml.load(file.read_bytes(), _SAFE_LOADER), "verl_opd.preset"):
+            check_format_version(stored["verl_opd"].get("version", FORMAT_VERSION), file)
+            return dict(stored)
     return None
+
+
+def _asked(stored: dict[str, Any], defaults: Defaults) -> dict[str, Any]:
+    has_been_guarded = select(stored, "verl_opd.facts")
+    return _settings(as_asked(DictConfig(stored), defaults.verls)) if has_been_guarded else dict(settings_of(stored))
 
 
 def _stages_before(choice: Choice, launches: list[Launch]) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -106,19 +116,16 @@ def _changed(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     """With their earlier values."""
     old, new = dict(settings_of(before)), dict(settings_of(now))
     differing = {key for key in old | new if old.get(key) != new.get(key) and not _OF_THE_SITE.fullmatch(key)}
-    changes = changes_since(before, _as_config(now), base_defaults()) if differing else []
+    changes = changes_since(before, DictConfig(_literal(now)), base_defaults()) if differing else []
     return {each.key: each.before for each in changes if each.key in differing}
 
 
-def _as_config(resolved: Any) -> DictConfig:
-    def literal(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: literal(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return list(map(literal, value))
-        return as_literal(value) if isinstance(value, str) else value
-
-    return DictConfig(literal(resolved))
+def _literal(resolved: Any) -> Any:
+    if isinstance(resolved, dict):
+        return {key: _literal(each) for key, each in resolved.items()}
+    if isinstance(resolved, list):
+        return list(map(_literal, resolved))
+    return as_literal(resolved) if isinstance(resolved, str) else resolved
 
 
 def _settings(config: DictConfig) -> dict[str, Any]:

@@ -66,6 +66,10 @@ class Privacy:
         # A known path may have spaces in it.
         return _PATH.sub(HIDDEN, self._known_path.sub("/known/path", text))
 
+    def key(self, key: str) -> str:
+        """An option may be named after a file, as a weight for each data source is."""
+        return self.text(re.sub(r"(^|(?<=\.))[~/].*/", "", key))
+
     def metric(self, name: str) -> str:
         found = _METRIC.fullmatch(name)
         return f"{found[1]}{self.source(found[2])}{found[3]}" if found else self.text(name)
@@ -78,11 +82,13 @@ class Privacy:
         if isinstance(value, list):
             return [self.setting(key, each, is_declared) for each in value]
         if isinstance(value, Mapping):
-            return {name: self.setting(f"{key}.{name}", each, False) for name, each in value.items()}
+            return {self.key(name): self.setting(f"{key}.{name}", each, False) for name, each in value.items()}
         if not isinstance(value, str) or not value:
             return value
         name = key.rpartition(".")[2]
-        if name == "url" or not (is_declared or (_OPEN_GROUPS.fullmatch(key) and not _MAY_BE_SECRET.search(name))):
+        if key.endswith(".url") or not (
+            is_declared or (_OPEN_GROUPS.fullmatch(key) and not _MAY_BE_SECRET.search(name))
+        ):
             return HIDDEN
         if _NAMES_MODELS.fullmatch(key):
             return self.text(hub_name(value) or file_name(value))

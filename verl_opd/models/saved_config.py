@@ -22,7 +22,8 @@ def with_original_token_ids(saved: dict[str, Any], original: dict[str, Any], cho
         elif config.get(key) is not None:  # the class's default holds, as it did
             del config[key]
     if isinstance(text := saved.get("text_config"), dict):
-        config["text_config"] = with_original_token_ids(text, original.get("text_config", original), chosen)
+        nested = original.get("text_config")  # older files of some families are flat
+        config["text_config"] = with_original_token_ids(text, original if nested is None else nested, chosen)
     return config
 
 

@@ -146,6 +146,7 @@ def test_it_reports_as_it_was_stored(tmp_path, archive, shown):
     assert all(text in page for text in ("Validation KL to the teacher", *shown))
 
 
+@pytest.mark.slow
 def test_each_exports_and_loses_verls_pad_token(tmp_path, monkeypatch):
     exports, right, prompts = [], [], make_prompts(4)
     for archive in (E4169BF, B0331F3):

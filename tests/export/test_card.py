@@ -70,6 +70,7 @@ def test_any_text_is_one_span_of_code():
         assert (span.type, span.content) == ("code_inline", printable(text))
 
 
+@pytest.mark.slow
 def test_a_resume_with_other_settings_is_told_and_a_later_one_is_not(tiny, tmp_path):
     run = MadeUpRun(tmp_path, tiny.student, f"{ACTOR}.optim.lr=0.1")
     run.launch(1)  # as after a requeue

@@ -1,23 +1,26 @@
-"""The table that opens the report: a row for each run."""
+"""The tables that open the report: a row for each run, and the pass@k and fit of its latest evaluation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from verl_opd.report.formatting import short_number
 from verl_opd.report.runs import GRADIENT_STEPS, SCHEDULED_SHARE, SKIPPED_UPDATES, TOKENS, Run
+from verl_opd.runs.score_table import further_tables
+from verl_opd.runs.text_table import Table
 
 
 @dataclass(frozen=True)
 class Overview:
     headings: list[str]
     rows: list[tuple[Run, list[str]]]
+    tables: dict[int, list[Table]]  # by the index of a run that has been evaluated
 
 
 def overview(runs: Sequence[Run]) -> Overview:
     cells = [_cells(run) for run in runs]
     headings = [heading for heading in cells[0] if any(row[heading] for row in cells)]
     rows = [(run, [row[heading] for heading in headings]) for run, row in zip(runs, cells, strict=True)]
-    return Overview(headings, rows)
+    return Overview(headings, rows, {run.index: further_tables(run.evaluations[-1]) for run in runs if run.evaluations})
 
 
 def _cells(run: Run) -> dict[str, str]:

@@ -27,6 +27,7 @@ from verl_opd.report.runs import (
 
 # For each run, in order: the x of each of its steps.
 XAxis = Sequence[Mapping[int, float]]
+_PASS_AT_K = re.compile(r"val-aux/(?P<source>.+)/(?:acc|reward)/pass@(?P<k>\d+)")
 
 
 class LegendEntry(NamedTuple):
@@ -62,6 +63,7 @@ def curve_panels(runs: Sequence[Run], axes: Mapping[str, XAxis]) -> list[Panel]:
         **{match[0]: f"KL to the teacher {match['name']}" for match in _matching(TEACHERS_KL, runs)},
         REWARD: "Training reward",
         **_validation_titles(runs),
+        **_pass_titles(runs),
         TEACHER_KL: "Validation KL to the teacher",
         LENGTH: "Answer length, in tokens",
         TRUNCATED: "Share cut off at the length limit",
@@ -103,6 +105,16 @@ def _validation_titles(runs: Sequence[Run]) -> dict[str, str]:
         source = "" if match["source"] == "default" else f": {match['source']}"
         titles[match[0]] = f"Validation {'accuracy' if match['kind'] == 'acc' else 'reward'}{source}"
     return titles
+
+
+def _pass_titles(runs: Sequence[Run]) -> dict[str, str]:
+    """For each data source, the largest k that each run has."""
+    shown = {}
+    for run in runs:
+        by_k = sorted(_matching(_PASS_AT_K, [run]), key=lambda match: int(match["k"]))
+        for source, match in {match["source"]: match for match in by_k}.items():
+            shown[match[0]] = f"Validation pass@{match['k']}{'' if source == 'default' else f': {source}'}"
+    return shown
 
 
 def _curve_panel(title: str, metric: str, runs: Sequence[Run], axes: Mapping[str, XAxis]) -> Panel:

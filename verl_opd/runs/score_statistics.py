@@ -2,11 +2,34 @@
 
 import math
 from collections.abc import Collection, Sequence
-from statistics import NormalDist
+from dataclasses import dataclass
+from statistics import NormalDist, fmean
 
 _Z = NormalDist().inv_cdf(0.975)
 _FLIPS = 4000
 _SIGNS_AT_ONCE = 1_000_000
+
+
+@dataclass(frozen=True)
+class PromptScores:
+    """A figure of each distinct prompt, such as its mean score."""
+
+    scored: dict[str, float]  # without the answers whose reward failed
+    at_worst: dict[str, float]  # with those at the bottom of the scale
+    at_best: dict[str, float]
+
+    @property
+    def score(self) -> float | None:
+        return fmean(self.scored.values()) if self.scored else None
+
+    def interval(self, scale: tuple[float, float]) -> tuple[float, float]:
+        return lower_limit(list(self.at_worst.values()), scale[0]), upper_limit(list(self.at_best.values()), scale[1])
+
+    def is_better_than(self, other: "PromptScores", candidates: int = 1) -> bool:
+        """Whatever the failed answers would have scored."""
+        shared = [prompt for prompt in self.at_worst if prompt in other.at_best]
+        ours, theirs = ([scores[prompt] for prompt in shared] for scores in (self.at_worst, other.at_best))
+        return sum(ours) > sum(theirs) and differ_beyond_noise(ours, theirs, candidates)
 
 
 def scale_of(scores: Collection[float]) -> tuple[float, float]:
@@ -27,12 +50,18 @@ def lower_limit(by_prompt: Sequence[float], lowest: float) -> float:
     if not squares:
         return lowest
     prize = squares / total
-    wins = total / prize
+    return lowest + prize * lower_share(total / prize, count)
+
+
+def lower_share(wins: float, count: int) -> float:
+    """The lower limit of the share of wins, which need not be whole."""
+    if wins <= 0:
+        return 0.0
     # Without this correction, Wilson's interval covers 84% of the time at some means. Its two numbers are about the
     # least for which exact binomial sums give 93% at every mean and count.
     wins = max(0.0, wins - 0.7 / wins - 2 / count)
     share = (wins + _Z**2 / 2 - _Z * math.sqrt(wins * (1 - wins / count) + _Z**2 / 4)) / (count + _Z**2)
-    return lowest + prize * max(0.0, share)
+    return max(0.0, share)
 
 
 def upper_limit(by_prompt: Sequence[float], highest: float) -> float:

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from verl_opd.errors import printable
-from verl_opd.runs.score_statistics import differ_beyond_noise, lower_limit, scale_of, upper_limit
+from verl_opd.runs.fit_table import fit_metrics, fit_table
+from verl_opd.runs.pass_table import pass_metrics, pass_table
+from verl_opd.runs.score_statistics import PromptScores, scale_of
 from verl_opd.runs.scores import BASE, Evaluation, ModelScores
+from verl_opd.runs.text_table import Table, aligned
 
 HEADINGS = (
     "Data source",
@@ -46,25 +49,6 @@ class Row:
         ]
 
 
-@dataclass(frozen=True)
-class _Prompts:
-    """The mean score of each distinct prompt."""
-
-    scored: dict[str, float]  # without the answers whose reward failed
-    at_worst: dict[str, float]  # with those at the bottom of the scale
-    at_best: dict[str, float]
-
-    @property
-    def score(self) -> float | None:
-        return fmean(self.scored.values()) if self.scored else None
-
-    def is_better_than(self, other: "_Prompts", candidates: int = 1) -> bool:
-        """Whatever the failed answers would have scored."""
-        shared = [prompt for prompt in self.at_worst if prompt in other.at_best]
-        ours, theirs = ([scores[prompt] for prompt in shared] for scores in (self.at_worst, other.at_best))
-        return sum(ours) > sum(theirs) and differ_beyond_noise(ours, theirs, candidates)
-
-
 class _Source:
     """All models on one data source."""
 
@@ -76,7 +60,7 @@ class _Source:
         self.base = self.prompts_of(each for each in self.models if each.name == BASE)
         self.teachers = self.prompts_of(each for each in self.models if each.is_teacher)
 
-    def prompts_of(self, models: Iterable[ModelScores]) -> _Prompts:
+    def prompts_of(self, models: Iterable[ModelScores]) -> PromptScores:
         sums: dict[str, float] = defaultdict(float)
         scored: dict[str, int] = defaultdict(int)
         failed: dict[str, int] = defaultdict(int)
@@ -90,20 +74,19 @@ class _Source:
             {each: (sums[each] + failed[each] * end) / (scored[each] + failed[each]) for each in sums}
             for end in self.scale
         )
-        return _Prompts({each: sums[each] / scored[each] for each in sums if scored[each]}, at_worst, at_best)
+        return PromptScores({each: sums[each] / scored[each] for each in sums if scored[each]}, at_worst, at_best)
 
 
 def rows_of(evaluation: Evaluation) -> list[Row]:
     rows = []
     for source in _sources(evaluation):
-        start, goal, (lowest, highest) = source.base.score, source.teachers.score, source.scale
+        start, goal = source.base.score, source.teachers.score
         for model in source.models:
             prompts, interval, closed = source.prompts_of([model]), None, None
             score = prompts.score
             if score is not None and evaluation.first_copies is not None:
-                worst, best = list(prompts.at_worst.values()), list(prompts.at_best.values())
-                interval = lower_limit(worst, lowest), upper_limit(best, highest)
-            if score is not None and start is not None and goal is not None and goal > start and _is_checkpoint(model):
+                interval = prompts.interval(source.scale)
+            if score is not None and start is not None and goal is not None and goal > start and model.is_checkpoint:
                 closed = (score - start) / (goal - start)
             rows.append(Row(source.name, model, len(prompts.at_worst), score, interval, closed))
     return rows
@@ -133,23 +116,32 @@ def verdicts(evaluation: Evaluation) -> list[str]:
     return list(map(printable, lines))
 
 
+def further_tables(evaluation: Evaluation) -> list[Table]:
+    return [table for table in (pass_table(evaluation), fit_table(evaluation)) if table]
+
+
 def as_text(evaluation: Evaluation) -> str:
-    table = [list(HEADINGS), *(row.cells() for row in rows_of(evaluation))]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    aligned = [str.ljust] * 2 + [str.rjust] * (len(HEADINGS) - 2)
-    lines = [
-        "  ".join(align(cell, width) for align, cell, width in zip(aligned, cells, widths, strict=True))
-        for cells in table
-    ]
-    return "\n".join([*lines, "", *verdicts(evaluation)]).rstrip()
+    scores = [*aligned(HEADINGS, [row.cells() for row in rows_of(evaluation)]), "", *verdicts(evaluation)]
+    return "\n\n".join(["\n".join(scores).rstrip(), *(table.as_text() for table in further_tables(evaluation))])
+
+
+def metrics_by_model(evaluation: Evaluation) -> dict[str, dict[str, float]]:
+    """verl's, with pass@k and each teacher's fit."""
+    metrics = {model.name: model.metrics for model in evaluation.models}
+    for name, more in (*pass_metrics(evaluation).items(), *fit_metrics(evaluation).items()):
+        metrics[name] = metrics.get(name, {}) | more
+    return metrics
 
 
 def _verdicts_on(source: _Source) -> Iterable[str]:
     rows = len({row for model in source.models for row in model.sources[source.name].rows})
     if (distinct := len(source.prompts_of(source.models).at_worst)) < rows:
         yield f"its {rows:,} rows hold {distinct:,} distinct prompt(s), and each of those counts once."
-    if source.base.scored and source.teachers.scored and not source.teachers.is_better_than(source.base):
-        yield "the teacher is not better than the untrained student by more than noise."
+    teachers = {each.name: source.prompts_of([each]) for each in source.models if each.is_teacher}
+    are_rivals = sum(len(each.at_worst) for each in teachers.values()) > len(source.teachers.at_worst)
+    for name, prompts in teachers.items() if are_rivals else [("", source.teachers)]:
+        if source.base.scored and prompts.scored and not prompts.is_better_than(source.base):
+            yield f"{f'the teacher {name}'.rstrip()} is not better than the untrained student by more than noise."
     students = {each.name: source.prompts_of([each]) for each in source.models if not each.is_teacher}
     scores = {name: score for name, prompts in students.items() if (score := prompts.score) is not None}
     if scores and len(students) > 1:
@@ -161,9 +153,4 @@ def _verdicts_on(source: _Source) -> Iterable[str]:
 
 
 def _sources(evaluation: Evaluation) -> list[_Source]:
-    names = sorted({source for model in evaluation.models for source in model.sources})
-    return [_Source(evaluation, name) for name in names]
-
-
-def _is_checkpoint(model: ModelScores) -> bool:
-    return not model.is_teacher and model.name != BASE
+    return [_Source(evaluation, name) for name in evaluation.sources]

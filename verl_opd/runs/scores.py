@@ -1,6 +1,6 @@
 """What `verl-opd eval` has found, as it is stored in the run folder."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,11 @@ from verl_opd.secrecy import hide_secrets
 
 SCORES_FOLDER = "scores"
 BASE = "base"
-_SAMPLING = "actor_rollout_ref.rollout.val_kwargs"
+SAMPLING = "actor_rollout_ref.rollout.val_kwargs"
 # A score can stand beside a run's validation only if these are the same.
 _SETTINGS = (
     *(f"data.{key}" for key in ("val_files", "val_max_samples", "max_prompt_length", "max_response_length")),
-    *(f"{_SAMPLING}.{key}" for key in ("temperature", "top_p", "top_k", "n")),
+    *(f"{SAMPLING}.{key}" for key in ("temperature", "top_p", "top_k", "n")),
     "data.apply_chat_template_kwargs",
     "reward.custom_reward_function",
 )
@@ -31,6 +31,7 @@ class SourceScores:
     extremes: list[float] = field(default_factory=list)  # the lowest and the highest score of an answer
     failed: dict[str, int] = field(default_factory=dict)  # by row, the answers whose reward failed
     answers_per_row: int = 1
+    by_answer: dict[str, list[float]] = field(default_factory=dict)  # by row; empty in a file that has only the means
 
     @property
     def rows(self) -> list[str]:
@@ -49,6 +50,39 @@ class ModelScores:
     def failures(self) -> int:
         return sum(sum(found.failed.values()) for found in self.sources.values())
 
+    @property
+    def is_checkpoint(self) -> bool:
+        return not self.is_teacher and self.name != BASE
+
+
+@dataclass(frozen=True)
+class AnswerFit:
+    """One teacher on one answer of the untrained student."""
+
+    row: str
+    score: float | None
+    tokens: int
+    # Means over those tokens, named as in training.
+    topk_reverse_kl: float
+    overlap_ratio: float
+    student_mass: float
+    teacher_mass: float
+    sampled_reverse_kl: float
+
+
+FIT_MEANS = tuple(each.name for each in fields(AnswerFit))[3:]
+
+
+@dataclass(frozen=True)
+class TeacherFit:
+    name: str
+    topk: int
+    temperature: float
+    by_bytes: bool = False
+    sources: dict[str, list[AnswerFit]] = field(default_factory=dict)
+    left_out: dict[str, int] = field(default_factory=dict)  # answers, by the reason
+    failure: str | None = None  # why it read none
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -57,6 +91,7 @@ class Evaluation:
     time: str = field(default_factory=lambda: datetime.now(timezone.utc).isoformat(timespec="microseconds"))
     # For each row that repeats a prompt, the first row with it. None in a file that does not say.
     first_copies: dict[str, str] | None = None
+    fits: list[TeacherFit] = field(default_factory=list)
 
     def save(self, run_folder: Path) -> Path:
         path = run_folder / SCORES_FOLDER / f"{self.time.partition('+')[0].replace(':', '-')}.json"
@@ -64,8 +99,16 @@ class Evaluation:
         return path
 
     @property
+    def sources(self) -> list[str]:
+        return sorted({source for model in self.models for source in model.sources})
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.settings.get(f"{SAMPLING}.temperature") == 0 or self.settings.get(f"{SAMPLING}.top_k") == 1
+
+    @property
     def sampling(self) -> str:
-        count, temperature = (self.settings[f"{_SAMPLING}.{key}"] for key in ("n", "temperature"))
+        count, temperature = (self.settings[f"{SAMPLING}.{key}"] for key in ("n", "temperature"))
         how = f"at temperature {temperature:g}" if temperature else "greedy"
         longest = self.settings["data.max_response_length"]
         return f"{count:,} answer{'s' * (count > 1)} for each prompt, {how}, of up to {longest:,} tokens"

@@ -1,11 +1,17 @@
 """Turns a training launch into that of `verl-opd eval`, and refuses what that command cannot do."""
 
+import copy
+from dataclasses import asdict
+
 from omegaconf import DictConfig
 
+from verl_opd.config.guards import inputs
 from verl_opd.config.guards.facts import Facts
-from verl_opd.config.guards.findings import MODEL, Findings, Refusal, Rewrite
+from verl_opd.config.guards.findings import MODEL, Caution, Findings, Refusal, Rewrite
 from verl_opd.config.guards.reward_rules import HOW_TO_SCORE, sources_of_validation
 from verl_opd.config.lookups import is_megatron
+from verl_opd.config.routing import EVERY_ROW
+from verl_opd.config.teachers import describe_teachers
 from verl_opd.runs.scores import BASE
 
 
@@ -17,6 +23,31 @@ def nothing_is_trained(config: DictConfig, facts: Facts) -> Findings:
     yield from (Rewrite(f"trainer.keep_best.{key}", None, None) for key in ("count", "metric"))
     # Checkpoints are read as transformers reads them, so their ranks and engine need not be this launch's.
     yield Rewrite("trainer.resume_mode", "disable", None)
+
+
+def candidates_are_described(config: DictConfig, facts: Facts) -> Findings:
+    """Teachers without keys, whose names choose no row, cannot be meant for routing. Each then gets every row."""
+    yield from inputs.teachers_are_described(config, facts)
+    column, entries = config.distillation.teacher_key, config.distillation.teacher_models
+    routed = [teacher.name for teacher in facts.teachers if teacher.key != EVERY_ROW]
+    if not routed or facts.may_hide_columns or any(entries[name].key is not None for name in routed):
+        return
+    if any(
+        column in table.column_names and set(map(str, table[column])) & {*routed} for table in facts.tables.values()
+    ):
+        return
+    keyed = copy.deepcopy(config)
+    for name in routed:
+        keyed.distillation.teacher_models[name].key = EVERY_ROW
+    summaries = {name: asdict(files.summary) for name, files in facts.teacher_files.items()}
+    facts.teachers = describe_teachers(keyed, summaries)
+    yield Caution(f"No key routes a row to {' or '.join(routed)}, so each teacher gets every row of data.val_files.")
+
+
+def candidates_get_every_row(config: DictConfig, facts: Facts) -> Findings:
+    for teacher in facts.teachers:
+        if len(facts.teachers) > 1 and teacher.key == EVERY_ROW:
+            yield Rewrite(teacher.setting("key"), EVERY_ROW, None)
 
 
 def scores_can_be_given(config: DictConfig, facts: Facts) -> Findings:

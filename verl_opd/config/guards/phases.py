@@ -160,11 +160,17 @@ TRAINING = Phases(
         *folder_rules.RULES,
     ),
 )
+_OF_TRAINING_ALONE = (untried_rules.training_has_run, routing_rules.teachers_can_share_a_row)
 EVALUATION = replace(
     TRAINING,
     read=(evaluation_rules.nothing_is_trained, *TRAINING.read),
+    learn=tuple(
+        evaluation_rules.candidates_are_described if rule is inputs.teachers_are_described else rule
+        for rule in TRAINING.learn
+    ),
+    decide=(evaluation_rules.candidates_get_every_row, *TRAINING.decide),
     refuse=(
-        *(rule for rule in TRAINING.refuse if rule is not untried_rules.training_has_run),
+        *(rule for rule in TRAINING.refuse if rule not in _OF_TRAINING_ALONE),
         evaluation_rules.scores_can_be_given,
     ),
 )

@@ -1,10 +1,10 @@
-"""The whole of `verl-opd eval`: check, start Ray once, validate each model in turn, and store the scores."""
+"""The whole of `verl-opd eval`: check, start Ray once, validate each model in turn, and measure each teacher's fit."""
 
 import copy
 import sys
 import tempfile
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,8 +17,11 @@ from tqdm import tqdm
 from verl_opd.config.guards import guard_evaluation
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.paths import anchor_paths
+from verl_opd.config.spec import spec_of
 from verl_opd.errors import UserError, first_line, original_error, printable
 from verl_opd.integration.evaluate import subjects
+from verl_opd.integration.evaluate.answers import Answer, AnswerId, chosen_answers
+from verl_opd.integration.evaluate.fit import FitMeter, unmeasured
 from verl_opd.integration.evaluate.repeats import first_copies
 from verl_opd.integration.evaluate.subjects import Subject
 from verl_opd.integration.evaluate.validator import Validator
@@ -28,11 +31,11 @@ from verl_opd.integration.launch.inspector import VerlInspector
 from verl_opd.integration.plugin import hooks_required
 from verl_opd.integration.standalone.engines import devices_of, start_engines, started_ray
 from verl_opd.models.merging import save_merged
-from verl_opd.runs.scores import BASE, Evaluation, ModelScores, settings_of
+from verl_opd.runs.scores import BASE, Evaluation, ModelScores, TeacherFit, settings_of
 
 
-def evaluate(overrides: Sequence[str]) -> Iterator[Evaluation]:
-    """Yields the evaluation so far after each model, once it is stored. Raises at the end if a model has failed."""
+def evaluate(overrides: Sequence[str], fit_answers: int) -> Iterator[Evaluation]:
+    """Yields the evaluation so far after each model and fit, once stored. Raises at the end if a model has failed."""
     with hooks_required():
         config, facts, cautions = guard_evaluation(compose_with_preset(overrides), VerlInspector())
     anchor_paths(config, facts.teachers)
@@ -47,7 +50,12 @@ def evaluate(overrides: Sequence[str]) -> Iterator[Evaluation]:
             config.openenv.url = stack.enter_context(serve(config.openenv.app))
         models, left_out = _subjects(config, facts, overrides)
         loop = config.actor_rollout_ref.rollout.agent.default_agent_loop
-        evaluation = Evaluation(settings, first_copies=first_copies(models[0].rows, loop, config.data.prompt_key))
+        evaluation = Evaluation(
+            settings, first_copies=(copies := first_copies(models[0].rows, loop, config.data.prompt_key))
+        )
+        per_row = config.actor_rollout_ref.rollout.val_kwargs.n
+        kept = chosen_answers(models[0].rows, per_row, copies, fit_answers if facts.teachers else 0)
+        answers: list[Answer] = []
         names = ", ".join(model.name for model in models)
         plan = f"Validating {names} on {len(models[0].rows):,} prompt(s): {evaluation.sampling}."
         print(*map(printable, (plan, *cautions, *left_out)), sep="\n", flush=True)
@@ -69,7 +77,8 @@ def evaluate(overrides: Sequence[str]) -> Iterator[Evaluation]:
                     session.close()
                     validator, is_spent = session.enter_context(_validator_for(widest)), False
                 try:
-                    scores = _validate(validator, model, folder)
+                    scores, its_answers = _validate(validator, model, folder, kept if model is models[0] else ())
+                    answers += its_answers
                 except Exception as error:  # each loader has its own error for a missing file
                     is_spent = True
                     if model.has_vanished():
@@ -78,6 +87,13 @@ def evaluate(overrides: Sequence[str]) -> Iterator[Evaluation]:
                         failures[model.name] = _reported(model, error)
                     continue
             evaluation.models.append(scores)
+            evaluation.save(folder)
+            yield evaluation
+        if answers and is_spent:
+            session.close()
+            session.enter_context(_validator_for(widest))
+        for fit in _fits(config, answers, widest.config.actor_rollout_ref.rollout.n_gpus_per_node):
+            evaluation.fits.append(fit)
             evaluation.save(folder)
             yield evaluation
         if failures:
@@ -126,11 +142,12 @@ def _is_the_base(model: Subject, base: Subject) -> bool:
     return model.teacher is not None and is_alike
 
 
-def _validate(validator: Any, model: Subject, folder: Path) -> ModelScores:
-    total = len(model.rows) * model.config.actor_rollout_ref.rollout.val_kwargs.n
-    name, pause = printable(model.name), 0.1 if sys.stderr.isatty() else 10
+def _validate(
+    validator: Any, model: Subject, folder: Path, kept: Collection[AnswerId]
+) -> tuple[ModelScores, list[Answer]]:
+    total, name = len(model.rows) * model.config.actor_rollout_ref.rollout.val_kwargs.n, printable(model.name)
     with (
-        tqdm(desc=f"{name}: loading", total=total, unit=" answers", mininterval=pause) as bar,
+        _bar(f"{name}: loading", total) as bar,
         _loadable(model, folder) as config,
     ):
         if not model.url:
@@ -139,20 +156,49 @@ def _validate(validator: Any, model: Subject, folder: Path) -> ModelScores:
             raise FileNotFoundError(name)
         bar.set_description(name, refresh=False)
         bar.reset()
-        result = validator.validate.remote(config, model.rows, model.stop_ids, model.teacher if model.url else None)
+        served = model.teacher if model.url else None
+        result = validator.validate.remote(config, model.rows, model.stop_ids, served, kept)
         try:
-            while not ray.wait([result], timeout=1)[0]:
-                done, notices = ray.get(validator.progress.remote())
-                bar.update(done - bar.n)
-                for notice in notices:
-                    bar.write(printable(notice), file=sys.stderr)
-            sources, metrics, last_failure = ray.get(result)
-            bar.update(total - bar.n)
+            sources, metrics, last_failure, answers = _awaited(validator, result, bar)
             if not model.url:
                 ray.get(validator.stop.remote())
         except ray.exceptions.RayError as error:
             raise UserError(f"{name} cannot be validated: {printable(first_line(original_error(error)))}.") from error
-    return ModelScores(model.name, model.teacher is not None, sources, metrics, last_failure)
+    return ModelScores(model.name, model.teacher is not None, sources, metrics, last_failure), answers
+
+
+def _fits(config: DictConfig, answers: list[Answer], devices: int) -> Iterator[TeacherFit]:
+    """A failure is stored with its cause, and costs no score and no other teacher's fit."""
+    spec, meter = spec_of(config), None
+    for index, teacher in enumerate(spec.teachers):
+        if not (total := sum(teacher.fits(answer.row.get(spec.teacher_key)) for answer in answers)):
+            continue
+        meter = meter or ray.remote(FitMeter).options(num_gpus=devices).remote(config, answers)
+        try:
+            with _bar(f"{printable(teacher.name)}: fit", total) as bar:
+                fit = _awaited(meter, meter.measure.remote(index), bar)
+        except ray.exceptions.RayError as error:
+            ray.kill(meter)  # which frees whatever it holds
+            cause, meter = original_error(error), None
+            kind = "" if isinstance(cause, UserError) else f"{type(cause).__name__}: "
+            remedy = "" if teacher.url else " If transformers cannot run it here, serve it, and set its url."
+            fit = unmeasured(spec, index, f"{kind}{first_line(cause)}.{remedy}")
+        yield fit
+
+
+def _bar(title: str, answers: int) -> tqdm:
+    return tqdm(desc=title, total=answers, unit=" answers", mininterval=0.1 if sys.stderr.isatty() else 10)
+
+
+def _awaited(actor: Any, result: Any, bar: tqdm) -> Any:
+    while not ray.wait([result], timeout=1)[0]:
+        done, notices = ray.get(actor.progress.remote())
+        bar.update(done - bar.n)
+        for notice in notices:
+            bar.write(printable(notice), file=sys.stderr)
+    value = ray.get(result)
+    bar.update(bar.total - bar.n)
+    return value
 
 
 @contextmanager

@@ -4,8 +4,8 @@ import asyncio
 import copy
 import inspect
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -14,21 +14,26 @@ import ray
 from omegaconf import DictConfig
 from verl.experimental.agent_loop.agent_loop import AgentLoopWorker
 
-from verl_opd.config.lookups import uses_openenv
+from verl_opd.config.lookups import TOOL_LOOP, uses_openenv
 from verl_opd.config.spec import environment_of
 from verl_opd.config.teachers import Teacher
 from verl_opd.errors import UserError, first_line, original_error
+from verl_opd.integration.evaluate.answers import Answer, AnswerId
 from verl_opd.integration.evaluate.repeats import source_of
 from verl_opd.integration.evaluate.served import ServedClient
 from verl_opd.integration.registries.user_libraries import import_user_libraries
-from verl_opd.integration.rollout.prompting import row_for_its_loop, student_template
+from verl_opd.integration.rollout.prompting import row_for_its_loop, student_template, tool_schemas, tools_shown
 from verl_opd.integration.rollout.reward_actor import RewardManager
 from verl_opd.integration.rollout.scoring import UNSCORED, EpisodeScorer, complete, mark_unscored, metrics_of_the_scored
+from verl_opd.integration.rollout.teacher_prompts import Context
+from verl_opd.integration.rollout.tool_loop import RECORDED_TOOL_LOOP
 from verl_opd.integration.standalone.engines import Engines, requests_in_flight
 from verl_opd.rewards.failures import RewardFailed
 from verl_opd.runs.scores import SourceScores
 from verl_opd.services.outages import until_one_fails, watch_for_outages
+from verl_opd.teachers.transcripts import Exchange
 from verl_opd.teachers.writing import UrlWriter
+from verl_opd.training.reports import EXCHANGES
 from verl_opd.training.rollout_watch import VALIDATION_FAILURES
 
 
@@ -41,13 +46,28 @@ class _Episode:
     length: int
     is_truncated: bool
     failure: str | None  # of its reward
+    answer: Answer | None = None  # if the teachers are to read it
+
+    @property
+    def score(self) -> float | None:
+        """As in verl's val-core, an accuracy goes before the reward."""
+        return None if UNSCORED in self.values else float(self.values.get("acc", self.values["reward"]))
 
 
 class _Worker(AgentLoopWorker):
-    def __init__(self, config: DictConfig, client: Any, stop_ids: list[int], reward_workers: list[Any]) -> None:
+    def __init__(
+        self,
+        config: DictConfig,
+        client: Any,
+        stop_ids: list[int],
+        reward_workers: list[Any],
+        kept: Collection[AnswerId],
+    ) -> None:
         super().__init__(config, client, {}, reward_workers)
         self._stop_ids, self._template = stop_ids, student_template(self)
         self._scorer = EpisodeScorer(self, trains_on_rewards=False)
+        self._kept, self._tools_of_rows = kept, dict[str, list[Any]]()
+        self._records_tools = bool(kept) and any(each.by_bytes for each in config.verl_opd.facts.teachers.values())
 
     async def play(self, row: dict[str, Any], session: int) -> _Episode:
         settings = self.rollout_config.val_kwargs
@@ -58,7 +78,10 @@ class _Worker(AgentLoopWorker):
         trajectory = {"step": 0, "sample_index": row.get("index", 0), "rollout_n": session, "validate": True}
         # A prompt's answers must not share what an agent loop or a reward may write into, such as `extra_info`.
         row = {"agent_name": self.rollout_config.agent.default_agent_loop, "global_steps": 0} | copy.deepcopy(row)
+        self._tools_of_rows[row["uid"]] = tools_shown(row, tool_schemas(self))
         row = row_for_its_loop(row, self._template)
+        if self._records_tools and row["agent_name"] == TOOL_LOOP:
+            row["agent_name"] = RECORDED_TOOL_LOOP
         episode: _Episode = await self._run_agent_loop(sampling, trajectory, trace=False, session_id=session, **row)
         return episode
 
@@ -66,13 +89,14 @@ class _Worker(AgentLoopWorker):
         outputs = output if isinstance(output, list) else [output]
         for each in outputs:
             complete(each, self._stop_ids, has_log_probs=False)
-        last, failure = outputs[-1], None
+        tools, last, failure = self._tools_of_rows[row["uid"]], outputs[-1], None
+        contexts = [Context(tools, each.extra_fields.pop(EXCHANGES, [Exchange()])) for each in outputs]
         try:
             await self._scorer.score(outputs, row)
         except RewardFailed as error:
             mark_unscored(last)
             failure = str(error)
-        return _Episode(
+        episode = _Episode(
             source=source_of(row),
             uid=row["uid"],
             values={"reward": float(last.reward_score)} | last.extra_fields["reward_extra_info"],
@@ -81,6 +105,11 @@ class _Worker(AgentLoopWorker):
             is_truncated=last.extra_fields["truncated"],
             failure=failure,
         )
+        if (row["uid"], row["session_id"]) not in self._kept:
+            return episode
+        text = self.tokenizer.decode(outputs[0].response_ids, skip_special_tokens=True)
+        shown = None if failure else episode.values | {"text": text}
+        return replace(episode, answer=Answer(row, list(zip(outputs, contexts, strict=True)), episode.score, shown))
 
 
 class Validator(Engines):
@@ -94,14 +123,19 @@ class Validator(Engines):
         return len(self._episodes), notices
 
     async def validate(
-        self, config: DictConfig, rows: list[dict[str, Any]], stop_ids: list[int], served: Teacher | None
-    ) -> tuple[dict[str, SourceScores], dict[str, float], str | None]:
-        """The scores, verl's metrics, and the last failure of a reward."""
+        self,
+        config: DictConfig,
+        rows: list[dict[str, Any]],
+        stop_ids: list[int],
+        served: Teacher | None,
+        kept: Collection[AnswerId],
+    ) -> tuple[dict[str, SourceScores], dict[str, float], str | None, list[Answer]]:
+        """The scores, verl's metrics, the last failure of a reward, and the answers that were to be `kept`."""
         import_user_libraries(config.actor_rollout_ref.model.external_lib)
         self._episodes, self._failures = [], []
         rollout, requests = config.actor_rollout_ref.rollout, config.distillation.teacher_requests
         rewards = RewardManager(config).reward_loop_workers  # for each model, since they decode with its tokenizer
-        worker = _Worker(config, None if served else self.client, stop_ids, rewards)
+        worker = _Worker(config, None if served else self.client, stop_ids, rewards, kept)
         in_flight, deadline = requests_in_flight(config), config.trainer.max_outage_seconds
         services, watchers, server = [], [], None
         if served:
@@ -126,7 +160,8 @@ class Validator(Engines):
         await asyncio.gather(*map(_ended, rewards))
         episodes = sorted(self._episodes, key=lambda episode: int(episode.uid))
         metrics = _verls_metrics(episodes) | {VALIDATION_FAILURES: len(self._failures)}
-        return _by_source(episodes, rollout.val_kwargs.n), metrics, next(reversed(self._failures), None)
+        sources, last_failure = _by_source(episodes, rollout.val_kwargs.n), next(reversed(self._failures), None)
+        return sources, metrics, last_failure, [episode.answer for episode in episodes if episode.answer]
 
     async def _one_at_a_time(
         self, worker: _Worker, waiting: Iterator[tuple[dict[str, Any], int]], answers: int, max_failed_share: float
@@ -175,8 +210,8 @@ def _by_source(episodes: list[_Episode], answers_per_row: int) -> dict[str, Sour
         of_source = [episode for episode in episodes if episode.source == source]
         scores: dict[str, list[float]] = defaultdict(list)
         for episode in of_source:
-            if UNSCORED not in episode.values:  # as in verl's val-core, an accuracy goes before the reward
-                scores[episode.uid].append(float(episode.values.get("acc", episode.values["reward"])))
+            if episode.score is not None:
+                scores[episode.uid].append(episode.score)
         every_score = [score for values in scores.values() for score in values]
         found[source] = SourceScores(
             by_prompt={uid: fmean(values) for uid, values in scores.items()},
@@ -186,6 +221,7 @@ def _by_source(episodes: list[_Episode], answers_per_row: int) -> dict[str, Sour
             extremes=[min(every_score), max(every_score)] if every_score else [],
             failed=dict(Counter(episode.uid for episode in of_source if episode.failure)),
             answers_per_row=answers_per_row,
+            by_answer=dict(scores),
         )
     return found
 

@@ -15,9 +15,8 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopOutput, DictConfigW
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ, AgentLoopWorkerTQ
 
 from verl_opd.config.guards.findings import LOSS
-from verl_opd.config.lookups import OPENENV_LOOP, SINGLE_TURN, TOOL_LOOP, filters_groups
+from verl_opd.config.lookups import TOOL_LOOP, filters_groups
 from verl_opd.config.spec import spec_of
-from verl_opd.data.given_answers import tools_of
 from verl_opd.environments.failures import EpisodeFailed
 from verl_opd.errors import UserError
 from verl_opd.integration.batch import batch_layout
@@ -25,7 +24,7 @@ from verl_opd.integration.cluster.worker_warnings import forward_warnings
 from verl_opd.integration.rollout.chosen_ids import ChosenIds
 from verl_opd.integration.rollout.episode_teachers import EpisodeTeachers
 from verl_opd.integration.rollout.given_loop import GivenAnswerLoop
-from verl_opd.integration.rollout.prompting import row_for_its_loop, student_template
+from verl_opd.integration.rollout.prompting import row_for_its_loop, student_template, tool_schemas, tools_shown
 from verl_opd.integration.rollout.scoring import EpisodeScorer, complete, is_unscored, mark_unscored
 from verl_opd.integration.rollout.server_teachers import ServerTeachers
 from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
@@ -81,7 +80,7 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
         self._template = student_template(self)
         self._scorer = EpisodeScorer(self, self._spec.objective.uses_rewards)
         self._servers, self._groups = ServerTeachers(self._spec, teacher_client or {}), Groups()
-        self._tool_schemas = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in self.tools]
+        self._tool_schemas = tool_schemas(self)
         pairs = vocabulary_pairs(self._spec, self.tokenizer, config.actor_rollout_ref.model.trust_remote_code)
         self._prompts = TeacherPrompts(self._spec, config, self._template, self.processor, self.dataset_cls)
         answers = TeacherAnswers(self._spec, pairs, self._prompts)
@@ -151,13 +150,7 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
                 del self._open_prompts[row["uid"]]
 
     def _tools_of(self, row: dict[str, Any]) -> list[Any]:
-        if row["agent_name"] == SINGLE_TURN:
-            return tools_of(row)
-        if row["agent_name"] == OPENENV_LOOP:
-            return []
-        by_name = {schema["function"]["name"]: schema for schema in self._tool_schemas}
-        selection = (row.get("extra_info") or {}).get("tool_selection") if row["agent_name"] == TOOL_LOOP else None
-        return [by_name[name] for name in selection if name in by_name] if selection else self._tool_schemas
+        return tools_shown(row, self._tool_schemas)
 
     async def _take_given_answer(self, agent_name: str, trace: bool = False, **row: Any) -> None:
         configured = self._tool_schemas if agent_name == TOOL_LOOP else []

@@ -9,7 +9,7 @@ from verl.experimental.agent_loop.single_turn_agent_loop import SingleTurnAgentL
 
 from verl_opd.chat.template import ChatTemplate
 from verl_opd.chat.turns import prompt_text
-from verl_opd.config.lookups import SINGLE_TURN, template_options
+from verl_opd.config.lookups import OPENENV_LOOP, SINGLE_TURN, TOOL_LOOP, template_options
 from verl_opd.data.given_answers import is_begun, read_prompt, tools_of
 
 _WHOLE_PROMPT = "opd_single_turn"
@@ -43,6 +43,21 @@ class WholePromptLoop(SingleTurnAgentLoop):
 
 def student_template(owner: AgentLoopBase | AgentLoopWorker) -> ChatTemplate:
     return ChatTemplate(owner.tokenizer, template_options(owner.config), owner.processor)
+
+
+def tool_schemas(worker: AgentLoopWorker) -> list[Any]:
+    return [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in worker.tools]
+
+
+def tools_shown(row: dict[str, Any], configured: list[Any]) -> list[Any]:
+    """Those that the student sees, and so its teachers."""
+    if row["agent_name"] == SINGLE_TURN:
+        return tools_of(row)
+    if row["agent_name"] == OPENENV_LOOP:
+        return []
+    by_name = {schema["function"]["name"]: schema for schema in configured}
+    selection = (row.get("extra_info") or {}).get("tool_selection") if row["agent_name"] == TOOL_LOOP else None
+    return [by_name[name] for name in selection if name in by_name] if selection else configured
 
 
 def cut_to_fit(prompt_ids: list[int], loop: AgentLoopBase) -> list[int]:

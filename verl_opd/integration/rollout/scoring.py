@@ -14,6 +14,7 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopOutput, AgentLoopWo
 from verl_opd.config.lookups import OPENENV_LOOP
 from verl_opd.integration.rollout.reward_worker import reward_source
 from verl_opd.rewards.failures import RewardSource
+from verl_opd.runs.pass_at_k import pass_rates
 
 # In an episode's `reward_extra_info`: its reward of 0 is only a placeholder.
 UNSCORED = "opd_unscored"
@@ -100,6 +101,7 @@ def metrics_of_the_scored(
     if expected := options.get("expected_acc_counts"):
         options["expected_acc_counts"] = {prompt: count for prompt, count in expected.items() if prompt in prompts}
     counts = expected or _fullest_of_its_source(sources, uids)
+    passes = _pass_metrics(prompts, counts)  # before averages stand in for missing answers
     for prompt, answers in prompts.items():
         # verl would take a missing answer for a wrong one in `acc`, and rename the prompt's other metrics.
         answers += [_average(answers)] * (counts.get(prompt, 0) - len(answers))
@@ -110,6 +112,21 @@ def metrics_of_the_scored(
         names = [name for name in columns if any(answer[name] is not None for _, answer in rows)]
         kept = {name: [answer[name] for _, answer in rows] for name in names}
         metrics |= verls_metrics([source] * len(rows), [uid for uid, _ in rows], kept, turns, **options)
+    return metrics | passes
+
+
+def _pass_metrics(
+    prompts: dict[tuple[str, str], list[dict[str, Any]]], counts: dict[tuple[str, str], int]
+) -> dict[str, float]:
+    """verl's best@k draws with replacement, so it is too low: it gives about 0.65 for one right answer among k."""
+    metrics = {}
+    for source in dict.fromkeys(source for source, _ in prompts):
+        own = {prompt: answers for prompt, answers in prompts.items() if prompt[0] == source}
+        has_acc = all(answer.get("acc") is not None for answers in own.values() for answer in answers)
+        name = "acc" if has_acc else "reward"
+        scores = [[answer[name] for answer in answers] for answers in own.values()]
+        asked = min(counts.get(prompt, len(answers)) for prompt, answers in own.items())
+        metrics |= {f"val-aux/{source}/{name}/pass@{k}": rate for k, rate in pass_rates(scores, asked).items()}
     return metrics
 
 

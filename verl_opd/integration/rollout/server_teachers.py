@@ -1,7 +1,7 @@
 """Teachers on inference servers, in verl's pool or behind a URL, as an agent worker sees them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import Any
 
@@ -22,11 +22,13 @@ from verl_opd.teachers.trials import ImageTrial
 
 
 class ServerTeachers:
-    def __init__(self, spec: RunSpec, pool_servers: dict[str, Any]) -> None:
+    def __init__(self, spec: RunSpec, pool_servers: dict[str, Any], only: Container[int] | None = None) -> None:
         self._spec = spec
         limits, topk = spec.teacher_limits, spec.objective.topk
         self._clients: dict[int, ScoringClient] = {}
         for index, (teacher, model) in enumerate(zip(spec.teachers, spec.teacher_models, strict=True)):
+            if only is not None and index not in only:
+                continue
             name, size = teacher.name, model.vocab_size
             if teacher.placement.in_pool:
                 in_pool = replace(limits, requests=math.inf, tokens=limits.tokens * teacher.pool_replicas)

@@ -107,7 +107,7 @@ class TeacherPrompts:
     ) -> Prompt | None:
         """None if the row goes without this teacher. Raises TeacherError if its prompt cannot be made."""
         if not (keys := self._spec.teachers[index].keys_in_use):
-            return Prompt(list(output.prompt_ids), _students_media(output))
+            return Prompt(list(output.prompt_ids), students_media(output))
         media = dict(output.multi_modal_data or {})
         if len(media.pop("images", None) or ()) > len(parts_of(row.get("raw_prompt", ()))) or any(media.values()):
             raise TeacherError(
@@ -137,7 +137,7 @@ class TeacherPrompts:
         )
 
 
-def _students_media(output: Any) -> dict[str, Any]:
+def students_media(output: Any) -> dict[str, Any]:
     if not (data := output.multi_modal_data):
         return {}
     # verl 0.9.0 and the main of August 2026 have only the first.

@@ -130,6 +130,15 @@ def test_validation_takes_a_lost_answer_and_sources_with_different_values():
     assert means == {"val-core/sums/acc/mean@2": 0.75, "val-core/chat/reward/mean@2": 0.25}
 
 
+def test_validation_gives_the_unbiased_pass_at_k_where_answers_are_right_or_wrong():
+    sources, uids = ["sums"] * 8 + ["chat"] * 4, list("aaaabbbbcccc")
+    values = {"reward": [0.5] * 12, "acc": [True, *[False] * 7, *[None] * 4]}
+    metrics = metrics_of_the_scored(partial(PPOTrainer._val_metrics_update, None), sources, uids, values, [2] * 12)
+    passes = {name: value for name, value in metrics.items() if "pass@" in name}
+    assert passes == {"val-aux/sums/acc/pass@2": 0.25, "val-aux/sums/acc/pass@4": 0.5}
+    assert metrics["val-core/sums/acc/best@4/mean"] < 0.4
+
+
 def test_eval_gets_verls_metrics():
     episodes = [
         validator._Episode("sums", uid, {"reward": reward}, 2, 1, False, None)

@@ -14,7 +14,7 @@ import torch
 from transformers import AutoTokenizer
 
 from tests.e2e.test_agents import TURN_TOKENS, TURNS, play
-from tests.support import byte_models, reference
+from tests.support import byte_models, fit_reference, reference
 from tests.support.environments import serve_test_environment
 from tests.support.given_data import save_answered
 from tests.support.run_extras import letters, low_words
@@ -26,13 +26,14 @@ from tests.support.tiny_models import (
     load_adapted,
     load_model,
     make_prompts,
+    prompt_ids,
     save_adapter,
     save_model,
     save_prompts,
 )
 from verl_opd.report import write_report
 from verl_opd.runs.checkpoints import CheckpointLedger
-from verl_opd.runs.scores import evaluations_in
+from verl_opd.runs.scores import FIT_MEANS, evaluations_in
 
 pytestmark = pytest.mark.e2e
 PROMPTS, SOURCES = make_prompts(12, seed=2), ["a"] * 8 + ["b"] * 4
@@ -90,8 +91,33 @@ def assert_scores(folder, result, name, answers, sources=SOURCES):
         assert list(found.by_prompt.values()) == pytest.approx(scores), (name, source)
         assert (found.mean_length, found.truncated_share) == pytest.approx((fmean(lengths), fmean(cuts)))
         assert result.metrics[name][f"val-core/{source}/acc/mean@1"] == pytest.approx(fmean(scores))
-        (row,) = [line.split() for line in result.out.splitlines() if line.split()[:2] == [source, name]]
-        assert row[2:4] == [str(len(scores)), f"{fmean(scores):.3f}"]
+        assert rows_about(result, source, name)[0][2:4] == [str(len(scores)), f"{fmean(scores):.3f}"]
+
+
+def rows_about(result, source, name):
+    """In the tables of scores, pass@k and fit."""
+    return [line.split() for line in result.out.splitlines() if line.split()[:2] == [source, name]]
+
+
+def verls(metrics):
+    return {name: value for name, value in metrics.items() if name.startswith("val-")}
+
+
+def assert_fit(result, name, source, student, teacher, episodes, rewards=None, **options):
+    expected = fit_reference.fit(student, teacher, episodes, rewards, **options)
+    found = {key: result.metrics[name][f"fit/{source}/{key}"] for key in expected}
+    assert found == pytest.approx(expected, rel=1e-3, abs=1e-5), name
+    assert rows_about(result, source, name)[-1][2:7] == [
+        str(len(episodes)),
+        *(f"{found[key]:.3f}" for key in FIT_MEANS[:4]),
+    ]
+
+
+def greedy_episodes(model, prompts, hinted=False):
+    episodes = reference.greedy_episodes(model, prompts, RESPONSE_LENGTH, [CHAT_STOP])
+    for episode, prompt in zip(episodes, prompts, strict=True):
+        episode.teacher_prompt = prompt_ids(f"w9 {prompt}") if hinted else None
+    return episodes
 
 
 def files_in(folder):
@@ -117,6 +143,11 @@ def test_a_base_model_a_teacher_and_two_checkpoints(tiny, launch, warm, tmp_path
     assert len({tuple(answers) for answers in expected.values()}) == 4
     for name, answers in expected.items():
         assert_scores(folder, result, name, answers)
+    rewards = [reward for reward, _, _ in expected["base"]]
+    for source, rows in (("a", slice(8)), ("b", slice(8, 12))):
+        episodes = greedy_episodes(models["base"], PROMPTS[rows])
+        assert_fit(result, "teacher_model", source, models["base"], models["teacher_model"], episodes, rewards[rows])
+    assert "These answers are greedy" in result.out and "pass@" not in result.out
     assert result.log.count("Started a local Ray instance") == 1
     assert "1 of the 13 prompts" in result.out and "global_step_12 is left out" in result.out
     assert "accelerator" not in result.log.lower()
@@ -133,7 +164,8 @@ def test_a_teacher_whose_engines_do_not_start_costs_no_other_score(tiny, launch,
 
     result = run_eval(folder, *launch, python=warm, status=1, env={"TOO_LARGE": str(tiny.teacher)})
 
-    assert list(result.metrics) == ["base", "global_step_2"]
+    assert [name for name, metrics in result.metrics.items() if verls(metrics)] == ["base", "global_step_2"]
+    assert "teacher_model: its fit was not measured. MemoryError: The card is full." in result.out
     assert_scores(folder, result, "global_step_2", greedy(load_model(saved), tiny.student, PROMPTS))
     assert "1 of 3 models have no score.\nThe engines of teacher_model did not start" in result.log
     assert "The card is full" in result.log.partition("have no score.")[2]
@@ -144,7 +176,10 @@ import time
 
 def score(extra_info, **_):
     time.sleep(0.05)  # the other answers to the prompt arrive meanwhile
-    return -1.0 if extra_info["truncated"] else 1.0
+    reward = -1.0 if extra_info["truncated"] else 1.0
+    with open(extra_info["log"], "a") as log:
+        log.write(f"{extra_info['prompt']} {reward}\\n")
+    return reward
 """
 
 
@@ -155,7 +190,8 @@ def test_several_answers_to_repeated_prompts_while_a_live_run_deletes_checkpoint
         save_model(folder / f"global_step_{step}/actor/huggingface", seed=step)
         CheckpointLedger(folder).add(step)
     (tmp_path / "reward.py").write_text(UNLESS_CUT)
-    data = save_prompts(tmp_path / "val.parquet", PROMPTS[:4] * 3, data_source=[source] * 12)
+    info = [{"prompt": row % 4, "log": str(tmp_path / "rewards")} for row in range(12)]
+    data = save_prompts(tmp_path / "val.parquet", PROMPTS[:4] * 3, data_source=[source] * 12, extra_info=info)
     launch += (f"data.val_files={data}", "data.max_response_length=48", f"{MODEL}.external_lib=tests.support.pruning")
     launch += tuple(f"{ROLLOUT}.val_kwargs.{each}" for each in ("n=4", "temperature=1", "do_sample=true"))
     launch += (f"reward.custom_reward_function.path={tmp_path}/reward.py", "reward.custom_reward_function.name=score")
@@ -170,6 +206,15 @@ def test_several_answers_to_repeated_prompts_while_a_live_run_deletes_checkpoint
         found = model.sources[source]
         assert fmean(found.by_prompt.values()) == pytest.approx(1 - 2 * found.truncated_share)
         assert any(abs(score) < 1 for score in found.by_prompt.values()) and found.extremes == [-1, 1]
+    rewards = [tuple(map(float, line.split())) for line in (tmp_path / "rewards").read_text().splitlines()]
+    for name, given in (("base", rewards[:48]), ("global_step_3", rewards[48:])):
+        prompts = [[reward for prompt, reward in given if prompt == number] for number in range(4)]
+        by_counting = {k: fmean(fit_reference.pass_at_k(each, k) for each in prompts) for k in (1, 4, 12)}
+        assert {k: result.metrics[name][f"eval/{source}/pass@{k}"] for k in by_counting} == pytest.approx(by_counting)
+        assert rows_about(result, r"a\x1b[2J", name)[1][2::4] == [f"{each:.3f}" for each in by_counting.values()]
+    itself = {key.rpartition("/")[2]: value for key, value in result.metrics["teacher_model"].items()}
+    assert (itself["answers"], itself["overlap_ratio"], itself["auroc"]) == (48, 1, 0.5)
+    assert itself["topk_reverse_kl"] == pytest.approx(0, abs=1e-6) and "has little to learn" in result.out
     assert r"a\x1b[2J: its 12 rows hold 4 distinct" in result.out and source not in result.log
 
 
@@ -203,7 +248,7 @@ def test_failed_rewards_are_counted_and_left_out_up_to_the_allowed_share(tiny, l
     assert found.failed == {"0": 1, "1": 1, "2": 1, "11": 2}
     assert result.metrics["base"]["val-core/a/acc/mean@2"] == pytest.approx(fmean(scores))
     assert result.metrics["base"]["val-aux/failures"] == 5
-    (row,) = [line.split() for line in result.out.splitlines() if line.split()[:2] == ["a", "base"]]
+    row = rows_about(result, "a", "base")[0]
     assert (row[3], row[-1]) == (f"{fmean(scores):.3f}", "5") and "The reward function score of" in result.out
 
     info = [{"faults": "freeze"}, {"faults": ""}]
@@ -234,6 +279,9 @@ def test_a_real_run_with_lora_on_two_ranks_gives_the_scores_of_its_own_validatio
         kl, _ = reference.distillation_step(model, load_model(tiny.teacher), episodes)
         assert validated.pop("val-aux/teacher_kl") == pytest.approx(kl, rel=1e-3)
         assert result.metrics[name] == pytest.approx(validated)
+    read = [answer for answers in evaluations_in(folder)[-1].fits[0].sources.values() for answer in answers]
+    kl = sum(each.topk_reverse_kl * each.tokens for each in read) / sum(each.tokens for each in read)
+    assert kl == pytest.approx(run.steps[0].metrics["val-aux/teacher_kl"], rel=1e-3)
     assert result.metrics["base"] != result.metrics["global_step_2"]
     assert 'title="run: the teacher"' in write_report([folder]).read_text()
 
@@ -245,7 +293,8 @@ def test_a_real_run_with_lora_on_two_ranks_gives_the_scores_of_its_own_validatio
         f"{TEACHER}.model_path=null",
         python=warm,
     )
-    assert list(other.metrics) == ["base", "teacher_model"] and other.metrics["base"] == other.metrics["teacher_model"]
+    assert list(other.metrics) == ["base", "teacher_model"]
+    assert other.metrics["base"] == verls(other.metrics["teacher_model"])
     assert "global_step_2 is left out, since it was trained from another" in other.out
 
 
@@ -275,6 +324,9 @@ def test_before_any_training_with_a_served_teacher_and_one_in_the_pool(tiny, lau
     hinted = [f"w9 {prompt}" for prompt in PROMPTS[:8]]
     assert_scores(folder, result, "teacher_model", greedy(served, tiny.teacher, hinted), SOURCES[:8])
     assert_scores(folder, result, "b", greedy(load_model(tiny.deep_teacher), tiny.teacher, PROMPTS[8:]), SOURCES[8:])
+    student = load_adapted(tiny.student, adapter)
+    assert_fit(result, "teacher_model", "a", student, served, greedy_episodes(student, PROMPTS[:8], hinted=True))
+    assert_fit(result, "b", "b", student, load_model(tiny.deep_teacher), greedy_episodes(student, PROMPTS[8:]))
     assert [path.name for path in folder.iterdir()] == ["scores"]
 
 
@@ -295,6 +347,8 @@ def test_a_teacher_with_another_tokenizer(spellers, warm, tmp_path):
     for name, model in (("base", spellers["student"]), ("teacher_model", spellers["teacher"])):
         stops = [AutoTokenizer.from_pretrained(model).eos_token_id]
         assert_scores(folder, result, name, greedy(load_model(model), model, prompts, letters, stops), ["a"] * 8)
+    fit = result.metrics["teacher_model"]
+    assert fit["fit/a/answers"] == 8 and fit["fit/a/topk_reverse_kl"] > 0.01 and "compared by bytes" in result.out
 
 
 @pytest.mark.slow
@@ -309,7 +363,7 @@ def test_a_teacher_that_fails_ends_it_with_the_cause_and_the_scores_so_far(tiny,
         teacher = (f"{TEACHER}.url={server.url}", "distillation.teacher_requests.retries=0")
         result = run_eval(folder, *launch, *teacher, python=warm, status=1)
     assert "teacher_model cannot be validated" in result.log and "finish_reason=abort" in result.log
-    assert list(result.metrics) == ["base"] and result.metrics["base"]["val-aux/a/acc/std@3"] > 0
+    assert not verls(result.metrics["teacher_model"]) and result.metrics["base"]["val-aux/a/acc/std@3"] > 0
     assert evaluations_in(folder)[0].models[0].sources["a"].answers == 24 and "95% interval" in result.out
 
 
@@ -326,3 +380,6 @@ def test_episodes_in_an_environment_and_a_teachers_adapter(tiny, launch, warm, t
     for name, model in (("base", load_model(tiny.student)), ("teacher_model", load_adapted(tiny.teacher, adapter))):
         rewards = [play(model, prompt)[1] for prompt in PROMPTS]
         assert result.metrics[name]["val-core/unknown/reward/mean@1"] == pytest.approx(fmean(rewards))
+    student = load_model(tiny.student)
+    episodes = [play(student, prompt)[0] for prompt in PROMPTS]
+    assert_fit(result, "teacher_model", "unknown", student, load_adapted(tiny.teacher, adapter), episodes)

@@ -2,7 +2,7 @@
 
 import os
 
-from verl_opd.integration.transformers_rollout import server
+from verl_opd.integration.transformers_rollout import server, weights
 
 _load_model = server.load_model
 
@@ -13,4 +13,4 @@ def _load_unless_too_large(model_config, *arguments):
     return _load_model(model_config, *arguments)
 
 
-server.load_model = _load_unless_too_large
+server.load_model = weights.load_model = _load_unless_too_large

@@ -66,9 +66,8 @@ class Reader:
             return {}
         options = media.get("mm_processor_kwargs") or {}
         inputs = dict(self._processor.image_processor(images=images, return_tensors="pt", **options))
-        inputs |= dict.fromkeys(
-            ("mm_token_type_ids", "token_type_ids"), (ids[None] == self._processor.image_token_id).long()
-        )
         bare = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
-        taken = inspect.signature(bare.forward).parameters
-        return {name: value.to(self._device) for name, value in inputs.items() if name in taken}
+        # The processor gives these for the prompt alone.
+        for name in {"mm_token_type_ids", "token_type_ids"} & inspect.signature(bare.forward).parameters.keys():
+            inputs[name] = (ids[None] == self._processor.image_token_id).long()
+        return {name: value.to(self._device) for name, value in inputs.items()}

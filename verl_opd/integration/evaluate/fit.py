@@ -16,7 +16,7 @@ import torch
 from omegaconf import DictConfig
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.dataset.rl_dataset import get_dataset_class
-from verl.utils.device import get_device_name, get_torch_device
+from verl.utils.device import get_torch_device
 from verl.utils.torch_dtypes import PrecisionType
 
 from verl_opd.chat.template import ChatTemplate
@@ -32,8 +32,7 @@ from verl_opd.integration.rollout.server_teachers import ServerTeachers
 from verl_opd.integration.rollout.teacher_answers import TeacherAnswers
 from verl_opd.integration.rollout.teacher_prompts import Siblings, TeacherPrompts, students_media
 from verl_opd.integration.rollout.vocabularies import vocabulary_pairs
-from verl_opd.integration.transformers_rollout import accelerator
-from verl_opd.integration.transformers_rollout.weights import load_model
+from verl_opd.integration.transformers_rollout import accelerator, weights
 from verl_opd.integration.worker.local_teachers import model_config_of
 from verl_opd.models.reading import Reader, spread
 from verl_opd.runs.scores import AnswerFit, TeacherFit
@@ -55,7 +54,7 @@ class FitMeter:
 
     def __init__(self, config: DictConfig, answers: list[Answer]) -> None:
         self._config, self._spec, self._answers = config, spec_of(config), answers
-        self._device = torch.device(get_device_name())
+        self._device = torch.device(config.trainer.device)
         self._model_thread, self._student = ThreadPoolExecutor(1), None
         self._done, self._notices = 0, list[str]()
 
@@ -79,7 +78,7 @@ class FitMeter:
     def _load(self, model_config: Any, summary: ModelSummary) -> Reader:
         gc.collect()  # the teacher before it
         accelerator.give_back_unused_memory(self._device)
-        model = load_model(model_config, PrecisionType.to_dtype(self._config.actor_rollout_ref.rollout.dtype))
+        model = weights.load_model(model_config, PrecisionType.to_dtype(self._config.actor_rollout_ref.rollout.dtype))
         if adapter := model_config.lora_adapter_path:
             from peft import PeftModel
 

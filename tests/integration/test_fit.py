@@ -12,6 +12,7 @@ from tests.support.configs import config_with
 from tests.support.families import FAMILIES, save_family
 from tests.support.reference import Episode, response_logits
 from tests.support.runs import ROLLOUT, SUPPORT, TEACHER, TINY, added_teacher
+from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import (
     BASE_STOP,
     CHAT_STOP,
@@ -131,6 +132,19 @@ def test_candidates_of_every_kind_read_what_training_would(tiny, sampled, tmp_pa
     wrong = [episode for episode, reward in zip(episodes, rewards, strict=True) if not reward]
     assert_equal(metrics["picky"], fit_reference.fit(student, load_model(tiny.student), wrong, **options))
     assert fits["picky"].left_out == {"distillation.teacher_models.picky.prompt_fn gives them no prompt.": 7}
+
+
+def test_a_served_teacher_is_compared_untempered_and_a_student_in_bf16_stays_close(tiny, sampled):
+    episodes, rewards, answers = sampled
+    with serve_model(tiny.teacher) as server:
+        teacher = f"{TEACHER}.model_path={tiny.teacher}", f"{TEACHER}.url={server.url}"
+        config, _, _ = guarded(tiny.student, tiny.data, *teacher, f"{ROLLOUT}.temperature=0.7")
+        exact = measured(config, answers)[1]["teacher_model"]
+        config.actor_rollout_ref.rollout.dtype = "bfloat16"
+        rounded = measured(config, answers)[1]["teacher_model"]
+    expected = fit_reference.fit(load_model(tiny.student), load_model(tiny.teacher), episodes, rewards)
+    assert_equal(exact, expected)
+    assert rounded != exact and rounded["topk_reverse_kl"] == pytest.approx(exact["topk_reverse_kl"], rel=0.02)
 
 
 def test_a_teacher_with_another_tokenizer_gets_the_target_of_training(spellers, tmp_path):

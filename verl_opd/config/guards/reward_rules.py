@@ -14,7 +14,7 @@ from verl_opd.errors import first_line
 from verl_opd.objectives.needs import Input
 
 _MATH_REWARD = "reward.custom_reward_function.path=pkg://verl_opd.rewards.math"
-_HIGHER_IS_BETTER = re.compile(r"val-\w+/.+/(acc|reward|score)/(mean@\d+|\w+@\d+/mean)")
+_HIGHER_IS_BETTER = re.compile(r"val-\w+/.+/(acc|reward|score)/((mean|pass)@\d+|\w+@\d+/mean)")
 HOW_TO_SCORE = (
     f"Give the prompts answers with `verl-opd prepare --answer`, and name a reward function; for maths, {_MATH_REWARD}."
 )

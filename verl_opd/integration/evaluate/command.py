@@ -179,11 +179,18 @@ def _fits(config: DictConfig, answers: list[Answer], devices: int) -> Iterator[T
                 fit = _awaited(meter, meter.measure.remote(index), bar)
         except ray.exceptions.RayError as error:
             ray.kill(meter)  # which frees whatever it holds
-            cause, meter = original_error(error), None
-            kind = "" if isinstance(cause, UserError) else f"{type(cause).__name__}: "
-            remedy = "" if teacher.url else " If transformers cannot run it here, serve it, and set its url."
-            fit = unmeasured(spec, index, f"{kind}{first_line(cause)}.{remedy}")
+            fit, meter = unmeasured(spec, index, _cause_of(error)), None
         yield fit
+
+
+def _cause_of(error: Exception) -> str:
+    if isinstance(cause := original_error(error), UserError):
+        return f"{first_line(cause)}."
+    traceback.print_exception(error)
+    return (
+        f"{type(cause).__name__}: {first_line(cause)}. If transformers cannot run the teacher on these devices, serve "
+        "it, and set its url."
+    )
 
 
 def _bar(title: str, answers: int) -> tqdm:

@@ -109,10 +109,13 @@ class FitMeter:
         found: dict[int, AnswerFit | str] = {}
         routed = (n for n, answer in enumerate(self._answers) if teacher.fits(answer.row.get(spec.teacher_key)))
         in_flight = min(_REQUESTS_IN_FLIGHT, spec.teacher_limits.requests) if teacher.url else 1
-        await until_one_fails(
-            [self._one_at_a_time(index, comparer, scorer, routed, found) for _ in range(int(in_flight))],
-            [watch_for_outages(servers.services, spec.max_outage_seconds, self._notices.append)],
-        )
+        work = [self._one_at_a_time(index, comparer, scorer, routed, found) for _ in range(int(in_flight))]
+        try:
+            await until_one_fails(
+                work, [watch_for_outages(servers.services, spec.max_outage_seconds, self._notices.append)]
+            )
+        finally:
+            await servers.close()
         sources, left_out = defaultdict(list), Counter[str]()
         for number, each in sorted(found.items()):
             if isinstance(each, str):

@@ -41,6 +41,11 @@ class ServerTeachers:
     def services(self) -> list[Service]:
         return [client.service for client in self._clients.values()]
 
+    async def close(self) -> None:
+        for client in self._clients.values():
+            if isinstance(client, UrlClient):
+                await client.close()
+
     async def try_the_pool(self, image_trial: Callable[[int], ImageTrial]) -> None:
         """The launch has tried those behind a URL."""
         spec = self._spec

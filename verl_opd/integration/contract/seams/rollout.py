@@ -83,7 +83,7 @@ _DATA: list[Seam] = [
     Habit("verl.utils.dataset.rl_dataset", "self.maybe_filter_out_long_prompts(_)", "drops long prompts"),
     Habit("verl.utils.dataset.rl_dataset", "dataframe.filter(_)", "tests each prompt's length"),
     Habit("verl.utils.dataset.rl_dataset", "traceback.print_exc()", "passes over a row that it cannot read"),
-    *names("verl.utils.dataset.rl_dataset", "traceback"),
+    *names("verl.utils.dataset.rl_dataset", "traceback get_dataset_class(data_config)"),
     *names(
         "verl.trainer.ppo.v1.trainer_base",
         "create_rl_dataset(data_paths, data_config, tokenizer, processor, *, is_train)",

@@ -36,11 +36,10 @@ class Reader:
                 self._weight = self._layer.weight.detach().to(device)
 
     @torch.no_grad()
-    def heads(self, ids: Tensor, places: Tensor, media: Mapping[str, Any]) -> Iterator[tuple[slice, Head]]:
-        """Each part of `places`, with the distributions that the tokens there were drawn from."""
+    def heads(self, ids: Tensor, places: Tensor, media: Mapping[str, Any]) -> Iterator[tuple[Tensor, Head]]:
+        """An index into `places` for each part of them, with the distributions that the tokens there were drawn from."""
         hidden = self._through_the_layer(ids, None, self._images(ids, media))[0].to(self._device)[0, places - 1]
-        for start in range(0, len(places), _POSITIONS_AT_ONCE):
-            part = slice(start, start + _POSITIONS_AT_ONCE)
+        for part in torch.arange(len(places), device=self._device).split(_POSITIONS_AT_ONCE):
             if self._weight is not None:
                 yield part, LinearHead(hidden[part].to(self._weight.dtype), self._weight, self._kernel)
             else:  # the model's own code then applies its bias, cap or scale

@@ -36,7 +36,7 @@ class _Source:
         return f"{'best' if self.is_graded else 'pass'}@{k}"
 
     def at(self, model: str, k: int) -> PromptScores:
-        found, scores = self._found[model], defaultdict(list)
+        found, scores = self._found[model], defaultdict[str, list[float]](list)
         for row, values in found.by_answer.items():
             scores[self._first_copies.get(row, row)] += [x if self.is_graded else float(x == 1) for x in values]
         scored = {prompt: best_of_k(values, min(k, len(values))) for prompt, values in scores.items()}

@@ -47,7 +47,7 @@ class Comparer:
         self._teachers_vocabulary = spec.vocabulary_of(teacher)
         self._by_bytes = ByteTeacher(teacher, pair, device) if pair else None
 
-    def _heads(self, reader: Reader, text: Text, ids: Tensor) -> Iterator[tuple[slice, Head]]:
+    def _heads(self, reader: Reader, text: Text, ids: Tensor) -> Iterator[tuple[Tensor, Head]]:
         return reader.heads(ids, torch.tensor(text.live, device=self._device) + len(text.prompt), text.media)
 
     @torch.no_grad()
@@ -63,14 +63,13 @@ class Comparer:
         if symptom := RowScores(scores).symptom(self._teachers_vocabulary.size):
             raise UserError(f"Its output is {symptom}. Its weights are lost or broken")
         heads = self._heads(self._student, text, torch.tensor(text.prompt + text.response))
+        sampled = text.sampled.to(self._device)
         if self._by_bytes:
             converted = self._by_bytes.converted(text.sampled, torch.tensor(read.ids), read.spans, _on_host(scores))
-            outputs, teacher = self._on_cells(heads, text.sampled.to(self._device), converted)
+            outputs, teacher = self._on_cells(heads, sampled, converted)
         else:
             teacher = self._on_device(scores)
-            outputs = _joined(
-                [self._on_ids(head, text.sampled[part], at_tokens(teacher, part)) for part, head in heads]
-            )  # type: ignore[arg-type]
+            outputs = _joined([self._on_ids(head, sampled[at], at_tokens(teacher, at)) for at, head in heads])
         outputs["sampled_reverse_kl"] = outputs["symbol_log_probs"] - bound_impossible(teacher.sampled)
         sums = torch.stack([outputs[name].cpu().double().sum() for name in FIT_MEANS])
         if not sums.isfinite().all():
@@ -83,13 +82,13 @@ class Comparer:
 
     def _on_ids(self, head: Head, sampled: Tensor, teacher: SymbolScores) -> dict[str, Tensor]:
         vocabulary = self._spec.vocabulary
-        outputs = compare(head, sampled.to(self._device), teacher, self._spec.sampling, vocabulary)
+        outputs = compare(head, sampled, teacher, self._spec.sampling, vocabulary)
         # Training saves time by finding the student's top k at only a sample of a long answer's positions.
         top = head.top(teacher.ids.shape[1], teacher.ids[:, :0], vocab_size=vocabulary.scored_size).ids
         return outputs | {"overlap_ratio": overlap_ratio(teacher.ids, vocabulary.symbols(top))}
 
     def _on_cells(
-        self, heads: Iterator[tuple[slice, Head]], sampled: Tensor, converted: RowScores
+        self, heads: Iterator[tuple[Tensor, Head]], sampled: Tensor, converted: RowScores
     ) -> tuple[dict[str, Tensor], SymbolScores]:
         assert self._by_bytes and converted.bounds
         floors, bounds = self._on_device(converted.symbols), converted.bounds.to(self._device)

@@ -119,7 +119,7 @@ def _pass_metrics(
     prompts: dict[tuple[str, str], list[dict[str, Any]]], counts: dict[tuple[str, str], int]
 ) -> dict[str, float]:
     """verl's best@k draws with replacement, so it is too low: it gives about 0.65 for one right answer among k."""
-    metrics = {}
+    metrics: dict[str, float] = {}
     for source in dict.fromkeys(source for source, _ in prompts):
         own = {prompt: answers for prompt, answers in prompts.items() if prompt[0] == source}
         has_acc = all(answer.get("acc") is not None for answers in own.values() for answer in answers)

@@ -37,7 +37,7 @@ class Reader:
 
     @torch.no_grad()
     def heads(self, ids: Tensor, places: Tensor, media: Mapping[str, Any]) -> Iterator[tuple[Tensor, Head]]:
-        """An index into `places` for each part of them, with the distributions that the tokens there were drawn from."""
+        """For each part of `places`, its index into them, and the distributions of the tokens there."""
         hidden = self._through_the_layer(ids, None, self._images(ids, media))[0].to(self._device)[0, places - 1]
         for part in torch.arange(len(places), device=self._device).split(_POSITIONS_AT_ONCE):
             if self._weight is not None:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from peft import PeftModel
 
 from tests.support import byte_models, byte_reference, fit_reference
 from tests.support.configs import config_with
@@ -200,10 +201,11 @@ def test_no_family_builds_the_logits_of_a_whole_answer(family, tmp_path):
 @pytest.mark.parametrize("is_plain", [True, False])
 def test_a_model_that_its_device_cannot_hold_is_fetched_in_parts(tiny, tmp_path, is_plain):
     """The host stands for the device, and the disk for the host."""
-    model, ids = load_model(tiny.deep_teacher), torch.arange(8, 28)
+    adapter = save_adapter(tmp_path / "adapter", tiny.deep_teacher)
+    model, ids = PeftModel.from_pretrained(load_model(tiny.deep_teacher), adapter), torch.arange(8, 28)
     expected = response_logits(model, ids[:6].tolist(), ids[6:].tolist()).log_softmax(-1)
-    model = reading.spread(model, {"cpu": model.get_memory_footprint() // 2}, offload_dir=tmp_path)
-    assert model.lm_head.weight.is_meta and not model.model.embed_tokens.weight.is_meta
+    model = reading.spread(model, {"cpu": model.get_memory_footprint() // 2}, offload_dir=tmp_path / "disk")
+    assert model.lm_head.weight.is_meta and not model.get_input_embeddings().weight.is_meta
     assert_reads(reading.Reader(model, None, is_plain, HOST, "auto"), ids, expected)
 
 

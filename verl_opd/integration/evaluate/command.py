@@ -50,9 +50,8 @@ def evaluate(overrides: Sequence[str], fit_answers: int) -> Iterator[Evaluation]
             config.openenv.url = stack.enter_context(serve(config.openenv.app))
         models, left_out = _subjects(config, facts, overrides)
         loop = config.actor_rollout_ref.rollout.agent.default_agent_loop
-        evaluation = Evaluation(
-            settings, first_copies=(copies := first_copies(models[0].rows, loop, config.data.prompt_key))
-        )
+        copies = first_copies(models[0].rows, loop, config.data.prompt_key)
+        evaluation = Evaluation(settings, first_copies=copies)
         per_row = config.actor_rollout_ref.rollout.val_kwargs.n
         kept = chosen_answers(models[0].rows, per_row, copies, fit_answers if facts.teachers else 0)
         answers: list[Answer] = []
@@ -170,8 +169,9 @@ def _validate(
 def _fits(config: DictConfig, answers: list[Answer], devices: int) -> Iterator[TeacherFit]:
     """A failure is stored with its cause, and costs no score and no other teacher's fit."""
     spec, meter = spec_of(config), None
-    for index, teacher in enumerate(spec.teachers):
+    for index, teacher in enumerate(spec.teachers if answers else ()):
         if not (total := sum(teacher.fits(answer.row.get(spec.teacher_key)) for answer in answers)):
+            yield unmeasured(spec, index, "None of the answers within --fit-answers is routed to it.")
             continue
         meter = meter or ray.remote(FitMeter).options(num_gpus=devices).remote(config, answers)
         try:

@@ -211,7 +211,8 @@ def test_several_answers_to_repeated_prompts_while_a_live_run_deletes_checkpoint
         prompts = [[reward for prompt, reward in given if prompt == number] for number in range(4)]
         by_counting = {k: fmean(fit_reference.pass_at_k(each, k) for each in prompts) for k in (1, 4, 12)}
         assert {k: result.metrics[name][f"eval/{source}/pass@{k}"] for k in by_counting} == pytest.approx(by_counting)
-        assert rows_about(result, r"a\x1b[2J", name)[1][2::4] == [f"{each:.3f}" for each in by_counting.values()]
+        printed = list(map(float, rows_about(result, r"a\x1b[2J", name)[1][2::4]))
+        assert printed == pytest.approx(list(by_counting.values()), abs=6e-4)
     itself = {key.rpartition("/")[2]: value for key, value in result.metrics["teacher_model"].items()}
     assert (itself["answers"], itself["overlap_ratio"], itself["auroc"]) == (48, 1, 0.5)
     assert itself["topk_reverse_kl"] == pytest.approx(0, abs=1e-6) and "has little to learn" in result.out

@@ -10,6 +10,8 @@ def best_of_k(scores: Sequence[float], k: int) -> float:
     ordered, count = sorted(scores, reverse=True), len(scores)
     if not 1 <= k <= count:
         raise ValueError(f"k={k} must lie between 1 and the {count} scores.")
+    if k == 1:  # so that it is rounded as the mean score is
+        return fmean(scores)
     # By steps down from the best, so that equal scores give exactly that score, and no binomial is ever formed.
     steps, none_above = [ordered[0]], 1.0
     for above in range(1, count - k + 1):

@@ -67,3 +67,10 @@ def test_each_teacher_and_each_function_has_a_curve_and_the_time_adds_up(tmp_pat
         "validation 2 s (20%)",
         "other 1 s (10%)",
     ]
+
+
+def test_the_largest_pass_at_k_of_a_validation_has_a_curve(tmp_path):
+    for step, rate in enumerate((0.9, 0.6)):
+        RunFolder(tmp_path).add_step(Step(step, {f"val-aux/a/acc/pass@{k}": rate for k in (2, 4, 8, 16)}, []))
+    html = write_report([tmp_path]).read_text()
+    assert re.findall("<h3>(.*?)</h3>", html) == ["Validation pass@16: a"] and "0.9 → 0.6" in html

@@ -152,6 +152,7 @@ def _shown_metrics(metrics: dict[str, float]) -> dict[str, float]:
         for name, value in metrics.items()
         if name in _SHOWN
         or name.startswith(PREFIX)
+        or (name.startswith("val-aux/") and "/pass@" in name)
         or (name.startswith("val-core/") and VALIDATION_SCORE.fullmatch(name))
         or (name.startswith("teacher/") and TEACHERS_KL.fullmatch(name))
     }

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from verl_opd.cli.main import main
@@ -10,6 +12,17 @@ def test_the_report_goes_into_the_first_folder(tmp_path, capsys):
     assert main(["report", str(tmp_path / "b"), str(tmp_path / "a")]) == 0
     assert capsys.readouterr().out == f"{tmp_path / 'b' / 'report.html'}\n"
     assert list(tmp_path.glob("*/*.html")) == [tmp_path / "b" / "report.html"]
+
+
+def test_flags_are_printed_and_drawn_with_their_overrides(tmp_path, capsys):
+    run = RunFolder(tmp_path / "a")
+    run.add_launch(0, {}, {"actor_rollout_ref": {"actor": {"optim": {"lr": 3e-5}}}})
+    for step, entropy in enumerate([2.0, 0.01], start=1):
+        run.add_step(Step(step, {"actor/entropy": entropy}, []))
+    assert main(["report", str(run.path)]) == 0
+    (path, flags), override = capsys.readouterr(), "actor_rollout_ref.actor.optim.lr=1.0e-05"
+    assert flags.startswith("Entropy collapse in a. ") and flags.endswith(f"\n  Try {override}\n")
+    assert f"Try <code>{override}</code>" in Path(path.strip()).read_text()
 
 
 def test_escapes_in_a_folders_name_do_not_reach_the_terminal(tmp_path, capsys):

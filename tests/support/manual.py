@@ -84,6 +84,15 @@ def _through_the_guards(words):
     return main(["check", *words[len(LAUNCH.split()) :]])
 
 
+def _as_the_slurm_script_launches(words):
+    """tests/test_slurm.py runs the script itself."""
+    script = words.index("scripts/train.sbatch")
+    options = dict(word.split("=") for word in words[1:script])
+    assert (ROOT / words[script]).is_file()
+    sizes = f"trainer.nnodes={options['--nodes']}", f"trainer.n_gpus_per_node={options['--gpus-per-node']}"
+    return main(["check", *sizes, *words[script + 1 :]])
+
+
 def _on_finished_runs(words):
     """No launch here trains, so a release's run stands in for each folder under runs/ while the command lasts."""
     folders = [Path(word.replace("*", "1")) for word in words if word.startswith("runs/") and not Path(word).suffix]
@@ -134,6 +143,9 @@ RUNNERS = {
     "verl-opd check": _really,
     "verl-opd prepare": _really,
     "verl-opd report": _on_finished_runs,
+    "verl-opd compare": _on_finished_runs,
+    "verl-opd export": _on_finished_runs,
+    "sbatch": _as_the_slurm_script_launches,
     "verl-opd generate": _generate_without_engines,
     "verl-opd eval": _guard_evaluation,
     "verl-opd selftest": _guard_selftest,

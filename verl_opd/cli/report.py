@@ -1,6 +1,7 @@
 """`verl-opd report`: one HTML page about one or more runs."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from verl_opd.errors import UserError, printable
@@ -20,9 +21,18 @@ def add_parser(subcommands: argparse._SubParsersAction) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     # The other subcommands should not wait for the template engine to load.
-    from verl_opd.report import write_report
+    from verl_opd.report.flags import flags
+    from verl_opd.report.page import write_page
+    from verl_opd.report.runs import load_runs
 
     try:
-        print(printable(write_report(arguments.folders)))
+        runs = load_runs(arguments.folders)
+        path = write_page(runs, arguments.folders[0])
     except UserError as error:  # it may quote a folder's name or its records
         raise UserError(printable(error)) from error
+    # Standard output is the path alone, for `open $(verl-opd report RUN)`.
+    for run, flag in ((run, flag) for run in runs for flag in flags(run)):
+        print(printable(f"{flag.title} in {run.name}. {flag.detail}"), file=sys.stderr)
+        for override in flag.overrides:
+            print(f"  Try {override}", file=sys.stderr)
+    print(printable(path))

@@ -19,8 +19,11 @@ from verl_opd.whole_file import replace_when_whole
 
 def write_report(folders: Sequence[Path]) -> Path:
     """Write `report.html` about all the runs into the first one's folder, and return its path."""
-    page = _render(load_runs(folders))
-    path = Path(folders[0]) / "report.html"
+    return write_page(load_runs(folders), Path(folders[0]))
+
+
+def write_page(runs: Sequence[Run], folder: Path) -> Path:
+    page, path = _render(runs), folder / "report.html"
     try:
         with replace_when_whole(path) as draft:
             # A folder's name, or a token that is half a character, may not be valid Unicode.

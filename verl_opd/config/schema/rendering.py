@@ -51,7 +51,7 @@ def _page() -> Iterator[str]:
 def rendered_files() -> dict[Path, str]:
     """By their places in a checkout."""
     defaults = ("# @package _global_", f"# {_WRITTEN}", *_yaml_of(Settings))
-    files = {CONFIGS / "opd_parts" / "keys.yaml": defaults, CONFIGS.parent / "docs" / "keys.md": tuple(_page())}
+    files = {CONFIGS / "opd_parts" / "keys.yaml": defaults, CONFIGS.parent / "docs/reference/keys.md": tuple(_page())}
     return {path: "\n".join(lines) + "\n" for path, lines in files.items()}
 
 

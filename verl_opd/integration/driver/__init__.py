@@ -7,6 +7,7 @@ Why each wrap has no public seam:
 - `building`: verl loads a reference only for a KL term, and an objective may read it without one.
 - `dispatching`: verl takes every row for a rollout, and gives all the same length.
 - `queue_order`: verl mixes batches that were sent at the same step, and so moves given answers across the switch.
+- `repeatable`: verl lists rows as they ended, and tells a server nothing of the episode that asks.
 - `storage`: verl trusts its tracker and the stored place in the data, deletes old weights before the new ones are
   proven, and calls back before validation.
 """

@@ -10,8 +10,8 @@ from markdown_it import MarkdownIt
 from omegaconf import OmegaConf
 
 from tests.support.exports import assert_is_public
-from tests.support.saved_runs import MadeUpRun, edit_json
 from tests.support.runs import ACTOR, LOSS, TEACHER, added_teacher
+from tests.support.saved_runs import MadeUpRun, edit_json
 from verl_opd.config.changes import settings_of
 from verl_opd.config.wording import override
 from verl_opd.errors import UserError, printable

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.saved_runs import MadeUpRun, edit_json
 from tests.support.runs import SUPPORT
+from tests.support.saved_runs import MadeUpRun, edit_json
 from tests.support.tiny_models import chat, load_adapted, load_model, save_adapter, save_gentle_model, save_model
 from verl_opd.errors import UserError
 from verl_opd.export import shards, student

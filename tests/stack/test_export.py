@@ -10,8 +10,8 @@ import transformers
 
 from tests.stack.test_vision import picture, save_vision_model
 from tests.support.exports import assert_is_public, greedy_answers
-from tests.support.saved_runs import MadeUpRun, edit_json
 from tests.support.runs import RESPONSE_LENGTH
+from tests.support.saved_runs import MadeUpRun, edit_json
 from tests.support.tiny_models import CHAT_STOP, CHAT_TEMPLATE, chat, load_adapted, save_adapter
 from tests.support.vllm_server import serve_vllm
 

@@ -31,8 +31,8 @@ def _run(arguments: argparse.Namespace) -> None:
     except UserError as error:  # it may quote a folder's name or its records
         raise UserError(printable(error)) from error
     # Standard output is the path alone, for `open $(verl-opd report RUN)`.
-    for run, flag in ((run, flag) for run in runs for flag in flags(run)):
-        print(printable(f"{flag.title} in {run.name}. {flag.detail}"), file=sys.stderr)
-        for override in flag.overrides:
-            print(f"  Try {override}", file=sys.stderr)
+    for run in runs:
+        for flag in flags(run):
+            tries = (f"  Try {override}" for override in flag.overrides)
+            print(printable(f"{flag.title} in {run.name}. {flag.detail}"), *tries, sep="\n", file=sys.stderr)
     print(printable(path))

@@ -28,7 +28,8 @@ def on_ranks(count, python, function, folder, *arguments, variables=None):
     launch = function.__code__.co_filename, function.__name__, folder, count, os.environ | variables | address
     pickle.dump(launch, server.stdin)
     server.stdin.flush()
-    assert pickle.load(server.stdout) == [0] * count, (folder / "log").read_text()[-5000:]
+    statuses = pickle.load(server.stdout)
+    assert statuses == [0] * count, f"{(folder / 'log').read_text()[-5000:]}\nThe ranks ended with {statuses}."
     return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(count)]
 
 

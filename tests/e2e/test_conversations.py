@@ -62,28 +62,21 @@ def lanes(tmp_path_factory):
     return SimpleNamespace(student=student, teacher=teacher, launch=launch)
 
 
-def test_the_nll_and_its_gradient_are_those_of_plain_transformers(train, lanes):
-    run = train(*lanes.launch, *FINE_TUNING, f"{ACTOR}.loss_agg_mode=token-mean", "trainer.n_gpus_per_node=2")
-    student, losses = load_model(lanes.student), []
-    episodes = [episode_of(conversation(number)[1]) for number in range(8)]
-    for each in episodes:
-        labels = [-100] * len(each.prompt) + [t if m else -100 for t, m in zip(each.response, each.mask, strict=True)]
-        output = student(torch.tensor([each.prompt + each.response]), labels=torch.tensor([labels]))
-        losses.append(output.loss * sum(each.mask))
-    right = reference.loss_and_gradient_norm(sum(losses) / sum(sum(each.mask) for each in episodes), student)
-    found = run.curve("off_policy/nll")[0], run.curve("actor/grad_norm")[0]
-    print(f"NLL and gradient norm: {found}, against {right}")
-    assert found == pytest.approx(right, rel=1e-4)
-    assert all(each in run.first_episodes for each in episodes)
+def summed_nll(student, row):
+    """By transformers' own loss."""
+    labels = [-100] * len(row.prompt) + [t if m else -100 for t, m in zip(row.response, row.mask, strict=True)]
+    return student(torch.tensor([row.prompt + row.response]), labels=torch.tensor([labels])).loss * sum(row.mask)
 
 
-def test_given_and_sampled_rows_read_the_same_tools_and_calls_and_so_does_their_teacher(train, lanes):
-    run = train("algorithm=opd", *lanes.launch, f"{GIVEN}.share=0.5", f"{TEACHER}.system_prompt=Help")
+def test_given_and_sampled_rows_read_the_same_tools_and_calls_as_their_teacher_and_the_nll_is_right(train, lanes):
+    given_half = (f"{GIVEN}.share=0.5", f"{GIVEN}.nll_coef=1", "trainer.n_gpus_per_node=2")
+    run = train("algorithm=opd", *lanes.launch, *given_half, f"{TEACHER}.system_prompt=Help")
     texts, rows = [conversation(number)[1] for number in range(8)], run.first_episodes
     given = [row for row in rows if row in map(episode_of, texts)]
     sampled = [row for row in rows if row not in given]
     prompts = [TOKENIZER.encode(text.rpartition("|")[0].replace("|", "")) for text in texts]
-    assert len(rows) == 8 and given and sampled and all(row.prompt in prompts for row in sampled)
+    assert len(rows) == 8 and sampled and all(row.prompt in prompts for row in sampled)
+    assert {"So?" in TOKENIZER.decode(row.response) for row in given} == {True, False}, "both kinds are given"
     for row in rows:
         own = TOKENIZER.decode(row.prompt).replace("<start>user", "<start>system<body>Help<end><start>user", 1)
         row.teacher_prompt = TOKENIZER.encode(own)
@@ -93,9 +86,10 @@ def test_given_and_sampled_rows_read_the_same_tools_and_calls_and_so_does_their_
         reference.token_losses(student, teacher, each, merged=merged, tail=tail)
         for each, tail in ((given, "bucket"), (sampled, "sampled"))
     ]
-    assert run.first_step == pytest.approx(
-        reference.loss_and_gradient_norm(torch.cat(losses).mean(), student), rel=1e-4
-    )
+    nll, divergences = sum(summed_nll(student, row) for row in given), torch.cat(losses)
+    right = reference.loss_and_gradient_norm((divergences.sum() + nll) / len(divergences), student)
+    assert (run.curve("actor/loss")[0], run.curve("actor/grad_norm")[0]) == pytest.approx(right, rel=1e-4)
+    assert run.curve("off_policy/nll") == pytest.approx([nll.item() / len(losses[0])], rel=1e-4)
 
 
 def test_rollouts_go_on_from_the_assistants_first_words(lanes, warm, tmp_path):
@@ -132,10 +126,15 @@ def test_prepare_generate_and_training_give_one_open_thought_and_keep_which_answ
         teacher = (f"{TEACHER}.model_path={model}", f"{TEACHER}.url={server.url}")
         assert main(["generate", answered, "algorithm=opd", *launch, *teacher, f"data.train_files={prompts}"]) == 0
     assert main(["prepare", answered, again]) == 0
-    run = train(*launch, *FINE_TUNING, f"data.train_files=[{answered},{again}]", "data.train_batch_size=16")
+    launch += (*FINE_TUNING, f"{ACTOR}.loss_agg_mode=token-mean", "trainer.n_gpus_per_node=2")
+    run = train(*launch, f"data.train_files=[{answered},{again}]", "data.train_batch_size=16")
     found = sorted(TOKENIZER.decode(row.prompt + row.response).partition("User: ")[2] for row in run.first_episodes)
     ending = " </think> <answer>4</answer><end>"
     assert found == sorted([f"Q{number}\nAssistant: <think> Hm{ending * (number != 3)}" for number in range(8)] * 2)
+    student, rows = load_model(model), run.first_episodes
+    nll = sum(summed_nll(student, row) for row in rows) / sum(sum(row.mask) for row in rows)
+    right = reference.loss_and_gradient_norm(nll, student)
+    assert (run.curve("off_policy/nll")[0], run.curve("actor/grad_norm")[0]) == pytest.approx(right, rel=1e-4)
 
 
 def test_a_real_base_student_with_lora_learns_to_stop(train, tmp_path):

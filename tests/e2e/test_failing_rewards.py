@@ -2,13 +2,15 @@
 
 import math
 import statistics
+from collections import Counter
 
 import pytest
 from transformers import AutoTokenizer
 
+from tests.support.given_data import save_answered
 from tests.support.run_extras import low_words
-from tests.support.runs import ACTOR, ROLLOUT, SUPPORT
-from tests.support.tiny_models import make_prompts, save_prompts
+from tests.support.runs import ACTOR, ROLLOUT, SUPPORT, TEACHER
+from tests.support.tiny_models import make_prompts, prompt_ids, save_prompts
 
 pytestmark = [pytest.mark.e2e, pytest.mark.slow]
 
@@ -77,21 +79,45 @@ def test_a_quiet_run_names_the_function_and_repeats_its_workers_warnings_in_the_
     assert summary.count("A reward is about to meet") == 1 and run.log.count("A reward is about to meet") == 2
 
 
-def test_async_rollouts_keep_the_group_and_a_prompt_fn_never_sees_the_failed_answer(train, tmp_path):
-    (tmp_path / "hints.py").write_text(
+@pytest.fixture(scope="module")
+def async_mixture(train, tmp_path_factory):
+    """Half the answers are given in steps 1 and 2, of four updates each. The next prompt has NaN in one answer of 4."""
+    folder = tmp_path_factory.mktemp("mixture")
+    (folder / "hints.py").write_text(
         "import os\n"
         "def noted(messages, row, group):\n"
         "    with open(os.environ['SPY_FOLDER'] + '/groups', 'a') as file:\n"
         "        if row['extra_info']['fault']: print(len(group), file=file)\n"
         "    return messages\n"
     )
-    data = f"data.train_files={with_faults(tmp_path / 'train.parquet', ['nan', '', '', ''])}"
-    hints = f"distillation.teacher_models.teacher_model.prompt_fn={tmp_path}/hints.py:noted"
-    more = ("trainer.v1.trainer_mode=colocate_async", "trainer.total_training_steps=2")
-    run = train(*FOUR_BY_FOUR, *FICKLE, data, hints, *more)
+    info = [{"fault": "nan" * (row == 16), "once": "yes"} for row in range(48)]
+    data = save_answered(folder / "train.parquet", make_prompts(48), extra_info=info, data_source=["words"] * 48)
+    given = (f"distillation.off_policy.{key}" for key in ("nll_coef=0.3", "share=0.5", "steps=2"))
+    return train(
+        *("algorithm=opd_grpo", f"{ROLLOUT}.n=4", *FICKLE, f"data.train_files={data}", *given),
+        *(f"{TEACHER}.prompt_fn={folder}/hints.py:noted", "trainer.v1.trainer_mode=separate_async"),
+        *(f"{ACTOR}.ppo_mini_batch_size=2", "trainer.total_training_steps=4"),
+    )
+
+
+def prompts_seen(run, times):
+    return [
+        list(each) for update in run.updates for each, n in Counter(map(tuple, update.prompts)).items() if n == times
+    ]
+
+
+def test_async_rollouts_keep_the_group_and_a_prompt_fn_never_sees_the_failed_answer(async_mixture):
+    run = async_mixture
     assert sum(run.curve("training/reward_failures")) == 1 and not run.curve("training/rollout_failure/evicted_samples")
     assert (run.folder / "groups").read_text().split()[-3:] == ["2"] * 3
-    assert sorted(len(update.prompts) for update in run.updates) == [15, 16]
+    assert prompts_seen(run, times=3) == [prompt_ids(make_prompts(48)[16])]
+
+
+def test_given_answers_beside_it_keep_to_their_steps_and_cost_no_update(async_mixture):
+    run, given = async_mixture, prompts_seen(async_mixture, times=1)
+    assert run.curve("training/gradient_steps") == [4, 8, 12, 16] and run.curve("off_policy/share")[-1] == 0
+    assert len(given) == 8 * sum(run.curve("off_policy/share")) > 0
+    assert all(prompt in map(prompt_ids, make_prompts(48)[:16]) for prompt in given)
 
 
 def test_a_reward_that_comes_after_the_batch_fails_by_the_same_rule(train, tmp_path):

@@ -151,10 +151,28 @@ def test_a_crash_of_one_rank_ends_every_process(fsdp1_run):
     fsdp1_run.assert_no_process_is_left()
 
 
-@pytest.mark.slow
-def test_four_updates_on_two_ranks_match_a_plain_loop(train, tiny):
+@pytest.fixture(scope="module")
+def four_updates(start, tiny, tmp_path_factory):
+    """The second step's rows go to a loop that returns no log-probs."""
+    folder = tmp_path_factory.mktemp("loops")
+    (loops := folder / "loops.yaml").write_text(
+        json.dumps([{"name": "mute", "_target_": "run_extras.WithoutLogProbs"}])
+    )
+    data = save_prompts(folder / "data.parquet", tiny.prompts * 2, agent_name=["single_turn_agent"] * 8 + ["mute"] * 8)
     overrides = (*plain.OPTIMIZER, *plain.OBJECTIVES["direct"], f"{ACTOR}.ppo_epochs=4", "trainer.n_gpus_per_node=2")
-    run = train("algorithm=opd", *overrides, env={"SPY_KEEP_SAMPLES": "1"})
+    overrides += (f"data.train_files={data}", f"{ROLLOUT}.agent.agent_loop_config_path={loops}", *ENDLESS)
+    return start("algorithm=opd", *overrides, env={"SPY_KEEP_SAMPLES": "1"}).wait(expect_success=False)
+
+
+@pytest.mark.slow
+def test_a_loop_without_log_probs_stops_a_run_whose_answers_are_stale(four_updates):
+    assert "The agent loop returns no response_logprobs" in four_updates.log.split("verl-opd stopped: ")[1]
+    assert list(four_updates.steps) == [1] and len(four_updates.updates) == 4
+
+
+@pytest.mark.slow
+def test_four_updates_on_two_ranks_match_a_plain_loop(four_updates, tiny):
+    run = four_updates
     samples = (row for file in run.folder.glob("samples_1_*.json") for row in json.loads(file.read_text()))
     rows, student = [reference.Episode(*row[:3]) for row in samples], load_model(tiny.student)
     drift = plain.train(student, load_model(tiny.teacher), [rows] * 4, "direct")

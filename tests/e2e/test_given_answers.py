@@ -1,4 +1,4 @@
-"""Given answers, through the real main_ppo."""
+"""Given answers, through the real main_ppo. An async mixture is in test_failing_rewards."""
 
 from types import SimpleNamespace
 
@@ -176,17 +176,3 @@ def test_beside_episodes_in_an_environment_and_in_bf16_on_the_second_device(trai
         )
     assert all(sources(run)) and run.curve("training/rollout_failures") == [0]
     assert first_step(run) == pytest.approx(plain_step(run, tiny, "opd", "bucket"), rel=0.02)
-
-
-@pytest.mark.slow
-def test_an_async_mixture_with_several_updates_a_step(train, data):
-    overrides = (
-        "trainer.v1.trainer_mode=separate_async",
-        f"{ACTOR}.ppo_mini_batch_size=2",
-        "trainer.total_training_steps=4",
-    )
-    run = train(*GRPO, data, NLL, f"{GIVEN}.share=0.5", f"{GIVEN}.steps=2", *overrides)
-    assert run.curve("training/gradient_steps") == [4, 8, 12, 16] and run.curve("off_policy/share")[-1] == 0
-    given = [prompt for update in run.updates for prompt in update.prompts if update.prompts.count(prompt) == 1]
-    assert len(given) == 8 * sum(run.curve("off_policy/share")) > 0
-    assert all(prompt in map(prompt_ids, PROMPTS[:16]) for prompt in given)

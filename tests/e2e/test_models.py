@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support import reference
 from tests.support.exports import assert_exports
 from tests.support.families import save_family
-from tests.support.runs import ACTOR, ENDLESS, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, SUPPORT, TEACHER
+from tests.support.runs import ACTOR, ENDLESS, GREEDY, LOSS, RESPONSE_LENGTH, ROLLOUT, SUPPORT, TEACHER, added_teacher
 from tests.support.tiny_models import (
     CHAT_STOP,
     NEW_STOP,
@@ -16,6 +16,7 @@ from tests.support.tiny_models import (
     load_model,
     prompt_ids,
     save_adapter,
+    save_model,
     save_model_with_new_stop,
     save_prompts,
 )
@@ -84,51 +85,51 @@ def test_a_lora_run_is_exported_with_its_adapter_merged(hybrid_run, tiny, tmp_pa
     assert "Trained from `student` with `ours`" in card and "`teacher`, adapter_path `theirs`" in card
 
 
-def learning_to_stop(source, stop, folder):
-    """The overrides for ten steps with a copy of `source` that says nothing but `stop`."""
+def saying_only(stop, source):
+    """Changes the model in `source` so that it says nothing but `stop`."""
     teacher = load_model(source)
     direction = torch.ones(teacher.config.hidden_size)
     teacher.model.embed_tokens.weight.data += 100 * direction
     teacher.lm_head.weight.data[stop] = 0.25 * direction
-    teacher.save_pretrained(folder)
-    AutoTokenizer.from_pretrained(source).save_pretrained(folder)
-    learning = (f"{LOSS}.loss_mode=forward_kl", f"{ACTOR}.optim.lr=1e-2", "trainer.total_training_steps=10")
-    return "algorithm=opd", f"{TEACHER}.model_path={folder}", *learning
-
-
-def assert_stops_at_once(trained, stops, prompts):
-    assert trained.generation_config.eos_token_id == stops
-    chances = [trained(torch.tensor([prompt_ids(text)])).logits[0, -1].softmax(0)[stops].sum() for text in prompts]
-    print(f"P(stop) {min(chances):.4f}")
-    assert min(chances) > 0.99
-
-
-def test_a_student_with_a_stop_token_that_its_teacher_lacks_learns_to_stop(train, tiny, tmp_path):
-    student = save_model_with_new_stop(tmp_path / "student", seed=1)
-    run = train(*learning_to_stop(tiny.teacher, CHAT_STOP, tmp_path / "teacher"), f"{MODEL}.path={student}")
-    assert_stops_at_once(exported(run, 10), [CHAT_STOP, NEW_STOP], tiny.prompts)
+    teacher.save_pretrained(source)
+    return source
 
 
 @pytest.fixture(scope="module")
-def pool_run(start, tmp_path_factory):
-    """Only the teacher has its stop token. After ten steps its server hangs."""
-    folder = tmp_path_factory.mktemp("pooled")
-    overrides = learning_to_stop(save_model_with_new_stop(folder, seed=3), NEW_STOP, folder)
-    limits = (*ENDLESS, "trainer.save_freq=10", "trainer.max_outage_seconds=10")
-    run = start(*overrides, f"{TEACHER}.placement=pool", *limits).after_step(10)
-    (server,) = [each for each in run.processes() if any(str(folder) in file.path for file in each.memory_maps())]
+def pool_run(start, tiny, tmp_path_factory):
+    """One teacher lacks the student's stop token, and the student lacks the pool's. That hangs after ten steps."""
+    root = tmp_path_factory.mktemp("stops")
+    student = save_model_with_new_stop(root / "student", seed=1)
+    near = saying_only(CHAT_STOP, save_model(root / "near", seed=3))
+    pooled = saying_only(NEW_STOP + 1, save_model_with_new_stop(root / "pooled", seed=3, new_tokens=2))
+    data = save_prompts(root / "routed.parquet", tiny.prompts, data_source=["near", "pooled"] * 4)
+    run = start(
+        *("algorithm=opd", f"{MODEL}.path={student}", f"data.train_files={data}"),
+        *(f"{TEACHER}.model_path={near}", f"{TEACHER}.key=near"),
+        *added_teacher("pooled", model_path=pooled, placement="pool"),
+        *(f"{LOSS}.loss_mode=forward_kl", f"{ACTOR}.optim.lr=1e-2"),
+        *(*ENDLESS, "trainer.save_freq=10", "trainer.max_outage_seconds=10"),
+    ).after_step(10)
+    (server,) = [each for each in run.processes() if any(pooled in file.path for file in each.memory_maps())]
     server.suspend()
     run.wait(expect_success=False)
     server.resume()
     return run
 
 
-def test_a_student_that_lacks_its_teachers_stop_token_learns_to_stop(pool_run, tiny):
-    assert_stops_at_once(exported(pool_run, 10), [CHAT_STOP], tiny.prompts)
+def test_a_student_learns_to_stop_whichever_side_lacks_the_others_stop_token(pool_run, tiny):
+    trained, stops = exported(pool_run, 10), [CHAT_STOP, NEW_STOP]
+    assert trained.generation_config.eos_token_id == stops
+    logits = [trained(torch.tensor([prompt_ids(text)])).logits[0, -1] for text in tiny.prompts]
+    assert min(each.softmax(0)[stops].sum() for each in logits) > 0.99
+    for name in ("teacher_model", "pooled"):  # or one teacher could have taught it for both
+        curve = pool_run.curve(f"teacher/{name}/topk_reverse_kl")
+        print(name, curve)
+        assert curve[0] > 1 and curve[9] < 0.05 * curve[0], name
 
 
 def test_a_pool_that_hangs_stops_the_run_with_a_checkpoint(pool_run):
-    assert "no usable reply from the teacher teacher_model in the pool for 10 s" in pool_run.log
+    assert "no usable reply from the teacher pooled in the pool for 10 s" in pool_run.log
     assert "is saved in" in pool_run.log
     pool_run.assert_no_process_is_left()
 

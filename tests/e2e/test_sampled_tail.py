@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import reference
-from tests.support.runs import ACTOR, LOSS, REWARD, ROLLOUT, TEACHER
+from tests.support.runs import ACTOR, REWARD, TEACHER
 from tests.support.teacher_server import serve_model
 from tests.support.tiny_models import load_model
 
@@ -47,11 +47,3 @@ def test_every_step_of_an_async_run_with_a_url_teacher(train, tiny):
     for sample in (sample for step in run.steps.values() for sample in step.samples):
         is_cut = sample.tokens[-1].strip() != "<end>" and sample.length < 10
         assert (sample.reward is None) == is_cut and (not is_cut or sample.length in (4, 7))
-
-
-def test_a_loop_without_log_probs_stops_a_run_whose_answers_are_stale(start, tmp_path):
-    loops = tmp_path / "loops.yaml"
-    loops.write_text(json.dumps([{"name": "mute", "_target_": "run_extras.WithoutLogProbs"}]))
-    loop = f"{ROLLOUT}.agent.agent_loop_config_path={loops}", f"{ROLLOUT}.agent.default_agent_loop=mute"
-    run = start("algorithm=opd", f"{LOSS}.tail=sampled", f"{ACTOR}.ppo_epochs=2", *loop).wait(expect_success=False)
-    assert "The agent loop returns no response_logprobs" in run.log.split("verl-opd stopped: ")[1] and not run.updates

@@ -8,11 +8,12 @@ from verl_opd.selftest.tiny_models import VOCAB_SIZE, chat, load_model, make_tok
 BASE_STOP, NEW_STOP = 0, VOCAB_SIZE
 
 
-def save_model_with_new_stop(folder, seed):
-    """It has one id more than the others, and stops at that."""
-    save_model(folder, seed, vocab_size=VOCAB_SIZE + 1, eos_token_id=NEW_STOP)
+def save_model_with_new_stop(folder, seed, new_tokens=1):
+    """It has more ids than the others, and stops at its last."""
+    save_model(folder, seed, vocab_size=VOCAB_SIZE + new_tokens, eos_token_id=NEW_STOP + new_tokens - 1)
     tokenizer = make_tokenizer()
-    tokenizer.add_special_tokens({"eos_token": "<new_end>"})
+    for token in ["<new_end>", "<newer_end>"][:new_tokens]:
+        tokenizer.add_special_tokens({"eos_token": token})
     tokenizer.save_pretrained(folder)
     return str(folder)
 

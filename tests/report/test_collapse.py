@@ -10,7 +10,7 @@ from verl_opd.config.guards import apply_guards
 from verl_opd.integration.launch.inspector import VerlInspector
 from verl_opd.objectives.horizons import REPEATED, TRUNCATED
 from verl_opd.report import runs
-from verl_opd.report.flags import flags
+from verl_opd.report.diagnosis import diagnose
 from verl_opd.runs.folder import RunFolder, Step
 from verl_opd.runs.scores import Evaluation, ModelScores, SourceScores, settings_of
 
@@ -34,7 +34,7 @@ def diagnosed(folder, lines, config=None, noise=None):
             if (step % 10 == 0 if name.startswith("val-") else step)
         }
         run.add_step(Step(step, metrics, []))
-    return {flag.title: flag for flag in flags(*runs.load_runs([folder]))}
+    return {flag.title: flag for _, flag in diagnose(runs.load_runs([folder]))}
 
 
 @pytest.mark.parametrize(

@@ -21,18 +21,18 @@ def add_parser(subcommands: argparse._SubParsersAction) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     # The other subcommands should not wait for the template engine to load.
-    from verl_opd.report.flags import flags
+    from verl_opd.report.diagnosis import diagnose
     from verl_opd.report.page import write_page
     from verl_opd.report.runs import load_runs
 
     try:
         runs = load_runs(arguments.folders)
-        path = write_page(runs, arguments.folders[0])
+        flags = diagnose(runs)
+        path = write_page(runs, flags, arguments.folders[0])
     except UserError as error:  # it may quote a folder's name or its records
         raise UserError(printable(error)) from error
     # Standard output is the path alone, for `open $(verl-opd report RUN)`.
-    for run in runs:
-        for flag in flags(run):
-            tries = (f"  Try {override}" for override in flag.overrides)
-            print(printable(f"{flag.title} in {run.name}. {flag.detail}"), *tries, sep="\n", file=sys.stderr)
+    for run, flag in flags:
+        tries = (f"  Try {override}" for override in flag.overrides)
+        print(printable(f"{flag.title} in {run.name}. {flag.detail}"), *tries, sep="\n", file=sys.stderr)
     print(printable(path))

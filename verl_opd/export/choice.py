@@ -14,8 +14,7 @@ from verl_opd.models.adapters import USUAL_PLACES, adapter_file
 from verl_opd.runs.checkpoints import CheckpointLedger, Entry
 from verl_opd.runs.resume import Checkpoint, finished_checkpoints
 from verl_opd.runs.scores import select
-
-Stamps = dict[Path, tuple[int, int]]
+from verl_opd.runs.snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -33,12 +32,11 @@ class SavedStudent:
     folder: Path  # with the config and the tokenizer
     has_weights: bool
     adapter: Path | None
-    stamps: Stamps
+    snapshot: Snapshot
 
     def require_unchanged(self) -> None:
-        """A live run may delete or replace a checkpoint at any time."""
         listed = finished_checkpoints(CheckpointLedger(self.checkpoint.path.parent))
-        if self.checkpoint not in listed or _stamps_in(self.folder) != self.stamps:
+        if self.checkpoint not in listed or not self.snapshot.is_current():
             raise UserError(f"{self.checkpoint.path} was deleted or replaced while it was read. Export again.")
 
 
@@ -94,7 +92,7 @@ def _ranking(ledger: CheckpointLedger, last: Checkpoint) -> tuple[str | None, li
 def saved_student(checkpoint: Checkpoint) -> SavedStudent:
     actor = checkpoint.actor
     folder = checkpoint.student or next(actor.glob("**/huggingface"), actor / "huggingface")
-    stamps = _stamps_in(folder)
+    snapshot = Snapshot.of(folder)
     places = [folder / name for name in USUAL_PLACES if name]
     adapter = next((place for place in places if place.is_dir() and adapter_file(str(place))), None)
     if not (checkpoint.student or adapter):
@@ -104,12 +102,4 @@ def saved_student(checkpoint: Checkpoint) -> SavedStudent:
             f"{checkpoint.path} has no weights that transformers loads: it was saved without hf_model. Choose another "
             f"--step, or convert it first, which rounds it to bf16: python -m verl.model_merger {shlex.join(merger)}"
         )
-    return SavedStudent(checkpoint, folder, bool(checkpoint.student), adapter, stamps)
-
-
-def _stamps_in(folder: Path) -> Stamps:
-    try:
-        found = {path: path.stat() for path in folder.rglob("*") if not path.is_dir()}
-    except FileNotFoundError:
-        return {}
-    return {path: (each.st_size, each.st_mtime_ns) for path, each in found.items()}
+    return SavedStudent(checkpoint, folder, bool(checkpoint.student), adapter, snapshot)

@@ -25,7 +25,7 @@ _OF_TOKENS = re.compile(r"(?i).*(token|tokens|tokens_decoder|template)")
 
 
 def copy_files(saved: SavedStudent, draft: Path, privacy: Privacy) -> None:
-    for file in saved.stamps:
+    for file in saved.snapshot.files:
         name = file.relative_to(saved.folder)
         if _NOT_COPIED.fullmatch(name.as_posix()):
             continue

@@ -7,8 +7,8 @@ from statistics import fmean
 
 from verl_opd.objectives.horizons import REPEATED, TRUNCATED
 from verl_opd.report import remedies
+from verl_opd.report.flags import Flag
 from verl_opd.report.formatting import short_number
-from verl_opd.report.remedies import Flag
 from verl_opd.report.runs import ENTROPY, LENGTH, LOSS, SAMPLER_GAP, STUDENT_MASS, TEACHER_MASS, VALIDATION_SCORE, Run
 
 _LENGTH_GROWTH = 2.0

@@ -7,7 +7,8 @@ import jinja2
 
 from verl_opd.errors import UserError
 from verl_opd.report import charts, samples
-from verl_opd.report.flags import flags
+from verl_opd.report.diagnosis import diagnose
+from verl_opd.report.flags import Flag
 from verl_opd.report.formatting import short_number
 from verl_opd.report.overview import overview
 from verl_opd.report.panels import curve_panels, position_panel, x_axes
@@ -19,11 +20,12 @@ from verl_opd.whole_file import replace_when_whole
 
 def write_report(folders: Sequence[Path]) -> Path:
     """Write `report.html` about all the runs into the first one's folder, and return its path."""
-    return write_page(load_runs(folders), Path(folders[0]))
+    runs = load_runs(folders)
+    return write_page(runs, diagnose(runs), Path(folders[0]))
 
 
-def write_page(runs: Sequence[Run], folder: Path) -> Path:
-    page, path = _render(runs), folder / "report.html"
+def write_page(runs: Sequence[Run], flags: Sequence[tuple[Run, Flag]], folder: Path) -> Path:
+    page, path = _render(runs, flags), folder / "report.html"
     try:
         with replace_when_whole(path) as draft:
             # A folder's name, or a token that is half a character, may not be valid Unicode.
@@ -47,14 +49,14 @@ def templates(*packages: str) -> jinja2.Environment:
     return environment
 
 
-def _render(runs: Sequence[Run]) -> str:
+def _render(runs: Sequence[Run], flags: Sequence[tuple[Run, Flag]]) -> str:
     axes = x_axes(runs)
     examples = [(run, _examples_by_heading(run)) for run in runs]
     template = templates().get_template("report.html")
     return template.render(
         runs=runs,
         overview=overview(runs),
-        flags=[(run, flag) for run in runs for flag in flags(run)],
+        flags=flags,
         score_headings=score_table.HEADINGS,
         evaluations=[
             (run, latest, score_table.rows_of(latest), score_table.verdicts(latest))

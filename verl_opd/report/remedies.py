@@ -1,18 +1,8 @@
 """The overrides that a flag suggests. Each function gives none where the run has that setting, or cannot take it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-
 from verl_opd.report.runs import Run
 
 _LOSS = "distillation.distillation_loss"
-
-
-@dataclass(frozen=True)
-class Flag:
-    title: str
-    detail: str
-    overrides: Sequence[str] = ()  # to try one at a time, in this order
 
 
 def lower_rate(run: Run) -> list[str]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from verl_opd.models.adapters import CONFIG_FILE
 from verl_opd.runs.checkpoints import CheckpointLedger
 from verl_opd.runs.resume import Checkpoint, finished_checkpoints
 from verl_opd.runs.scores import BASE
+from verl_opd.runs.snapshot import Snapshot
 
 Row = dict[str, Any]
 
@@ -38,23 +39,14 @@ class Subject:
     rows: list[Row]
     adapter: str | None = None
     teacher: Teacher | None = None
-    stamps: dict[Path, tuple[int, int] | None] = field(default_factory=dict)  # of a checkpoint's files, when listed
+    snapshot: Snapshot | None = None  # of a checkpoint, when it was listed
 
     @property
     def url(self) -> str | None:
         return self.teacher.url if self.teacher else None
 
     def has_vanished(self) -> bool:
-        """A live run may delete or replace a checkpoint at any time."""
-        return any(_stamp(path) != stamp or stamp is None for path, stamp in self.stamps.items())
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    try:
-        found = path.stat()
-    except OSError:
-        return None
-    return found.st_size, found.st_mtime_ns
+        return bool(self.snapshot and not self.snapshot.is_current())
 
 
 def vanished(name: str) -> str:
@@ -87,19 +79,15 @@ def _checkpoint(config: DictConfig, facts: Facts, base: Subject, checkpoint: Che
         return f"{name} is left out, since it was trained from another actor_rollout_ref.model.path."
     if student := checkpoint.student:
         settings = with_weights(base.config, student)
-        return replace(base, name=name, config=settings, adapter=None, stamps=_stamps_in(student))
+        return replace(base, name=name, config=settings, adapter=None, snapshot=Snapshot.of(student))
     if adapter := next(checkpoint.actor.glob(f"**/huggingface/adapter/{CONFIG_FILE}"), None):
-        return replace(base, name=name, adapter=str(adapter.parent), stamps=_stamps_in(adapter.parent))
+        return replace(base, name=name, adapter=str(adapter.parent), snapshot=Snapshot.of(adapter.parent))
     if not checkpoint.actor.exists():
         return vanished(name)
     return (
         f"{name} is left out, since it was saved without hf_model. Convert it with verl's model_merger, "
         f"into {checkpoint.actor / 'huggingface'}."
     )
-
-
-def _stamps_in(folder: Path) -> dict[Path, tuple[int, int] | None]:
-    return {path: _stamp(path) for path in folder.iterdir() if not path.is_dir()}
 
 
 def with_weights(config: DictConfig, folder: Path) -> DictConfig:

@@ -91,6 +91,13 @@ def test_a_setting_is_refused_exactly_where_the_tree_lacks_it():
         assert "actor_rollout_ref.hybrid_engine=false needs it" in refusal and refusal.endswith("verl==0.9.1")
 
 
+@pytest.mark.parametrize("empty", [None, ""])
+def test_a_row_with_an_empty_agent_name_takes_the_default_loop(play, render, tiny, empty):
+    question = [{"role": "user", "content": tiny.prompts[0]}]
+    played = play(question, agent_name=empty)
+    assert played.sent == [render(question, add_generation_prompt=True)] * 3 and len(played.stored) == 3
+
+
 def test_a_turn_that_the_row_has_begun_is_continued(play, render, tiny):
     question = [{"role": "user", "content": tiny.prompts[0]}]
     messages = [*question, {"role": "assistant", "content": tiny.prompts[1]}]

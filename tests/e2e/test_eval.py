@@ -64,7 +64,8 @@ def launch(tiny, tmp_path_factory):
     too_long = " ".join(["w1"] * 40)
     hints = [f"w9 {prompt}" for prompt in [*PROMPTS, too_long]]
     path = tmp_path_factory.mktemp("val") / "val.parquet"
-    data = save_prompts(path, [*PROMPTS, too_long], data_source=[*SOURCES, "b"], hint=hints)
+    loops = ["single_turn_agent"] * 7 + [None] * 6  # as two joined files have them
+    data = save_prompts(path, [*PROMPTS, too_long], data_source=[*SOURCES, "b"], hint=hints, agent_name=loops)
     models = (f"{MODEL}.path={tiny.student}", f"{TEACHER}.model_path={tiny.teacher}")
     return "algorithm=opd", *TINY, *models, *REWARD, f"data.train_files={data}", f"data.val_files={data}"
 

@@ -158,7 +158,7 @@ def four_updates(start, tiny, tmp_path_factory):
     (loops := folder / "loops.yaml").write_text(
         json.dumps([{"name": "mute", "_target_": "run_extras.WithoutLogProbs"}])
     )
-    data = save_prompts(folder / "data.parquet", tiny.prompts * 2, agent_name=["single_turn_agent"] * 8 + ["mute"] * 8)
+    data = save_prompts(folder / "data.parquet", tiny.prompts * 2, agent_name=[None] * 8 + ["mute"] * 8)
     overrides = (*plain.OPTIMIZER, *plain.OBJECTIVES["direct"], f"{ACTOR}.ppo_epochs=4", "trainer.n_gpus_per_node=2")
     overrides += (f"data.train_files={data}", f"{ROLLOUT}.agent.agent_loop_config_path={loops}", *ENDLESS)
     return start("algorithm=opd", *overrides, env={"SPY_KEEP_SAMPLES": "1"}).wait(expect_success=False)

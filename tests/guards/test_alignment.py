@@ -27,6 +27,7 @@ REFUSED = {
     OTHER_CALLS: "nothing would train their text",
     f"{OTHER_CALLS} actor_rollout_ref.actor.use_kl_loss=true actor_rollout_ref.actor.kl_loss_coef=0": "can decay",
     f"{TWO_FORMATS}.key=a {TEACHER}.key=b": "No teacher of the rows with data_source=b writes tool calls as",
+    f"{TWO_FORMATS}.key=a {TEACHER}.key=b {TOOL_LOOP} data.train_files=<b_by_default>": "rows with data_source=b",
     f"{TWO_FORMATS}.key=b {TEACHER}.key='*' +distillation.teacher_models.alike.weight=0": "No teacher writes tool",
     f"{TEACHER}.alignment=words": "must be one of auto, ids, bytes",
     f"{TEACHER}.alignment=ids": f"for the other. {TEACHER}.alignment=ids compares tokens by id, so set",
@@ -62,6 +63,7 @@ SAID = {
     f"{TEACHER}.model_path=<sibling> {TEACHER}.alignment=bytes": "100% of the tokens are one-to-one",
     f"{TEACHER}.model_path=<sibling>": "compared   at temperature 1, on 64 ids",
     GAME: BY_BYTES,
+    "data.train_files=<single>": BY_BYTES,
     TOOL_LOOP: BY_BYTES,
     f"{OTHER_CALLS} actor_rollout_ref.actor.use_kl_loss=true": "teaches when to call",
     f"{OTHER_CALLS} algorithm=opd_grpo {REWARDED}": "teaches when to call",
@@ -93,7 +95,10 @@ def paths(spellers, tiny, tmp_path_factory):
         "bare": with_template("bare", "teacher", None),
         "bare_student": with_template("bare_student", "student", None),
         "data": save_prompts(root / "data.parquet", PROMPTS),
-        "single": save_prompts(root / "single.parquet", PROMPTS, agent_name=["single_turn_agent"] * 8),
+        "single": save_prompts(root / "single.parquet", PROMPTS, agent_name=["single_turn_agent", None] * 4),
+        "b_by_default": save_prompts(
+            root / "b_by_default.parquet", PROMPTS, **agents | {"agent_name": ["single_turn_agent", None] * 4}
+        ),
         "agents": save_prompts(root / "agents.parquet", PROMPTS, **agents),
         "b_calls": save_prompts(
             root / "b_calls.parquet", PROMPTS, **agents | {"agent_name": ["single_turn_agent", "tool_agent"] * 4}

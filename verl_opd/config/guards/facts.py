@@ -84,6 +84,7 @@ class Facts:
     fingerprints: dict[str, str | None] = field(default_factory=dict)
     datasets: dict[str, Any] = field(default_factory=dict)  # by `data.train_files` and `data.val_files`
     prompt_counts: dict[str, PromptCount] = field(default_factory=dict)  # likewise
+    rows_with_given_calls: set[int] | None = None  # of the training files, once a rule has asked
     column_values: dict[str, list[float]] = field(default_factory=dict)  # a few of each that a function reads
     one_sided_tokens: dict[str, list[str]] = field(default_factory=dict)  # by teacher: added to only one tokenizer
     tokenizer_differences: dict[str, str | None] = field(default_factory=dict)  # by teacher, if bytes are compared

@@ -15,7 +15,7 @@ from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT, Findings, Refusal
 from verl_opd.config.guards.routing_rules import route_values
 from verl_opd.config.guards.sampler_rules import KNOWN_LOOPS
-from verl_opd.config.lookups import SINGLE_TURN, TOOL_LOOP, given_column, uses_openenv
+from verl_opd.config.lookups import SINGLE_TURN, TOOL_LOOP, agent_loop_of, given_column, uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher
 from verl_opd.data.records import TOOLS_COLUMN
@@ -55,12 +55,18 @@ def has_tool_loop(config: DictConfig, facts: Facts) -> bool:
 
 def has_calls(config: DictConfig, facts: Facts) -> bool:
     """Whether some row is known to have tools, or an answer with a call."""
-    if facts.has_column(TOOLS_COLUMN) or has_tool_loop(config, facts):
-        return True
+    return facts.has_column(TOOLS_COLUMN) or has_tool_loop(config, facts) or bool(_rows_with_given_calls(config, facts))
+
+
+def _rows_with_given_calls(config: DictConfig, facts: Facts) -> set[int]:
+    """It reads every training row, so only once, and only if a rule asks."""
     column, table = given_column(config), facts.tables.get("data.train_files")
     if not (column and table and isinstance(table[0].get(column), list)):
-        return False
-    return any(_has_a_call(row[column]) for _, row in rows_of(config, facts, "data.train_files", {column}))
+        return set()
+    if facts.rows_with_given_calls is None:
+        rows = enumerate(rows_of(config, facts, "data.train_files", {column}))
+        facts.rows_with_given_calls = {number for number, (_, row) in rows if _has_a_call(row[column])}
+    return facts.rows_with_given_calls
 
 
 def _has_a_call(answer: Any) -> bool:
@@ -123,18 +129,16 @@ def calls_are_held_in_shape(config: DictConfig, facts: Facts) -> Findings:
 
 def _routes_with_calls(config: DictConfig, facts: Facts) -> Sequence[str | None]:
     """The values that choose the teachers of training rows with tools or calls. None stands for any."""
-    table, column = facts.tables.get("data.train_files"), given_column(config)
+    table = facts.tables.get("data.train_files")
     if table is None or not (values := route_values(table, config, facts.teachers)):
         return [None]
-    default_loop, found = config.actor_rollout_ref.rollout.agent.default_agent_loop, set()
-    rows = rows_of(config, facts, "data.train_files", {"agent_name", TOOLS_COLUMN, *([column] if column else [])})
-    for value, (_, row) in zip(values, rows, strict=False):
-        has_tools = (
-            row.get(TOOLS_COLUMN) not in (None, "", "[]", []) or row.get("agent_name", default_loop) == TOOL_LOOP
-        )
-        if has_tools or _has_a_call(row.get(column) if column else None):
-            found.add(value)
-    return sorted(found)
+    rows = enumerate(rows_of(config, facts, "data.train_files", {"agent_name", TOOLS_COLUMN}))
+    with_tools = {
+        number
+        for number, (_, row) in rows
+        if row.get(TOOLS_COLUMN) not in (None, "", "[]", []) or agent_loop_of(row, config) == TOOL_LOOP
+    }
+    return sorted({values[number] for number in with_tools | _rows_with_given_calls(config, facts)})
 
 
 def loops_can_be_followed(config: DictConfig, facts: Facts) -> Findings:
@@ -157,7 +161,7 @@ def _unknown_loop(teacher: Teacher, config: DictConfig, facts: Facts) -> str | N
         if "agent_name" in table.column_names:
             values = route_values(table, config, facts.teachers) or [teacher.key] * len(table)
             for value, loop in zip(values, table["agent_name"], strict=True):
-                if teacher.fits(value) and loop not in KNOWN_LOOPS:
+                if teacher.fits(value) and loop and loop not in KNOWN_LOOPS:
                     return f"its rows of {key} have agent_name={loop}"
     return None
 

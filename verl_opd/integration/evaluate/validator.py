@@ -14,7 +14,7 @@ import ray
 from omegaconf import DictConfig
 from verl.experimental.agent_loop.agent_loop import AgentLoopWorker
 
-from verl_opd.config.lookups import TOOL_LOOP, uses_openenv
+from verl_opd.config.lookups import TOOL_LOOP, agent_loop_of, uses_openenv
 from verl_opd.config.spec import environment_of
 from verl_opd.config.teachers import Teacher
 from verl_opd.errors import UserError, first_line, original_error
@@ -77,7 +77,7 @@ class _Worker(AgentLoopWorker):
             sampling["stop_token_ids"] = self._stop_ids
         trajectory = {"step": 0, "sample_index": row.get("index", 0), "rollout_n": session, "validate": True}
         # A prompt's answers must not share what an agent loop or a reward may write into, such as `extra_info`.
-        row = {"agent_name": self.rollout_config.agent.default_agent_loop, "global_steps": 0} | copy.deepcopy(row)
+        row = {"global_steps": 0} | copy.deepcopy(row) | {"agent_name": agent_loop_of(row, self.config)}
         self._tools_of_rows[row["uid"]] = tools_shown(row, tool_schemas(self))
         row = row_for_its_loop(row, self._template)
         if self._records_tools and row["agent_name"] == TOOL_LOOP:

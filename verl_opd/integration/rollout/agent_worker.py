@@ -15,7 +15,7 @@ from verl.experimental.agent_loop.agent_loop import AgentLoopOutput, DictConfigW
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopManagerTQ, AgentLoopWorkerTQ
 
 from verl_opd.config.guards.findings import LOSS
-from verl_opd.config.lookups import TOOL_LOOP, filters_groups
+from verl_opd.config.lookups import TOOL_LOOP, agent_loop_of, filters_groups
 from verl_opd.config.spec import spec_of
 from verl_opd.environments.failures import EpisodeFailed
 from verl_opd.errors import UserError
@@ -113,6 +113,7 @@ class AgentWorker(AgentLoopWorkerTQ.__ray_actor_class__):
     async def _run_agent_loop(self, sampling_params: dict[str, Any], trajectory: Any, **row: Any) -> None:
         if row.get(batch_layout.GIVEN) and row["session_id"]:  # a row gives one answer, whatever `rollout.n` is
             return
+        row["agent_name"] = agent_loop_of(row, self.config)  # verl fills in a missing column, but no empty cell
         validate, prompt = bool(trajectory["validate"]), self._open_prompts.setdefault(row["uid"], _OpenPrompt())
         prompt.playing += 1
         prompt.not_failed += 1

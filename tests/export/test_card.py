@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from tests.support.exports import assert_is_public
 from tests.support.runs import ACTOR, LOSS, TEACHER, added_teacher
-from tests.support.saved_runs import MadeUpRun, edit_json
+from tests.support.saved_runs import SavedRun, edit_json
 from verl_opd.config.changes import settings_of
 from verl_opd.config.wording import override
 from verl_opd.errors import UserError, printable
@@ -43,7 +43,7 @@ def test_the_command_gives_the_runs_config_again_and_text_stays_text(tiny, tmp_p
             f"{override(f'{TEACHER}.system_prompt', MARKUP)} {override('trainer.experiment_name', '1e5')}", tmp_path
         ),
     ]
-    run = MadeUpRun(tmp_path, tiny.student, asked=compose(typed))
+    run = SavedRun(tmp_path, tiny.student, asked=compose(typed))
     run.save(1, {"val-core/<b>`x`\n# y/acc/mean@1": 0.5})
     run.out = tmp_path / "<b>*name*"
     run.export()
@@ -72,7 +72,7 @@ def test_any_text_is_one_span_of_code():
 
 @pytest.mark.slow
 def test_a_resume_with_other_settings_is_told_and_a_later_one_is_not(tiny, tmp_path):
-    run = MadeUpRun(tmp_path, tiny.student, f"{ACTOR}.optim.lr=0.1")
+    run = SavedRun(tmp_path, tiny.student, f"{ACTOR}.optim.lr=0.1")
     run.launch(1)  # as after a requeue
     run.launch(2, f"{ACTOR}.optim.lr=0.7")  # no step of this one was kept
     run.launch(2, f"{ACTOR}.optim.lr=0.2", f"{TEACHER}.model_path=org/second")
@@ -104,7 +104,7 @@ def test_no_file_has_a_key_an_address_or_a_local_path(tiny, tmp_path, monkeypatc
         f"+algorithm.token_weight.options.{home}/math=2",
         f"+data.apply_chat_template_kwargs.role={home}/role.txt",
     ]
-    run = MadeUpRun(tmp_path, tiny.student, *overrides)
+    run = SavedRun(tmp_path, tiny.student, *overrides)
     saved = run.save(1, {f"val-core/{home}/math/acc/mean@1": 0.5})
     edit_json(saved / "config.json", _name_or_path=home, judge_token="SECRET", part={"tower": f"{home}/clip"})
     edit_json(saved / "tokenizer_config.json", name_or_path=home, vocab_file=f"{home}/vocab.json", token="SECRET")

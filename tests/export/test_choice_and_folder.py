@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.saved_runs import DEFAULTS, MadeUpRun
+from tests.support.saved_runs import DEFAULTS, SavedRun
 from tests.support.tiny_models import load_model
 from verl_opd.errors import UserError
 from verl_opd.export import shards
@@ -28,7 +28,7 @@ def keeping(metric):
 
 @pytest.mark.parametrize(("overrides", "step"), [(keeping(KL), 1), (keeping(ACCURACY), 2), ((), 3)])
 def test_the_best_or_the_last_of_a_moved_run_with_its_own_scores_alone(tiny, tmp_path, overrides, step):
-    run = MadeUpRun(tmp_path, tiny.student, *overrides)
+    run = SavedRun(tmp_path, tiny.student, *overrides)
     scores = {1: {KL: 0.111, ACCURACY: 0.444}, 2: {KL: 0.222, ACCURACY: 0.666}, 3: {KL: 0.333, ACCURACY: 0.555}}
     heads = {number: load_model(run.save(number, each)).lm_head.weight for number, each in scores.items()}
     run.folder = run.folder.rename(tmp_path / "moved")
@@ -41,7 +41,7 @@ def test_the_best_or_the_last_of_a_moved_run_with_its_own_scores_alone(tiny, tmp
 
 
 def test_scores_on_other_prompts_are_not_ranked_and_half_a_save_is_not_taken(tiny, tmp_path):
-    run = MadeUpRun(tmp_path, tiny.student, *keeping(KL))
+    run = SavedRun(tmp_path, tiny.student, *keeping(KL))
     run.save(1, {KL: 0.1})
     run.launch(1, "data.val_files=/data/harder.parquet")
     run.save(2, {KL: 0.5}), run.save(3, {KL: 0.6}), run.save(4)
@@ -58,7 +58,7 @@ def test_scores_on_other_prompts_are_not_ranked_and_half_a_save_is_not_taken(tin
 
 @pytest.fixture(scope="module")
 def whole_run(tiny, tmp_path_factory):
-    run = MadeUpRun(tmp_path_factory.mktemp("whole"), tiny.student)
+    run = SavedRun(tmp_path_factory.mktemp("whole"), tiny.student)
     run.save(1, weights=False), run.save(2), run.save(3)
     return run.folder
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.runs import SUPPORT
-from tests.support.saved_runs import MadeUpRun, edit_json
+from tests.support.saved_runs import SavedRun, edit_json
 from tests.support.tiny_models import chat, load_adapted, load_model, save_adapter, save_gentle_model, save_model
 from verl_opd.errors import UserError
 from verl_opd.export import shards, student
@@ -35,7 +35,7 @@ def edit_weights(folder, **changes):
 
 
 def test_an_moe_in_many_shards_loses_verls_settings(tiny, tmp_path, monkeypatch):
-    run = MadeUpRun(tmp_path, tiny.moe_student)
+    run = SavedRun(tmp_path, tiny.moe_student)
     right = load_model(saved := run.save(1))
     edit_json(saved / "config.json", pad_token_id=2, attn_implementation="flash_attention_2", dtype="bfloat16")
     monkeypatch.setattr(shards, "SHARD_BYTES", 50_000)
@@ -65,7 +65,7 @@ def test_the_token_ids_are_the_original_configs(saved, original, chosen, right):
 
 @pytest.mark.parametrize("is_parted", [False, True])
 def test_tied_weights_are_stored_once_unless_they_differ(tiny, tmp_path, is_parted):
-    run = MadeUpRun(tmp_path, tiny.tied_student)
+    run = SavedRun(tmp_path, tiny.tied_student)
     embedding = load_file((saved := run.save(1)) / "model.safetensors")["model.embed_tokens.weight"]
     edit_weights(saved, **{"lm_head.weight": embedding * (1 + is_parted)})
     run.export()
@@ -80,7 +80,7 @@ def test_tied_weights_are_stored_once_unless_they_differ(tiny, tmp_path, is_part
 def test_megatrons_adapter_is_merged_in_fp32(tiny, tmp_path, monkeypatch, base, options, is_streamed):
     shutil.copytree(getattr(tiny, base), original := tmp_path / "base")
     load_model(original).bfloat16().save_pretrained(original)
-    run = MadeUpRun(tmp_path, original)
+    run = SavedRun(tmp_path, original)
     adapter = save_adapter(run.save(1, place="model/huggingface", weights=False) / "adapter", original, **options)
     if is_streamed:
         monkeypatch.delattr(student, "save_merged")
@@ -90,7 +90,7 @@ def test_megatrons_adapter_is_merged_in_fp32(tiny, tmp_path, monkeypatch, base, 
 
 
 def test_an_adapter_needs_all_its_tensors_and_the_very_model_that_it_was_trained_on(tiny, tmp_path):
-    run = MadeUpRun(tmp_path, shutil.copytree(tiny.student, tmp_path / "base"))
+    run = SavedRun(tmp_path, shutil.copytree(tiny.student, tmp_path / "base"))
     adapter = Path(save_adapter(run.save(1, weights=False) / "adapter", tiny.student))
     shutil.rmtree(tmp_path / "base")
     with pytest.raises(UserError, match=r"holds only an adapter.*Pass --base"):
@@ -105,7 +105,7 @@ def test_an_adapter_needs_all_its_tensors_and_the_very_model_that_it_was_trained
 
 
 def test_a_cast_says_what_it_costs_and_may_not_undo_the_training(tmp_path):
-    run = MadeUpRun(tmp_path, save_gentle_model(tmp_path / "base", seed=1))
+    run = SavedRun(tmp_path, save_gentle_model(tmp_path / "base", seed=1))
     trained = load_file(run.save(1, moved_by=3e-4) / "model.safetensors")
     said = run.export(dtype="bfloat16")
     before, cast = (load_file(Path(folder, "model.safetensors")) for folder in (run.student, run.out))
@@ -121,7 +121,7 @@ def test_a_cast_says_what_it_costs_and_may_not_undo_the_training(tmp_path):
 
 def test_a_cast_spares_what_transformers_keeps_in_fp32(tmp_path):
     sizes = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    run = MadeUpRun(tmp_path, save_model(tmp_path / "base", seed=1, model_type="glm4_moe", **sizes))
+    run = SavedRun(tmp_path, save_model(tmp_path / "base", seed=1, model_type="glm4_moe", **sizes))
     run.save(1)
     run.export(dtype="bfloat16")
     kept = [name for name, each in load_file(run.out / "model.safetensors").items() if each.dtype != torch.bfloat16]
@@ -129,7 +129,7 @@ def test_a_cast_spares_what_transformers_keeps_in_fp32(tmp_path):
 
 
 def test_ruined_missing_and_overflowing_weights_are_refused(tiny, tmp_path):
-    run = MadeUpRun(tmp_path, tiny.student)
+    run = SavedRun(tmp_path, tiny.student)
     saved = run.save(1)
     for weight, dtype, said in [
         (torch.tensor([1.0] * 63 + [-7e4]), "float16", "reaches 7e.04, beyond torch.float16"),
@@ -149,7 +149,7 @@ def test_a_models_own_code_is_fetched_where_the_checkpoint_lacks_it(tiny, tmp_pa
     code = (SUPPORT / "echo_model.py").read_text().split("\nAutoConfig.register")[0].replace('"echo"', '"exported"')
     (base / "echo.py").write_text(code + "\nfrom .helper import ONE\n")
     (base / "helper.py").write_text("ONE = 1\n")
-    run = MadeUpRun(tmp_path, base, "actor_rollout_ref.model.trust_remote_code=true")
+    run = SavedRun(tmp_path, base, "actor_rollout_ref.model.trust_remote_code=true")
     saved = run.save(1)
     classes = {"AutoConfig": "echo.EchoConfig", "AutoModelForCausalLM": "echo.EchoForCausalLM"}
     edit_json(saved / "config.json", model_type="exported", auto_map=classes, architectures=["EchoForCausalLM"])

@@ -11,7 +11,7 @@ import transformers
 from tests.stack.test_vision import picture, save_vision_model
 from tests.support.exports import assert_is_public, greedy_answers
 from tests.support.runs import RESPONSE_LENGTH
-from tests.support.saved_runs import MadeUpRun, edit_json
+from tests.support.saved_runs import SavedRun, edit_json
 from tests.support.tiny_models import CHAT_STOP, CHAT_TEMPLATE, chat, load_adapted, save_adapter
 from tests.support.vllm_server import serve_vllm
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.stack
 
 
 def test_vllm_gives_the_checkpoints_answers_with_its_template_and_stop_tokens(tiny, tmp_path):
-    run = MadeUpRun(tmp_path, tiny.tied_student, "+data.apply_chat_template_kwargs.speaker=assistant")
+    run = SavedRun(tmp_path, tiny.tied_student, "+data.apply_chat_template_kwargs.speaker=assistant")
     saved = run.save(1, weights=False)
     (saved / "chat_template.jinja").write_text(CHAT_TEMPLATE.replace("<start> assistant", "<start> {{ speaker }}"))
     trained = load_adapted(tiny.tied_student, save_adapter(saved / "adapter", tiny.tied_student))
@@ -39,7 +39,7 @@ def test_vllm_gives_the_checkpoints_answers_with_its_template_and_stop_tokens(ti
 
 def test_a_vision_model_keeps_its_processor(tmp_path):
     base = save_vision_model(tmp_path / "base", seed=1, max_pixels=6272)
-    run = MadeUpRun(tmp_path, base)
+    run = SavedRun(tmp_path, base)
     saved = run.save(1, weights=False)
     shutil.copytree(save_vision_model(tmp_path / "trained", seed=2, max_pixels=6272), saved, dirs_exist_ok=True)
     run.export()

@@ -46,7 +46,7 @@ def edit_json(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
-class MadeUpRun:
+class SavedRun:
     def __init__(self, root, student, *overrides, asked=None):
         self.folder, self.student, self.out = root / "run", student, root / "published" / "model"
         self.folder.mkdir()

@@ -68,7 +68,7 @@ def from_config(sweep, warm, tmp_path, request):
     def launch(*changes):
         run = Run(tmp_path / "run", changes, warm, {"MINE": SECRET}, config=sweep.folder / TRIAL / "config.yaml")
         request.addfinalizer(run.kill)
-        return run.wait()
+        return run.wait().in_subfolder(TRIAL)
 
     return launch
 
@@ -76,7 +76,7 @@ def from_config(sweep, warm, tmp_path, request):
 @pytest.fixture
 def again(sweep, from_config, tmp_path):
     """Launches in a copy of the trial's folder."""
-    shutil.copytree(sweep.folder / TRIAL, tmp_path / "run")
+    shutil.copytree(sweep.folder / TRIAL, tmp_path / "run" / TRIAL)
     return lambda *changes: from_config(GREEDY, *changes)
 
 
@@ -99,7 +99,7 @@ def test_one_seed_gives_the_same_weights_and_others_different_ones_on_the_same_v
     by_seed = [sweep.in_subfolder(trial).weights(4) for trial in trials]
     assert len(repeat.updates) == 4 and torch.equal(repeat.weights(4), by_seed[0])
     assert all((first - second).abs().max() > 1e-3 for first, second in combinations(by_seed, 2))
-    prompts = validated_prompts(repeat.folder)
+    prompts = validated_prompts(repeat.records)
     assert len(prompts) == 5 and all(validated_prompts(sweep.folder / trial) == prompts for trial in trials)
 
 
@@ -138,7 +138,7 @@ def test_another_rate_teacher_batch_and_smaller_data_take_effect_with_loader_wor
     assert "resumes    from step 4" in run.log and f"changed    {ACTOR}.optim.lr=1e-05 was 0.01: applied" in run.log
     assert run.updates == [(5, batch_of(texts[:4]), 1e-5), (6, batch_of(texts[4:8]), 1e-5)]
     assert (run.weights(6) - run.weights(4)).abs().max() < 1e-4
-    student = load_model(run.folder / "global_step_4" / "actor" / "huggingface")
+    student = load_model(run.records / "global_step_4" / "actor" / "huggingface")
     right = greedy_loss(student, tiny.steady_teacher, texts[:4], length=8)
     assert run.curve("response_length/max") == run.curve("training/horizon") == [4, 5, 6, 7, 8, 9]
     assert run.steps[5].metrics["actor/distillation/loss"] == pytest.approx(right, rel=1e-4)
@@ -147,10 +147,10 @@ def test_another_rate_teacher_batch_and_smaller_data_take_effect_with_loader_wor
 def test_val_only_prints_its_own_score_and_leaves_the_runs_records_alone(again, sweep, tiny):
     stored = {name: (sweep.folder / TRIAL / name).read_bytes() for name in RECORDS}
     run = again("trainer.val_only=true", "data.max_response_length=20")
-    assert {name: (run.folder / name).read_bytes() for name in RECORDS} == stored and not run.updates
-    student = load_model(run.folder / "global_step_4" / "actor" / "huggingface")
+    assert {name: (run.records / name).read_bytes() for name in RECORDS} == stored and not run.updates
+    student = load_model(run.records / "global_step_4" / "actor" / "huggingface")
     right = greedy_loss(student, tiny.teacher, validated_prompts(sweep.folder / TRIAL), length=20)
-    (evaluation,) = (run.folder / "evaluations").iterdir()
+    (evaluation,) = (run.records / "evaluations").iterdir()
     assert RunFolder(evaluation).steps()[0].metrics["val-aux/teacher_kl"] == pytest.approx(right, rel=1e-3)
     assert f"val-aux/teacher_kl: {right:.2f} at step 4\n" in run.log
     assert f"The report is {evaluation}/report.html" in run.log

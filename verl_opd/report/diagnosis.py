@@ -58,25 +58,20 @@ def _weights_diverged(run: Run) -> Flag | None:
 
 
 def _every_token_masked(run: Run) -> Flag | None:
-    steps = [step for step, count in run.series(ALL_MASKED) if count]
-    if not steps:
-        return None
-    return Flag(
-        "Every token masked",
-        f"An update was skipped for it at {len(steps):,} step(s), first at step {steps[0]:,}. Look for empty answers, "
-        "and loosen the thresholds that reject samples.",
-    )
+    advice = "Look for empty answers, and loosen the thresholds that reject samples."
+    return _skipped_for(run, ALL_MASKED, title="Every token masked", advice=advice)
 
 
 def _zero_gradient(run: Run) -> Flag | None:
-    steps = [step for step, count in run.series(ZERO_GRADIENT) if count]
+    advice = "If there are many, look for token weights of 0, or for prompts whose answers all get the same reward."
+    return _skipped_for(run, ZERO_GRADIENT, title="Gradient of 0", advice=advice)
+
+
+def _skipped_for(run: Run, metric: str, *, title: str, advice: str) -> Flag | None:
+    steps = [step for step, count in run.series(metric) if count]
     if not steps:
         return None
-    return Flag(
-        "Gradient of 0",
-        f"An update was skipped for it at {len(steps):,} step(s), first at step {steps[0]:,}. If there are many, look "
-        "for token weights of 0, or for prompts whose answers all get the same reward.",
-    )
+    return Flag(title, f"An update was skipped for it at {len(steps):,} step(s), first at step {steps[0]:,}. {advice}")
 
 
 def _rewards_failed(run: Run) -> Flag | None:

@@ -12,7 +12,7 @@ from verl_opd.chat.thoughts import leading_thought
 from verl_opd.chat.turns import CannotCarry, Rendering, prompt_text
 from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import MODEL, Findings, Note, Refusal, Rewrite
-from verl_opd.config.lookups import SINGLE_TURN, TOOL_LOOP, agent_loop_of, uses_openenv, validates
+from verl_opd.config.lookups import SINGLE_TURN, TOOL_LOOP, uses_openenv, validates
 from verl_opd.data.given_answers import conversation_of, is_begun, read_prompt, tools_of
 from verl_opd.data.messages import ROLES, BadConversation, Message
 from verl_opd.data.records import TOOLS_COLUMN
@@ -101,13 +101,14 @@ def prompts_continue_by_themselves(config: DictConfig, facts: Facts) -> Findings
 def prompts_are_rendered_whole(config: DictConfig, facts: Facts) -> Findings:
     if not (template := students_template(config, facts)):
         return
+    default_loop = config.actor_rollout_ref.rollout.agent.default_agent_loop
     for key in facts.tables:
         if key == "data.val_files" and (config.data.val_files == config.data.train_files or not validates(config)):
             continue
         faults, novelty, begun = Faults(), Novelty(), 0
         failed = facts.prompt_counts[key].failed if key in facts.prompt_counts else {}
         for number, (raw, row) in enumerate(rows_of(config, facts, key, {TOOLS_COLUMN, "agent_name"})):
-            loop = agent_loop_of(row, config)
+            loop = row.get("agent_name") or default_loop
             if not (raw and all(isinstance(message, dict) for message in raw)):
                 if number in failed or loop == SINGLE_TURN:
                     faults.add(f"Row {number + 1:,} of {key} has no chat messages", "Correct or remove such rows")

@@ -15,7 +15,7 @@ from verl_opd.config.guards.facts import Facts
 from verl_opd.config.guards.findings import ROLLOUT, Findings, Refusal
 from verl_opd.config.guards.routing_rules import route_values
 from verl_opd.config.guards.sampler_rules import KNOWN_LOOPS
-from verl_opd.config.lookups import SINGLE_TURN, TOOL_LOOP, agent_loop_of, given_column, uses_openenv
+from verl_opd.config.lookups import SINGLE_TURN, TOOL_LOOP, given_column, uses_openenv
 from verl_opd.config.model_files import ModelFiles
 from verl_opd.config.teachers import Teacher
 from verl_opd.data.records import TOOLS_COLUMN
@@ -132,11 +132,12 @@ def _routes_with_calls(config: DictConfig, facts: Facts) -> Sequence[str | None]
     table = facts.tables.get("data.train_files")
     if table is None or not (values := route_values(table, config, facts.teachers)):
         return [None]
+    default_loop = config.actor_rollout_ref.rollout.agent.default_agent_loop  # too slow to look up for each row
     rows = enumerate(rows_of(config, facts, "data.train_files", {"agent_name", TOOLS_COLUMN}))
     with_tools = {
         number
         for number, (_, row) in rows
-        if row.get(TOOLS_COLUMN) not in (None, "", "[]", []) or agent_loop_of(row, config) == TOOL_LOOP
+        if row.get(TOOLS_COLUMN) not in (None, "", "[]", []) or (row.get("agent_name") or default_loop) == TOOL_LOOP
     }
     return sorted({values[number] for number in with_tools | _rows_with_given_calls(config, facts)})
 
